@@ -1,0 +1,1 @@
+//! Moves gradients and weights between a device and the host.

@@ -1,0 +1,1 @@
+//! An Adam engine whose state lives in RAM or on NVMe.

@@ -1,0 +1,1 @@
+//! Optimizer arithmetic on slices, the same bits on every instruction set.
