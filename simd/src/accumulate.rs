@@ -1,0 +1,59 @@
+//! Scaling, casting and adding a gradient, and measuring the result in the same pass.
+
+use crate::element::Element;
+use crate::squares::Squares;
+use crate::vector::{BLOCK, Kernel, Scalar, Simd};
+
+/// What arriving values do to the totals already there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Landing {
+    /// Replace them, whatever they hold.
+    Overwrite,
+    /// Add to them.
+    Add,
+}
+
+/// One landing of `addend` on a `total` of equal length.
+pub(crate) struct AccumulateKernel<'a, T, A> {
+    pub total: &'a mut [T],
+    pub addend: &'a [A],
+    pub scale: f32,
+    pub landing: Landing,
+}
+
+impl<T: Element, A: Element> Kernel for AccumulateKernel<'_, T, A> {
+    type Output = f64;
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) -> f64 {
+        let (totals, total_tail) = self.total.as_chunks_mut::<BLOCK>();
+        let (addends, addend_tail) = self.addend.as_chunks::<BLOCK>();
+        let mut squares = Squares::ZERO;
+        for (total, addend) in totals.iter_mut().zip(addends) {
+            land(simd, total, addend, self.scale, self.landing);
+            squares.add(simd, total);
+        }
+        land(Scalar, total_tail, addend_tail, self.scale, self.landing);
+        squares.finish(total_tail)
+    }
+}
+
+#[inline(always)]
+fn land<S: Simd, T: Element, A: Element>(
+    simd: S,
+    total: &mut [T],
+    addend: &[A],
+    scale: f32,
+    landing: Landing,
+) {
+    let scale = simd.splat(scale);
+    for vector in 0..total.len() / S::LANES {
+        let at = vector * S::LANES;
+        let arriving = A::load(simd, &addend[at..]);
+        let landed = match landing {
+            Landing::Overwrite => simd.mul(arriving, scale),
+            Landing::Add => simd.mul_add(arriving, scale, T::load(simd, &total[at..])),
+        };
+        T::store(simd, &mut total[at..], landed);
+    }
+}

@@ -1,0 +1,118 @@
+//! How fp32 masters are decoded from, and encoded into, each layout of [`crate::Weights`].
+
+use half::{bf16, f16};
+
+use crate::element::with_canonical_nans;
+use crate::vector::Simd;
+
+/// A run of weights that an optimizer reads and writes as fp32.
+pub trait Masters {
+    /// Decodes the `S::LANES` masters that start at `at`.
+    fn load<S: Simd>(&self, simd: S, at: usize) -> S::Vector;
+    /// Encodes the `S::LANES` masters that start at `at`, and with them their weights.
+    fn store<S: Simd>(&mut self, simd: S, at: usize, masters: S::Vector);
+}
+
+/// fp32 weights, which are their own masters.
+pub struct Plain<'a>(pub &'a mut [f32]);
+
+impl Masters for Plain<'_> {
+    #[inline(always)]
+    fn load<S: Simd>(&self, simd: S, at: usize) -> S::Vector {
+        simd.load(&self.0[at..])
+    }
+
+    #[inline(always)]
+    fn store<S: Simd>(&mut self, simd: S, at: usize, masters: S::Vector) {
+        simd.store(&mut self.0[at..], masters);
+    }
+}
+
+/// bf16 weights, each with the signed distance from its bits to its master's.
+pub struct Split<'a> {
+    pub weights: &'a mut [bf16],
+    pub remainders: &'a mut [i16],
+}
+
+impl Split<'_> {
+    #[inline(always)]
+    pub fn decode<S: Simd>(simd: S, weights: &[bf16], remainders: &[i16]) -> S::Vector {
+        let weights = simd.load_high_bits(weights);
+        let joined = simd.add_bits(weights, simd.load_low_bits(remainders));
+        // One comparison finds both cases that ignore the remainder: a negative one under a zero
+        // borrows its way to a NaN, and only a non-finite weight minus itself is a NaN.
+        let ignored = simd.either_is_nan(joined, simd.sub(weights, weights));
+        simd.select(ignored, weights, joined)
+    }
+}
+
+impl Masters for Split<'_> {
+    #[inline(always)]
+    fn load<S: Simd>(&self, simd: S, at: usize) -> S::Vector {
+        Self::decode(simd, &self.weights[at..], &self.remainders[at..])
+    }
+
+    #[inline(always)]
+    fn store<S: Simd>(&mut self, simd: S, at: usize, masters: S::Vector) {
+        let masters = with_canonical_nans(simd, masters);
+        // Ties go away from zero. Rounding them to even would need a remainder of +0x8000 too.
+        let rounded = simd.add_bits(masters, simd.splat_bits(0x8000));
+        simd.store_high_bits(&mut self.weights[at..], rounded);
+        simd.store_low_bits(&mut self.remainders[at..], masters);
+    }
+}
+
+/// fp16 weights, each with a whole fp32 master.
+pub struct Shadowed<'a> {
+    pub weights: &'a mut [f16],
+    pub masters: &'a mut [f32],
+}
+
+impl Shadowed<'_> {
+    #[inline(always)]
+    pub fn decode<S: Simd>(simd: S, weights: &[f16], masters: &[f32]) -> S::Vector {
+        let (weights, masters) = (simd.load_f16(weights), simd.load(masters));
+        let current = simd.same_bits(simd.round_to_f16(masters), weights);
+        simd.select(current, masters, weights)
+    }
+}
+
+impl Masters for Shadowed<'_> {
+    #[inline(always)]
+    fn load<S: Simd>(&self, simd: S, at: usize) -> S::Vector {
+        Self::decode(simd, &self.weights[at..], &self.masters[at..])
+    }
+
+    #[inline(always)]
+    fn store<S: Simd>(&mut self, simd: S, at: usize, masters: S::Vector) {
+        simd.store_f16(&mut self.weights[at..], masters);
+        simd.store(&mut self.masters[at..], masters);
+    }
+}
+
+/// Evaluates `$body` with `$masters` bound to the [`Masters`] of a `Weights`, by value or borrowed.
+macro_rules! with_masters {
+    ($masters:pat = $weights:expr => $body:expr) => {
+        match $weights {
+            $crate::Weights::F32(weights) => {
+                let $masters = $crate::masters::Plain(weights);
+                $body
+            }
+            $crate::Weights::Bf16 {
+                weights,
+                remainders,
+            } => {
+                let $masters = $crate::masters::Split {
+                    weights,
+                    remainders,
+                };
+                $body
+            }
+            $crate::Weights::F16 { weights, masters } => {
+                let $masters = $crate::masters::Shadowed { weights, masters };
+                $body
+            }
+        }
+    };
+}
+pub(crate) use with_masters;
