@@ -1,0 +1,55 @@
+//! The one interface behind which every kind of device sits.
+
+use crate::{DeviceBuffer, Error, Event, Stream};
+
+/// Every chunk starts at a multiple of this within its source.
+pub const CHUNK_ALIGN_BYTES: usize = 64 << 10;
+
+/// Consecutive bytes of one source of a download.
+#[derive(Debug)]
+pub struct Chunk<'a> {
+    /// The index in `sources`.
+    pub source: usize,
+    /// Where `bytes` start within the source.
+    pub offset_bytes: usize,
+    /// Never empty. Aligned to 64 bytes when they come from a ring, else as the source is.
+    pub bytes: &'a [u8],
+}
+
+/// Somewhere that gradients come from and weights go to. Threads may call it at the same time.
+pub trait Device: Send + Sync {
+    /// Zeroed memory, aligned to 64 bytes, which is freed with the last buffer that refers to it.
+    fn allocate(&self, len_bytes: usize) -> Result<DeviceBuffer, Error>;
+
+    /// An event that completes with all the work queued on `stream` so far.
+    fn record(&self, stream: Stream) -> Result<Event, Error>;
+
+    /// Hands `sink` the bytes of `sources` in order, and returns when it has had them all.
+    ///
+    /// Later copies are in flight while `sink` works. A source is dropped as soon as its last
+    /// chunk has left the device. `sink` may upload or wait for an upload, but must not wait for
+    /// another download.
+    fn download(
+        &self,
+        sources: Vec<DeviceBuffer>,
+        sink: &mut dyn FnMut(Chunk<'_>),
+    ) -> Result<(), Error>;
+
+    /// Fills each buffer, after its event, with the slice of the same length beside it.
+    /// On return the bytes are on the device, so any stream may use them.
+    fn upload(&self, pieces: &[(DeviceBuffer, &[u8])]) -> Result<(), Error>;
+
+    /// How much host memory this device holds pinned.
+    fn pinned_bytes(&self) -> usize;
+}
+
+pub(crate) fn check_lengths(pieces: &[(DeviceBuffer, &[u8])]) -> Result<(), Error> {
+    for (index, (target, bytes)) in pieces.iter().enumerate() {
+        let (given, room) = (bytes.len(), target.len_bytes());
+        if given != room {
+            let cause = format!("piece {index} has {given} bytes for a buffer of {room}");
+            return Err(Error::misuse("upload", cause));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,27 @@
+//! Streams that callers lend us, and points in their work.
+
+/// A caller's CUDA stream, borrowed. The default is CUDA's default stream. The host ignores it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Stream(usize);
+
+impl Stream {
+    /// Borrows a `CUstream`, as PyTorch's `Stream.cuda_stream` gives it.
+    ///
+    /// # Safety
+    ///
+    /// Whenever the result is handed to a CUDA device, `handle` must be 0 or a live stream.
+    pub unsafe fn from_raw(handle: usize) -> Self {
+        Self(handle)
+    }
+}
+
+/// A point in a stream's work. Clones share it.
+#[derive(Clone, Debug)]
+pub struct Event(pub(crate) Option<()>);
+
+impl Event {
+    /// An event that is already complete, on every kind of device.
+    pub fn done() -> Self {
+        Self(None)
+    }
+}
