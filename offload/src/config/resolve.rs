@@ -1,0 +1,251 @@
+//! Turns the honoured keys into a [`Config`], with DeepSpeed's defaults.
+
+use super::entry::{Entry, MAX_COUNT};
+use super::survey::Survey;
+use super::{Batch, Config, ConfigError, LossScale, Notice, Offload, Precision};
+use super::{optimizer, scheduler};
+
+const MAX_THREADS: u64 = 4096;
+
+/// The largest power of two that an `f32` holds.
+const MAX_SCALE_POWER: u64 = 127;
+
+pub fn resolve(mut survey: Survey, world_size: u64) -> Result<Config, ConfigError> {
+    // A foreign optimizer goes first: mending any other key would be wasted effort.
+    let optimizer = optimizer::read(&mut survey)?;
+    if let Some(refusal) = survey.refusal.take() {
+        return Err(refusal);
+    }
+    survey.read("offramp.moments", |moments| {
+        moments.choice(
+            "\"fp32\" (smaller moments are not supported yet)",
+            &[("fp32", ())],
+        )
+    })?;
+    let precision = precision(&survey)?;
+    let is_fp16 = precision == Some(Precision::Fp16);
+    let stage = survey.read("zero_optimization.stage", |stage| stage.whole(0, 3))?;
+    let threads = survey.read("offramp.threads", |threads| threads.whole(1, MAX_THREADS))?;
+    let mut config = Config {
+        batch: batch(&survey, world_size)?,
+        managed_accumulation: survey.flag("managed_gradient_accumulation", true)?,
+        gradient_clipping: gradient_clipping(&survey)?,
+        precision,
+        gradient_dtype: survey.read("data_types.grad_accum_dtype", dtype)?,
+        buffer_dtype: survey.read("data_types.buffer_dtype", dtype)?,
+        auto_cast_inputs: is_fp16 && survey.flag("fp16.auto_cast", false)?,
+        loss_scale: is_fp16.then(|| loss_scale(&survey)).transpose()?,
+        optimizer,
+        scheduler: scheduler::read(&mut survey)?,
+        stage: stage.unwrap_or(0) as u8,
+        optimizer_offload: offload(&survey, "offload_optimizer", "cpu_offload")?,
+        parameter_offload: offload(&survey, "offload_param", "cpu_offload_param")?,
+        max_live_parameters: survey.read("zero_optimization.stage3_max_live_parameters", size)?,
+        prefetch_parameters: survey.read("zero_optimization.stage3_prefetch_bucket_size", size)?,
+        host_memory_bytes: survey.read("offramp.host_memory", Entry::bytes)?,
+        device_memory_bytes: survey.read("offramp.device_memory", Entry::bytes)?,
+        threads: threads.map(|threads| threads as usize),
+        steps_per_print: survey.read("steps_per_print", print_interval)?.flatten(),
+        notices: survey.into_notices(),
+    };
+    if config.optimizer_offload == Offload::None {
+        config.notices.push(Notice::info(
+            "the config asks for no optimizer offload; Offramp keeps optimizer state in CPU RAM anyway",
+        ));
+    }
+    Ok(config)
+}
+
+fn batch(survey: &Survey, world_size: u64) -> Result<Batch, ConfigError> {
+    if world_size == 0 {
+        return Err(ConfigError::new("the world size must be at least 1"));
+    }
+    let micro = survey.read("train_micro_batch_size_per_gpu", Entry::count)?;
+    let steps = survey.read("gradient_accumulation_steps", Entry::count)?;
+    let factors = [
+        (micro, "train_micro_batch_size_per_gpu"),
+        (steps, "gradient_accumulation_steps"),
+        (Some(world_size), "world size"),
+    ];
+    let given = || {
+        factors
+            .iter()
+            .filter_map(|&(factor, name)| Some((factor?, name)))
+    };
+    let formula: Vec<_> = given()
+        .map(|(factor, name)| format!("{name} {factor}"))
+        .collect();
+    let formula = formula.join(" x ");
+    let product = given()
+        .try_fold(1, |product, (factor, _)| factor.checked_mul(product))
+        .ok_or_else(|| ConfigError::new(format!("the batch is too large: {formula}")))?;
+
+    let Some(entry) = survey.entry("train_batch_size") else {
+        return Ok(Batch {
+            train_batch_size: micro.map(|_| product),
+            micro_batch_size: micro,
+            accumulation_steps: steps.unwrap_or(1),
+        });
+    };
+    let total = entry.count()?;
+    let is_determined = micro.is_some() && steps.is_some();
+    if !total.is_multiple_of(product) || (is_determined && total != product) {
+        let relation = if is_determined {
+            "equal to"
+        } else {
+            "a multiple of"
+        };
+        return Err(entry.error(format!(
+            "{total} is not {relation} {product} ({formula}); change it, or remove it to have it derived"
+        )));
+    }
+    // What is left over goes to the micro-batch if that is open, and otherwise to accumulation.
+    let left_over = total / product;
+    Ok(Batch {
+        train_batch_size: Some(total),
+        micro_batch_size: Some(micro.unwrap_or(left_over)),
+        accumulation_steps: steps.unwrap_or(if micro.is_some() { left_over } else { 1 }),
+    })
+}
+
+fn gradient_clipping(survey: &Survey) -> Result<Option<f64>, ConfigError> {
+    let norm = match survey.written("gradient_clipping") {
+        // Whoever writes None here wants no clipping, not the default.
+        Some(entry) if entry.is_null() => 0.0,
+        Some(entry) if entry.is_set() => {
+            entry.number("a finite norm, or 0 for no clipping", |norm| norm >= 0.0)?
+        }
+        _ => 1.0,
+    };
+    Ok((norm > 0.0).then_some(norm))
+}
+
+fn dtype(entry: &Entry) -> Result<Precision, ConfigError> {
+    let name = entry
+        .value
+        .as_str()
+        .unwrap_or_default()
+        .trim()
+        .to_lowercase();
+    match name.strip_prefix("torch.").unwrap_or(&name) {
+        "fp32" | "float32" | "float" => Ok(Precision::Fp32),
+        "bf16" | "bfloat16" => Ok(Precision::Bf16),
+        "fp16" | "float16" | "half" => Ok(Precision::Fp16),
+        _ => Err(entry.expected("\"fp32\", \"bf16\" or \"fp16\"")),
+    }
+}
+
+fn precision(survey: &Survey) -> Result<Option<Precision>, ConfigError> {
+    let enabled = |key| survey.read(key, |entry| Ok(entry.flag()?.then(|| entry.clone())));
+    let precision = match (
+        enabled("bf16.enabled")?.flatten(),
+        enabled("fp16.enabled")?.flatten(),
+    ) {
+        (Some(bf16), Some(fp16)) => {
+            return Err(fp16.error(format!(
+                "true contradicts {} = true; enable only one",
+                bf16.path
+            )));
+        }
+        (Some(_), None) => Some(Precision::Bf16),
+        (None, Some(_)) => Some(Precision::Fp16),
+        (None, None) => None,
+    };
+    if let Some(entry) = survey.entry("data_types.param_dtype")
+        && dtype(entry)? != precision.unwrap_or(Precision::Fp32)
+    {
+        return Err(entry.error(format!(
+            "{} contradicts bf16.enabled and fp16.enabled, which choose the type; remove it",
+            entry.shown()
+        )));
+    }
+    Ok(precision)
+}
+
+fn loss_scale(survey: &Survey) -> Result<LossScale, ConfigError> {
+    let defaults = LossScale {
+        initial: 65536.0,
+        dynamic: true,
+        window: 1000,
+        hysteresis: 2,
+        consecutive_hysteresis: false,
+        minimum: 1.0,
+    };
+    let fixed = survey.read("fp16.loss_scale", Entry::non_negative)?;
+    if let Some(initial) = fixed.filter(|&scale| scale > 0.0) {
+        return Ok(LossScale {
+            initial,
+            dynamic: false,
+            ..defaults
+        });
+    }
+    let power = survey.read("fp16.initial_scale_power", |power| {
+        power.whole(0, MAX_SCALE_POWER)
+    })?;
+    let initial = power.map_or(defaults.initial, |power| 2f64.powi(power as i32));
+    let window = survey.read("fp16.loss_scale_window", Entry::count)?;
+    let hysteresis = survey.read("fp16.hysteresis", |count| count.whole(0, MAX_COUNT))?;
+    let minimum = survey.read("fp16.min_loss_scale", |minimum| {
+        let what = format!("a number above 0 and no larger than the initial scale, {initial}");
+        minimum.number(&what, |minimum| minimum > 0.0 && minimum <= initial)
+    })?;
+    Ok(LossScale {
+        initial,
+        dynamic: true,
+        window: window.unwrap_or(defaults.window),
+        hysteresis: hysteresis.unwrap_or(defaults.hysteresis),
+        consecutive_hysteresis: survey.flag("fp16.consecutive_hysteresis", false)?,
+        minimum: minimum.unwrap_or(defaults.minimum),
+    })
+}
+
+fn offload(survey: &Survey, section: &str, old_switch: &str) -> Result<Offload, ConfigError> {
+    let device = survey.written(&format!("zero_optimization.{section}.device"));
+    let device = device.filter(|device| !device.is_auto());
+    let offload = match device {
+        None => Offload::None,
+        Some(device) if device.is_null() => Offload::None,
+        Some(device) if device.is_word("cpu") => Offload::Cpu,
+        Some(device) if device.is_word("nvme") => {
+            let folder = survey.entry(&format!("zero_optimization.{section}.nvme_path"));
+            let folder = folder.ok_or_else(|| {
+                device.error("\"nvme\" needs a folder for its swap files; set nvme_path beside it")
+            })?;
+            let path = folder.value.as_str().filter(|path| !path.trim().is_empty());
+            Offload::Nvme {
+                path: path
+                    .ok_or_else(|| folder.expected("a folder's path"))?
+                    .into(),
+            }
+        }
+        Some(device) => return Err(device.expected("\"none\", \"cpu\" or \"nvme\"")),
+    };
+    let Some(switch) = survey.entry(&format!("zero_optimization.{old_switch}")) else {
+        return Ok(offload);
+    };
+    let switched = if switch.flag()? {
+        Offload::Cpu
+    } else {
+        Offload::None
+    };
+    match device {
+        Some(device) if switched != offload => Err(switch.error(format!(
+            "{} contradicts {} = {}; remove this older key",
+            switch.shown(),
+            device.path,
+            device.shown()
+        ))),
+        _ => Ok(switched),
+    }
+}
+
+/// A number of elements. Scripts compute these, so fractions and huge values are ordinary.
+fn size(entry: &Entry) -> Result<u64, ConfigError> {
+    Ok(entry.non_negative()? as u64)
+}
+
+/// Accelerate silences progress lines by setting the interval to infinity.
+fn print_interval(entry: &Entry) -> Result<Option<u64>, ConfigError> {
+    let is_never = entry.float().is_some_and(|steps| steps > MAX_COUNT as f64);
+    (!is_never).then(|| entry.count()).transpose()
+}

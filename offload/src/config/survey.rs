@@ -1,0 +1,273 @@
+//! Sorts a document's keys into honoured, without effect, refused and unknown.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use super::entry::Entry;
+use super::keys::{self, Treatment, Trigger, join};
+use super::references::References;
+use super::{ConfigError, Notice};
+
+/// Past this many, unknown keys are counted rather than listed.
+const MAX_UNKNOWN_KEYS: usize = 20;
+
+#[derive(Default)]
+pub struct Survey {
+    /// Honoured keys by their present names, with references expanded.
+    honoured: BTreeMap<String, Entry>,
+    without_effect: Vec<String>,
+    unknown_keys: usize,
+    notices: Vec<Notice>,
+    /// The paths of keys left on "auto".
+    pub automatic: Vec<String>,
+    pub refusal: Option<ConfigError>,
+}
+
+impl Survey {
+    pub fn of(document: &Value) -> Result<Survey, ConfigError> {
+        let path = if document.get("deepspeed").is_some() {
+            "deepspeed"
+        } else {
+            ""
+        };
+        let root = Entry::new(path, document.get("deepspeed").unwrap_or(document).clone());
+        reject_other_files(document, &root)?;
+        let mut survey = Survey::default();
+        survey.walk("", root, &mut References::new(document, path))?;
+        Ok(survey)
+    }
+
+    /// The entry of a key that is present, even if it is null or "auto".
+    pub fn written(&self, key: &str) -> Option<&Entry> {
+        self.honoured.get(key)
+    }
+
+    /// The entry of a key that has a value.
+    pub fn entry(&self, key: &str) -> Option<&Entry> {
+        self.written(key).filter(|entry| entry.is_set())
+    }
+
+    /// The path of some honoured key whose name starts with `prefix`.
+    pub fn first_under(&self, prefix: &str) -> Option<String> {
+        let (_, entry) = self
+            .honoured
+            .iter()
+            .find(|(name, _)| name.starts_with(prefix))?;
+        Some(entry.path.clone())
+    }
+
+    pub fn read<T>(
+        &self,
+        key: &str,
+        convert: impl FnOnce(&Entry) -> Result<T, ConfigError>,
+    ) -> Result<Option<T>, ConfigError> {
+        self.entry(key).map(convert).transpose()
+    }
+
+    pub fn flag(&self, key: &str, default: bool) -> Result<bool, ConfigError> {
+        Ok(self.read(key, Entry::flag)?.unwrap_or(default))
+    }
+
+    pub fn warn(&mut self, path: &str, message: &str) {
+        self.notices
+            .push(Notice::warning(format!("{path}: {message}")));
+    }
+
+    pub fn warn_unknown(&mut self, path: &str, suggest: impl FnOnce() -> Option<String>) {
+        self.unknown_keys += 1;
+        if self.unknown_keys <= MAX_UNKNOWN_KEYS {
+            let hint = suggest().map(|meant| format!("; did you mean {meant}?"));
+            self.warn(
+                path,
+                &format!("unknown key, ignored{}", hint.unwrap_or_default()),
+            );
+        }
+    }
+
+    pub fn into_notices(mut self) -> Vec<Notice> {
+        if self.unknown_keys > MAX_UNKNOWN_KEYS {
+            let unlisted = self.unknown_keys - MAX_UNKNOWN_KEYS;
+            self.notices.push(Notice::warning(format!(
+                "{unlisted} more unknown keys are ignored"
+            )));
+        }
+        for (heading, paths) in [
+            ("these keys have no effect in Offramp", self.without_effect),
+            (
+                "these keys are still \"auto\" and take their defaults",
+                self.automatic,
+            ),
+        ] {
+            if !paths.is_empty() {
+                self.notices
+                    .push(Notice::info(format!("{heading}: {}", paths.join(", "))));
+            }
+        }
+        self.notices
+    }
+
+    fn walk(
+        &mut self,
+        section: &str,
+        mut entry: Entry,
+        references: &mut References,
+    ) -> Result<(), ConfigError> {
+        if entry.value.is_string() {
+            entry = expanded(&entry, references)?;
+        }
+        for (key, child) in children(section, &entry)? {
+            match keys::find(section, &key) {
+                Some((name, treatment)) => {
+                    self.sort(join(section, name), treatment, child, references)?;
+                }
+                None if is_comment(&key) => {}
+                None => self.warn_unknown(&child.path, || keys::suggest(section, &key)),
+            }
+        }
+        Ok(())
+    }
+
+    fn sort(
+        &mut self,
+        name: String,
+        treatment: Treatment,
+        entry: Entry,
+        references: &mut References,
+    ) -> Result<(), ConfigError> {
+        match treatment {
+            Treatment::Section => self.walk(&name, entry, references)?,
+            Treatment::Honoured => self.honour(name, expanded(&entry, references)?)?,
+            Treatment::NoEffect => {
+                self.check_spelling(&name, &entry);
+                self.without_effect.push(entry.path);
+            }
+            Treatment::Refused(trigger, advice) => {
+                // A disabled section may hold references that we cannot resolve and do not need.
+                let entry = expanded(&entry, references).unwrap_or(entry);
+                if is_triggered(trigger, &entry) {
+                    let problem = format!("{} is not supported: {advice}", entry.shown());
+                    self.refusal.get_or_insert(entry.error(problem));
+                }
+                self.without_effect.push(entry.path);
+            }
+        }
+        Ok(())
+    }
+
+    fn honour(&mut self, name: String, entry: Entry) -> Result<(), ConfigError> {
+        if entry.is_auto() {
+            self.automatic.push(entry.path.clone());
+        }
+        match self.entry(&name) {
+            None => {
+                self.honoured.insert(name, entry);
+            }
+            Some(other) if entry.is_set() && !agree(other, &entry) => {
+                return Err(entry.error(format!(
+                    "{} contradicts {} = {}, another name for the same setting; remove one",
+                    entry.shown(),
+                    other.path,
+                    other.shown()
+                )));
+            }
+            Some(_) => {}
+        }
+        Ok(())
+    }
+
+    fn check_spelling(&mut self, section: &str, entry: &Entry) {
+        let Some(contents) = entry.value.as_object().filter(|_| keys::has_rows(section)) else {
+            return;
+        };
+        for key in contents.keys() {
+            if keys::find(section, key).is_none() && !is_comment(key) {
+                self.warn_unknown(&join(&entry.path, key), || keys::suggest(section, key));
+            }
+        }
+    }
+}
+
+/// Recognises files that are often passed in place of the config that they point to.
+fn reject_other_files(document: &Value, root: &Entry) -> Result<(), ConfigError> {
+    if document.get("compute_environment").is_some() || document.get("distributed_type").is_some() {
+        let instead = match document.pointer("/deepspeed_config/deepspeed_config_file") {
+            Some(file) => format!("the DeepSpeed config that it names, {file}"),
+            None => "a DeepSpeed config (the kind with a zero_optimization section)".to_owned(),
+        };
+        return Err(ConfigError::new(format!(
+            "this is an Accelerate launcher file, meant for `accelerate launch --config_file`; \
+             pass {instead} instead"
+        )));
+    }
+    let is_reference = root
+        .value
+        .as_str()
+        .is_some_and(|text| text.starts_with("${"));
+    if !root.value.is_object() && !is_reference {
+        return Err(root.error(format!(
+            "expected the DeepSpeed settings, found {}; if that names a file, pass it instead",
+            root.shown()
+        )));
+    }
+    Ok(())
+}
+
+fn expanded(entry: &Entry, references: &mut References) -> Result<Entry, ConfigError> {
+    let value = references.expand(&entry.value, &entry.path);
+    Ok(Entry::new(
+        &entry.path,
+        value.map_err(|problem| entry.error(problem))?,
+    ))
+}
+
+fn children(section: &str, entry: &Entry) -> Result<Vec<(String, Entry)>, ConfigError> {
+    if entry.value.is_object() || !entry.is_set() || entry.flag() == Ok(false) {
+        return Ok(entry.children());
+    }
+    // The oldest configs switch stage 1 on this way.
+    if section == "zero_optimization" && entry.flag() == Ok(true) {
+        return Ok(Entry::new(&entry.path, json!({"stage": 1})).children());
+    }
+    let example = keys::first_honoured(section).unwrap_or("key");
+    Err(entry.expected(&format!("a section such as {{\"{example}\": ...}}")))
+}
+
+/// JSON has no comments, so people write them as keys.
+fn is_comment(key: &str) -> bool {
+    key.starts_with(['_', '#', '/', '$']) || key == "comment"
+}
+
+fn agree(a: &Entry, b: &Entry) -> bool {
+    a.value == b.value
+        || a.float().is_some_and(|number| b.float() == Some(number))
+        || a.flag().is_ok_and(|flag| b.flag() == Ok(flag))
+}
+
+fn is_triggered(trigger: Trigger, entry: &Entry) -> bool {
+    let is_empty = entry.value == json!({}) || entry.value == json!([]);
+    if !entry.is_set() || is_empty {
+        return false;
+    }
+    match trigger {
+        Trigger::On => is_on(&entry.value),
+        Trigger::Off => entry.flag() != Ok(true),
+        Trigger::Present => entry.flag() != Ok(false),
+        Trigger::AboveOne => !entry.float().is_some_and(|size| size <= 1.0),
+        Trigger::Not(word) => !entry.is_word(word),
+    }
+}
+
+/// A section without a switch of its own is on if any section inside it is.
+fn is_on(value: &Value) -> bool {
+    let Some(section) = value.as_object() else {
+        let switch = Entry::new("", value.clone());
+        return switch.is_set() && switch.flag() != Ok(false);
+    };
+    match section.get("enabled") {
+        Some(switch) => is_on(switch),
+        None => section
+            .values()
+            .any(|inner| inner.is_object() && is_on(inner)),
+    }
+}

@@ -1,0 +1,166 @@
+//! What a config comes to once its defaults, old names and spellings are resolved.
+
+use std::path::PathBuf;
+
+use serde::Serialize;
+
+/// The settings of one engine.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Config {
+    /// Batch sizes, resolved against the number of ranks.
+    pub batch: Batch,
+    /// Whether the engine counts micro-batches itself. If not, every `step()` is an update.
+    pub managed_accumulation: bool,
+    /// The largest global gradient norm, or `None` for no clipping.
+    pub gradient_clipping: Option<f64>,
+    /// The 16-bit type that the model is cast to. `None` leaves the model's dtypes.
+    pub precision: Option<Precision>,
+    /// The type in which gradients accumulate. `None` keeps their own.
+    pub gradient_dtype: Option<Precision>,
+    /// The type that floating-point buffers are cast to. `None` keeps their own.
+    pub buffer_dtype: Option<Precision>,
+    /// Whether floating-point inputs are cast to fp16. Only ever set with fp16.
+    pub auto_cast_inputs: bool,
+    /// Loss scaling, present exactly when `precision` is fp16.
+    pub loss_scale: Option<LossScale>,
+    /// The optimizer, unless the script supplies it.
+    pub optimizer: Option<OptimizerConfig>,
+    /// The learning-rate scheduler, unless the script supplies it.
+    pub scheduler: Option<SchedulerConfig>,
+    /// The ZeRO stage, from 0 to 3.
+    pub stage: u8,
+    /// Where the config puts optimizer state.
+    pub optimizer_offload: Offload,
+    /// Where the config puts weights.
+    pub parameter_offload: Offload,
+    /// How many weight elements may be on the device at once.
+    pub max_live_parameters: Option<u64>,
+    /// How many weight elements are fetched ahead of their use.
+    pub prefetch_parameters: Option<u64>,
+    /// The cap on the engine's RAM.
+    pub host_memory_bytes: Option<u64>,
+    /// The cap on the engine's device memory.
+    pub device_memory_bytes: Option<u64>,
+    /// The number of threads that run the update.
+    pub threads: Option<usize>,
+    /// The number of steps between progress lines, or `None` for no such lines.
+    pub steps_per_print: Option<u64>,
+    /// What the user should be told about this config.
+    pub notices: Vec<Notice>,
+}
+
+/// Batch sizes, with `train_batch_size = micro_batch_size * accumulation_steps * world_size`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+pub struct Batch {
+    /// Samples in one update over all ranks. `None` if the config gives neither size.
+    pub train_batch_size: Option<u64>,
+    /// Samples in one forward pass on one rank. `None` if the config gives neither size.
+    pub micro_batch_size: Option<u64>,
+    /// Micro-batches in one update, at least 1.
+    pub accumulation_steps: u64,
+}
+
+/// A floating-point type.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Precision {
+    /// IEEE single precision.
+    Fp32,
+    /// bfloat16.
+    Bf16,
+    /// IEEE half precision.
+    Fp16,
+}
+
+/// How the loss is scaled under fp16.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+pub struct LossScale {
+    /// The first scale, and the only one unless `dynamic` is set.
+    pub initial: f64,
+    /// Whether the scale adapts to overflows. The fields below apply only then.
+    pub dynamic: bool,
+    /// Steps without an overflow after which the scale doubles.
+    pub window: u64,
+    /// Overflows that it takes to halve the scale.
+    pub hysteresis: u64,
+    /// Whether every clean step restores the hysteresis.
+    pub consecutive_hysteresis: bool,
+    /// The lowest scale.
+    pub minimum: f64,
+}
+
+/// Adam's hyperparameters.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+pub struct OptimizerConfig {
+    /// The learning rate.
+    pub lr: f64,
+    /// The decay rates of the two moments.
+    pub betas: [f64; 2],
+    /// The term added to the denominator.
+    pub eps: f64,
+    /// The weight decay.
+    pub weight_decay: f64,
+    /// Whether decay shrinks the weight (AdamW) rather than adding to the gradient.
+    pub decoupled_decay: bool,
+    /// Whether the moments are corrected for starting at zero.
+    pub bias_correction: bool,
+}
+
+/// A learning-rate scheduler and its arguments.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct SchedulerConfig {
+    /// The class: one of DeepSpeed's five, or one from `torch.optim.lr_scheduler`.
+    pub name: String,
+    /// Its keyword arguments, with their proper types and without those left on `"auto"`.
+    pub params: serde_json::Map<String, serde_json::Value>,
+}
+
+/// Where offloaded tensors live.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[serde(tag = "device", rename_all = "lowercase")]
+pub enum Offload {
+    /// No offload was asked for.
+    None,
+    /// In RAM.
+    Cpu,
+    /// On disk.
+    Nvme {
+        /// The folder for swap files.
+        path: PathBuf,
+    },
+}
+
+/// Something worth telling the user about a valid config.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Notice {
+    /// How much it matters.
+    pub level: Level,
+    /// The text to show.
+    pub message: String,
+}
+
+impl Notice {
+    pub(super) fn info(message: impl Into<String>) -> Notice {
+        Notice {
+            level: Level::Info,
+            message: message.into(),
+        }
+    }
+
+    pub(super) fn warning(message: impl Into<String>) -> Notice {
+        Notice {
+            level: Level::Warning,
+            message: message.into(),
+        }
+    }
+}
+
+/// How much a [`Notice`] matters.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Level {
+    /// Nothing needs doing.
+    Info,
+    /// The config probably does not say what its author meant.
+    Warning,
+}
