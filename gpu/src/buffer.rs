@@ -74,6 +74,11 @@ impl DeviceBuffer {
         Self { ready, ..self }
     }
 
+    /// Whether any other buffer refers to the same owner.
+    pub(crate) fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.owner) > 1
+    }
+
     /// The owner, if it is a `T`. This tells our own allocations from foreign memory.
     pub(crate) fn owner<T: Any>(&self) -> Option<&T> {
         self.owner.downcast_ref()

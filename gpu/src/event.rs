@@ -1,8 +1,12 @@
 //! Streams that callers lend us, and points in their work.
 
+use std::sync::Arc;
+
+use crate::cuda::CudaEvent;
+
 /// A caller's CUDA stream, borrowed. The default is CUDA's default stream. The host ignores it.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Stream(usize);
+pub struct Stream(pub(crate) usize);
 
 impl Stream {
     /// Borrows a `CUstream`, as PyTorch's `Stream.cuda_stream` gives it.
@@ -17,7 +21,7 @@ impl Stream {
 
 /// A point in a stream's work. Clones share it.
 #[derive(Clone, Debug)]
-pub struct Event(pub(crate) Option<()>);
+pub struct Event(pub(crate) Option<Arc<CudaEvent>>);
 
 impl Event {
     /// An event that is already complete, on every kind of device.

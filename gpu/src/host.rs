@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{ptr, slice};
 
+use crate::cuda::DeviceMemory;
 use crate::device::check_lengths;
 use crate::{Chunk, Device, DeviceBuffer, Error, Event, Stream};
 
@@ -81,7 +82,7 @@ impl Device for Host {
 }
 
 fn check_kind(call: &'static str, buffer: &DeviceBuffer) -> Result<(), Error> {
-    if buffer.ready.0.is_some() {
+    if buffer.ready.0.is_some() || buffer.owner::<DeviceMemory>().is_some() {
         return Err(Error::misuse(
             call,
             "the host was handed a CUDA buffer or event",
