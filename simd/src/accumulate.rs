@@ -1,8 +1,12 @@
 //! Scaling, casting and adding a gradient, and measuring the result in the same pass.
 
+use crate::cache::{Streamed, prefetch};
 use crate::element::Element;
 use crate::squares::Squares;
 use crate::vector::{BLOCK, Kernel, Scalar, Simd};
+
+/// In values, for the copy. Prefetching only slows the general kernel.
+const PREFETCH_DISTANCE: usize = 2048;
 
 /// What arriving values do to the totals already there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,5 +59,31 @@ fn land<S: Simd, T: Element, A: Element>(
             Landing::Add => simd.mul_add(arriving, scale, T::load(simd, &total[at..])),
         };
         T::store(simd, &mut total[at..], landed);
+    }
+}
+
+/// A landing that changes no bits, as a step's first gradient usually does. With no rounding to
+/// do it is bound by memory, which the general kernel is not.
+pub(crate) struct CopyKernel<'a, T> {
+    pub total: &'a mut [T],
+    pub addend: &'a [T],
+}
+
+impl<T: Element> Kernel for CopyKernel<'_, T> {
+    type Output = f64;
+
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) -> f64 {
+        let (totals, total_tail) = self.total.as_chunks_mut::<BLOCK>();
+        let (addends, addend_tail) = self.addend.as_chunks::<BLOCK>();
+        let mut totals = Streamed::new(totals);
+        let mut squares = Squares::ZERO;
+        for addend in addends {
+            prefetch(addend, PREFETCH_DISTANCE);
+            totals.push(addend);
+            squares.add(simd, addend);
+        }
+        total_tail.copy_from_slice(addend_tail);
+        squares.finish(addend_tail)
     }
 }

@@ -1,8 +1,14 @@
 //! The fused Adam and AdamW update.
 
+use std::iter::zip;
+
+use crate::cache::prefetch;
 use crate::element::Element;
 use crate::masters::Masters;
 use crate::vector::{BLOCK, Kernel, Scalar, Simd};
+
+/// In values. Hardware prefetch alone falls behind on five streams; 512 to 768 do equally well.
+const PREFETCH_DISTANCE: usize = 640;
 
 /// Adam's hyperparameters, with the meanings that `torch.optim.Adam` gives them.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -93,20 +99,49 @@ impl<G: Element, M: Masters> Kernel for AdamKernel<'_, G, M> {
     type Output = ();
 
     #[inline(always)]
-    fn run<S: Simd>(mut self, simd: S) {
-        let len = self.gradients.len();
-        for block in 0..len / BLOCK {
-            for vector in 0..BLOCK / S::LANES {
-                self.update(simd, block * BLOCK + vector * S::LANES);
+    fn run<S: Simd>(self, simd: S) {
+        let step = self.step;
+        let (gradient_blocks, gradients) = self.gradients.as_chunks::<BLOCK>();
+        let (master_blocks, masters) = self.masters.into_blocks();
+        let (average_blocks, exp_avg) = self.exp_avg.as_chunks_mut::<BLOCK>();
+        let (square_blocks, exp_avg_sq) = self.exp_avg_sq.as_chunks_mut::<BLOCK>();
+        let blocks = zip(
+            zip(gradient_blocks, master_blocks),
+            zip(average_blocks, square_blocks),
+        );
+        for ((gradients, masters), (exp_avg, exp_avg_sq)) in blocks {
+            prefetch(gradients, PREFETCH_DISTANCE);
+            masters.prefetch(PREFETCH_DISTANCE);
+            prefetch(exp_avg, PREFETCH_DISTANCE);
+            prefetch(exp_avg_sq, PREFETCH_DISTANCE);
+            AdamKernel {
+                step,
+                gradients,
+                masters,
+                exp_avg,
+                exp_avg_sq,
             }
+            .update_all(simd);
         }
-        for at in len - len % BLOCK..len {
-            self.update(Scalar, at);
+        AdamKernel {
+            step,
+            gradients,
+            masters,
+            exp_avg,
+            exp_avg_sq,
         }
+        .update_all(Scalar);
     }
 }
 
 impl<G: Element, M: Masters> AdamKernel<'_, G, M> {
+    #[inline(always)]
+    fn update_all<S: Simd>(mut self, simd: S) {
+        for vector in 0..self.gradients.len() / S::LANES {
+            self.update(simd, vector * S::LANES);
+        }
+    }
+
     #[inline(always)]
     fn update<S: Simd>(&mut self, simd: S, at: usize) {
         let step = &self.step;

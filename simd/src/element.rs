@@ -1,11 +1,12 @@
 //! How each float format enters and leaves a vector of fp32.
 
+use bytemuck::Pod;
 use half::{bf16, f16};
 
 use crate::vector::Simd;
 
 /// A format that kernels read and write.
-pub trait Element: Copy {
+pub trait Element: Pod {
     /// Widens the first `S::LANES` values, which is exact.
     fn load<S: Simd>(simd: S, from: &[Self]) -> S::Vector;
     /// Rounds to nearest even into the first `S::LANES` values.

@@ -123,6 +123,14 @@ impl<'a> FloatsMut<'a> {
             Dtype::F16 => Self::F16(view_mut(bytes)),
         }
     }
+
+    pub(crate) fn len(&self) -> usize {
+        match self {
+            Self::F32(values) => values.len(),
+            Self::Bf16(values) => values.len(),
+            Self::F16(values) => values.len(),
+        }
+    }
 }
 
 /// Casts bytes, accepting an empty slice at any address: `&[]` is not aligned for floats.

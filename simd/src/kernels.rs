@@ -2,7 +2,7 @@
 
 use std::env;
 
-use crate::accumulate::{AccumulateKernel, Landing};
+use crate::accumulate::{AccumulateKernel, CopyKernel, Landing};
 use crate::adam::{AdamKernel, AdamStep};
 use crate::floats::{Floats, FloatsMut, with_slice};
 use crate::masters::with_masters;
@@ -122,10 +122,24 @@ impl Kernels {
     ///
     /// If the lengths differ.
     pub fn accumulate(self, total: FloatsMut, addend: Floats, scale: f32, landing: Landing) -> f64 {
-        with_slice!(FloatsMut(total) = total => with_slice!(Floats(addend) = addend => {
-            assert_eq!(addend.len(), total.len(), "wrong length of addend");
-            self.run(AccumulateKernel { total, addend, scale, landing })
-        }))
+        assert_eq!(addend.len(), total.len(), "wrong length of addend");
+        let copies = landing == Landing::Overwrite && scale == 1.0;
+        match (total, addend) {
+            (FloatsMut::F32(total), Floats::F32(addend)) if copies => {
+                self.run(CopyKernel { total, addend })
+            }
+            (FloatsMut::Bf16(total), Floats::Bf16(addend)) if copies => {
+                self.run(CopyKernel { total, addend })
+            }
+            (FloatsMut::F16(total), Floats::F16(addend)) if copies => {
+                self.run(CopyKernel { total, addend })
+            }
+            (total, addend) => {
+                with_slice!(FloatsMut(total) = total => with_slice!(Floats(addend) = addend => {
+                    self.run(AccumulateKernel { total, addend, scale, landing })
+                }))
+            }
+        }
     }
 
     /// The sum of the squares in f64, which is finite exactly when all the values are.

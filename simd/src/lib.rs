@@ -35,6 +35,7 @@
 
 mod accumulate;
 mod adam;
+mod cache;
 mod element;
 mod floats;
 mod kernels;

@@ -1,12 +1,19 @@
 //! How fp32 masters are decoded from, and encoded into, each layout of [`crate::Weights`].
 
+use std::iter::zip;
+
 use half::{bf16, f16};
 
+use crate::cache::prefetch;
 use crate::element::with_canonical_nans;
-use crate::vector::Simd;
+use crate::vector::{BLOCK, Simd};
 
 /// A run of weights that an optimizer reads and writes as fp32.
-pub trait Masters {
+pub trait Masters: Sized {
+    /// Cuts the run into whole blocks and a tail. A block's constant length spares bounds checks.
+    fn into_blocks(self) -> (impl Iterator<Item = Self>, Self);
+    /// Calls [`prefetch`] on each slice of a block.
+    fn prefetch(&self, distance: usize);
     /// Decodes the `S::LANES` masters that start at `at`.
     fn load<S: Simd>(&self, simd: S, at: usize) -> S::Vector;
     /// Encodes the `S::LANES` masters that start at `at`, and with them their weights.
@@ -17,6 +24,17 @@ pub trait Masters {
 pub struct Plain<'a>(pub &'a mut [f32]);
 
 impl Masters for Plain<'_> {
+    #[inline(always)]
+    fn into_blocks(self) -> (impl Iterator<Item = Self>, Self) {
+        let (blocks, tail) = self.0.as_chunks_mut::<BLOCK>();
+        (blocks.iter_mut().map(|block| Self(block)), Self(tail))
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, distance: usize) {
+        prefetch(self.0, distance);
+    }
+
     #[inline(always)]
     fn load<S: Simd>(&self, simd: S, at: usize) -> S::Vector {
         simd.load(&self.0[at..])
@@ -48,6 +66,29 @@ impl Split<'_> {
 
 impl Masters for Split<'_> {
     #[inline(always)]
+    fn into_blocks(self) -> (impl Iterator<Item = Self>, Self) {
+        let (weight_blocks, weights) = self.weights.as_chunks_mut::<BLOCK>();
+        let (remainder_blocks, remainders) = self.remainders.as_chunks_mut::<BLOCK>();
+        let blocks = zip(weight_blocks, remainder_blocks).map(|(weights, remainders)| Self {
+            weights,
+            remainders,
+        });
+        (
+            blocks,
+            Self {
+                weights,
+                remainders,
+            },
+        )
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, distance: usize) {
+        prefetch(self.weights, distance);
+        prefetch(self.remainders, distance);
+    }
+
+    #[inline(always)]
     fn load<S: Simd>(&self, simd: S, at: usize) -> S::Vector {
         Self::decode(simd, &self.weights[at..], &self.remainders[at..])
     }
@@ -78,6 +119,21 @@ impl Shadowed<'_> {
 }
 
 impl Masters for Shadowed<'_> {
+    #[inline(always)]
+    fn into_blocks(self) -> (impl Iterator<Item = Self>, Self) {
+        let (weight_blocks, weights) = self.weights.as_chunks_mut::<BLOCK>();
+        let (master_blocks, masters) = self.masters.as_chunks_mut::<BLOCK>();
+        let blocks =
+            zip(weight_blocks, master_blocks).map(|(weights, masters)| Self { weights, masters });
+        (blocks, Self { weights, masters })
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, distance: usize) {
+        prefetch(self.weights, distance);
+        prefetch(self.masters, distance);
+    }
+
     #[inline(always)]
     fn load<S: Simd>(&self, simd: S, at: usize) -> S::Vector {
         Self::decode(simd, &self.weights[at..], &self.masters[at..])

@@ -1,7 +1,7 @@
 //! The vector operations that kernels are written over, and one implementation an instruction set.
 //!
-//! Everything between a backend's `run` and its intrinsics must be `#[inline(always)]`, which
-//! rules out closures: code left out of line is compiled without the backend's target features,
+//! Everything between a backend's `run` and its intrinsics must be `#[inline(always)]`, so no
+//! closure may call one: code left out of line is compiled without the backend's target features,
 //! and calls each intrinsic as a function.
 
 use half::{bf16, f16};

@@ -56,7 +56,10 @@ proptest! {
     #[test]
     fn every_backend_matches_the_oracle(
         (total_dtype, addend_dtype) in (inputs::dtype(), inputs::dtype()),
-        scale in prop_oneof![3 => inputs::scale().prop_map(|scale| scale as f32), 1 => inputs::float()],
+        scale in prop_oneof![
+            3 => inputs::scale().prop_map(|scale| scale as f32),
+            1 => inputs::float(),
+        ],
         landing in prop_oneof![Just(Landing::Overwrite), Just(Landing::Add)],
         [total_offset, addend_offset] in inputs::offsets(),
         rows in inputs::run_of((inputs::float(), inputs::float())),
@@ -73,7 +76,8 @@ proptest! {
         [total_offset, addend_offset] in inputs::offsets(),
         values in inputs::run_of(-4.0f32..4.0),
     ) {
-        let addend = Buffer::new(Dtype::F32, values.iter().map(|value| value.powi(7)), addend_offset);
+        let spread = values.iter().map(|value| value.powi(7));
+        let addend = Buffer::new(Dtype::F32, spread, addend_offset);
         let before = vec![0.0; values.len()];
         assert_lands_like_the_oracle(dtype, &before, total_offset, &addend, 0.3, Landing::Add);
 
@@ -132,5 +136,16 @@ fn a_total_that_overflows_its_dtype_shows_in_the_sum() {
         let mut total = Buffer::new(Dtype::F16, [40_000.0; 32], 0);
         let sum = kernels.accumulate(total.floats_mut(), addend.floats(), 1.0, Landing::Add);
         assert_eq!(sum, f64::INFINITY);
+    }
+}
+
+#[test]
+fn a_copy_is_exact_at_every_alignment() {
+    for dtype in DTYPES {
+        for offset in 0..32 {
+            let values = (0..90 + offset).map(|index| (index as f32 - 40.3).powi(-3));
+            let (source, garbage) = (Buffer::new(dtype, values, 3), vec![f32::NAN; 90 + offset]);
+            assert_lands_like_the_oracle(dtype, &garbage, offset, &source, 1.0, Landing::Overwrite);
+        }
     }
 }

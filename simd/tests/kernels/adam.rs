@@ -159,9 +159,11 @@ proptest! {
             let before = State { master, exp_avg, exp_avg_sq: root * root };
             let after = oracle::adam(&adam, step, scale, gradient, before);
             let exact = exact_update(&adam, step, f64::from(gradient) * scale, before);
-            for (actual, (exact, size)) in [after.master, after.exp_avg, after.exp_avg_sq].into_iter().zip(exact) {
+            let actual = [after.master, after.exp_avg, after.exp_avg_sq];
+            for (actual, (exact, size)) in actual.into_iter().zip(exact) {
                 let error = (f64::from(actual) - exact).abs();
-                prop_assert!(error <= 4.0 * f64::from(f32::EPSILON) * size, "{actual} is not {exact}");
+                let allowed = 4.0 * f64::from(f32::EPSILON) * size;
+                prop_assert!(error <= allowed, "{actual} is not {exact}");
             }
         }
     }
