@@ -1,0 +1,83 @@
+//! The size of the ring, on systems that do and do not limit pinning.
+
+use std::cell::RefCell;
+
+use offramp_gpu::{Cuda, Device, Error};
+use offramp_gpu_double::Double;
+
+use crate::support::*;
+
+thread_local! {
+    static WARNINGS: RefCell<Vec<String>> = RefCell::default();
+}
+
+struct WarningCollector;
+
+impl log::Log for WarningCollector {
+    fn enabled(&self, _: &log::Metadata<'_>) -> bool {
+        true
+    }
+
+    fn log(&self, record: &log::Record<'_>) {
+        WARNINGS.with_borrow_mut(|warnings| warnings.push(record.args().to_string()));
+    }
+
+    fn flush(&self) {}
+}
+
+fn open_with_warnings(ring_bytes: usize) -> (Cuda, Vec<String>) {
+    // Another test may have installed it already.
+    let _ = log::set_logger(&WarningCollector);
+    log::set_max_level(log::LevelFilter::Warn);
+    WARNINGS.take();
+    (Cuda::open(0, ring_bytes).unwrap(), WARNINGS.take())
+}
+
+#[test]
+fn cuda_ring_nearly_fills_its_budget_without_a_warning() {
+    for ring_bytes in [128 << 10, 200_000, 3_000_000, 80 << 20] {
+        let double = Double::load(0);
+        let (cuda, warnings) = open_with_warnings(ring_bytes);
+        assert!((ring_bytes * 9 / 10..=ring_bytes).contains(&cuda.pinned_bytes()));
+        assert_eq!(cuda.pinned_bytes(), double.pinned_bytes());
+        assert_eq!(warnings, [""; 0]);
+    }
+}
+
+#[test]
+fn cuda_ring_shrinks_with_one_warning_when_pinning_fails() {
+    for (limit_bytes, expected_bytes) in [
+        (64 << 20, 48 << 20),
+        (5 << 20, 4 << 20),
+        (150_000, 128 << 10),
+    ] {
+        let double = Double::load(1);
+        double.limit_pinning(limit_bytes);
+        let (cuda, warnings) = open_with_warnings(256 << 20);
+        assert_eq!(
+            (cuda.pinned_bytes(), double.pinned_bytes()),
+            (expected_bytes, expected_bytes)
+        );
+        assert_eq!(warnings.len(), 1);
+        assert!(warnings[0].contains(&format!("{expected_bytes} bytes instead of 268435456")));
+        assert_round_trip(&double, &cuda, &[5, expected_bytes / 2 + 1, 70_000], 1);
+        drop(cuda);
+        double.assert_clean();
+    }
+}
+
+#[test]
+fn cuda_without_room_for_the_smallest_ring_is_an_error() {
+    let double = Double::load(0);
+    assert!(matches!(Cuda::open(0, 100_000), Err(Error::Misuse { .. })));
+    for limit_bytes in [0, 100_000] {
+        double.limit_pinning(limit_bytes);
+        let message = Cuda::open(0, 64 << 20).unwrap_err().to_string();
+        assert!(
+            message.starts_with("cannot pin the 131072 bytes"),
+            "{message}"
+        );
+        assert!(message.contains("out of memory"), "{message}");
+    }
+    double.assert_clean();
+}
