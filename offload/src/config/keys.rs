@@ -35,18 +35,21 @@ const NOT_IMPLEMENTED: &str = "ignoring it would change the training; remove it"
 /// Rows of a section, a treatment and the keys that get it.
 #[rustfmt::skip]
 const TABLE: &[(&str, Treatment, &str)] = &[
-    ("", Section, "optimizer scheduler fp16 bf16 data_types zero_optimization tensor_parallel offramp"),
+    ("", Section, "optimizer scheduler fp16 bf16 data_types zero_optimization tensor_parallel
+        offramp"),
     ("", Honoured, "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps
         managed_gradient_accumulation gradient_clipping steps_per_print"),
-    ("", NoEffect, "activation_checkpointing aio allgather_size autotuning checkpoint comet comms_logger
-        communication_data_type compile csv_monitor data_parallel_size datastates_ckpt
+    ("", NoEffect, "activation_checkpointing aio allgather_size autotuning checkpoint comet
+        comms_logger communication_data_type compile csv_monitor data_parallel_size datastates_ckpt
         disable_allgather disable_python_gc dump_state flops_profiler gradient_predivide_factor
         graph_harvesting log_level memory_breakdown nebula pipeline prescale_gradients
         seq_parallel_communication_data_type sparse_gradients tensorboard timers
         use_data_before_expert_parallelism vocabulary_size wall_clock_breakdown wandb
         zero_allow_untested_optimizer zero_force_ds_cpu_optimizer"),
-    ("", Refused(On, "enable bf16 or fp16, or use torch.autocast in the script"), "amp torch_autocast"),
-    ("", Refused(On, NO_QUANTIZATION), "compression_training eigenvalue quantization quantize_training"),
+    ("", Refused(On, "enable bf16 or fp16, or use torch.autocast in the script"), "amp
+        torch_autocast"),
+    ("", Refused(On, NO_QUANTIZATION), "compression_training eigenvalue quantization
+        quantize_training"),
     ("", Refused(Present, NO_QUANTIZATION), "weight_quantization"),
     ("", Refused(On, NOT_IMPLEMENTED), "curriculum_learning data_efficiency elasticity hybrid_engine
         progressive_layer_drop"),
@@ -62,11 +65,13 @@ const TABLE: &[(&str, Treatment, &str)] = &[
     ("optimizer", Section, "params"),
     ("optimizer", Honoured, "type"),
     ("optimizer", NoEffect, "legacy_fusion"),
-    ("optimizer.params", Honoured, "lr betas eps weight_decay adam_w_mode bias_correction torch_adam"),
+    ("optimizer.params", Honoured, "lr betas eps weight_decay adam_w_mode bias_correction
+        torch_adam"),
     ("optimizer.params", NoEffect, "capturable foreach fused set_grad_none"),
     ("optimizer.params", Refused(On, NOT_IMPLEMENTED), "amsgrad differentiable maximize"),
     ("optimizer.params", Refused(Off, FP32_STATE), "fp32_optimizer_states"),
-    ("optimizer.params", Refused(Present, "set gradient_clipping at the top level instead"), "max_grad_norm"),
+    ("optimizer.params", Refused(Present, "set gradient_clipping at the top level instead"),
+        "max_grad_norm"),
     ("scheduler", Honoured, "type params"),
 
     ("fp16", Honoured, "enabled auto_cast loss_scale initial_scale_power loss_scale_window hysteresis
@@ -98,8 +103,8 @@ const TABLE: &[(&str, Treatment, &str)] = &[
         zero_quantized_nontrainable_weights zero_quantized_weights"),
     ("zero_optimization", Refused(Present, NO_QUANTIZATION), "zeropp_loco_param"),
     ("zero_optimization.offload_optimizer", Honoured, "device nvme_path"),
-    ("zero_optimization.offload_optimizer", NoEffect, "buffer_count cpuadam_cores_perc fast_init pin_memory
-        pipeline_read pipeline_write ratio super_offload"),
+    ("zero_optimization.offload_optimizer", NoEffect, "buffer_count cpuadam_cores_perc fast_init
+        pin_memory pipeline_read pipeline_write ratio super_offload"),
     ("zero_optimization.offload_param", Honoured, "device nvme_path"),
     ("zero_optimization.offload_param", NoEffect, "buffer_count buffer_size max_in_cpu pin_memory"),
 
@@ -198,7 +203,7 @@ pub fn nearest<'a>(word: &str, names: impl Iterator<Item = &'a str>) -> Option<&
     let similarity = |name: &str| {
         let name = name.to_lowercase();
         let spelling = strsim::normalized_damerau_levenshtein(&word, &name);
-        let is_part = word.len() >= 4 && name.contains(&word);
+        let is_part = word.len() >= 4 && word.split('_').all(|part| name.contains(part));
         if is_part {
             0.6 + 0.4 * spelling
         } else {
@@ -217,5 +222,56 @@ pub fn join(section: &str, key: &str) -> String {
         key.to_owned()
     } else {
         format!("{section}.{key}")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    /// The keys in the manual's table under `heading`, whose columns start with section and keys.
+    fn documented(heading: &str) -> BTreeSet<String> {
+        let manual = include_str!("../../../docs/configuration.md");
+        let chapter = manual
+            .split("\n#")
+            .find(|chapter| chapter.starts_with(heading));
+        let quoted = |cell: &'static str| cell.split('`').skip(1).step_by(2);
+        let mut paths = BTreeSet::new();
+        for row in chapter
+            .expect(heading)
+            .lines()
+            .filter(|line| line.starts_with('|'))
+        {
+            let cells: Vec<_> = row.split('|').collect();
+            let section = quoted(cells[1]).next().unwrap_or_default();
+            paths.extend(quoted(cells[2]).map(|key| join(section, key)));
+        }
+        paths
+    }
+
+    fn treated(is_wanted: fn(Treatment) -> bool) -> BTreeSet<String> {
+        let is_inside_idle_section = |section| matches!(find("", section), Some((_, NoEffect)));
+        all()
+            .filter(|&(section, _, how)| is_wanted(how) && !is_inside_idle_section(section))
+            .map(|(section, key, _)| join(section, key))
+            .collect()
+    }
+
+    #[test]
+    fn the_manual_lists_every_key_under_its_treatment() {
+        assert_eq!(
+            documented("## Honoured"),
+            treated(|how| matches!(how, Honoured))
+        );
+        assert_eq!(
+            documented("## No effect"),
+            treated(|how| matches!(how, NoEffect))
+        );
+        assert_eq!(
+            documented("## Refused"),
+            treated(|how| matches!(how, Refused(..)))
+        );
     }
 }

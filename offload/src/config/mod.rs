@@ -17,6 +17,7 @@
 //! # Ok::<(), offramp::config::ConfigError>(())
 //! ```
 
+mod bare_words;
 mod entry;
 mod error;
 mod hjson;
@@ -50,6 +51,7 @@ impl Config {
     pub fn from_path(path: &Path, world_size: u64) -> Result<Config, ConfigError> {
         let read = || {
             let (text, encoding_notice) = text::read(path)?;
+            let text = text::normalize(&text);
             let mut config = Config::parse(&text, Format::of(path, &text), world_size)?;
             config.notices.extend(encoding_notice);
             Ok(config)
@@ -60,11 +62,11 @@ impl Config {
     /// Reads JSON or Hjson text, such as a dict that went through Python's `json.dumps`.
     pub fn from_json(json: &str, world_size: u64) -> Result<Config, ConfigError> {
         text::check_size(json.len())?;
-        Config::parse(json, Format::Hjson, world_size)
+        Config::parse(&text::normalize(json), Format::Hjson, world_size)
     }
 
     fn parse(text: &str, format: Format, world_size: u64) -> Result<Config, ConfigError> {
-        let document = syntax::parse(&text::normalize(text), format)?;
+        let document = syntax::parse(text, format)?;
         resolve::resolve(survey::Survey::of(&document)?, world_size)
     }
 }

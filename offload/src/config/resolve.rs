@@ -50,7 +50,8 @@ pub fn resolve(mut survey: Survey, world_size: u64) -> Result<Config, ConfigErro
     };
     if config.optimizer_offload == Offload::None {
         config.notices.push(Notice::info(
-            "the config asks for no optimizer offload; Offramp keeps optimizer state in CPU RAM anyway",
+            "the config asks for no optimizer offload; \
+             Offramp keeps optimizer state in CPU RAM anyway",
         ));
     }
     Ok(config)
@@ -96,7 +97,8 @@ fn batch(survey: &Survey, world_size: u64) -> Result<Batch, ConfigError> {
             "a multiple of"
         };
         return Err(entry.error(format!(
-            "{total} is not {relation} {product} ({formula}); change it, or remove it to have it derived"
+            "{total} is not {relation} {product} ({formula}); \
+             change it, or remove it to have it derived"
         )));
     }
     // What is left over goes to the micro-batch if that is open, and otherwise to accumulation.

@@ -14,6 +14,9 @@ use super::{ConfigError, MAX_DEPTH, hjson};
 /// How many keys and values YAML aliases may expand to.
 const MAX_ALIASED_EVENTS: usize = 100_000;
 
+/// How much text a YAML document may hold once its aliases are expanded.
+const MAX_ALIASED_BYTES: usize = 8 << 20;
+
 #[derive(Clone, Copy)]
 pub enum Format {
     /// Includes plain JSON.
@@ -27,20 +30,20 @@ impl Format {
         match extension.to_str() {
             Some("json" | "jsonc" | "json5" | "hjson") => Format::Hjson,
             Some("yaml" | "yml") => Format::Yaml,
-            _ => {
-                let mut lines = text.lines().map(str::trim);
-                match lines.find(|line| !line.is_empty() && !line.starts_with('#')) {
-                    Some(line) if line.starts_with(['{', '/']) => Format::Hjson,
-                    _ => Format::Yaml,
-                }
-            }
+            _ if first_line(text).is_some_and(|line| line.starts_with(['{', '/'])) => Format::Hjson,
+            _ => Format::Yaml,
         }
     }
 }
 
+fn first_line(text: &str) -> Option<&str> {
+    let mut lines = text.lines().map(str::trim);
+    lines.find(|line| !line.is_empty() && !line.starts_with('#') && !line.starts_with("//"))
+}
+
 /// Parses a document whose top level is a set of keys.
 pub fn parse(text: &str, format: Format) -> Result<Value, ConfigError> {
-    if text.trim().is_empty() {
+    if first_line(text).is_none() {
         return Err(ConfigError::new("the config is empty"));
     }
     let parsed = match format {
@@ -59,20 +62,26 @@ fn parse_yaml(text: &str) -> Result<Document, String> {
     alias_limits.max_total_replayed_events = MAX_ALIASED_EVENTS;
     let options = serde_saphyr::options! {
         alias_limits: alias_limits,
+        budget: serde_saphyr::budget! { max_total_scalar_bytes: MAX_ALIASED_BYTES },
         // `Tree` reports duplicates, because it knows their paths.
         duplicate_keys: DuplicateKeyPolicy::PassThrough,
         non_finite_float_policy: NonFiniteFloatPolicy::PassThrough,
         strict_booleans: true,
         with_snippet: false,
     };
-    serde_saphyr::from_str_with_options(text, options)
-        .map_err(|error| format!("not a YAML file of keys and values: {error}"))
+    serde_saphyr::from_str_with_options(text, options).map_err(|error| match error.to_string() {
+        cause if cause.contains("budget breached") => {
+            format!("the YAML expands past a limit: {cause}")
+        }
+        cause => format!("not a YAML file of keys and values: {cause}"),
+    })
 }
 
 /// A parsed file. A plain `Value` would keep the last of two duplicate keys and turn NaN into null.
 pub struct Document {
-    root: Value,
-    duplicate: Option<String>,
+    pub root: Value,
+    /// The path of the first key that appears twice.
+    pub duplicate: Option<String>,
 }
 
 impl<'de> Deserialize<'de> for Document {
@@ -169,7 +178,8 @@ impl<'de> Visitor<'de> for Tree<'_> {
     fn visit_map<A: MapAccess<'de>>(self, mut access: A) -> Result<Value, A::Error> {
         let mut section = Map::new();
         while let Some(key) = access.next_key::<String>()? {
-            let path = join(self.path, &key);
+            // Cut short, or one huge key would be copied for every value beneath it.
+            let path = join(self.path, &format!("{key:.64}"));
             let value = access.next_value_seed(self.child(&path))?;
             if section.insert(key, value).is_some() {
                 self.duplicate.get_or_init(|| path);

@@ -50,10 +50,17 @@ fn decode(bytes: &[u8]) -> Result<(String, Option<Notice>), ConfigError> {
     Ok((text.into_owned(), None))
 }
 
-/// Undoes what editors and web pages add: byte order marks, line endings and special spaces.
+/// Undoes what editors and web pages add: byte order marks, line endings, special spaces and
+/// Markdown fences. Line numbers stay as they were.
 pub fn normalize(text: &str) -> String {
-    text.replace(['\u{feff}', '\u{200b}'], "")
+    let plain = text
+        .replace(['\u{feff}', '\u{200b}'], "")
         .replace("\r\n", "\n")
         .replace('\r', "\n")
-        .replace('\u{a0}', " ")
+        .replace('\u{a0}', " ");
+    let is_fence = |line: &str| line.starts_with("```");
+    plain
+        .lines()
+        .flat_map(|line| [if is_fence(line) { "" } else { line }, "\n"])
+        .collect()
 }

@@ -1,0 +1,145 @@
+//! Keys that are unknown, without effect, or refused.
+
+use offramp::config::Level;
+use serde_json::json;
+
+use crate::{assert_fails, notices, only, read, try_read};
+
+#[test]
+fn one_notice_lists_the_keys_without_effect() {
+    let config = read(json!({
+        "_comment": "skipped",
+        "aio": {"block_size": -1},
+        "zero_optimization": {
+            "sub_group_size": 1e14,
+            "max_reuse_distance": 0,
+            "offload_optimizer": {"device": "cpu", "buffer_count": "many"},
+        },
+    }));
+    assert_eq!(config.notices.len(), 1);
+    assert_eq!(
+        notices(&config, Level::Info),
+        [
+            "these keys have no effect in Offramp: aio, zero_optimization.max_reuse_distance, \
+          zero_optimization.offload_optimizer.buffer_count, zero_optimization.sub_group_size"
+        ]
+    );
+}
+
+#[test]
+fn unknown_keys_warn_and_suggest() {
+    for (written, meant) in [
+        ("gradient_cliping", "gradient_clipping"),
+        ("BF16", "bf16"),
+        ("offload_optimizer", "zero_optimization.offload_optimizer"),
+        ("optimizer.lr", "optimizer.params.lr"),
+        (
+            "zero_optimization.nvme_path",
+            "zero_optimization.offload_param.nvme_path",
+        ),
+        ("zero_optimization.gradient_clipping", "gradient_clipping"),
+        ("aio.train_batch_size", "train_batch_size"),
+        ("offramp.thread", "offramp.threads"),
+    ] {
+        let config = read(only(written, "1"));
+        let warning = format!("{written}: unknown key, ignored; did you mean {meant}?");
+        assert_eq!(notices(&config, Level::Warning), [warning]);
+    }
+    let config = read(json!({"fp16.enabled": true, "zzz": 1}));
+    assert_eq!(
+        notices(&config, Level::Warning),
+        [
+            "fp16.enabled: unknown key, ignored; did you mean enabled inside a section fp16?",
+            "zzz: unknown key, ignored"
+        ]
+    );
+}
+
+#[test]
+fn keys_are_refused_only_for_values_that_change_the_training() {
+    for (path, harmful, harmless) in [
+        (
+            "amp",
+            r#"{"enabled": "true"}"#,
+            r#"{"enabled": "auto", "opt_level": "O2"}"#,
+        ),
+        (
+            "quantization",
+            r#"{"subchannel": {"enabled": true}}"#,
+            r#"{"subchannel": {}}"#,
+        ),
+        (
+            "data_efficiency",
+            r#"{"enabled": 1}"#,
+            r#"{"enabled": 0, "a": {"enabled": true}}"#,
+        ),
+        ("sparse_attention", r#"{"mode": "fixed"}"#, "null"),
+        ("gradient_allreduce_op", r#""sum""#, r#""MEAN""#),
+        ("tensor_parallel.autotp_size", "2", "0"),
+        ("optimizer.params.amsgrad", "true", "false"),
+        ("optimizer.params.fp32_optimizer_states", "false", "true"),
+        ("optimizer.params.max_grad_norm", "1.0", "0"),
+        ("data_types.keep_in_fp32_modules", r#"["norm"]"#, "[]"),
+        ("zero_optimization.zero_quantized_weights", "true", "false"),
+        ("offramp.service", r#"{"socket": "s"}"#, "null"),
+        ("offramp.moments", r#""int8""#, r#""FP32""#),
+        ("optimizer.type", r#""Lion""#, r#""ADAM""#),
+    ] {
+        assert_fails(
+            try_read(only(path, harmful)),
+            &[&format!("{path}: "), "not supported"],
+        );
+        assert_eq!(
+            notices(&read(only(path, harmless)), Level::Warning),
+            [""; 0]
+        );
+    }
+}
+
+#[test]
+fn contradictions_name_both_keys() {
+    let offload = json!({"cpu_offload": true, "offload_optimizer": {"device": "none"}});
+    for (config, keys) in [
+        (
+            json!({"fp16": {"enabled": true}, "bfloat16": {"enabled": true}}),
+            ["fp16.enabled", "bfloat16.enabled"],
+        ),
+        (
+            json!({"bf16": {"enabled": false}, "bfloat16": {"enabled": true}}),
+            ["bf16.enabled", "bfloat16.enabled"],
+        ),
+        (
+            json!({"zero_optimization": offload}),
+            ["cpu_offload", "offload_optimizer.device"],
+        ),
+        (
+            json!({"data_types": {"param_dtype": "bf16"}}),
+            ["param_dtype", "bf16.enabled"],
+        ),
+    ] {
+        assert_fails(try_read(config), &[keys[0], keys[1], "contradicts"]);
+    }
+}
+
+#[test]
+fn bad_values_name_the_key_and_the_value() {
+    for (path, value) in [
+        ("train_batch_size", "0"),
+        ("train_batch_size", "1e+30"),
+        ("gradient_accumulation_steps", "2.5"),
+        ("gradient_accumulation_steps", "true"),
+        ("gradient_clipping", "-1"),
+        ("fp16", "true"),
+        ("bf16.enabled", r#""maybe""#),
+        ("data_types.grad_accum_dtype", r#""int8""#),
+        ("zero_optimization", "2"),
+        ("zero_optimization.stage", "4"),
+        ("zero_optimization.offload_optimizer.device", r#""gpu""#),
+        ("zero_optimization.offload_optimizer.device", r#""nvme""#),
+        ("offramp.host_memory", r#""24G""#),
+        ("offramp.threads", "0"),
+        ("scheduler.type", r#""Warmup""#),
+    ] {
+        assert_fails(try_read(only(path, value)), &[&format!("{path}: "), value]);
+    }
+}
