@@ -1,0 +1,165 @@
+//! The swap file: reserved at start-up, nameless, and read and written in whole sectors.
+
+mod uring;
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use rustix::fs::{FallocateFlags, OFlags};
+use rustix::io::Errno;
+
+use crate::arena::Arena;
+use crate::error::{Bytes, Error, Result};
+use crate::plan::SECTOR_BYTES;
+use crate::settings::SwapFolder;
+
+/// Positioned I/O that blocks its thread. Like `pread`, a call may move only a prefix.
+pub(crate) trait Storage: Send + Sync {
+    fn read(&self, buffer: &mut [u8], offset_bytes: u64) -> io::Result<usize>;
+    fn write(&self, buffer: &[u8], offset_bytes: u64) -> io::Result<usize>;
+}
+
+impl Storage for File {
+    fn read(&self, buffer: &mut [u8], offset_bytes: u64) -> io::Result<usize> {
+        self.read_at(buffer, offset_bytes)
+    }
+
+    fn write(&self, buffer: &[u8], offset_bytes: u64) -> io::Result<usize> {
+        self.write_at(buffer, offset_bytes)
+    }
+}
+
+pub(crate) struct SwapFile {
+    storage: Box<dyn Storage>,
+    folder: PathBuf,
+    pub read_bytes: AtomicU64,
+    pub written_bytes: AtomicU64,
+}
+
+impl SwapFile {
+    /// Reserves `needed_bytes` in `folder`. The file has no name, so no other job can touch it and
+    /// the kernel frees it however the process ends.
+    pub fn create(folder: &SwapFolder, needed_bytes: u64) -> Result<Self> {
+        let file = reserve(folder, needed_bytes).map_err(|cause| Error::SwapFolder {
+            key: folder.key.clone(),
+            path: folder.path.clone(),
+            needed_bytes,
+            cause: cause.to_string(),
+        })?;
+        let mut probe = Arena::new(SECTOR_BYTES)?;
+        let mut fallbacks = Vec::new();
+        if let Err(cause) = bypass_page_cache(&file, probe.bytes_mut()) {
+            fallbacks.push(format!(
+                "O_DIRECT is refused ({cause}), so swap uses the page cache"
+            ));
+        }
+        let storage: Box<dyn Storage> = match uring::Uring::open(&file, probe.bytes_mut()) {
+            Ok(uring) => Box::new(uring),
+            Err(cause) => {
+                fallbacks.push(format!(
+                    "io_uring is refused ({cause}), so swap uses plain threads"
+                ));
+                Box::new(file)
+            }
+        };
+        if !fallbacks.is_empty() {
+            log::warn!(
+                "{}: {}. Results are the same",
+                folder.path.display(),
+                fallbacks.join("; ")
+            );
+        }
+        Ok(Self::over(storage, folder.path.clone()))
+    }
+
+    pub fn over(storage: Box<dyn Storage>, folder: PathBuf) -> Self {
+        Self {
+            storage,
+            folder,
+            read_bytes: 0.into(),
+            written_bytes: 0.into(),
+        }
+    }
+
+    pub fn read(&self, buffer: &mut [u8], offset_bytes: u64) -> Result<()> {
+        self.read_bytes.fetch_add(buffer.len() as u64, Relaxed);
+        repeat(buffer.len(), |done| {
+            self.storage
+                .read(&mut buffer[done..], offset_bytes + done as u64)
+        })
+        .map_err(|cause| self.failure(offset_bytes, format!("cannot read: {cause}")))
+    }
+
+    pub fn write(&self, buffer: &[u8], offset_bytes: u64) -> Result<()> {
+        self.written_bytes.fetch_add(buffer.len() as u64, Relaxed);
+        repeat(buffer.len(), |done| {
+            self.storage
+                .write(&buffer[done..], offset_bytes + done as u64)
+        })
+        .map_err(|cause| self.failure(offset_bytes, format!("cannot write: {cause}")))
+    }
+
+    pub fn failure(&self, offset_bytes: u64, cause: String) -> Error {
+        Error::Disk {
+            path: self.folder.clone(),
+            offset_bytes,
+            cause,
+        }
+    }
+}
+
+/// Calls `transfer` with the bytes done so far until `len_bytes` are.
+fn repeat(
+    len_bytes: usize,
+    mut transfer: impl FnMut(usize) -> io::Result<usize>,
+) -> io::Result<()> {
+    let mut done = 0;
+    while done < len_bytes {
+        match transfer(done) {
+            // Resuming inside a sector would break O_DIRECT's alignment.
+            Ok(moved) if moved >= SECTOR_BYTES => done += moved - moved % SECTOR_BYTES,
+            Ok(_) => return Err(io::Error::other("the file ends early")),
+            Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
+            Err(cause) => return Err(cause),
+        }
+    }
+    Ok(())
+}
+
+fn reserve(folder: &SwapFolder, needed_bytes: u64) -> io::Result<File> {
+    if folder.path.exists() && !folder.path.is_dir() {
+        return Err(io::Error::other("it is a file, not a folder"));
+    }
+    std::fs::create_dir_all(&folder.path)?;
+    let file = tempfile::tempfile_in(&folder.path)?;
+    // Asked first, because a failing fallocate fills the drive for everyone while it tries.
+    let volume = rustix::fs::fstatvfs(&file)?;
+    let free_bytes = volume.f_bavail.saturating_mul(volume.f_frsize);
+    if volume.f_blocks > 0 && free_bytes < needed_bytes {
+        return Err(io::Error::other(format!(
+            "only {} are free",
+            Bytes(free_bytes)
+        )));
+    }
+    let len_bytes = needed_bytes.max(SECTOR_BYTES as u64);
+    match rustix::io::retry_on_intr(|| {
+        rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, len_bytes)
+    }) {
+        Err(Errno::OPNOTSUPP) => file.set_len(len_bytes)?,
+        other => other?,
+    }
+    Ok(file)
+}
+
+/// Turns `O_DIRECT` on. Some file systems accept the flag and refuse the I/O, so this tries both.
+fn bypass_page_cache(file: &File, sector: &[u8]) -> io::Result<()> {
+    let flags = rustix::fs::fcntl_getfl(file)?;
+    rustix::fs::fcntl_setfl(file, flags | OFlags::DIRECT)?;
+    file.write_all_at(sector, 0).or_else(|cause| {
+        rustix::fs::fcntl_setfl(file, flags)?;
+        Err(cause)
+    })
+}

@@ -1,0 +1,262 @@
+//! Reading and writing a parameter's weights, gradient and optimizer state between steps.
+
+use offramp_gpu::{DeviceBuffer, Event};
+use offramp_simd::{Dtype, Floats, Weights, read_masters};
+
+use super::{Engine, Milestone};
+use crate::error::{Error, Result};
+use crate::plan::{Piece, in_bytes};
+use crate::store::Page;
+
+/// One of the fp32 values that the optimizer keeps for each element.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Field {
+    /// The weight in full precision.
+    Master,
+    /// Adam's first moment.
+    ExpAvg,
+    /// Adam's second moment.
+    ExpAvgSq,
+}
+
+impl Engine {
+    /// Keeps `mirror`, which already holds the parameter's weights, up to date after each step.
+    pub fn attach_mirror(&self, parameter: usize, mirror: DeviceBuffer) -> Result<()> {
+        self.with_finished(parameter, |dtype| {
+            self.check_whole(parameter, mirror.len_bytes(), dtype)?;
+            *self.core.mirrors[parameter].lock() = Some(mirror);
+            Ok(())
+        })
+    }
+
+    /// Takes the weights in `source`, on the device, as the parameter's. Masters keep their extra
+    /// precision wherever the weight stays the same.
+    pub fn pull_weights(&self, parameter: usize, source: DeviceBuffer) -> Result<()> {
+        self.with_finished(parameter, |dtype| {
+            self.check_whole(parameter, source.len_bytes(), dtype)?;
+            let has_remainders = self.has_remainders(parameter);
+            let mut stored = Ok(());
+            self.core.device.download(vec![source], &mut |chunk| {
+                let start = chunk.offset_bytes / dtype.size_bytes();
+                stored = stored.clone().and_then(|()| {
+                    self.store_weights(parameter, start, chunk.bytes, has_remainders)
+                });
+            })?;
+            stored
+        })
+    }
+
+    /// The address of a parameter's weights in RAM, where the update writes them in place. It is
+    /// valid for the engine's life.
+    ///
+    /// Touch them only between [`Milestone::Weights`] and the next step, and report a write with
+    /// [`note_overwrite`](Self::note_overwrite).
+    pub fn weights_address(&self, parameter: usize) -> Result<*mut u8> {
+        self.parameter(parameter)?;
+        let first = self.plan().segments_of(parameter).first();
+        let offset_bytes = first.map_or(0, |s| {
+            self.plan().weights.extents[s.page].start + s.weights.start
+        });
+        Ok(self
+            .core
+            .weights
+            .arena()
+            .as_ptr()
+            .wrapping_add(offset_bytes))
+    }
+
+    /// Says whether children forked from now on get a copy of the weights in RAM.
+    pub fn set_weights_inherited(&self, inherited: bool) {
+        self.core.weights.arena().set_inherited(inherited);
+    }
+
+    /// Reports a write through [`weights_address`](Self::weights_address), with the bytes that
+    /// were there `before`. Without them, every weight counts as changed.
+    pub fn note_overwrite(&self, parameter: usize, before: Option<&[u8]>) -> Result<()> {
+        self.with_finished(parameter, |dtype| {
+            before.map_or(Ok(()), |before| {
+                self.check_whole(parameter, before.len(), dtype)
+            })?;
+            if !self.has_remainders(parameter) {
+                return Ok(());
+            }
+            for piece in self
+                .plan()
+                .pieces(parameter, 0, self.parameter(parameter)?.elements)
+            {
+                let page = self.core.weights.lock(piece.segment.page)?;
+                let before =
+                    before.map(|before| &before[in_bytes(&piece.in_range, dtype.size_bytes())]);
+                self.core.overwritten[piece.index].lock().note(
+                    0,
+                    before,
+                    &page[piece.segment.weights.clone()],
+                );
+            }
+            Ok(())
+        })
+    }
+
+    /// Copies the parameter's summed gradient to the device, in the plan's type for it and with
+    /// the loss scale still in it. A cleared or consumed one stays readable until the next arrives.
+    pub fn fetch_gradient(&self, parameter: usize, target: &DeviceBuffer) -> Result<()> {
+        self.core.progress.guard(|| {
+            self.parameter(parameter)?;
+            let dtype = self.plan().gradient_dtype(parameter);
+            self.check_whole(parameter, target.len_bytes(), dtype)?;
+            self.core.progress.wait(Milestone::GradientsLanded)?;
+            for segment in self.plan().segments_of(parameter) {
+                let page = self.core.gradients.lock(segment.page)?;
+                let target = target.slice(in_bytes(&segment.elements, dtype.size_bytes()));
+                self.core
+                    .device
+                    .upload(&[(target, &page[segment.gradients.clone()])])?;
+            }
+            Ok(())
+        })
+    }
+
+    /// Reads `field` of the elements from `start` on.
+    pub fn read(
+        &self,
+        parameter: usize,
+        field: Field,
+        start: usize,
+        out: &mut [f32],
+    ) -> Result<()> {
+        self.for_state(parameter, start, out.len(), |piece, state, dtype| {
+            let (segment, out) = (piece.segment, &mut out[piece.in_range.clone()]);
+            match field {
+                Field::ExpAvg => out
+                    .copy_from_slice(bytemuck::cast_slice(&state[piece.narrow(&segment.exp_avg)])),
+                Field::ExpAvgSq => out.copy_from_slice(bytemuck::cast_slice(
+                    &state[piece.narrow(&segment.exp_avg_sq)],
+                )),
+                Field::Master => {
+                    let page = self.core.weights.lock(segment.page)?;
+                    let weights = Floats::from_bytes(dtype, &page[piece.narrow(&segment.weights)]);
+                    read_masters(weights, &state[piece.narrow(&segment.master_extra)], out);
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// Sets `field` of the elements from `start` on. Setting masters sets the weights too, also in
+    /// a mirror, which the device must not be using.
+    pub fn write(
+        &self,
+        parameter: usize,
+        field: Field,
+        start: usize,
+        values: &[f32],
+    ) -> Result<()> {
+        self.for_state(parameter, start, values.len(), |piece, state, dtype| {
+            let (segment, values) = (piece.segment, &values[piece.in_range.clone()]);
+            match field {
+                Field::ExpAvg => state[piece.narrow(&segment.exp_avg)]
+                    .copy_from_slice(bytemuck::cast_slice(values)),
+                Field::ExpAvgSq => state[piece.narrow(&segment.exp_avg_sq)]
+                    .copy_from_slice(bytemuck::cast_slice(values)),
+                Field::Master => {
+                    let mut page = self.core.weights.lock(segment.page)?;
+                    let extra = &mut state[piece.narrow(&segment.master_extra)];
+                    Weights::from_bytes(dtype, &mut page[piece.narrow(&segment.weights)], extra)
+                        .write_masters(values);
+                    self.core
+                        .refresh_mirrors(std::iter::once(segment), &page, &Event::done())?;
+                }
+            }
+            Ok(())
+        })?;
+        self.ledger.lock().has_master[parameter] |= field == Field::Master;
+        Ok(())
+    }
+
+    /// The updates that a parameter has had, which set its bias correction.
+    pub fn step_count(&self, parameter: usize) -> Result<u64> {
+        self.parameter(parameter)?;
+        Ok(self.ledger.lock().step_counts[parameter])
+    }
+
+    /// Restores a [`step_count`](Self::step_count).
+    pub fn set_step_count(&self, parameter: usize, count: u64) -> Result<()> {
+        self.parameter(parameter)?;
+        self.ledger.lock().step_counts[parameter] = count;
+        Ok(())
+    }
+
+    /// Runs `work`, with the parameter's type, once its update is finished.
+    fn with_finished<T>(
+        &self,
+        parameter: usize,
+        work: impl FnOnce(Dtype) -> Result<T>,
+    ) -> Result<T> {
+        self.core.progress.guard(|| {
+            let dtype = self.parameter(parameter)?.dtype;
+            self.core.progress.wait(Milestone::Weights(parameter))?;
+            work(dtype)
+        })
+    }
+
+    /// Visits the state pages of a range of elements, with stale remainders cleared.
+    fn for_state(
+        &self,
+        parameter: usize,
+        start: usize,
+        len: usize,
+        mut visit: impl FnMut(&Piece<'_>, &mut Page<'_>, Dtype) -> Result<()>,
+    ) -> Result<()> {
+        self.with_finished(parameter, |dtype| {
+            let spec = self.parameter(parameter)?;
+            if start.checked_add(len).is_none_or(|end| end > spec.elements) {
+                let (name, elements) = (&spec.name, spec.elements);
+                return Err(Error::Invalid(format!(
+                    "'{name}' has {elements} elements, not {len} from {start} on"
+                )));
+            }
+            for piece in self.plan().pieces(parameter, start, len) {
+                let mut state = self.core.state.lock(piece.segment.page)?;
+                let mut overwritten =
+                    std::mem::take(&mut *self.core.overwritten[piece.index].lock());
+                if !overwritten.is_empty() {
+                    overwritten.clear_in(&mut state[piece.segment.master_extra.clone()]);
+                }
+                visit(&piece, &mut state, dtype)?;
+            }
+            Ok(())
+        })
+    }
+
+    fn has_remainders(&self, parameter: usize) -> bool {
+        self.plan().parameters[parameter].dtype == Dtype::Bf16
+            && self.ledger.lock().has_master[parameter]
+    }
+
+    fn store_weights(
+        &self,
+        parameter: usize,
+        start: usize,
+        bytes: &[u8],
+        has_remainders: bool,
+    ) -> Result<()> {
+        let element_bytes = self.plan().parameters[parameter].dtype.size_bytes();
+        for piece in self
+            .plan()
+            .pieces(parameter, start, bytes.len() / element_bytes)
+        {
+            let mut page = self.core.weights.lock(piece.segment.page)?;
+            let old = &mut page[piece.narrow(&piece.segment.weights)];
+            let new = &bytes[in_bytes(&piece.in_range, element_bytes)];
+            if has_remainders {
+                self.core.overwritten[piece.index].lock().note(
+                    piece.in_segment.start,
+                    Some(old),
+                    new,
+                );
+            }
+            old.copy_from_slice(new);
+        }
+        Ok(())
+    }
+}

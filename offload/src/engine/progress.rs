@@ -1,0 +1,105 @@
+//! What the workers have finished, and the first failure. Every wait in the engine is here.
+
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+
+use crate::error::{Error, Result};
+
+/// A point in the background work that a caller can wait for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Milestone {
+    /// The last step's update of this parameter is finished, on the device too.
+    Weights(usize),
+    /// At most this many bytes of pushed gradients, or only one gradient, are still on their way.
+    GradientsBelow(usize),
+    /// Every pushed gradient has reached the host.
+    GradientsLanded,
+    /// Nothing is left to land, update or write.
+    Idle,
+}
+
+#[derive(Default)]
+pub(super) struct Counts {
+    /// For each parameter, the pages of it that the update has yet to finish.
+    pub pending_pages: Vec<usize>,
+    pub running_lanes: usize,
+    pub gradients_in_flight: usize,
+    pub gradient_bytes_in_flight: usize,
+    failure: Option<Error>,
+}
+
+impl Counts {
+    fn reached(&self, milestone: Milestone) -> bool {
+        match milestone {
+            Milestone::Weights(parameter) => self.pending_pages[parameter] == 0,
+            Milestone::GradientsBelow(bytes) => {
+                self.gradients_in_flight <= 1 || self.gradient_bytes_in_flight <= bytes
+            }
+            Milestone::GradientsLanded => self.gradients_in_flight == 0,
+            Milestone::Idle => self.gradients_in_flight == 0 && self.running_lanes == 0,
+        }
+    }
+
+    fn health(&self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+}
+
+pub(super) struct Progress {
+    counts: Mutex<Counts>,
+    changed: Condvar,
+}
+
+impl Progress {
+    pub fn new(parameters: usize) -> Self {
+        let counts = Counts {
+            pending_pages: vec![0; parameters],
+            ..Counts::default()
+        };
+        Self {
+            counts: Mutex::new(counts),
+            changed: Condvar::new(),
+        }
+    }
+
+    /// Changes the counts, and wakes the waiters if `change` says that they may care.
+    pub fn record(&self, change: impl FnOnce(&mut Counts) -> bool) {
+        if change(&mut self.counts.lock()) {
+            self.changed.notify_all();
+        }
+    }
+
+    /// Runs `work` unless the engine has failed, and latches a failure or panic of its own.
+    pub fn guard<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.counts.lock().health()?;
+        Error::catching(work).inspect_err(|error| {
+            if error.latches() {
+                self.counts
+                    .lock()
+                    .failure
+                    .get_or_insert_with(|| error.clone());
+                self.changed.notify_all();
+            }
+        })
+    }
+
+    /// Returns false if `timeout` passed first.
+    pub fn wait_for(&self, milestone: Milestone, timeout: Duration) -> Result<bool> {
+        let deadline = Instant::now().checked_add(timeout);
+        let mut counts = self.counts.lock();
+        loop {
+            counts.health()?;
+            match deadline {
+                _ if counts.reached(milestone) => return Ok(true),
+                None => self.changed.wait(&mut counts),
+                Some(deadline) if Instant::now() >= deadline => return Ok(false),
+                Some(deadline) => drop(self.changed.wait_until(&mut counts, deadline)),
+            }
+        }
+    }
+
+    pub fn wait(&self, milestone: Milestone) -> Result<()> {
+        self.wait_for(milestone, Duration::MAX).map(drop)
+    }
+}

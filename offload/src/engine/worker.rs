@@ -1,0 +1,70 @@
+//! Threads that may block.
+//!
+//! These are not a rayon pool: a rayon thread that waits for another pool starts its next job
+//! meanwhile, and that job could wait for a page that the first one holds.
+
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+
+use crate::error::{Error, Result};
+
+/// A thread with a queue. Dropping it lets the thread finish the queue.
+pub(super) struct Worker<T>(Option<(mpsc::Sender<T>, JoinHandle<()>)>);
+
+impl<T: Send + 'static> Worker<T> {
+    /// Runs `work`, which must catch its own panics, until the queue ends.
+    pub fn start(
+        name: &str,
+        work: impl FnOnce(mpsc::Receiver<T>) + Send + 'static,
+    ) -> Result<Self> {
+        let (sender, receiver) = mpsc::channel();
+        let thread = std::thread::Builder::new()
+            .name(format!("offramp-{name}"))
+            .spawn(move || work(receiver));
+        let thread = thread
+            .map_err(|cause| Error::Internal(format!("cannot start a {name} thread: {cause}")))?;
+        Ok(Self(Some((sender, thread))))
+    }
+
+    pub fn send(&self, item: T) {
+        let (sender, _) = self.0.as_ref().expect("held until drop");
+        sender
+            .send(item)
+            .expect("the thread runs until its queue ends");
+    }
+}
+
+impl<T> Drop for Worker<T> {
+    fn drop(&mut self) {
+        if let Some((sender, thread)) = self.0.take() {
+            drop(sender);
+            let _ = thread.join();
+        }
+    }
+}
+
+type Job = Arc<dyn Fn(usize) + Send + Sync>;
+
+/// Threads that each carry one page at a time, and do its waiting for the disk and the device.
+pub(super) struct Lanes(Vec<Worker<Job>>);
+
+impl Lanes {
+    pub fn start(count: usize) -> Result<Self> {
+        let start = |lane| {
+            Worker::start("lane", move |jobs| {
+                jobs.into_iter().for_each(|job: Job| job(lane))
+            })
+        };
+        (0..count).map(start).collect::<Result<_>>().map(Self)
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Queues `job` on every lane, which calls it with its index.
+    pub fn broadcast(&self, job: impl Fn(usize) + Send + Sync + 'static) {
+        let job: Job = Arc::new(job);
+        self.0.iter().for_each(|lane| lane.send(job.clone()));
+    }
+}

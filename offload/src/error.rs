@@ -1,0 +1,92 @@
+//! What can go wrong in the engine.
+
+use std::path::PathBuf;
+
+/// An engine's result.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Why a call failed. `Disk`, `Device` and `Internal` latch: every later call returns them too.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// An argument or setting is unusable. Nothing was changed.
+    #[error("{0}")]
+    Invalid(String),
+
+    /// The swap folder cannot hold the job. Nothing was allocated.
+    #[error("{key}: cannot keep {} of swap in {}: {cause}", Bytes(*needed_bytes), path.display())]
+    SwapFolder {
+        /// The config key that named the folder.
+        key: String,
+        /// The folder.
+        path: PathBuf,
+        /// The size of the swap file.
+        needed_bytes: u64,
+        /// What stood in the way.
+        cause: String,
+    },
+
+    /// The swap file failed, or returned other bytes than were written.
+    #[error("the swap file in {} failed at byte {offset_bytes}: {cause}", path.display())]
+    Disk {
+        /// The swap folder; the file itself has no name.
+        path: PathBuf,
+        /// Where the page starts in the file.
+        offset_bytes: u64,
+        /// The failed operation and its reason.
+        cause: String,
+    },
+
+    /// A copy to or from the device failed.
+    #[error(transparent)]
+    Device(#[from] offramp_gpu::Error),
+
+    /// So many steps in a row were skipped that training will not recover.
+    #[error(
+        "stopping: {steps} steps in a row had a non-finite gradient, this one first in \
+         '{parameter}'. Check the weights, the data and the learning rate"
+    )]
+    Diverged {
+        /// The length of the run of skipped steps.
+        steps: u64,
+        /// The first parameter whose gradient was not finite.
+        parameter: String,
+    },
+
+    /// A worker panicked or could not start.
+    #[error("internal error: {0}")]
+    Internal(String),
+}
+
+impl Error {
+    /// Runs `work`, and turns a panic into [`Error::Internal`].
+    pub fn catching<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+        std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+            let text = panic.downcast_ref::<String>().map(String::as_str);
+            let text = text.or(panic.downcast_ref::<&str>().copied());
+            Err(Error::Internal(text.unwrap_or("a panic").to_owned()))
+        })
+    }
+
+    pub(crate) fn latches(&self) -> bool {
+        matches!(
+            self,
+            Self::Disk { .. } | Self::Device(_) | Self::Internal(_)
+        )
+    }
+}
+
+/// A size for messages: exact, with a round figure beside it.
+pub(crate) struct Bytes(pub u64);
+
+impl std::fmt::Display for Bytes {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let (shift, unit) = match self.0 {
+            0..0x10_0000 => (10, "KiB"),
+            0x10_0000..0x4000_0000 => (20, "MiB"),
+            _ => (30, "GiB"),
+        };
+        let round = self.0 as f64 / f64::from(1 << shift);
+        write!(f, "{} bytes ({round:.1} {unit})", self.0)
+    }
+}

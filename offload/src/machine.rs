@@ -1,0 +1,46 @@
+//! What this machine offers: memory, cores and instructions.
+
+use offramp_simd::Kernels;
+use rayon::{ThreadPool, ThreadPoolBuilder};
+
+use crate::error::{Bytes, Error, Result};
+
+/// Refuses a job that could not fit even if it had the machine to itself.
+pub(crate) fn check_memory(needed_bytes: u64) -> Result<()> {
+    let limit_bytes = memory_limit_bytes();
+    if needed_bytes <= limit_bytes {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!(
+        "this job needs {} of RAM, and the machine has {}. Set \
+         zero_optimization.offload_optimizer.device to \"nvme\", and offramp.host_memory to what \
+         the engine may use",
+        Bytes(needed_bytes),
+        Bytes(limit_bytes),
+    )))
+}
+
+fn memory_limit_bytes() -> u64 {
+    let info = rustix::system::sysinfo();
+    let unit = u64::from(info.mem_unit);
+    let container = std::fs::read_to_string("/sys/fs/cgroup/memory.max").ok();
+    let container = container
+        .and_then(|text| text.trim().parse().ok())
+        .unwrap_or(u64::MAX);
+    container.min(info.totalram * unit) + info.totalswap * unit
+}
+
+pub(crate) fn kernels() -> Result<Kernels> {
+    Kernels::detect().map_err(|cause| Error::Invalid(cause.to_string()))
+}
+
+/// Starts `threads` workers, or one for each core that this process may use.
+pub(crate) fn thread_pool(threads: Option<usize>) -> Result<ThreadPool> {
+    // Not rayon's default, which follows an environment variable that launchers set to 1.
+    let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+    ThreadPoolBuilder::new()
+        .num_threads(threads.unwrap_or_else(cores).max(1))
+        .thread_name(|index| format!("offramp-adam{index}"))
+        .build()
+        .map_err(|cause| Error::Internal(format!("cannot start the update threads: {cause}")))
+}

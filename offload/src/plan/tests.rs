@@ -1,0 +1,75 @@
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+use crate::settings::SwapFolder;
+
+fn parameters() -> impl Strategy<Value = Vec<Parameter>> {
+    let elements = prop_oneof![0..4usize, 0..40_000usize, 0..3_000_000usize];
+    let dtype = prop::sample::select(vec![Dtype::F32, Dtype::Bf16, Dtype::F16]);
+    let parameter = (elements, dtype).prop_map(|(elements, dtype)| Parameter {
+        name: String::new(),
+        elements,
+        dtype,
+    });
+    prop::collection::vec(parameter, 0..20)
+}
+
+fn on_nvme(host_memory_bytes: Option<u64>) -> Settings {
+    Settings {
+        swap_folder: Some(SwapFolder::new("swap")),
+        host_memory_bytes,
+        ..Settings::default()
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn every_element_has_one_place_within_the_cap(
+        parameters in parameters(),
+        cap in prop::option::of(0..200_000_000u64),
+    ) {
+        let plan = match Plan::new(parameters.clone(), &on_nvme(cap), 0) {
+            Ok(plan) => plan,
+            Err(error) => {
+                prop_assert!(cap.is_some() && error.to_string().contains("offramp.host_memory"));
+                return Ok(());
+            }
+        };
+        prop_assert!(plan.host_bytes() <= cap.unwrap_or(u64::MAX));
+        for (index, parameter) in parameters.iter().enumerate() {
+            let (mut next, mut next_byte) = (0, None);
+            for segment in plan.segments_of(index) {
+                prop_assert_eq!((segment.elements.start, next % BLOCK_ELEMENTS), (next, 0));
+                let byte = plan.weights.extents[segment.page].start + segment.weights.start;
+                prop_assert_eq!(byte, next_byte.unwrap_or(byte));
+                (next, next_byte) = (segment.elements.end, Some(byte + segment.weights.len()));
+            }
+            prop_assert_eq!(next, parameter.elements);
+        }
+        for page in 0..plan.pages.len() {
+            let segments = plan.segments_in(page).iter();
+            let fields: Vec<_> = segments.flat_map(|s| [&s.master_extra, &s.exp_avg, &s.exp_avg_sq]).collect();
+            prop_assert!(fields.windows(2).all(|pair| pair[0].end <= pair[1].start));
+            prop_assert!(fields.last().unwrap().end <= plan.state.extents[page].len());
+        }
+    }
+}
+
+#[test]
+fn a_7b_model_takes_4_bytes_of_ram_and_10_of_disk_a_parameter() {
+    let layer = Parameter {
+        name: String::new(),
+        elements: 50_000_000,
+        dtype: Dtype::Bf16,
+    };
+    let plan = Plan::new(vec![layer; 140], &on_nvme(None), 0).unwrap();
+    assert!((70_000_000_000..70_100_000_000).contains(&plan.disk_bytes()));
+    assert!((28_000_000_000..28_000_000_000 + (256 << 20)).contains(&plan.host_bytes()));
+}

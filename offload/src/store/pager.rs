@@ -1,0 +1,187 @@
+//! A bounded ring of slots in front of pages on disk.
+//!
+//! Checksums stay in RAM, not beside their pages. So a lost or misdirected write, which leaves a
+//! whole but wrong page, is caught as surely as a damaged one.
+
+use std::sync::Arc;
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use twox_hash::XxHash3_64;
+
+use crate::arena::Arena;
+use crate::disk::SwapFile;
+use crate::error::Result;
+use crate::plan::Layout;
+
+pub(super) struct Pager {
+    swap: Arc<SwapFile>,
+    pages: Vec<DiskPage>,
+    ring: Mutex<Ring>,
+    slot_released: Condvar,
+}
+
+struct DiskPage {
+    offset_bytes: u64,
+    len_bytes: usize,
+    /// None until the page is first written; till then it reads as zeros, without I/O.
+    checksum: Mutex<Option<u64>>,
+}
+
+struct Ring {
+    slots: Vec<Slot>,
+    clock: u64,
+}
+
+struct Slot {
+    page: Option<usize>,
+    /// None while it is leased.
+    buffer: Option<Arena>,
+    dirty: bool,
+    released_at: u64,
+}
+
+/// A slot and the page in it, held until dropped.
+pub(crate) struct Lease<'a> {
+    pager: &'a Pager,
+    slot: usize,
+    page: usize,
+    buffer: Option<Arena>,
+    dirty: bool,
+    /// Whether the buffer holds the page.
+    loaded: bool,
+}
+
+impl Pager {
+    pub fn new(layout: &Layout, swap: Arc<SwapFile>, mut offset_bytes: u64) -> Result<Self> {
+        let pages = layout.swapped_page_bytes().map(|len_bytes| {
+            let page = DiskPage {
+                offset_bytes,
+                len_bytes,
+                checksum: Mutex::new(None),
+            };
+            offset_bytes += len_bytes as u64;
+            page
+        });
+        let slot_bytes = layout.slot_bytes();
+        let slots = (0..layout.ring_slots).map(|_| {
+            Ok(Slot {
+                page: None,
+                buffer: Some(Arena::new(slot_bytes)?),
+                dirty: false,
+                released_at: 0,
+            })
+        });
+        Ok(Self {
+            swap,
+            pages: pages.collect(),
+            ring: Mutex::new(Ring {
+                slots: slots.collect::<Result<_>>()?,
+                clock: 0,
+            }),
+            slot_released: Condvar::new(),
+        })
+    }
+
+    pub fn lease(&self, page: usize) -> Result<Lease<'_>> {
+        let mut ring = self.ring.lock();
+        loop {
+            let Some(slot) = ring.slot_for(page) else {
+                self.slot_released.wait(&mut ring);
+                continue;
+            };
+            match ring.slots[slot].page {
+                Some(held) if held == page => return Ok(self.take(&mut ring, slot, page)),
+                Some(held) if ring.slots[slot].dirty => {
+                    let mut evicted = self.take(&mut ring, slot, held);
+                    MutexGuard::unlocked(&mut ring, move || evicted.write_back())?;
+                }
+                _ => {
+                    let mut lease = self.take(&mut ring, slot, page);
+                    drop(ring);
+                    lease.load()?;
+                    return Ok(lease);
+                }
+            }
+        }
+    }
+
+    fn take(&self, ring: &mut Ring, index: usize, page: usize) -> Lease<'_> {
+        let slot = &mut ring.slots[index];
+        let loaded = slot.page.replace(page) == Some(page);
+        Lease {
+            pager: self,
+            slot: index,
+            page,
+            buffer: slot.buffer.take(),
+            dirty: slot.dirty,
+            loaded,
+        }
+    }
+}
+
+impl Ring {
+    /// The slot that holds `page`, else the one unused for longest. None means wait.
+    fn slot_for(&self, page: usize) -> Option<usize> {
+        let is_free = |&slot: &usize| self.slots[slot].buffer.is_some();
+        match self.slots.iter().position(|slot| slot.page == Some(page)) {
+            Some(slot) => Some(slot).filter(is_free),
+            None => (0..self.slots.len())
+                .filter(is_free)
+                .min_by_key(|&slot| self.slots[slot].released_at),
+        }
+    }
+}
+
+impl Lease<'_> {
+    pub fn bytes(&self) -> &[u8] {
+        let buffer = self.buffer.as_ref().expect("held until drop");
+        &buffer.bytes()[..self.pager.pages[self.page].len_bytes]
+    }
+
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        self.dirty = true;
+        let buffer = self.buffer.as_mut().expect("held until drop");
+        &mut buffer.bytes_mut()[..self.pager.pages[self.page].len_bytes]
+    }
+
+    fn load(&mut self) -> Result<()> {
+        let (swap, page) = (&self.pager.swap, &self.pager.pages[self.page]);
+        let expected = *page.checksum.lock();
+        if let Some(expected) = expected {
+            swap.read(self.bytes_mut(), page.offset_bytes)?;
+            if XxHash3_64::oneshot(self.bytes()) != expected {
+                let cause = "checksum mismatch: the drive returned other bytes than were written";
+                return Err(swap.failure(page.offset_bytes, cause.to_owned()));
+            }
+        } else {
+            self.bytes_mut().fill(0);
+        }
+        (self.loaded, self.dirty) = (true, false);
+        Ok(())
+    }
+
+    pub fn write_back(&mut self) -> Result<()> {
+        if self.dirty {
+            let page = &self.pager.pages[self.page];
+            let checksum = XxHash3_64::oneshot(self.bytes());
+            self.pager.swap.write(self.bytes(), page.offset_bytes)?;
+            *page.checksum.lock() = Some(checksum);
+            self.dirty = false;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Lease<'_> {
+    fn drop(&mut self) {
+        let mut ring = self.pager.ring.lock();
+        ring.clock += 1;
+        ring.slots[self.slot] = Slot {
+            page: self.loaded.then_some(self.page),
+            buffer: self.buffer.take(),
+            dirty: self.loaded && self.dirty,
+            released_at: ring.clock,
+        };
+        self.pager.slot_released.notify_all();
+    }
+}
