@@ -1,1 +1,26 @@
-//! The Python binding of the Offramp engine.
+//! `offramp._native`: the engine for the Python package, and private to it.
+//!
+//! Tensors cross as addresses, which only the package can vouch for; see [`memory`].
+
+mod calls;
+mod config;
+mod engine;
+mod in_place;
+mod memory;
+mod notices;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    notices::install();
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<config::Config>()?;
+    module.add_class::<config::Group>()?;
+    module.add_class::<engine::Engine>()?;
+    module.add_class::<in_place::InPlaceAdam>()?;
+    module.add_class::<memory::Arena>()?;
+    module.add_function(wrap_pyfunction!(in_place::read_masters, module)?)?;
+    module.add_function(wrap_pyfunction!(in_place::write_masters, module)?)?;
+    module.add_function(wrap_pyfunction!(notices::take_notices, module)?)
+}

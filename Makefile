@@ -1,0 +1,51 @@
+# Needs Rust, Python 3.10+ and make. Everything else goes into .venv.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+export VIRTUAL_ENV := $(abspath $(VENV))
+export PYO3_PYTHON := $(abspath $(BIN)/python)
+
+.PHONY: build demo test lint wheel test-install test-avx512 test-neon bench gpu-bundle
+
+$(VENV)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet 'pip>=25.1'
+	$(BIN)/pip install --quiet --group dev
+	touch $@
+
+build: $(VENV)/.ready
+	$(BIN)/maturin develop --release --locked --quiet
+
+demo: build
+	$(BIN)/python examples/finetune.py --config configs/nvme.json
+
+test: build
+	cargo test --workspace --locked
+	$(BIN)/pytest
+
+lint: $(VENV)/.ready
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets --locked -- -D warnings
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+wheel: $(VENV)/.ready
+	rm -f dist/offramp-*.whl
+	$(BIN)/maturin build --release --locked --quiet --out dist
+
+test-install: wheel
+	tests/install.sh $(PYO3_PYTHON) dist/offramp-*.whl
+
+test-avx512:
+	simd/emulate/avx512.sh
+
+test-neon:
+	simd/emulate/neon.sh
+
+bench: build
+	$(BIN)/python benches/update.py
+	$(BIN)/python benches/overlap.py
+
+gpu-bundle: wheel
+	benches/gpu/pack.sh dist/offramp-*.whl dist/offramp-gpu-bundle.tar.gz

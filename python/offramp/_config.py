@@ -1,0 +1,67 @@
+"""The config, read by the engine's own reader."""
+
+import json
+import numbers
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from offramp import _native
+from offramp._log import logger, warn
+from offramp._tensors import DTYPES
+
+
+class Config:
+    def __init__(self, source: Any, world_size: int) -> None:
+        if isinstance(source, str | os.PathLike):
+            self.native = _native.Config.from_path(source, world_size)
+        elif isinstance(source, Mapping):
+            self.native = _native.Config.from_json(json.dumps(_plain(source, "config")), world_size)
+        else:
+            raise TypeError(f"config must be a path or a dict, not {type(source).__name__}")
+        resolved = json.loads(self.native.to_json())
+        batch = resolved["batch"]
+        self.accumulation_steps: int = batch["accumulation_steps"]
+        self.micro_batch_size: int | None = batch["micro_batch_size"]
+        self.train_batch_size: int | None = batch["train_batch_size"]
+        self.managed_accumulation: bool = resolved["managed_accumulation"]
+        self.gradient_clipping: float = resolved["gradient_clipping"] or 0.0
+        self.precision: torch.dtype | None = DTYPES.get(resolved["precision"])
+        self.gradient_dtype: torch.dtype | None = DTYPES.get(resolved["gradient_dtype"])
+        self.buffer_dtype: torch.dtype | None = DTYPES.get(resolved["buffer_dtype"])
+        self.auto_cast_inputs: bool = resolved["auto_cast_inputs"]
+        self.optimizer: dict[str, Any] | None = resolved["optimizer"]
+        self.scheduler: dict[str, Any] | None = resolved["scheduler"]
+        self.stage: int = resolved["stage"]
+        self.steps_per_print: int | None = resolved["steps_per_print"]
+        self._notices: list[dict[str, str]] = resolved["notices"]
+
+    def announce(self) -> None:
+        for notice in self._notices:
+            if notice["level"] == "warning":
+                warn(notice["message"])
+            else:
+                logger.info(notice["message"])
+
+
+def _plain(value: Any, path: str, depth: int = 0) -> Any:
+    """`value` in JSON's types. Scripts fill configs with paths, NumPy numbers and dtypes too."""
+    if depth > 64:
+        raise ValueError(f"{path} is nested too deeply, or contains itself")
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item, f"{path}.{key}", depth + 1) for key, item in value.items()}
+    if isinstance(value, Sequence):
+        return [_plain(item, f"{path}[{at}]", depth + 1) for at, item in enumerate(value)]
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, torch.dtype):
+        return str(value).removeprefix("torch.")
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist(), path, depth + 1)
+    raise TypeError(f"{path} is a {type(value).__name__}, which a config cannot hold")

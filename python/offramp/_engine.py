@@ -1,0 +1,194 @@
+"""The engine that `initialize` returns, with DeepSpeed's names."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from offramp import _torch_internals as internals
+from offramp._config import Config
+from offramp._log import logger
+from offramp._optimizer import EngineOptimizer
+from offramp._runtime import Runtime
+
+
+class Engine(nn.Module):
+    """A model with its optimizer. Make one with `offramp.initialize`.
+
+    Attributes that the engine lacks are looked up on `module`.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        config: Config,
+        runtime: Runtime,
+        optimizer: EngineOptimizer | None,
+        lr_scheduler: Any,
+    ) -> None:
+        super().__init__()
+        self.module = module
+        self.optimizer = optimizer
+        self.lr_scheduler = lr_scheduler
+        self.device = runtime.shared.device
+        self.local_rank = self.global_rank = 0
+        self.world_size = 1
+        #: The calls of `step()`, whether or not they ended a window.
+        self.micro_steps = 0
+        self._config, self._runtime = config, runtime
+        self._boundary_by_hand: bool | None = None
+        self._step_applied = False
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "module" or not hasattr(self.module, name):
+                raise
+            return getattr(self.module, name)
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        """Calls the module."""
+        self._runtime.shared.native.check()
+        if self._config.auto_cast_inputs:
+            inputs = internals.map_tensors(
+                lambda t: t.half() if t.is_floating_point() else t, inputs
+            )
+        return self.module(*inputs, **kwargs)
+
+    def backward(
+        self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
+    ) -> Tensor:
+        """Adds the gradients of `loss`, divided by the accumulation steps, and returns that."""
+        self._require_optimizer("backward")
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            found = (
+                f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            )
+            raise ValueError(f"backward needs the loss as a tensor of one element, not {found}")
+        if scale_wrt_gas and self._config.accumulation_steps > 1:
+            loss = loss / self._config.accumulation_steps
+        self._runtime.shared.backward(loss, retain_graph=retain_graph)
+        return loss
+
+    def scale(self, loss: Tensor) -> Tensor:
+        """The loss times the fp16 loss scale, for `engine.scale(loss).backward()`."""
+        shared = self._runtime.shared
+
+        def note_scaled(_: Tensor) -> None:
+            shared.loss_was_scaled = True
+            shared.watch_backward()
+
+        scaled = shared.scaled(loss)
+        if scaled is not loss:
+            scaled.register_hook(note_scaled)
+        return scaled
+
+    def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
+        """Counts a micro-batch. At the end of a window, starts the update and steps the scheduler.
+
+        It returns once the gradient norm is known. Each weight is waited for when it is next used.
+        """
+        optimizer = self._require_optimizer("step")
+        self._step_applied = False
+        counted = self.micro_steps + 1
+
+        def on_update() -> None:
+            self.micro_steps, self._step_applied = counted, not optimizer.overflow
+            if self._step_applied and self.lr_scheduler is not None:
+                self.lr_scheduler.step(**(lr_kwargs or {}))
+            if (every := self._config.steps_per_print) and self.global_steps % every == 0:
+                logger.info(
+                    "step %d: lr %s, gradient norm %.4g, %d skipped",
+                    self.global_steps,
+                    self.get_lr(),
+                    self._runtime.norm,
+                    self.skipped_steps,
+                )
+
+        if self.is_gradient_accumulation_boundary():
+            optimizer.step_then(on_update)
+        else:
+            self._runtime.count_micro_batch()
+        self.micro_steps = counted
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clears the gradients, except micro-batches that `step()` has counted."""
+        self._runtime.zero_grad(self.module.parameters(), set_to_none)
+
+    def synchronize(self) -> None:
+        """Waits until the last step's update is finished, on the disk and the device too."""
+        self._runtime.shared.native.synchronize()
+
+    def destroy(self) -> None:
+        """Frees the optimizer state and the swap file, and leaves an ordinary PyTorch model."""
+        self._runtime.destroy()
+
+    def stats(self) -> dict[str, int | str]:
+        """The instruction set, the RAM and disk held, and the disk traffic since the start."""
+        native = self._runtime.shared.native
+        return {"instruction_set": native.instruction_set(), **native.byte_counts()}
+
+    @property
+    def global_steps(self) -> int:
+        """The optimizer steps so far, skipped ones included."""
+        return self._runtime.steps
+
+    @global_steps.setter
+    def global_steps(self, steps: int) -> None:
+        self._runtime.steps = steps
+
+    @property
+    def skipped_steps(self) -> int:
+        """The steps that were skipped for a non-finite gradient."""
+        return self._runtime.skipped_steps
+
+    def get_global_grad_norm(self) -> float | None:
+        """The last step's gradient norm before clipping; None before the first."""
+        return self._runtime.norm
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        """Whether the next `step()` updates."""
+        if self._boundary_by_hand is not None:
+            return self._boundary_by_hand
+        window = self._config.accumulation_steps if self._config.managed_accumulation else 1
+        return (self.micro_steps + 1) % window == 0
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
+        """Decides that by hand from now on; None returns to counting."""
+        self._boundary_by_hand = is_boundary
+
+    def was_step_applied(self) -> bool:
+        return self._step_applied
+
+    def get_lr(self) -> list[float]:
+        return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
+
+    def gradient_accumulation_steps(self) -> int:
+        return self._config.accumulation_steps
+
+    def train_micro_batch_size_per_gpu(self) -> int | None:
+        return self._config.micro_batch_size
+
+    def train_batch_size(self) -> int | None:
+        return self._config.train_batch_size
+
+    def gradient_clipping(self) -> float:
+        return self._config.gradient_clipping
+
+    def zero_optimization_stage(self) -> int:
+        return self._config.stage
+
+    def fp16_enabled(self) -> bool:
+        return self._config.precision == torch.float16
+
+    def bfloat16_enabled(self) -> bool:
+        return self._config.precision == torch.bfloat16
+
+    def _require_optimizer(self, method: str) -> EngineOptimizer:
+        if self.optimizer is None:
+            raise RuntimeError(
+                f"{method}() needs an optimizer: pass one to offramp.initialize, or add an "
+                '"optimizer" section to the config'
+            )
+        return self.optimizer

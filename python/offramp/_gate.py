@@ -1,0 +1,275 @@
+"""The gate: a tensor without memory, which gets its values only when an operator needs them.
+
+It stands in for every managed parameter and for its `.grad`. Views of it stay lazy. Any other
+operator asks the tensor's source for the real values, and reports a write through its schema.
+"""
+
+import copy
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from offramp import _torch_internals as internals
+from offramp._tensors import Layout
+from offramp._torch_internals import Operator
+
+aten = torch.ops.aten
+_SCALINGS = {aten.mul_, aten.div_, aten.neg_, aten.zero_, aten._foreach_mul_, aten._foreach_div_}
+_REBINDINGS = {aten.set_, aten.resize_, aten.resize_as_}
+
+
+class Source:
+    """Where lazy tensors get their values, as one flat tensor."""
+
+    def read(self) -> Tensor:
+        raise NotImplementedError
+
+    def expose(self, raw: bool = False) -> Tensor:
+        """Like `read`, for a caller who keeps the memory, and may use it past the gate."""
+        return self.read()
+
+    def begin_write(self, only_scales: bool) -> Tensor:
+        """The tensor to write. If the operator `only_scales`, it may be a multiple of `read`."""
+        return self.read()
+
+    def end_write(self, flat: Tensor) -> None:
+        """Takes back what `begin_write` gave."""
+
+    def refuses_zeroing(self) -> bool:
+        return False
+
+    def assign(self, tensor: "LazyTensor", value: Tensor) -> None:
+        """Carries out `tensor.data = value`."""
+        tensor.detach().copy_(value)
+
+
+class Snapshot(Source):
+    """Values that the engine no longer manages."""
+
+    def __init__(self, flat: Tensor) -> None:
+        self._flat = flat
+
+    def read(self) -> Tensor:
+        return self._flat
+
+
+class Link:
+    """What a lazy tensor and all its views share."""
+
+    def __init__(
+        self, source: Source, dtype: torch.dtype, device: torch.device, elements: int
+    ) -> None:
+        self.source, self.dtype, self.device, self.elements = source, dtype, device, elements
+
+    def tensor(self, layout: Layout, cls: "type[LazyTensor] | None" = None) -> "LazyTensor":
+        like = torch.empty_strided(layout.shape, layout.strides, dtype=self.dtype, device="meta")
+        return self.view(like, cls)
+
+    def view(self, like: Tensor, cls: "type[LazyTensor] | None" = None) -> "LazyTensor":
+        lazy = internals.make_wrapper(
+            cls or LazyTensor, like, self.device, self.elements * self.dtype.itemsize
+        )
+        lazy.offramp_link = self
+        return lazy
+
+
+def freeze(link: "weakref.ref[Link]", values: Callable[[], Tensor]) -> None:
+    """If the user still holds a tensor of `link`, lets it keep its values, as PyTorch would."""
+    if (held := link()) is not None:
+        held.source = Snapshot(values())
+
+
+class LazyTensor(Tensor):
+    offramp_link: Link
+
+    __torch_function__ = internals.NO_TORCH_FUNCTION
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        operator: Operator,
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        traits, kwargs = internals.traits_of(operator), kwargs or {}
+        if traits.decomposes:
+            return internals.decompose(operator, args, kwargs)
+        if (
+            traits.is_view
+            and isinstance(args[0], LazyTensor)
+            and operator is not aten._neg_view.default
+        ):
+            return _view(operator, args, kwargs)
+        if traits.changes_shape:
+            return _change_shape(operator, args, kwargs)
+        if traits.written:
+            return _write(operator, args, kwargs, traits.written)
+        return operator(*_read(args), **{name: _read(value) for name, value in kwargs.items()})
+
+    def over(self, flat: Tensor) -> Tensor:
+        """This view of the real values."""
+        if self.dtype != self.offramp_link.dtype:
+            flat = flat[: flat.numel() - flat.nbytes % self.itemsize // flat.itemsize].view(
+                self.dtype
+            )
+        return flat.as_strided(self.shape, self.stride(), self.storage_offset())
+
+    def exposed(self, raw: bool = False) -> Tensor:
+        """An ordinary tensor over the real memory."""
+        return self.over(self.offramp_link.source.expose(raw))
+
+    # The methods below reach for memory without an operator, so dispatch never sees them.
+
+    def data_ptr(self) -> int:
+        return self.exposed(raw=True).data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self.exposed(raw=True).untyped_storage()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.exposed(raw=True).requires_grad_(self.requires_grad).numpy(force=force)
+
+    def tolist(self) -> Any:
+        return _read(self).tolist()
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.exposed(raw=True).requires_grad_(self.requires_grad).__dlpack__(*args, **kwargs)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return repr(self._plain(_read(self)))
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self._plain(_read(self)), format_spec)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        plain = self._plain(self.exposed())
+        vars(plain).update(self._user_attributes())
+        return plain.__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        plain = memo[id(self)] = self._plain(_read(self).clone())
+        vars(plain).update(copy.deepcopy(self._user_attributes(), memo))
+        return plain
+
+    @property
+    def data(self) -> Tensor:
+        data: Tensor = super().data
+        return data
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if value is self:
+            return
+        mine, theirs = ((tuple(t.shape), t.dtype, t.device) for t in (self, value))
+        if mine != theirs:
+            raise RuntimeError(
+                f"a tensor that Offramp manages cannot change from {mine} to {theirs}. Change the "
+                "model before offramp.initialize, or after engine.destroy()"
+            )
+        self.offramp_link.source.assign(self, value.detach())
+
+    def _plain(self, real: Tensor) -> Tensor:
+        if isinstance(self, torch.nn.Parameter):
+            return torch.nn.Parameter(real, self.requires_grad)
+        return real.requires_grad_(self.requires_grad)
+
+    def _user_attributes(self) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if name != "_is_param" and not name.startswith("offramp_")
+        }
+
+
+def _map_lazy(value: Any, change: Callable[[LazyTensor], Any]) -> Any:
+    if isinstance(value, LazyTensor):
+        return change(value)
+    if type(value) in (list, tuple):
+        return type(value)([_map_lazy(item, change) for item in value])
+    return value
+
+
+def _read(value: Any) -> Any:
+    return _map_lazy(value, lambda lazy: lazy.over(lazy.offramp_link.source.read()))
+
+
+def _view(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    base, link = args[0], args[0].offramp_link
+    if operator is aten.detach.default or operator is aten.alias.default:
+        shapes = base
+    else:
+        meta = base.over(torch.empty(link.elements, dtype=link.dtype, device="meta"))
+        shapes = operator(meta, *_read(args[1:]), **kwargs)
+    if torch.is_inference_mode_enabled() and not base.is_inference():
+        # A view shares its base's version counter, which an inference tensor cannot have.
+        with torch.inference_mode(False):
+            return _wrap(link, shapes)
+    return _wrap(link, shapes)
+
+
+def _wrap(link: Link, shapes: Any) -> Any:
+    return link.view(shapes) if isinstance(shapes, Tensor) else [link.view(one) for one in shapes]
+
+
+def _change_shape(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    target = args[0]
+    if not isinstance(target, LazyTensor):
+        return operator(*_map_lazy(args, LazyTensor.exposed), **kwargs)
+    if operator.overloadpacket in _REBINDINGS or isinstance(target, torch.nn.Parameter):
+        raise RuntimeError(
+            f"{operator} cannot reshape a tensor that Offramp manages; use a .clone()"
+        )
+    return internals.call_on_metadata(operator, args, kwargs)
+
+
+def _write(
+    operator: Operator,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    written: tuple[tuple[int, str], ...],
+) -> Any:
+    if operator is aten._foreach_zero_.default:
+        for tensor in args[0]:
+            tensor.zero_()
+        return None
+    targets: list[LazyTensor] = []
+    _map_lazy(
+        [args[at] if at < len(args) else kwargs.get(name) for at, name in written], targets.append
+    )
+    if operator is aten.zero_.default:
+        link = args[0].offramp_link
+        if args[0].numel() == link.elements and link.source.refuses_zeroing():
+            return args[0]
+
+    operands: list[LazyTensor] = []
+    _map_lazy([args, list(kwargs.values())], operands.append)
+    only_scales = (
+        operator.overloadpacket in _SCALINGS
+        and kwargs.get("rounding_mode") is None
+        and len(operands) == len(targets)
+        and all(target.dtype == target.offramp_link.dtype for target in targets)
+    )
+    sources = {target.offramp_link.source for target in targets}
+    flats = {source: source.begin_write(only_scales) for source in sources}
+    lazies: dict[int, LazyTensor] = {}
+
+    def realize(lazy: LazyTensor) -> Tensor:
+        source = lazy.offramp_link.source
+        real = lazy.over(flats[source] if source in flats else source.read())
+        lazies[id(real)] = lazy
+        return real
+
+    real_args = _map_lazy(args, realize)
+    real_kwargs = {name: _map_lazy(value, realize) for name, value in kwargs.items()}
+    try:
+        result = operator(*real_args, **real_kwargs)
+    finally:
+        for source, flat in flats.items():
+            source.end_write(flat)
+    if isinstance(result, tuple):
+        return tuple(lazies.get(id(item), item) for item in result)
+    return lazies.get(id(result), result)

@@ -1,0 +1,133 @@
+"""`offramp.initialize`: from a model and a DeepSpeed config to an engine."""
+
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset
+
+from offramp import _model, optim
+from offramp._config import Config
+from offramp._engine import Engine
+from offramp._optimizer import EngineOptimizer, check_client
+from offramp._runtime import Runtime
+from offramp.schedulers import build_scheduler
+
+
+def initialize(
+    args: Any = None,
+    model: nn.Module | None = None,
+    optimizer: Optimizer | Callable[..., Optimizer] | None = None,
+    model_parameters: Iterable[Any] | None = None,
+    training_data: Dataset[Any] | None = None,
+    lr_scheduler: Any = None,
+    distributed_port: int = 29500,
+    mpu: Any = None,
+    dist_init_required: bool | None = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    config: Any = None,
+    mesh_param: Any = None,
+    config_params: Any = None,
+) -> tuple[Engine, EngineOptimizer | None, DataLoader[Any] | None, Any]:
+    """Returns `(engine, optimizer, loader, scheduler)`. The arguments are DeepSpeed's.
+
+    `config` is a path or a dict; `args.deepspeed_config` may give it instead. An `optimizer` or
+    `lr_scheduler`, or a function that builds one, takes the place of the config's. The model is
+    cast to the config's precision and moved to the GPU, if there is one.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"initialize needs model=, a torch.nn.Module, not {type(model).__name__}")
+    if isinstance(model, Engine):
+        model = model.module
+    if mpu is not None or mesh_param is not None:
+        raise ValueError("Offramp has no model parallelism, so it cannot take mpu or mesh_param")
+    settings = Config(_config_source(args, config, config_params), _world_size())
+    client = _client_optimizer(optimizer, model, model_parameters, settings)
+    loader = None if training_data is None else _loader(training_data, collate_fn, settings)
+    if client is not None:
+        check_client(client)
+        lr_scheduler = _scheduler(lr_scheduler, client, settings)
+    # Asked for now: an earlier engine may hold this optimizer's state, and is about to go.
+    client_state = client.state_dict() if client else None
+    settings.announce()
+
+    device = _model.choose_device(model)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    runtime = Runtime(model, client.param_groups if client else [], settings, device)
+    wrapped = client and EngineOptimizer(
+        runtime, client, client_state if client_state and client_state["state"] else None
+    )
+    return Engine(model, settings, runtime, wrapped, lr_scheduler), wrapped, loader, lr_scheduler
+
+
+def _world_size() -> int:
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    size = (
+        torch.distributed.get_world_size() if distributed else int(os.environ.get("WORLD_SIZE", 1))
+    )
+    if size > 1:
+        raise RuntimeError(f"Offramp trains in one process, but this job has {size} ranks")
+    return size
+
+
+def _config_source(args: Any, config: Any, config_params: Any) -> Any:
+    sources = {
+        "config": config,
+        "config_params": config_params,
+        "args.deepspeed_config": getattr(args, "deepspeed_config", None),
+    }
+    given = {name: source for name, source in sources.items() if source is not None}
+    if not given:
+        raise ValueError("initialize needs config=, the path of a DeepSpeed config or a dict")
+    first, *others = given.values()
+    if any(other != first for other in others):
+        raise ValueError(f"initialize got different configs in {' and '.join(given)}")
+    return first
+
+
+def _client_optimizer(
+    optimizer: Any, model: nn.Module, parameters: Iterable[Any] | None, settings: Config
+) -> Any:
+    if isinstance(optimizer, EngineOptimizer):
+        return optimizer.optimizer
+    if optimizer is not None and not callable(optimizer):
+        return optimizer
+    parameters = list(model.parameters() if parameters is None else parameters)
+    if optimizer is not None:
+        return optimizer(parameters)
+    if (wanted := settings.optimizer) is None:
+        return None
+    built = optim.Adam(
+        parameters,
+        wanted["lr"],
+        tuple(wanted["betas"]),
+        wanted["eps"],
+        wanted["weight_decay"],
+        decoupled_weight_decay=wanted["decoupled_decay"],
+    )
+    for group in built.param_groups:
+        group.setdefault("bias_correction", wanted["bias_correction"])
+    return built
+
+
+def _scheduler(scheduler: Any, client: Optimizer, settings: Config) -> Any:
+    if callable(scheduler):
+        return scheduler(client)
+    if scheduler is None and settings.scheduler is not None:
+        return build_scheduler(settings.scheduler["name"], settings.scheduler["params"], client)
+    return scheduler
+
+
+def _loader(
+    data: Dataset[Any], collate_fn: Callable[[list[Any]], Any] | None, settings: Config
+) -> DataLoader[Any]:
+    if settings.micro_batch_size is None:
+        raise ValueError(
+            "training_data needs train_micro_batch_size_per_gpu or train_batch_size in the config"
+        )
+    shuffle = not isinstance(data, torch.utils.data.IterableDataset)
+    return DataLoader(data, settings.micro_batch_size, shuffle=shuffle, collate_fn=collate_fn)

@@ -1,0 +1,118 @@
+"""Checks a model before the engine takes it, and moves the parts that the engine leaves alone."""
+
+import os
+from collections.abc import Iterable
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from offramp import _torch_internals as internals
+from offramp._gate import LazyTensor
+from offramp._log import warn
+from offramp._tensors import DTYPE_NAMES
+
+_CASTABLE = (*DTYPE_NAMES, torch.float64)
+
+
+def choose_device(model: nn.Module) -> torch.device:
+    """The GPU that the model is on, else this process's GPU, else the CPU."""
+    on_gpu = next((p.device for p in model.parameters() if p.is_cuda), None)
+    if on_gpu is not None:
+        return on_gpu
+    if os.environ.get("DS_ACCELERATOR") == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+
+
+def dtype_after_cast(tensor: Tensor, precision: torch.dtype | None) -> torch.dtype:
+    return precision if precision and tensor.dtype in _CASTABLE else tensor.dtype
+
+
+def check_trainable(label: str, parameter: Tensor, dtype: torch.dtype) -> None:
+    """Refuses a parameter that cannot be trained in `dtype`."""
+    if dtype not in DTYPE_NAMES:
+        raise TypeError(
+            f"parameter {label} is {dtype}; Offramp trains float32, bfloat16 and float16"
+        )
+    if parameter.layout != torch.strided:
+        raise TypeError(f"parameter {label} is {parameter.layout}; Offramp trains dense tensors")
+    if type(parameter).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not isinstance(
+        parameter, LazyTensor
+    ):
+        raise TypeError(
+            f"parameter {label} is a {type(parameter).__name__}, which Offramp cannot train"
+        )
+    if parameter.device.type not in ("cpu", "cuda"):
+        raise ValueError(
+            f"parameter {label} is on {parameter.device}; Offramp needs the CPU or CUDA"
+        )
+
+
+def check_values(named: Iterable[tuple[str, Tensor]], precision: torch.dtype | None) -> None:
+    """Reports non-finite weights now, not as a NaN loss hundreds of steps in."""
+    with_nan, with_inf = [], []
+    for name, parameter in named:
+        if nn.parameter.is_lazy(parameter) or parameter.is_meta:
+            raise ValueError(
+                f"parameter '{name}' has no values yet: load it, or run one forward first"
+            )
+        if parameter.numel() and parameter.dtype in _CASTABLE and parameter.layout == torch.strided:
+            extremes = torch.stack(parameter.detach().aminmax()).to(
+                dtype_after_cast(parameter, precision)
+            )
+            if extremes.isnan().any():
+                with_nan.append(name)
+            elif extremes.isinf().any():
+                with_inf.append(name)
+    if with_nan:
+        raise ValueError(
+            f"non-finite initial weights in {_listed(with_nan + with_inf)}. "
+            "If they came from a file, it is probably damaged"
+        )
+    if with_inf:  # Masks hold infinities on purpose.
+        warn(f"non-finite initial weights (infinity) in {_listed(with_inf)}")
+
+
+def check_unshared(trained: dict[str, Tensor], model: nn.Module) -> None:
+    """Refuses distinct tensors over the same memory, which would silently come apart."""
+    runs = {}
+    for name, tensor in chain(model.named_buffers(), model.named_parameters(), trained.items()):
+        if (
+            type(tensor) in (Tensor, nn.Parameter)
+            and tensor.layout == torch.strided
+            and tensor.numel()
+            and internals.is_dense(tensor)
+        ):
+            runs[id(tensor)] = (str(tensor.device), tensor.data_ptr(), tensor.nbytes, name)
+    last_device, last_end, last_name = "", 0, ""
+    for device, start, len_bytes, name in sorted(runs.values()):
+        overlaps = device == last_device and start < last_end
+        if overlaps and (name in trained or last_name in trained):
+            raise ValueError(
+                f"'{last_name}' and '{name}' are separate tensors over the same memory. Tie them "
+                "by using one Parameter in both places, or separate them with .clone()"
+            )
+        if not overlaps or start + len_bytes > last_end:
+            last_device, last_end, last_name = device, start + len_bytes, name
+
+
+def place_rest(
+    model: nn.Module,
+    device: torch.device,
+    precision: torch.dtype | None,
+    buffer_dtype: torch.dtype | None,
+) -> None:
+    """Casts and moves frozen parameters and buffers. Buffers keep their dtype unless asked."""
+    for parameter in model.parameters():
+        if not isinstance(parameter, LazyTensor):
+            parameter.data = parameter.data.to(device, dtype_after_cast(parameter, precision))
+    for module in model.modules():
+        wanted = precision if precision and internals.is_batch_statistics(module) else buffer_dtype
+        for buffer in module.buffers(recurse=False):
+            buffer.data = buffer.data.to(device, dtype_after_cast(buffer, wanted))
+
+
+def _listed(names: list[str]) -> str:
+    shown = ", ".join(f"'{name}'" for name in names[:8])
+    return shown if len(names) <= 8 else f"{shown} and {len(names) - 8} more"

@@ -1,0 +1,134 @@
+"""The optimizer that `initialize` returns: PyTorch's interface to the engine's step."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from offramp import _torch_internals as internals
+from offramp import optim
+from offramp._groups import read_group
+from offramp._runtime import Runtime
+from offramp._saved_state import MOMENTS, match_saved_state, pack_groups, restore_groups
+
+_REDIRECTED = ("step", "zero_grad", "state_dict", "load_state_dict")
+
+
+def check_client(client: object) -> None:
+    """Refuses an optimizer whose update is not the one that the engine would run."""
+    known = {
+        inspect.unwrap(adam.step) for adam in (torch.optim.Adam, torch.optim.AdamW, optim.Adam)
+    }
+    if not isinstance(client, Optimizer) or inspect.unwrap(type(client).step) not in known:
+        raise ValueError(
+            f"Offramp does not implement the optimizer {type(client).__name__}. "
+            "Use Adam or AdamW, from torch.optim or offramp.optim"
+        )
+    for group in client.param_groups:
+        read_group(group)
+
+
+class EngineOptimizer(Optimizer):
+    """Shares its groups with `client`, whose methods now lead here, so either can be used."""
+
+    def __init__(
+        self, runtime: Runtime, client: Optimizer, client_state: dict[str, Any] | None
+    ) -> None:
+        self._runtime, self.optimizer = runtime, client
+        self._on_update: Callable[[], None] | None = None
+        self.__setstate__(
+            {"defaults": client.defaults, "state": {}, "param_groups": client.param_groups}
+        )
+        internals.share_step_hooks(client, self)
+        if client_state is not None:
+            self.load_state_dict(client_state)
+            client.state.clear()
+        for name in _REDIRECTED:
+            self._redirect(name)
+
+    @property
+    def loss_scale(self) -> float:
+        """The fp16 loss scale of the next backward; 1 otherwise."""
+        return self._runtime.shared.loss_scale
+
+    cur_scale = loss_scale
+
+    @property
+    def overflow(self) -> bool:
+        """Whether the last step was skipped for a non-finite gradient."""
+        return self._runtime.overflow
+
+    def backward(
+        self, loss: Tensor, retain_graph: bool = False, create_graph: bool = False
+    ) -> None:
+        """The same as `engine.backward`."""
+        shared = self._runtime.shared
+        share = loss if shared.accumulation_steps == 1 else loss / shared.accumulation_steps
+        shared.backward(share, retain_graph=retain_graph or create_graph, create_graph=create_graph)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Steps on the gradients so far and consumes them. The scheduler is left alone."""
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        internals.mark_stepped(self)
+        internals.mark_stepped(self.optimizer)
+        self._runtime.step(self.param_groups, self._on_update or (lambda: None))
+        return loss
+
+    def step_then(self, on_update: Callable[[], None]) -> None:
+        """Steps with the user's hooks, and calls back before Ctrl-C can come between the two."""
+        self._on_update = on_update
+        try:
+            self.step()
+        finally:
+            self._on_update = None
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clears the gradients, except micro-batches that `engine.step()` has counted."""
+        self._runtime.zero_grad(self._parameters(), set_to_none)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the state in `torch.optim.AdamW`'s format, with 16-bit weights' masters."""
+        native, state = self._runtime.shared.native, {}
+        for key, parameter in enumerate(self._parameters()):
+            slot = self._runtime.slots.get(id(parameter))
+            if slot and (steps := native.step_count(slot.index)):
+                fields = MOMENTS if parameter.dtype == torch.float32 else (*MOMENTS, "master")
+                state[key] = {"step": torch.tensor(float(steps), device="cpu")} | {
+                    field: slot.read_state(field) for field in fields
+                }
+        return {"state": state, "param_groups": pack_groups(self.param_groups)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restores what `state_dict` gave, here or on a PyTorch Adam. Masters set the weights."""
+        saved = match_saved_state(self.param_groups, state_dict)
+        native = self._runtime.shared.native
+        restore_groups(self.param_groups, state_dict)
+        for slot in self._runtime.slots.values():
+            state = saved.get(id(slot.parameter), {})
+            native.set_step_count(slot.index, int(state.get("step", 0)))
+            for field in MOMENTS:
+                slot.write_state(
+                    field, state.get(field, torch.zeros(()).expand(slot.parameter.shape))
+                )
+            if "master" in state:
+                slot.write_state("master", state["master"])
+
+    def _parameters(self) -> Iterable[Tensor]:
+        return (parameter for group in self.param_groups for parameter in group["params"])
+
+    def _redirect(self, name: str) -> None:
+        def redirected(_: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+            return getattr(self, name)(*args, **kwargs)
+
+        internals.mark_scheduler_aware(redirected)
+        attributes = vars(self.optimizer)
+        earlier = attributes.get(name)
+        attributes[name] = MethodType(redirected, self.optimizer)
+        self._runtime.on_destroy.append(
+            lambda: attributes.update({name: earlier}) if earlier else attributes.pop(name)
+        )

@@ -1,0 +1,130 @@
+"""What the slots of one engine share."""
+
+import os
+import weakref
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+
+from offramp import _native
+from offramp import _torch_internals as internals
+from offramp._gate import Link, Source
+from offramp._tensors import Layout
+
+if TYPE_CHECKING:
+    from offramp._weights import WeightSlot
+
+
+@dataclass(frozen=True)
+class _Scaled:
+    """Marks a backward whose loss already has its share of the window, and this loss scale."""
+
+    loss_scale: float
+
+
+class Shared:
+    def __init__(
+        self, native: _native.Engine, device: torch.device, accumulation_steps: int
+    ) -> None:
+        self._native: _native.Engine | None = native
+        self.device = device
+        self.accumulation_steps = accumulation_steps
+        self.loss_scale = native.loss_scale()
+        #: Changes whenever an update may have started. A weight is waited for once in each.
+        self.epoch = 0
+        #: The one weight whose write the engine has not been told of, so that a loop over its rows
+        #: costs one comparison.
+        self.last_written: WeightSlot | None = None
+        self.warned_of_partial_window = False
+        #: Whether the running backward is of a loss that came from `engine.scale`.
+        self.loss_was_scaled = False
+        self._watched_backward: int | None = None
+        # Enough for copies to run behind compute; the CPU has no queue of kernels to keep full.
+        self._gradient_bytes_in_flight = (256 if device.type == "cuda" else 32) << 20
+        _LIVE.add(self)
+
+    @property
+    def native(self) -> _native.Engine:
+        if self._native is None:
+            raise RuntimeError(
+                "this engine was destroyed, or its parameters were given to a newer one"
+            )
+        return self._native
+
+    @property
+    def is_closed(self) -> bool:
+        return self._native is None
+
+    def close(self) -> None:
+        self._native = None
+
+    def backward(self, loss: torch.Tensor, **options: bool) -> None:
+        """Runs the backward of a loss that has its share of the window already."""
+        self.native.check()
+        with internals.backward_context(_Scaled(self.loss_scale)):
+            self.scaled(loss).backward(**options)
+
+    def scaled(self, loss: torch.Tensor) -> torch.Tensor:
+        return loss if self.loss_scale == 1 else loss.float() * self.loss_scale
+
+    def missing_factor(self) -> float:
+        """What the running backward's gradients lack, to be as `engine.backward` makes them."""
+        context: _Scaled | None = internals.current_backward_context()
+        if context is not None:
+            # It may be another engine's, as when a generator's loss flows through its critic.
+            return self.loss_scale / context.loss_scale
+        return (1.0 if self.loss_was_scaled else self.loss_scale) / self.accumulation_steps
+
+    def pace_backward(self) -> None:
+        """Bounds the gradients that wait on the device, and lands them all as backward ends."""
+        self.watch_backward()
+        self.native.wait_gradients_below(self._gradient_bytes_in_flight)
+
+    def watch_backward(self) -> None:
+        if self._watched_backward != (running := internals.backward_id()):
+            self._watched_backward = running
+            internals.after_backward(self._end_backward)
+
+    def _end_backward(self) -> None:
+        self.loss_was_scaled = False
+        self.native.wait_gradients()
+
+
+class ParameterSource(Source):
+    """The weights or the gradient of the engine's parameter number `index`."""
+
+    def __init__(
+        self,
+        shared: Shared,
+        index: int,
+        parameter: torch.Tensor,
+        layout: Layout,
+        dtype: torch.dtype,
+    ) -> None:
+        self._shared, self._index, self._layout, self._dtype = shared, index, layout, dtype
+        # A tensor holds its hooks and `.grad` where the collector cannot see them, so a strong
+        # reference back from either would keep the model and the engine alive for ever.
+        self._parameter_ref = weakref.ref(parameter)
+
+    @property
+    def _parameter(self) -> torch.Tensor:
+        parameter = self._parameter_ref()
+        if parameter is None:
+            raise RuntimeError("the parameter that this tensor belongs to no longer exists")
+        return parameter
+
+    def _new_link(self) -> Link:
+        return Link(self, self._dtype, self._shared.device, self._layout.elements)
+
+
+_LIVE: "weakref.WeakSet[Shared]" = weakref.WeakSet()
+
+
+def _close_gates_in_child() -> None:
+    # The next use of a weight now asks the engine, which refuses in a forked process.
+    for shared in _LIVE:
+        shared.epoch += 1
+
+
+os.register_at_fork(after_in_child=_close_gates_in_child)

@@ -1,0 +1,186 @@
+"""Every private PyTorch call, so that a new release has one file to break."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch._prims_common import is_non_overlapping_and_dense_or_false
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
+
+_C: Any = torch._C
+_T = TypeVar("_T", bound=Tensor)
+_BACKWARD_KEY = "offramp.backward"
+
+Operator = Any
+NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
+
+
+@dataclass(frozen=True)
+class OperatorTraits:
+    """What an operator's schema promises about its arguments."""
+
+    is_view: bool
+    #: Like `reshape`, it returns a view for some arguments and a copy for others.
+    decomposes: bool
+    changes_shape: bool
+    written: tuple[tuple[int, str], ...]
+
+
+@cache
+def traits_of(operator: Operator) -> OperatorTraits:
+    arguments = enumerate(operator._schema.arguments)
+    composite = _C._dispatch_has_kernel_for_dispatch_key(
+        operator.name(), _C.DispatchKey.CompositeImplicitAutograd
+    )
+    return OperatorTraits(
+        is_view=operator.is_view,
+        decomposes=operator.is_view and composite,
+        changes_shape=torch.Tag.inplace_view in operator.tags,
+        written=tuple(
+            (at, a.name) for at, a in arguments if a.alias_info and a.alias_info.is_write
+        ),
+    )
+
+
+def decompose(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return operator._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def call_on_metadata(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Runs an operator that touches only sizes and strides on a wrapper itself."""
+    with _C._DisableTorchDispatch():
+        return operator(*args, **kwargs)
+
+
+def make_wrapper(cls: type[_T], like: Tensor, device: torch.device, storage_bytes: int) -> _T:
+    """A `cls` without memory, shaped like `like`. Raw access to it raises instead of crashing."""
+    wrapper = Tensor._make_wrapper_subclass(
+        cls,
+        like.shape,
+        like.stride(),
+        like.storage_offset(),
+        dtype=like.dtype,
+        device=device,
+        storage_size=storage_bytes,
+    )
+    _C._set_storage_data_ptr_access_error_msg(
+        Tensor.untyped_storage(wrapper)._cdata,
+        "Offramp manages this tensor, so it has no memory of its own. Pass this code a .clone()",
+    )
+    return wrapper
+
+
+def swap_contents(parameter: Tensor, replacement: Tensor) -> None:
+    """Gives `parameter` the class and contents of `replacement`, and keeps its hooks.
+
+    `torch.utils.swap_tensors` drops the hooks, and refuses a parameter that is weakly referenced,
+    as an LSTM's are, or that the graph of a live loss refers to.
+    """
+    target: Any = parameter
+    hooks = target._backward_hooks, target._post_accumulate_grad_hooks
+    replacement.requires_grad_(parameter.requires_grad)
+    parameter.__class__, replacement.__class__ = replacement.__class__, parameter.__class__
+    _C._swap_tensor_impl(parameter, replacement)
+    if hooks[0] is not None:
+        target._backward_hooks = hooks[0]
+    if hooks[1] is not None:
+        target._post_accumulate_grad_hooks = hooks[1]
+
+
+def as_leaf(cls: type[_T], data: Tensor) -> _T:
+    return Tensor._make_subclass(cls, data)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the elements fill one run of memory, in any order of dimensions."""
+    return tensor.is_contiguous() or bool(is_non_overlapping_and_dense_or_false(tensor))
+
+
+def map_tensors(change: Callable[[Tensor], Tensor], nested: Any) -> Any:
+    return tree_map_only(Tensor, change, nested)
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def storage_users(tensor: Tensor) -> int:
+    return int(_C._storage_Use_Count(tensor.untyped_storage()._cdata))
+
+
+def running_accumulator(parameter: Tensor) -> Any:
+    """The node about to add to `parameter.grad`; None if the gradient goes to `autograd.grad`."""
+    node = _C._current_autograd_node()
+    return node if getattr(node, "variable", None) is parameter else None
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Calls back when the running backward ends, and any that it is nested in. Not if it raises."""
+
+    def when_this_one_ends() -> None:
+        # Reentrant checkpointing runs a whole backward inside one node of the outer one.
+        outer = _C._current_autograd_node()
+        if outer is None:
+            callback()
+            return
+
+        def continue_outside(*_: object) -> None:
+            hook.remove()
+            after_backward(callback)
+
+        hook = outer.register_hook(continue_outside)
+
+    engine: Any = torch.autograd.Variable._execution_engine
+    engine.queue_callback(when_this_one_ends)
+
+
+@contextmanager
+def backward_context(value: object) -> Iterator[None]:
+    """Shows `value` to the hooks of a backward started inside, on whichever thread they run."""
+    outer = current_backward_context()
+    _C._stash_obj_in_tls(_BACKWARD_KEY, value)
+    try:
+        yield
+    finally:
+        if outer is None:
+            _C._remove_obj_from_tls(_BACKWARD_KEY)
+        else:
+            _C._stash_obj_in_tls(_BACKWARD_KEY, outer)
+
+
+def current_backward_context() -> Any:
+    return _C._get_obj_in_tls(_BACKWARD_KEY) if _C._is_key_in_tls(_BACKWARD_KEY) else None
+
+
+def backward_id() -> int:
+    return int(_C._current_graph_task_id())
+
+
+def add_state_dict_hook(module: torch.nn.Module, hook: Callable[..., None]) -> None:
+    if hook not in module._state_dict_hooks.values():
+        module.register_state_dict_post_hook(hook)
+
+
+def is_batch_statistics(module: torch.nn.Module) -> bool:
+    """Whether the module's kernels need its running statistics in its weights' dtype."""
+    return isinstance(module, torch.nn.modules.batchnorm._NormBase) and module.affine
+
+
+def share_step_hooks(source: Optimizer, target: Optimizer) -> None:
+    target._optimizer_step_pre_hooks = source._optimizer_step_pre_hooks
+    target._optimizer_step_post_hooks = source._optimizer_step_post_hooks
+
+
+def mark_stepped(optimizer: Any) -> None:
+    """Tells PyTorch's schedulers that the optimizer stepped before they did."""
+    optimizer._opt_called = True
+
+
+def mark_scheduler_aware(step: Any) -> None:
+    """Keeps PyTorch's schedulers from wrapping `step`, or warning that it was replaced."""
+    step._wrapped_by_lr_sched = True

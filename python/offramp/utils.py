@@ -1,0 +1,74 @@
+"""Reads and writes a parameter's fp32 master, gradient and moments, with DeepSpeed's names.
+
+Readers return a copy on the parameter's device, and None for a parameter that no engine trains.
+"""
+
+from torch import Tensor
+
+from offramp._runtime import find_slot
+from offramp._saved_state import MOMENTS
+from offramp._slot import Slot
+
+__all__ = [
+    "safe_get_full_fp32_param",
+    "safe_get_full_grad",
+    "safe_get_full_optimizer_state",
+    "safe_set_full_fp32_param",
+    "safe_set_full_grad",
+    "safe_set_full_optimizer_state",
+]
+
+
+def safe_get_full_fp32_param(param: Tensor) -> Tensor | None:
+    """The weights in full precision."""
+    return _read(param, "master")
+
+
+def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor | None:
+    """The moment "exp_avg" or "exp_avg_sq"."""
+    return _read(param, _moment(optim_state_key))
+
+
+def safe_get_full_grad(param: Tensor) -> Tensor | None:
+    """The gradient so far in fp32, without the loss scale; None if there is none."""
+    if (found := find_slot(param)) is None:
+        return param.grad
+    gradient = found[1].gradient
+    gradient.reconcile()
+    return gradient.full_precision() if gradient.is_present else None
+
+
+def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
+    """Sets the weights in full precision."""
+    _slot_for(param, value).write_state("master", value)
+
+
+def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
+    """Sets the moment "exp_avg" or "exp_avg_sq"."""
+    _slot_for(param, value).write_state(_moment(optim_state_key), value)
+
+
+def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
+    """Sets the gradient; `value` is without the loss scale."""
+    _slot_for(param, value).gradient.replace(value.float())
+
+
+def _read(param: Tensor, field: str) -> Tensor | None:
+    found = find_slot(param)
+    return None if found is None else found[1].read_state(field).to(param.device)
+
+
+def _moment(key: str) -> str:
+    if key not in MOMENTS:
+        raise ValueError(f"unknown optimizer state {key!r}; Adam has {' and '.join(MOMENTS)}")
+    return key
+
+
+def _slot_for(param: Tensor, value: Tensor) -> Slot:
+    if (found := find_slot(param)) is None:
+        raise ValueError(f"no engine trains this parameter of shape {tuple(param.shape)}")
+    if value.shape != param.shape:
+        raise ValueError(
+            f"'{found[1].name}' has shape {tuple(param.shape)}, not {tuple(value.shape)}"
+        )
+    return found[1]

@@ -1,0 +1,72 @@
+//! Configs and hyperparameters.
+
+use std::path::PathBuf;
+
+use offramp::{Adam, Error, config};
+use pyo3::prelude::*;
+
+use crate::calls::{detached, exception};
+
+#[pyclass(frozen, module = "offramp._native")]
+pub struct Config(pub config::Config);
+
+fn read(
+    py: Python<'_>,
+    read: impl FnOnce() -> Result<config::Config, config::ConfigError> + Send,
+) -> PyResult<Config> {
+    detached(py, || {
+        read()
+            .map(Config)
+            .map_err(|error| Error::Invalid(error.to_string()))
+    })
+}
+
+#[pymethods]
+impl Config {
+    #[staticmethod]
+    fn from_path(py: Python<'_>, path: PathBuf, world_size: u64) -> PyResult<Self> {
+        read(py, || config::Config::from_path(&path, world_size))
+    }
+
+    #[staticmethod]
+    fn from_json(py: Python<'_>, text: &str, world_size: u64) -> PyResult<Self> {
+        read(py, || config::Config::from_json(text, world_size))
+    }
+
+    fn to_json(&self) -> PyResult<String> {
+        serde_json::to_string(&self.0).map_err(|error| exception(Error::Invalid(error.to_string())))
+    }
+}
+
+/// A group's hyperparameters, checked, and copied so that a scheduler cannot change them later.
+#[pyclass(frozen, from_py_object, module = "offramp._native")]
+#[derive(Clone)]
+pub struct Group(pub offramp::Group);
+
+#[pymethods]
+impl Group {
+    #[new]
+    fn new(
+        lr: f64,
+        betas: (f64, f64),
+        eps: f64,
+        weight_decay: f64,
+        decoupled_decay: bool,
+        bias_correction: bool,
+        maximize: bool,
+    ) -> PyResult<Self> {
+        let (beta1, beta2) = betas;
+        let adam = Adam {
+            lr,
+            beta1,
+            beta2,
+            eps,
+            weight_decay,
+            decoupled_decay,
+            bias_correction,
+        };
+        let group = offramp::Group { adam, maximize };
+        group.check().map_err(exception)?;
+        Ok(Self(group))
+    }
+}

@@ -1,0 +1,99 @@
+//! The update behind `offramp.optim`.
+
+use offramp::{Floats, Result, Tensor, Weights};
+use pyo3::prelude::*;
+
+use crate::calls::{Unforked, detached};
+use crate::config::Group;
+use crate::memory::{Span, dtype_named};
+
+/// The fields of `offramp::Tensor`, as the package's `_Update` holds them.
+#[derive(FromPyObject)]
+struct Update {
+    group: Group,
+    step: u64,
+    dtype: String,
+    gradient_dtype: String,
+    gradient: Span,
+    weights: Span,
+    master_extra: Option<Span>,
+    exp_avg: Span,
+    exp_avg_sq: Span,
+    shadow: Option<Span>,
+}
+
+impl Update {
+    fn tensor(&mut self) -> Result<Tensor<'_>> {
+        Ok(Tensor {
+            group: self.group.0,
+            step: self.step,
+            dtype: dtype_named(&self.dtype)?,
+            gradient: Floats::from_bytes(dtype_named(&self.gradient_dtype)?, self.gradient.host()?),
+            weights: self.weights.host_mut()?,
+            master_extra: self
+                .master_extra
+                .as_mut()
+                .map(Span::host_mut)
+                .transpose()?
+                .unwrap_or_default(),
+            exp_avg: self.exp_avg.host_mut()?,
+            exp_avg_sq: self.exp_avg_sq.host_mut()?,
+            shadow: self.shadow.as_mut().map(Span::host_mut).transpose()?,
+        })
+    }
+}
+
+#[pyclass(frozen, module = "offramp._native")]
+pub struct InPlaceAdam(Unforked<offramp::InPlaceAdam>);
+
+#[pymethods]
+impl InPlaceAdam {
+    #[new]
+    fn new(py: Python<'_>) -> PyResult<Self> {
+        detached(py, || offramp::InPlaceAdam::new(None))
+            .map(Unforked::new)
+            .map(Self)
+    }
+
+    fn step(&self, py: Python<'_>, mut updates: Vec<Update>) -> PyResult<()> {
+        let adam = self.0.get()?;
+        detached(py, || {
+            adam.step(
+                updates
+                    .iter_mut()
+                    .map(Update::tensor)
+                    .collect::<Result<_>>()?,
+            )
+        })
+    }
+}
+
+#[pyfunction]
+pub fn read_masters(
+    py: Python<'_>,
+    dtype: &str,
+    weights: Span,
+    extra: Span,
+    mut out: Span,
+) -> PyResult<()> {
+    detached(py, || {
+        let weights = Floats::from_bytes(dtype_named(dtype)?, weights.host()?);
+        offramp::read_masters(weights, extra.host()?, out.host_mut()?);
+        Ok(())
+    })
+}
+
+#[pyfunction]
+pub fn write_masters(
+    py: Python<'_>,
+    dtype: &str,
+    masters: Span,
+    mut weights: Span,
+    mut extra: Span,
+) -> PyResult<()> {
+    detached(py, || {
+        Weights::from_bytes(dtype_named(dtype)?, weights.host_mut()?, extra.host_mut()?)
+            .write_masters(masters.host()?);
+        Ok(())
+    })
+}

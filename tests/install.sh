@@ -1,0 +1,40 @@
+#!/usr/bin/env bash
+# install.sh PYTHON WHEEL: outside the checkout, installs the wheel and then the last commit by
+# its git URL, and trains with each. PYTHON lends only PyTorch.
+set -euo pipefail
+python=$1 wheel=$(realpath "$2") root=$(cd "$(dirname "$0")/.." && pwd)
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+cd "$scratch"
+
+if "$python" -m zipfile --list "$wheel" | grep -E 'double|libcuda'; then
+    echo "the test double of CUDA is in the wheel" >&2
+    exit 1
+fi
+
+for source in "$wheel" "git+file://$root"; do
+    rm -rf site
+    CARGO_TARGET_DIR=$root/target/install "$python" -m pip install --quiet --no-deps --target site "$source"
+    # Without a PATH there is no compiler for the package to lean on.
+    PATH='' PYTHONPATH=site "$python" - <<'PYTHON'
+import os
+
+import torch
+
+import offramp
+
+assert offramp.__file__.startswith(os.getcwd()), offramp.__file__
+offload = {"device": "nvme", "nvme_path": "swap"}
+config = {
+    "optimizer": {"type": "Adam", "params": {"lr": 0.05}},
+    "zero_optimization": {"stage": 2, "offload_optimizer": offload},
+}
+engine, *_ = offramp.initialize(model=torch.nn.Linear(4, 1), config=config)
+for _ in range(100):
+    loss = (engine(torch.eye(4, device=engine.device)) - 3).square().mean()
+    engine.backward(loss)
+    engine.step()
+assert loss < 0.1, loss
+PYTHON
+    echo "trained after pip install $source"
+done

@@ -1,0 +1,278 @@
+"""Every backward adds up, and `.grad` stands for the gradient on the host."""
+
+import warnings
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import offramp
+from offramp.utils import safe_get_full_grad, safe_set_full_grad
+from parity import DTYPES, Twins, assert_near, assert_same_bits, config, loss_of, mlp, state_of
+
+pytestmark = pytest.mark.usefixtures("device")
+
+BACKWARDS = {
+    "engine": lambda twins, loss: twins.engine.backward(loss),
+    "optimizer": lambda twins, loss: twins.optimizer.backward(loss),
+    "scaled": lambda twins, loss: twins.engine.scale(loss).backward(),
+    "plain": lambda twins, loss: loss.backward(),
+}
+
+
+@pytest.mark.parametrize("window", [1, 2])
+@pytest.mark.parametrize("through_engine", [True, False])
+@pytest.mark.parametrize("backward", BACKWARDS)
+def test_any_backward_call_trains(backward, through_engine, window):
+    twins = Twins(mlp(), gradient_accumulation_steps=window)
+    for seed in range(4):
+        BACKWARDS[backward](twins, loss_of(twins.engine if through_engine else twins.model, seed))
+        twins.plain_backward(loss_of(twins.plain, seed))
+        twins.step()
+
+
+def test_backward_calls_of_every_kind_add_up_under_a_loss_scale():
+    model = nn.Linear(2, 1, bias=False)
+    twins = Twins(model, torch.float16)
+    for backward in [*BACKWARDS.values(), BACKWARDS["scaled"], BACKWARDS["plain"]]:
+        backward(twins, (model.weight * torch.tensor([3.0, 4.0])).sum())
+    twins.engine.step()
+    assert twins.engine.get_global_grad_norm() == 6 * 5
+
+
+def test_a_scaled_loss_stays_scaled_through_reentrant_checkpoints():
+    twins = Twins(mlp(), torch.float16)
+    batch = torch.randn(5, 7).half()
+
+    def loss(model):
+        return checkpoint(model[1:], model[0](batch), use_reentrant=True).float().square().mean()
+
+    twins.engine.scale(loss(twins.model)).backward()
+    twins.plain_backward(loss(twins.plain))
+    twins.step()
+
+
+def test_one_engines_backward_reaches_another_with_its_own_loss_scale():
+    first = Twins(nn.Linear(7, 7), torch.float16)
+    second = Twins(mlp(), torch.float16, fp16={"enabled": True, "loss_scale": 256})
+    first.engine.backward(loss_of(nn.Sequential(first.model, second.model), 0))
+    first.plain_backward(loss_of(nn.Sequential(first.plain, second.plain), 0))
+    for p in second.plain.parameters():
+        p.grad *= 256 / 64
+    first.step()
+    second.step()
+
+
+def test_the_founding_loop_gets_pytorchs_error_and_then_a_warning():
+    twins = Twins(mlp())
+    before = state_of(twins.engine)
+    loss = loss_of(twins.model, 0)
+    loss.backward()
+    with pytest.raises(RuntimeError, match="backward through the graph a second time"):
+        twins.optimizer.backward(loss)
+    twins.model.zero_grad()
+    with pytest.warns(UserWarning, match=r"zero_grad\(\) between backward and step") as caught:
+        twins.optimizer.step()
+    assert caught[0].filename == __file__
+    assert_same_bits(state_of(twins.engine), before)
+    assert twins.engine.global_steps == 0
+
+    twins.model.zero_grad()
+    twins.backward(loss_of, 1)
+    twins.optimizer.step()
+    twins.reference.step()
+    twins.reference.check(twins.engine)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_four_micro_batches_with_a_large_third(dtype):
+    twins = Twins(mlp(), dtype, gradient_accumulation_steps=4)
+    for seed in range(12):
+        twins.backward(loss_of, seed, size=100 if seed % 4 == 2 else 1)
+        twins.step()
+    assert twins.engine.global_steps == 3
+
+
+def test_boundaries_by_hand_with_a_short_last_window():
+    twins = Twins(mlp(), gradient_accumulation_steps=4)
+    for seed in range(9):
+        twins.engine.set_gradient_accumulation_boundary(seed in (2, 6, 8))
+        twins.backward(loss_of, seed, size=100 if seed == 2 else 1)
+        twins.step()
+    assert twins.engine.global_steps == 3
+
+
+def test_without_scale_wrt_gas_micro_batches_are_summed():
+    twins = Twins(mlp(), gradient_accumulation_steps=4)
+    for seed in range(8):
+        twins.engine.backward(loss_of(twins.model, seed), scale_wrt_gas=False)
+        loss_of(twins.plain, seed).backward()
+        twins.step()
+
+
+ZERO_GRADS = {
+    "engine": lambda twins: twins.engine.zero_grad(),
+    "optimizer": lambda twins: twins.optimizer.zero_grad(),
+    "module": lambda twins: twins.model.zero_grad(),
+    "module, in place": lambda twins: twins.model.zero_grad(set_to_none=False),
+    "optimizer, in place": lambda twins: twins.optimizer.zero_grad(set_to_none=False),
+}
+
+
+@pytest.mark.parametrize("zero_grad", ZERO_GRADS)
+def test_zero_grad_before_each_micro_batch_keeps_the_window(zero_grad):
+    twins = Twins(mlp(), gradient_accumulation_steps=3)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for seed in range(6):
+            if seed % 3 == 0:  # Nothing is counted yet, so this backward does go.
+                twins.engine.backward(loss_of(twins.model, 99))
+            ZERO_GRADS[zero_grad](twins)
+            twins.backward(loss_of, seed)
+            twins.step()
+
+
+@pytest.mark.parametrize("zero_grad", ZERO_GRADS)
+def test_zero_grad_that_would_split_a_window_warns_once(zero_grad):
+    twins = Twins(mlp(), gradient_accumulation_steps=3)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for seed in range(6):
+            twins.backward(loss_of, seed)
+            if seed % 3:
+                ZERO_GRADS[zero_grad](twins)
+            twins.step()
+    assert ["accumulation window" in str(w.message) for w in caught] == [True]
+
+
+def replace(model):
+    model[0].weight.grad = torch.full_like(model[0].weight, 0.25)
+
+
+def clear_one(model):
+    model[2].weight.grad = None
+
+
+def assign_data(model):
+    model[0].bias.grad.data = model[0].bias.grad.data * 2
+
+
+def set_aside_and_add_back(model):
+    kept = model[0].weight.grad
+    model[0].weight.grad = None
+    model[0].weight.grad = kept + kept
+
+
+EDITS = {
+    "scale": lambda model: model[0].weight.grad.mul_(4),
+    "scale a view": lambda model: model[0].weight.grad.data.view(-1)[3:20].div_(2),
+    "clamp": lambda model: nn.utils.clip_grad_value_(model.parameters(), 2**-5),
+    "mask": lambda model: model[2].weight.grad.__setitem__(1, 0),
+    "zero one": lambda model: model[2].bias.grad.zero_(),
+    "foreach": lambda model: torch._foreach_mul_([p.grad for p in model.parameters()], 0.5),
+    "add": lambda model: model[0].bias.grad.add_(model[0].weight.grad[:, 0]),
+    "clip": lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.1, foreach=False),
+    "replace": replace,
+    "clear one": clear_one,
+    "assign data": assign_data,
+    "set aside": set_aside_and_add_back,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("edit", EDITS)
+def test_edits_reach_the_norm_and_the_update(edit, dtype):
+    twins = Twins(mlp(), dtype)
+    for seed in range(4):
+        twins.backward(loss_of, seed)
+        for model in twins.both:
+            EDITS[edit](model)
+        if seed % 2:
+            twins.backward(loss_of, seed + 10)
+        twins.step()
+
+
+def test_under_a_loss_scale_grad_is_unscaled_and_edits_lose_nothing():
+    model = nn.Linear(3, 1, bias=False)
+    engine, *_ = offramp.initialize(
+        model=model, config=config(torch.float16, fp16={"enabled": True, "loss_scale": 1024})
+    )
+    fine = 2**-16 + 2**-26  # More than fp16 can show without the scale.
+    engine.backward((model.weight.float() * torch.tensor([3.0, 4.0, fine])).sum())
+    assert model.weight.grad.tolist() == [[3.0, 4.0, 2**-16]]
+    model.weight.grad.mul_(0.5)
+    model.weight.grad.clamp_(max=1.75)
+    assert safe_get_full_grad(model.weight).tolist() == [[1.5, 1.75, fine / 2]]
+    safe_set_full_grad(model.weight, torch.tensor([[0.0, 5.0, 12.0]]))
+    engine.step()
+    assert engine.get_global_grad_norm() == 13
+
+
+def test_a_kept_gradient_keeps_its_values_after_the_step():
+    twins = Twins(mlp())
+    twins.backward(loss_of, 0)
+    kept, expected = (model[0].weight.grad.detach()[2:] for model in twins.both)
+    twins.step()
+    assert all(p.grad is None for p in twins.model.parameters())
+    twins.train(2, start=1)
+    assert_near(kept, expected, "kept gradient")
+
+
+def test_a_gradient_leaves_its_parameter_during_backward():
+    model, arrived, seen = mlp(), [], []
+    model[2].weight.register_post_accumulate_grad_hook(
+        lambda p: arrived.append(weakref.ref(p.grad))
+    )
+    engine, *_ = offramp.initialize(model=model, config=config())
+    model[0].weight.register_hook(lambda _: seen.append(type(model[2].weight.grad)))
+    engine.backward(loss_of(model, 0))
+    assert seen[0] not in (torch.Tensor, type(None))
+    engine.synchronize()
+    assert arrived[0]() is None
+
+
+def test_hooks_from_before_initialize_still_run():
+    model = mlp()
+    model[0].weight.register_hook(lambda gradient: gradient * 0)
+    twins = Twins(model)
+    twins.plain[0].weight.register_hook(lambda gradient: gradient * 0)
+    twins.train(2)
+
+
+@pytest.mark.filterwarnings("ignore:Using backward.. with create_graph")
+def test_autograd_grad_and_double_backward_leave_the_sum_alone():
+    def penalized(model, seed):
+        loss = loss_of(model, seed)
+        gradients = torch.autograd.grad(loss, list(model.parameters()), create_graph=True)
+        return loss + sum(gradient.square().sum() for gradient in gradients)
+
+    twins = Twins(mlp())
+    for seed in range(3):
+        twins.backward(loss_of, seed)
+        twins.backward(penalized, seed)
+        for model in twins.both:
+            loss_of(model, seed).backward(create_graph=True)
+        twins.step()
+
+
+def test_a_backward_that_raises_leaves_what_pytorch_would():
+    def failing(model):
+        hidden = model[0](torch.ones(7))
+        hidden.register_hook(lambda _: 1 / 0)
+        return model[1:](hidden).sum()
+
+    twins = Twins(mlp())
+    for seed in range(4):
+        twins.backward(loss_of, seed)
+        for backward, model in (
+            (twins.engine.backward, twins.model),
+            (torch.Tensor.backward, twins.plain),
+        ):
+            with pytest.raises(ZeroDivisionError):
+                backward(failing(model))
+            if seed % 2:
+                model.zero_grad()
+                loss_of(model, 7).backward()
+        twins.step()

@@ -1,0 +1,138 @@
+"""The swap folder, and machines that refuse its fast paths."""
+
+import os
+import platform
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import offramp
+from parity import assert_same_bits, config, loss_of, mlp, run_script, state_of, train
+
+KEY = "zero_optimization.offload_optimizer.nvme_path"
+
+
+def swap_files(folder):
+    links = [link for link in Path("/proc/self/fd").iterdir() if link.exists()]
+    return [link for link in links if os.readlink(link).startswith(str(folder))]
+
+
+def test_a_missing_folder_is_created_and_left_empty(tmp_path):
+    folder = tmp_path / "not" / "yet"
+    engine, *_ = offramp.initialize(model=mlp(), config=config(swap=folder))
+    train(engine, 2)
+    assert swap_files(folder)
+    assert not list(folder.iterdir())
+    engine.destroy()
+    assert not swap_files(folder)
+
+
+def refusal(model, folder):
+    with pytest.raises(OSError, match=re.escape(KEY)) as caught:
+        offramp.initialize(model=model, config=config(swap=folder))
+    assert str(folder) in str(caught.value)
+    return str(caught.value)
+
+
+def test_a_file_or_a_read_only_folder_is_refused(tmp_path):
+    (tmp_path / "file").touch()
+    assert "4096 bytes" in refusal(mlp(), tmp_path / "file")
+    assert "4096 bytes" in refusal(mlp(), Path("/sys/kernel"))  # Not even root may write there.
+
+
+def test_a_drive_that_is_too_small_is_refused_before_any_large_allocation(tmp_path, monkeypatch):
+    volume = os.statvfs(tmp_path)
+    elements = volume.f_blocks * volume.f_frsize // 8 + 1
+    model = nn.Module()
+    model.huge = nn.Parameter(torch.zeros(1).expand(elements))
+    monkeypatch.setattr(offramp._model, "check_values", lambda *_: None)  # It would read them all.
+    needed, _ = map(int, re.findall(r"(\d+) bytes", refusal(model, tmp_path)))
+    assert 8 * elements <= needed < 8 * elements + 8192
+
+
+def test_a_damaged_page_is_caught_and_the_failure_latches(tmp_path):
+    model = nn.Sequential(*mlp(), nn.Linear(3, 1))
+    model.large = nn.Parameter(torch.ones(10 << 20))  # More pages than the ring holds.
+    engine, optimizer, _, _ = offramp.initialize(model=model, config=config(swap=tmp_path))
+
+    def step():
+        engine.backward(model.large.sum())
+        engine.step()
+        engine.synchronize()
+
+    step()
+    with swap_files(tmp_path)[0].open("r+b") as swap:
+        for offset in range(5000, engine.stats()["disk_bytes"], 1 << 20):
+            os.pwrite(swap.fileno(), b"\xa5", offset)
+    calls = [
+        step,
+        engine.step,
+        engine.synchronize,
+        optimizer.zero_grad,
+        lambda: loss_of(engine, 0),
+        lambda: state_of(engine),
+    ]
+    for call in calls:
+        with pytest.raises(OSError, match=rf"{re.escape(str(tmp_path))}.*checksum"):
+            call()
+
+
+def test_host_memory_caps_the_ram_and_spare_room_saves_traffic(tmp_path):
+    stats = {}
+    for mebibytes in (48, 64, 256):
+        model = nn.Linear(2048, 2048)
+        engine, *_ = offramp.initialize(
+            model=model, config=config(swap=tmp_path, offramp={"host_memory": f"{mebibytes}MiB"})
+        )
+        assert engine.stats()["host_bytes"] <= mebibytes << 20
+        stats[mebibytes] = engine.stats()["disk_bytes"]
+    assert stats[48] > stats[64] > stats[256] == 0
+
+
+SANDBOXED = """
+    import ctypes, errno, fcntl, os, struct
+    folder, refused = sys.argv[1], sys.argv[2].split(",")
+
+    # A seccomp filter, as a container would install. The numbers are x86-64's.
+    LOAD, EQUALS, HAS_BITS, RETURN, FAIL, ALLOW = 0x20, 0x15, 0x45, 0x06, 0x50000, 0x7FFF0000
+    IO_URING_SETUP, FCNTL = 425, 72
+    rules = [(LOAD, 0, 0, 0)]
+    if "io_uring" in refused:
+        rules += [(EQUALS, 0, 1, IO_URING_SETUP), (RETURN, 0, 0, FAIL | errno.EPERM)]
+    if "O_DIRECT" in refused:
+        rules += [(EQUALS, 0, 5, FCNTL), (LOAD, 0, 0, 24), (EQUALS, 0, 3, fcntl.F_SETFL)]
+        rules += [(LOAD, 0, 0, 32), (HAS_BITS, 0, 1, os.O_DIRECT)]
+        rules += [(RETURN, 0, 0, FAIL | errno.EINVAL)]
+    rules += [(RETURN, 0, 0, ALLOW)]
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
+    program = struct.pack("HP", len(rules), ctypes.addressof(code))
+    libc, word = ctypes.CDLL(None), ctypes.c_ulong
+    assert libc.prctl(38, word(1), word(0), word(0), word(0)) == 0  # No new privileges.
+    assert libc.prctl(22, word(2), program) == 0
+
+    import torch, test_swap
+    torch.save(test_swap.paged_run(folder), os.path.join(folder, "state.pt"))
+"""
+
+
+def paged_run(swap):
+    torch.manual_seed(0)
+    cap = {"host_memory": "3MiB"} if swap else {}
+    engine, *_ = offramp.initialize(
+        model=mlp(40_000), config=config(torch.bfloat16, swap, offramp=cap)
+    )
+    train(engine, 3)
+    assert (engine.stats()["disk_read_bytes"] > 0) == bool(swap)
+    return state_of(engine)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the filter has x86-64's call numbers")
+@pytest.mark.parametrize("refused", ["io_uring", "O_DIRECT", "O_DIRECT,io_uring"])
+def test_a_refused_fast_path_gives_one_notice_and_the_same_bits(refused, tmp_path):
+    lines = run_script(SANDBOXED, tmp_path, refused).stderr.splitlines()
+    (notice,) = (line for line in lines if "is refused" in line)
+    assert all(f"{name} is refused" in notice for name in refused.split(","))
+    assert_same_bits(torch.load(tmp_path / "state.pt"), paged_run(None))
