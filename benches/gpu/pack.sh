@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# pack.sh WHEEL ARCHIVE: packs what a GPU machine without Rust or a network needs.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/../.." && pwd)
+staging=$(mktemp -d)
+trap 'rm -rf "$staging"' EXIT
+
+bundle=$staging/offramp-gpu-bundle
+mkdir -p "$bundle/tests"
+cp "$1" "$root"/benches/gpu/{run.sh,llama.py} "$bundle"
+cp "$root"/tests/*.py "$bundle/tests"
+tar -czf "$2" -C "$staging" offramp-gpu-bundle
+du -h "$2"
