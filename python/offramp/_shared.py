@@ -1,8 +1,8 @@
 """What the slots of one engine share."""
 
 import os
+import threading
 import weakref
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
@@ -16,11 +16,8 @@ if TYPE_CHECKING:
     from offramp._weights import WeightSlot
 
 
-@dataclass(frozen=True)
-class _Scaled:
-    """Marks a backward whose loss already has its share of the window, and this loss scale."""
-
-    loss_scale: float
+#: For each thread that is inside `engine.backward`, that engine.
+_IN_BACKWARD: dict[int, "Shared"] = {}
 
 
 class Shared:
@@ -62,18 +59,24 @@ class Shared:
     def backward(self, loss: torch.Tensor, **options: bool) -> None:
         """Runs the backward of a loss that has its share of the window already."""
         self.native.check()
-        with internals.backward_context(_Scaled(self.loss_scale)):
+        _IN_BACKWARD[threading.get_ident()] = self
+        try:
             self.scaled(loss).backward(**options)
+        finally:
+            _IN_BACKWARD.pop(threading.get_ident(), None)
 
     def scaled(self, loss: torch.Tensor) -> torch.Tensor:
         return loss if self.loss_scale == 1 else loss.float() * self.loss_scale
 
     def missing_factor(self) -> float:
         """What the running backward's gradients lack, to be as `engine.backward` makes them."""
-        context: _Scaled | None = internals.current_backward_context()
-        if context is not None:
+        starter = _IN_BACKWARD.get(threading.get_ident())
+        if starter is None and self.device.type == "cuda":  # Hooks run on the device's thread.
+            running = list(_IN_BACKWARD.values())
+            starter = self if self in running else next(iter(running), None)
+        if starter is not None:
             # It may be another engine's, as when a generator's loss flows through its critic.
-            return self.loss_scale / context.loss_scale
+            return self.loss_scale / starter.loss_scale
         return (1.0 if self.loss_was_scaled else self.loss_scale) / self.accumulation_steps
 
     def pace_backward(self) -> None:

@@ -1,7 +1,6 @@
 """Every private PyTorch call, so that a new release has one file to break."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
@@ -14,7 +13,6 @@ from torch.utils._pytree import tree_map_only
 
 _C: Any = torch._C
 _T = TypeVar("_T", bound=Tensor)
-_BACKWARD_KEY = "offramp.backward"
 
 Operator = Any
 NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
@@ -137,24 +135,6 @@ def after_backward(callback: Callable[[], None]) -> None:
 
     engine: Any = torch.autograd.Variable._execution_engine
     engine.queue_callback(when_this_one_ends)
-
-
-@contextmanager
-def backward_context(value: object) -> Iterator[None]:
-    """Shows `value` to the hooks of a backward started inside, on whichever thread they run."""
-    outer = current_backward_context()
-    _C._stash_obj_in_tls(_BACKWARD_KEY, value)
-    try:
-        yield
-    finally:
-        if outer is None:
-            _C._remove_obj_from_tls(_BACKWARD_KEY)
-        else:
-            _C._stash_obj_in_tls(_BACKWARD_KEY, outer)
-
-
-def current_backward_context() -> Any:
-    return _C._get_obj_in_tls(_BACKWARD_KEY) if _C._is_key_in_tls(_BACKWARD_KEY) else None
 
 
 def backward_id() -> int:
