@@ -11,11 +11,7 @@ use offramp::{Dtype, Engine, Field, Floats, Group, Parameter, Settings, SwapFold
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut settings = Settings::from(&Config::from_json(r#"{"gradient_clipping": 5}"#, 1)?);
     settings.swap_folder = Some(SwapFolder::new(std::env::temp_dir()));
-    let line = Parameter {
-        name: "line".into(),
-        elements: 2,
-        dtype: Dtype::Bf16,
-    };
+    let line = Parameter::new("line", 2, Dtype::Bf16);
     let engine = Engine::new(vec![line], &settings, Arc::new(Host))?;
 
     let mut group = Group::adamw(0.05);

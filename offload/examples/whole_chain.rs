@@ -31,11 +31,10 @@ pub fn train(swap_folder: &Path, id: NcclId, rank: usize, world_size: usize) -> 
         BUCKET_BYTES,
     )?;
     let shards = LAYERS.map(|elements| shard_range(elements, rank, world_size));
-    let parameters = shards.iter().enumerate().map(|(layer, shard)| Parameter {
-        name: format!("layer {layer}"),
-        elements: shard.len(),
-        dtype: Dtype::F32,
-    });
+    let parameters = shards
+        .iter()
+        .enumerate()
+        .map(|(layer, shard)| Parameter::new(format!("layer {layer}"), shard.len(), Dtype::F32));
     let mut settings = Settings::default();
     settings.swap_folder = Some(SwapFolder::new(swap_folder));
     settings.gradient_clipping = Some(1.0);

@@ -1,8 +1,12 @@
 //! Large zeroed allocations.
 
+use std::fs::File;
+use std::io;
 use std::mem::ManuallyDrop;
+use std::sync::atomic::AtomicU64;
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
+use rustix::fs::MemfdFlags;
 
 use crate::error::{Bytes, Error, Result};
 
@@ -12,29 +16,61 @@ use crate::error::{Bytes, Error, Result};
 #[derive(Debug)]
 pub struct Arena {
     map: ManuallyDrop<MmapRaw>,
+    /// What other processes open to map it.
+    file: Option<File>,
     creator_pid: u32,
 }
 
 impl Arena {
     /// Maps `len_bytes`. The kernel backs them as they are first touched.
     pub fn new(len_bytes: usize) -> Result<Self> {
-        let map = MmapOptions::new()
-            .len(len_bytes.max(1))
-            .map_anon()
-            .map_err(|cause| {
-                Error::Invalid(format!(
-                    "cannot reserve {} of RAM: {cause}",
-                    Bytes(len_bytes as u64)
-                ))
-            })?;
+        Self::create(len_bytes, false)
+    }
+
+    /// If it is `shared`, a nameless file backs it, which goes with the last process that maps it.
+    pub(crate) fn create(len_bytes: usize, shared: bool) -> Result<Self> {
+        let map = || {
+            if !shared {
+                return Ok(Self::over(
+                    MmapOptions::new().len(len_bytes.max(1)).map_anon()?.into(),
+                    None,
+                ));
+            }
+            let file = File::from(rustix::fs::memfd_create("offramp", MemfdFlags::CLOEXEC)?);
+            file.set_len(len_bytes.max(1) as u64)?;
+            Ok(Self::over(MmapRaw::map_raw(&file)?, Some(file)))
+        };
+        map().map_err(|cause: io::Error| {
+            Error::Invalid(format!(
+                "cannot reserve {} of RAM: {cause}",
+                Bytes(len_bytes as u64)
+            ))
+        })
+    }
+
+    /// Maps another process's shared arena.
+    pub(crate) fn view(file: &File) -> io::Result<Self> {
+        Ok(Self::over(MmapRaw::map_raw(file)?, None))
+    }
+
+    fn over(map: MmapRaw, file: Option<File>) -> Self {
         let arena = Self {
-            map: ManuallyDrop::new(map.into()),
+            map: ManuallyDrop::new(map),
+            file,
             creator_pid: std::process::id(),
         };
         // Advice only changes speed, so a kernel may refuse it.
         let _ = arena.map.advise(Advice::HugePage);
         arena.set_inherited(false);
-        Ok(arena)
+        arena
+    }
+
+    pub(crate) fn file(&self) -> Option<&File> {
+        self.file.as_ref()
+    }
+
+    pub(crate) fn len_bytes(&self) -> usize {
+        self.map.len()
     }
 
     /// The first byte.
@@ -70,5 +106,20 @@ impl Drop for Arena {
             // SAFETY: the map is dropped here only, and not used afterwards.
             unsafe { ManuallyDrop::drop(&mut self.map) }
         }
+    }
+}
+
+/// Counters that threads, and if they are shared then processes, see together. All start at 0.
+pub(crate) struct Counters(pub Arena);
+
+impl Counters {
+    pub fn new(count: usize, shared: bool) -> Result<Self> {
+        Arena::create(count * size_of::<u64>(), shared).map(Self)
+    }
+
+    pub fn at(&self, index: usize) -> &AtomicU64 {
+        assert!(index < self.0.len_bytes() / size_of::<u64>());
+        // SAFETY: the cell is aligned and within the mapping, and only ever accessed atomically.
+        unsafe { AtomicU64::from_ptr(self.0.as_ptr().cast::<u64>().add(index)) }
     }
 }

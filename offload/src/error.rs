@@ -5,7 +5,7 @@ use std::path::PathBuf;
 /// An engine's result.
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// Why a call failed. `Disk`, `Device` and `Internal` latch: every later call returns them too.
+/// Why a call failed. `Disk`, `Device`, `Rank` and `Internal` latch: later calls return them too.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -41,6 +41,10 @@ pub enum Error {
     #[error(transparent)]
     Device(#[from] offramp_gpu::Error),
 
+    /// Another rank died, failed, or cannot be reached.
+    #[error("{0}")]
+    Rank(String),
+
     /// So many steps in a row were skipped that training will not recover.
     #[error(
         "stopping: {steps} steps in a row had a non-finite gradient, this one first in \
@@ -71,7 +75,7 @@ impl Error {
     pub(crate) fn latches(&self) -> bool {
         matches!(
             self,
-            Self::Disk { .. } | Self::Device(_) | Self::Internal(_)
+            Self::Disk { .. } | Self::Device(_) | Self::Rank(_) | Self::Internal(_)
         )
     }
 }

@@ -13,7 +13,7 @@
 //! # let folder = tempfile::tempdir()?;
 //! let mut settings = Settings::default();
 //! settings.swap_folder = Some(SwapFolder::new(folder.path()));
-//! let bias = Parameter { name: "bias".into(), elements: 2, dtype: Dtype::Bf16 };
+//! let bias = Parameter::new("bias", 2, Dtype::Bf16);
 //! let engine = Engine::new(vec![bias], &settings, Arc::new(Host))?;
 //! engine.write(0, Field::Master, 0, &[1.0, -1.0])?;
 //!
@@ -40,6 +40,7 @@ mod plan;
 mod policy;
 mod remainders;
 mod settings;
+mod shelf;
 mod store;
 
 pub use offramp_gpu as gpu;
@@ -50,10 +51,12 @@ pub use error::{Error, Result};
 pub use group::Group;
 pub use plan::Plan;
 pub use settings::{Parameter, Settings, SwapFolder};
-// These serve `offramp.optim` in the Python binding, and are not part of the stable API.
+// These serve the Python binding, and are not part of the stable API.
 #[doc(hidden)]
 pub use {
     arena::Arena,
+    engine::Part,
     in_place::{InPlaceAdam, Tensor},
     offramp_simd::{Weights, read_masters},
+    shelf::{Shelf, Shelved},
 };

@@ -34,10 +34,13 @@ pub(crate) fn kernels() -> Result<Kernels> {
     Kernels::detect().map_err(|cause| Error::Invalid(cause.to_string()))
 }
 
-/// Starts `threads` workers, or one for each core that this process may use.
+/// The cores that this process may use. Launchers set `OMP_NUM_THREADS` to 1, so it is no guide.
+pub(crate) fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// Starts `threads` workers, or one for each core.
 pub(crate) fn thread_pool(threads: Option<usize>) -> Result<ThreadPool> {
-    // Not rayon's default, which follows an environment variable that launchers set to 1.
-    let cores = || std::thread::available_parallelism().map_or(1, usize::from);
     ThreadPoolBuilder::new()
         .num_threads(threads.unwrap_or_else(cores).max(1))
         .thread_name(|index| format!("offramp-adam{index}"))

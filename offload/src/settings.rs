@@ -5,9 +5,11 @@ use std::path::PathBuf;
 use offramp_simd::Dtype;
 
 use crate::config::{Config, LossScale, Offload, Precision};
+use crate::machine;
 
 /// One flat tensor of the model, or one rank's shard of it.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Parameter {
     /// Names it in messages.
     pub name: String,
@@ -15,6 +17,20 @@ pub struct Parameter {
     pub elements: usize,
     /// The type of its weights.
     pub dtype: Dtype,
+    /// A frozen parameter has weights only: no gradient and no optimizer state.
+    pub trainable: bool,
+}
+
+impl Parameter {
+    /// A trainable parameter.
+    pub fn new(name: impl Into<String>, elements: usize, dtype: Dtype) -> Self {
+        Self {
+            name: name.into(),
+            elements,
+            dtype,
+            trainable: true,
+        }
+    }
 }
 
 /// A folder for the swap file.
@@ -46,12 +62,43 @@ pub struct Settings {
     pub gradient_clipping: Option<f64>,
     /// The factor that gradients carry so that fp16 does not flush them to zero.
     pub loss_scale: Option<LossScale>,
-    /// Without one, everything stays in RAM.
+    /// Where optimizer state goes, and whatever else spills.
     pub swap_folder: Option<SwapFolder>,
-    /// Caps the engine's RAM. Without a cap, all optimizer state goes to the swap folder.
+    /// Where weights go, and whatever else spills if there is no `swap_folder`.
+    pub weights_folder: Option<SwapFolder>,
+    /// Caps the engine's RAM. Under it, optimizer state spills first, then gradients, then weights.
+    /// Without it, a folder gets all of what it is for, and the rest stays in RAM.
     pub host_memory_bytes: Option<u64>,
     /// Threads that update; by default, one for each core.
     pub threads: Option<usize>,
+    /// The other ranks on this machine, which read this engine's weights.
+    pub(crate) peers: usize,
+}
+
+impl Settings {
+    /// These settings for one of the `ranks` on a machine, which share its memory, and of which
+    /// `ranks_on_cores` share this one's cores.
+    #[doc(hidden)]
+    pub fn shared_by(mut self, ranks: usize, ranks_on_cores: usize) -> Self {
+        self.peers = ranks.saturating_sub(1);
+        self.host_memory_bytes = self
+            .host_memory_bytes
+            .map(|bytes| bytes / ranks.max(1) as u64);
+        self.threads
+            .get_or_insert((machine::cores() / ranks_on_cores.max(1)).max(1));
+        self
+    }
+
+    pub(crate) fn folder_for_state(&self) -> Option<&SwapFolder> {
+        self.swap_folder.as_ref().or(self.weights_folder.as_ref())
+    }
+
+    /// Where weights go if they leave RAM, if they can.
+    pub(crate) fn folder_for_weights(&self) -> Option<&SwapFolder> {
+        self.weights_folder
+            .as_ref()
+            .or(self.host_memory_bytes.and(self.swap_folder.as_ref()))
+    }
 }
 
 impl From<Precision> for Dtype {
@@ -66,10 +113,10 @@ impl From<Precision> for Dtype {
 
 impl From<&Config> for Settings {
     fn from(config: &Config) -> Self {
-        let swap_folder = match &config.optimizer_offload {
+        let folder = |offload: &Offload, section: &str| match offload {
             Offload::Nvme { path } => Some(SwapFolder {
                 path: path.clone(),
-                key: "zero_optimization.offload_optimizer.nvme_path".to_owned(),
+                key: format!("zero_optimization.{section}.nvme_path"),
             }),
             Offload::Cpu | Offload::None => None,
         };
@@ -77,7 +124,9 @@ impl From<&Config> for Settings {
             gradient_dtype: config.gradient_dtype.map(Dtype::from),
             gradient_clipping: config.gradient_clipping,
             loss_scale: config.loss_scale,
-            swap_folder,
+            swap_folder: folder(&config.optimizer_offload, "offload_optimizer"),
+            weights_folder: folder(&config.parameter_offload, "offload_param"),
+            peers: 0,
             host_memory_bytes: config.host_memory_bytes,
             threads: config.threads,
         }

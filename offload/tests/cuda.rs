@@ -22,11 +22,7 @@ fn engine(device: Arc<dyn Device>, swap: Option<&tempfile::TempDir>) -> Result<E
     let mut settings = Settings::default();
     settings.gradient_clipping = Some(1.0);
     settings.swap_folder = swap.map(|folder| SwapFolder::new(folder.path()));
-    let parameters = LAYERS.map(|elements| Parameter {
-        name: String::new(),
-        elements,
-        dtype: Dtype::Bf16,
-    });
+    let parameters = LAYERS.map(|elements| Parameter::new("", elements, Dtype::Bf16));
     Engine::new(parameters.into(), &settings, device)
 }
 

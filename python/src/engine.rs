@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use offramp::gpu::{Cuda, Device, Host};
-use offramp::{Error, Field, Milestone, Outcome, Parameter, Result, Settings};
+use offramp::{Error, Field, Milestone, Norm, Outcome, Parameter, Part, Result, Settings};
 use pyo3::prelude::*;
 
 use crate::calls::{Unforked, detached, exception};
@@ -58,18 +58,20 @@ impl Engine {
     fn new(
         py: Python<'_>,
         config: &Config,
-        parameters: Vec<(String, usize, String)>,
+        parameters: Vec<(String, usize, String, bool)>,
         cuda_ordinal: Option<usize>,
+        ranks_on_machine: usize,
+        ranks_on_cores: usize,
     ) -> PyResult<Self> {
         detached(py, || {
-            let settings = Settings::from(&config.0);
-            let parameters = parameters.into_iter().map(|(name, elements, dtype)| {
-                Ok(Parameter {
-                    name,
-                    elements,
-                    dtype: dtype_named(&dtype)?,
-                })
-            });
+            let settings = Settings::from(&config.0).shared_by(ranks_on_machine, ranks_on_cores);
+            let parameters = parameters
+                .into_iter()
+                .map(|(name, elements, dtype, trainable)| {
+                    let mut parameter = Parameter::new(name, elements, dtype_named(&dtype)?);
+                    parameter.trainable = trainable;
+                    Ok(parameter)
+                });
             let ring_bytes =
                 PINNED_RING_BYTES.min(settings.host_memory_bytes.unwrap_or(u64::MAX) / 8);
             let device: Arc<dyn Device> = match cuda_ordinal {
@@ -129,23 +131,95 @@ impl Engine {
         self.call(py, |engine, _| engine.clear_gradient(parameter))
     }
 
-    /// Returns the norm, None without gradients, and the parameter that made the step be skipped.
+    /// This rank's sum of squares, first non-finite gradient, and whether it has any gradient.
+    fn norm(&self, py: Python<'_>) -> PyResult<(f64, Option<usize>, bool)> {
+        let norm = self.call(py, |engine, _| engine.norm())?;
+        Ok((
+            norm.sum_of_squares,
+            norm.first_non_finite,
+            norm.any_gradient,
+        ))
+    }
+
+    /// Returns the unscaled norm, or None if nothing was updated. Frozen parameters have no
+    /// group, and those at the end need no entry.
     fn step(
         &self,
         py: Python<'_>,
-        groups: Vec<Group>,
+        norm: (f64, Option<usize>, bool),
+        groups: Vec<Option<Group>>,
         stream: usize,
-    ) -> PyResult<(Option<f64>, Option<usize>)> {
-        let groups: Vec<_> = groups.into_iter().map(|group| group.0).collect();
+    ) -> PyResult<Option<f64>> {
+        let (sum_of_squares, first_non_finite, any_gradient) = norm;
+        let norm = Norm {
+            sum_of_squares,
+            first_non_finite,
+            any_gradient,
+        };
+        let frozen = offramp::Group::adamw(0.0);
+        let mut groups: Vec<_> = groups
+            .into_iter()
+            .map(|group| group.map_or(frozen, |group| group.0))
+            .collect();
         self.call(py, |engine, device| {
-            let norm = engine.norm()?;
+            groups.resize(engine.plan().parameters().len(), frozen);
             Ok(
                 match engine.step_with_norm(norm, &groups, record(device, stream)?)? {
-                    Outcome::Applied { norm } => (Some(norm), None),
-                    Outcome::Skipped { parameter } => (Some(norm.sum_of_squares), Some(parameter)),
-                    Outcome::NoGradients => (None, None),
+                    Outcome::Applied { norm } => Some(norm),
+                    Outcome::Skipped { .. } | Outcome::NoGradients => None,
                 },
             )
+        })
+    }
+
+    /// Each part is a peer, or None for this engine, and the parameter there.
+    fn fetch(
+        &self,
+        py: Python<'_>,
+        parameter: usize,
+        parts: Vec<(Option<usize>, usize)>,
+        target: Span,
+    ) -> PyResult<()> {
+        let parts: Vec<_> = parts
+            .into_iter()
+            .map(|(peer, parameter)| Part { peer, parameter })
+            .collect();
+        self.call(py, |engine, device| {
+            engine.fetch_parts(parameter, &parts, &target.on(device)?)
+        })
+    }
+
+    fn wait_fetched(&self, py: Python<'_>, parameter: usize) -> PyResult<()> {
+        self.wait(py, Milestone::Fetched(parameter))
+    }
+
+    fn invitation(&self, py: Python<'_>) -> PyResult<String> {
+        self.call(py, |engine, _| engine.invitation())
+    }
+
+    fn join(
+        &self,
+        py: Python<'_>,
+        invitations: Vec<(usize, String)>,
+        timeout_seconds: f64,
+    ) -> PyResult<()> {
+        self.call(py, |engine, _| {
+            engine.join(&invitations, Duration::from_secs_f64(timeout_seconds))
+        })
+    }
+
+    /// Latches a failure of the ranks, and raises the first one.
+    fn fail(&self, py: Python<'_>, message: String) -> PyResult<()> {
+        self.call(py, |engine, _| engine.fail(message))
+    }
+
+    fn keeps_weights_resident(&self) -> PyResult<bool> {
+        Ok(self.0.get()?.engine.plan().keeps_weights_resident())
+    }
+
+    fn write_weights(&self, py: Python<'_>, parameter: usize, weights: Span) -> PyResult<()> {
+        self.call(py, |engine, _| {
+            engine.write_weights(parameter, weights.host()?)
         })
     }
 
@@ -165,9 +239,11 @@ impl Engine {
         })
     }
 
-    fn weights_address(&self, py: Python<'_>, parameter: usize) -> PyResult<usize> {
+    fn weights_address(&self, py: Python<'_>, parameter: usize) -> PyResult<Option<usize>> {
         self.call(py, |engine, _| {
-            Ok(engine.weights_address(parameter)? as usize)
+            Ok(engine
+                .weights_address(parameter)?
+                .map(|address| address as usize))
         })
     }
 
@@ -214,9 +290,10 @@ impl Engine {
         Ok(self.0.get()?.engine.instruction_set())
     }
 
-    fn byte_counts(&self, py: Python<'_>) -> PyResult<HashMap<&'static str, u64>> {
+    fn counts(&self, py: Python<'_>) -> PyResult<HashMap<&'static str, u64>> {
         self.call(py, |engine, device| {
             Ok(HashMap::from([
+                ("threads", engine.threads() as u64),
                 ("host_bytes", engine.plan().host_bytes()),
                 ("pinned_bytes", device.pinned_bytes() as u64),
                 ("disk_bytes", engine.plan().disk_bytes()),

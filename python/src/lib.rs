@@ -8,6 +8,7 @@ mod engine;
 mod in_place;
 mod memory;
 mod notices;
+mod shelf;
 
 use pyo3::prelude::*;
 
@@ -20,6 +21,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<engine::Engine>()?;
     module.add_class::<in_place::InPlaceAdam>()?;
     module.add_class::<memory::Arena>()?;
+    module.add_class::<shelf::Shelf>()?;
     module.add_function(wrap_pyfunction!(in_place::read_masters, module)?)?;
     module.add_function(wrap_pyfunction!(in_place::write_masters, module)?)?;
     module.add_function(wrap_pyfunction!(notices::take_notices, module)?)

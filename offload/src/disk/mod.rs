@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rustix::fs::{FallocateFlags, OFlags};
 use rustix::io::Errno;
+use twox_hash::XxHash3_64;
 
 use crate::arena::Arena;
 use crate::error::{Bytes, Error, Result};
@@ -34,7 +35,9 @@ impl Storage for File {
 
 pub(crate) struct SwapFile {
     storage: Box<dyn Storage>,
-    folder: PathBuf,
+    pub folder: PathBuf,
+    /// What other ranks open to read it.
+    pub file: Option<File>,
     pub read_bytes: AtomicU64,
     pub written_bytes: AtomicU64,
 }
@@ -43,12 +46,13 @@ impl SwapFile {
     /// Reserves `needed_bytes` in `folder`. The file has no name, so no other job can touch it and
     /// the kernel frees it however the process ends.
     pub fn create(folder: &SwapFolder, needed_bytes: u64) -> Result<Self> {
-        let file = reserve(folder, needed_bytes).map_err(|cause| Error::SwapFolder {
+        let refuse = |cause: io::Error| Error::SwapFolder {
             key: folder.key.clone(),
             path: folder.path.clone(),
             needed_bytes,
             cause: cause.to_string(),
-        })?;
+        };
+        let file = reserve(folder, needed_bytes).map_err(refuse)?;
         let mut probe = Arena::new(SECTOR_BYTES)?;
         let mut fallbacks = Vec::new();
         if let Err(cause) = bypass_page_cache(&file, probe.bytes_mut()) {
@@ -62,53 +66,78 @@ impl SwapFile {
                 fallbacks.push(format!(
                     "io_uring is refused ({cause}), so swap uses plain threads"
                 ));
-                Box::new(file)
+                Box::new(file.try_clone().map_err(refuse)?)
             }
         };
         if !fallbacks.is_empty() {
-            log::warn!(
-                "{}: {}. Results are the same",
-                folder.path.display(),
-                fallbacks.join("; ")
-            );
+            log::warn!("{}. Results are the same", fallbacks.join("; "));
         }
-        Ok(Self::over(storage, folder.path.clone()))
+        Ok(Self {
+            file: Some(file),
+            ..Self::over(storage, folder.path.clone())
+        })
+    }
+
+    /// Another rank's swap file, to read from.
+    pub fn view(file: File, folder: PathBuf) -> Result<Self> {
+        // Its owner has already told of a refusal.
+        let _ = bypass_page_cache(&file, Arena::new(SECTOR_BYTES)?.bytes_mut());
+        Ok(Self::over(Box::new(file), folder))
     }
 
     pub fn over(storage: Box<dyn Storage>, folder: PathBuf) -> Self {
         Self {
             storage,
             folder,
+            file: None,
             read_bytes: 0.into(),
             written_bytes: 0.into(),
         }
     }
 
-    pub fn read(&self, buffer: &mut [u8], offset_bytes: u64) -> Result<()> {
-        self.read_bytes.fetch_add(buffer.len() as u64, Relaxed);
-        repeat(buffer.len(), |done| {
+    /// Fills `page`, and holds it to the checksum that writing it gave. A checksum of 0 stands for
+    /// a page that was never written, which is all zeros.
+    pub fn read(&self, page: &mut [u8], offset_bytes: u64, checksum: u64) -> Result<()> {
+        if checksum == 0 {
+            page.fill(0);
+            return Ok(());
+        }
+        self.read_bytes.fetch_add(page.len() as u64, Relaxed);
+        repeat(page.len(), |done| {
             self.storage
-                .read(&mut buffer[done..], offset_bytes + done as u64)
+                .read(&mut page[done..], offset_bytes + done as u64)
         })
-        .map_err(|cause| self.failure(offset_bytes, format!("cannot read: {cause}")))
+        .map_err(|cause| self.failure(offset_bytes, format!("cannot read: {cause}")))?;
+        if checksum_of(page) != checksum {
+            let cause = "checksum mismatch: the drive returned other bytes than were written";
+            return Err(self.failure(offset_bytes, cause.to_owned()));
+        }
+        Ok(())
     }
 
-    pub fn write(&self, buffer: &[u8], offset_bytes: u64) -> Result<()> {
-        self.written_bytes.fetch_add(buffer.len() as u64, Relaxed);
-        repeat(buffer.len(), |done| {
+    /// Returns the page's checksum.
+    pub fn write(&self, page: &[u8], offset_bytes: u64) -> Result<u64> {
+        let checksum = checksum_of(page);
+        self.written_bytes.fetch_add(page.len() as u64, Relaxed);
+        repeat(page.len(), |done| {
             self.storage
-                .write(&buffer[done..], offset_bytes + done as u64)
+                .write(&page[done..], offset_bytes + done as u64)
         })
-        .map_err(|cause| self.failure(offset_bytes, format!("cannot write: {cause}")))
+        .map_err(|cause| self.failure(offset_bytes, format!("cannot write: {cause}")))?;
+        Ok(checksum)
     }
 
-    pub fn failure(&self, offset_bytes: u64, cause: String) -> Error {
+    fn failure(&self, offset_bytes: u64, cause: String) -> Error {
         Error::Disk {
             path: self.folder.clone(),
             offset_bytes,
             cause,
         }
     }
+}
+
+fn checksum_of(page: &[u8]) -> u64 {
+    XxHash3_64::oneshot(page).max(1)
 }
 
 /// Calls `transfer` with the bytes done so far until `len_bytes` are.
@@ -155,10 +184,10 @@ fn reserve(folder: &SwapFolder, needed_bytes: u64) -> io::Result<File> {
 }
 
 /// Turns `O_DIRECT` on. Some file systems accept the flag and refuse the I/O, so this tries both.
-fn bypass_page_cache(file: &File, sector: &[u8]) -> io::Result<()> {
+fn bypass_page_cache(file: &File, sector: &mut [u8]) -> io::Result<()> {
     let flags = rustix::fs::fcntl_getfl(file)?;
     rustix::fs::fcntl_setfl(file, flags | OFlags::DIRECT)?;
-    file.write_all_at(sector, 0).or_else(|cause| {
+    file.read_exact_at(sector, 0).or_else(|cause| {
         rustix::fs::fcntl_setfl(file, flags)?;
         Err(cause)
     })

@@ -1,4 +1,4 @@
-//! Reading and writing a parameter's weights, gradient and optimizer state between steps.
+//! Reading and writing a parameter's gradient and optimizer state between steps.
 
 use offramp_gpu::{DeviceBuffer, Event};
 use offramp_simd::{Dtype, Floats, Weights, read_masters};
@@ -20,88 +20,11 @@ pub enum Field {
 }
 
 impl Engine {
-    /// Keeps `mirror`, which already holds the parameter's weights, up to date after each step.
-    pub fn attach_mirror(&self, parameter: usize, mirror: DeviceBuffer) -> Result<()> {
-        self.with_finished(parameter, |dtype| {
-            self.check_whole(parameter, mirror.len_bytes(), dtype)?;
-            *self.core.mirrors[parameter].lock() = Some(mirror);
-            Ok(())
-        })
-    }
-
-    /// Takes the weights in `source`, on the device, as the parameter's. Masters keep their extra
-    /// precision wherever the weight stays the same.
-    pub fn pull_weights(&self, parameter: usize, source: DeviceBuffer) -> Result<()> {
-        self.with_finished(parameter, |dtype| {
-            self.check_whole(parameter, source.len_bytes(), dtype)?;
-            let has_remainders = self.has_remainders(parameter);
-            let mut stored = Ok(());
-            self.core.device.download(vec![source], &mut |chunk| {
-                let start = chunk.offset_bytes / dtype.size_bytes();
-                stored = stored.clone().and_then(|()| {
-                    self.store_weights(parameter, start, chunk.bytes, has_remainders)
-                });
-            })?;
-            stored
-        })
-    }
-
-    /// The address of a parameter's weights in RAM, where the update writes them in place. It is
-    /// valid for the engine's life.
-    ///
-    /// Touch them only between [`Milestone::Weights`] and the next step, and report a write with
-    /// [`note_overwrite`](Self::note_overwrite).
-    pub fn weights_address(&self, parameter: usize) -> Result<*mut u8> {
-        self.parameter(parameter)?;
-        let first = self.plan().segments_of(parameter).first();
-        let offset_bytes = first.map_or(0, |s| {
-            self.plan().weights.extents[s.page].start + s.weights.start
-        });
-        Ok(self
-            .core
-            .weights
-            .arena()
-            .as_ptr()
-            .wrapping_add(offset_bytes))
-    }
-
-    /// Says whether children forked from now on get a copy of the weights in RAM.
-    pub fn set_weights_inherited(&self, inherited: bool) {
-        self.core.weights.arena().set_inherited(inherited);
-    }
-
-    /// Reports a write through [`weights_address`](Self::weights_address), with the bytes that
-    /// were there `before`. Without them, every weight counts as changed.
-    pub fn note_overwrite(&self, parameter: usize, before: Option<&[u8]>) -> Result<()> {
-        self.with_finished(parameter, |dtype| {
-            before.map_or(Ok(()), |before| {
-                self.check_whole(parameter, before.len(), dtype)
-            })?;
-            if !self.has_remainders(parameter) {
-                return Ok(());
-            }
-            for piece in self
-                .plan()
-                .pieces(parameter, 0, self.parameter(parameter)?.elements)
-            {
-                let page = self.core.weights.lock(piece.segment.page)?;
-                let before =
-                    before.map(|before| &before[in_bytes(&piece.in_range, dtype.size_bytes())]);
-                self.core.overwritten[piece.index].lock().note(
-                    0,
-                    before,
-                    &page[piece.segment.weights.clone()],
-                );
-            }
-            Ok(())
-        })
-    }
-
     /// Copies the parameter's summed gradient to the device, in the plan's type for it and with
     /// the loss scale still in it. A cleared or consumed one stays readable until the next arrives.
     pub fn fetch_gradient(&self, parameter: usize, target: &DeviceBuffer) -> Result<()> {
         self.core.progress.guard(|| {
-            self.parameter(parameter)?;
+            self.check_trainable(parameter)?;
             let dtype = self.plan().gradient_dtype(parameter);
             self.check_whole(parameter, target.len_bytes(), dtype)?;
             self.core.progress.wait(Milestone::GradientsLanded)?;
@@ -165,6 +88,7 @@ impl Engine {
                         .write_masters(values);
                     self.core
                         .refresh_mirrors(std::iter::once(segment), &page, &Event::done())?;
+                    page.write_back()?;
                 }
             }
             Ok(())
@@ -187,7 +111,7 @@ impl Engine {
     }
 
     /// Runs `work`, with the parameter's type, once its update is finished.
-    fn with_finished<T>(
+    pub(super) fn with_finished<T>(
         &self,
         parameter: usize,
         work: impl FnOnce(Dtype) -> Result<T>,
@@ -208,6 +132,7 @@ impl Engine {
         mut visit: impl FnMut(&Piece<'_>, &mut Page<'_>, Dtype) -> Result<()>,
     ) -> Result<()> {
         self.with_finished(parameter, |dtype| {
+            self.check_trainable(parameter)?;
             let spec = self.parameter(parameter)?;
             if start.checked_add(len).is_none_or(|end| end > spec.elements) {
                 let (name, elements) = (&spec.name, spec.elements);
@@ -226,37 +151,5 @@ impl Engine {
             }
             Ok(())
         })
-    }
-
-    fn has_remainders(&self, parameter: usize) -> bool {
-        self.plan().parameters[parameter].dtype == Dtype::Bf16
-            && self.ledger.lock().has_master[parameter]
-    }
-
-    fn store_weights(
-        &self,
-        parameter: usize,
-        start: usize,
-        bytes: &[u8],
-        has_remainders: bool,
-    ) -> Result<()> {
-        let element_bytes = self.plan().parameters[parameter].dtype.size_bytes();
-        for piece in self
-            .plan()
-            .pieces(parameter, start, bytes.len() / element_bytes)
-        {
-            let mut page = self.core.weights.lock(piece.segment.page)?;
-            let old = &mut page[piece.narrow(&piece.segment.weights)];
-            let new = &bytes[in_bytes(&piece.in_range, element_bytes)];
-            if has_remainders {
-                self.core.overwritten[piece.index].lock().note(
-                    piece.in_segment.start,
-                    Some(old),
-                    new,
-                );
-            }
-            old.copy_from_slice(new);
-        }
-        Ok(())
     }
 }

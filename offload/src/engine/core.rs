@@ -1,25 +1,27 @@
 //! What the caller's thread and the workers share.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use offramp_gpu::{Device, DeviceBuffer};
 use offramp_simd::Kernels;
 use parking_lot::Mutex;
 use rayon::ThreadPool;
 
+use super::peer::Peer;
 use super::progress::Progress;
 use crate::disk::SwapFile;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::machine;
 use crate::plan::{BLOCK_ELEMENTS, Plan};
 use crate::remainders::Overwritten;
+use crate::settings::{Settings, SwapFolder};
 use crate::store::Store;
 
 pub(super) struct Core {
     pub plan: Plan,
     pub kernels: Kernels,
     pub device: Arc<dyn Device>,
-    pub swap: Option<Arc<SwapFile>>,
+    pub swap: Swap,
     pub state: Store,
     pub gradients: Store,
     pub weights: Store,
@@ -31,37 +33,75 @@ pub(super) struct Core {
     /// For each parameter, the device's copy that is kept up to date.
     pub mirrors: Vec<Mutex<Option<DeviceBuffer>>>,
     pub progress: Progress,
+    /// The weights of the other ranks on this machine.
+    pub peers: OnceLock<Vec<Peer>>,
     /// Only computes, so that it is never idle while there is a page to update.
     pub compute: ThreadPool,
+}
+
+/// The swap files. Weights have one of their own, which may be on another drive.
+#[derive(Default)]
+pub(crate) struct Swap {
+    pub state_and_gradients: Option<Arc<SwapFile>>,
+    pub weights: Option<Arc<SwapFile>>,
+}
+
+impl Swap {
+    pub fn create(plan: &Plan, settings: &Settings) -> Result<Self> {
+        let create = |folder: Option<&SwapFolder>, bytes| {
+            // A bad folder is refused even by a job that would not need it.
+            let file = folder
+                .map(|folder| SwapFile::create(folder, bytes))
+                .transpose()?;
+            Ok::<_, Error>(file.filter(|_| bytes > 0).map(Arc::new))
+        };
+        let (state_bytes, weight_bytes) = (
+            plan.state.disk_bytes() + plan.gradients.disk_bytes(),
+            plan.weights.disk_bytes(),
+        );
+        let state_folder = settings
+            .swap_folder
+            .as_ref()
+            .or(settings.folder_for_state().filter(|_| state_bytes > 0));
+        let weights_folder = settings
+            .weights_folder
+            .as_ref()
+            .or(settings.folder_for_weights().filter(|_| weight_bytes > 0));
+        Ok(Self {
+            state_and_gradients: create(state_folder, state_bytes)?,
+            weights: create(weights_folder, weight_bytes)?,
+        })
+    }
+
+    pub fn files(&self) -> impl Iterator<Item = &Arc<SwapFile>> {
+        self.state_and_gradients.iter().chain(&self.weights)
+    }
 }
 
 impl Core {
     pub fn new(
         plan: Plan,
-        threads: Option<usize>,
+        settings: &Settings,
         device: Arc<dyn Device>,
-        swap: Option<SwapFile>,
+        swap: Swap,
     ) -> Result<Self> {
-        let kernels = machine::kernels()?;
-        let swap = swap.map(Arc::new);
-        let compute = machine::thread_pool(threads)?;
-        let gradients_at = plan.state.disk_bytes();
-        let weights_at = gradients_at + plan.gradients.disk_bytes();
+        let (state_file, shared) = (swap.state_and_gradients.as_ref(), settings.peers > 0);
         let blocks = plan
             .parameters
             .iter()
             .map(|p| p.elements.div_ceil(BLOCK_ELEMENTS));
         Ok(Self {
-            state: Store::new(&plan.state, swap.as_ref(), 0)?,
-            gradients: Store::new(&plan.gradients, swap.as_ref(), gradients_at)?,
-            weights: Store::new(&plan.weights, swap.as_ref(), weights_at)?,
+            kernels: machine::kernels()?,
+            state: Store::new(&plan.state, state_file, 0, false)?,
+            gradients: Store::new(&plan.gradients, state_file, plan.state.disk_bytes(), false)?,
+            weights: Store::new(&plan.weights, swap.weights.as_ref(), 0, shared)?,
             squares: blocks.map(|blocks| Mutex::new(vec![0.0; blocks])).collect(),
             overwritten: plan.segments.iter().map(|_| Mutex::default()).collect(),
             mirrors: plan.parameters.iter().map(|_| Mutex::default()).collect(),
-            progress: Progress::new(plan.parameters.len()),
-            compute,
+            progress: Progress::new(plan.parameters.len(), shared)?,
+            compute: machine::thread_pool(settings.threads)?,
+            peers: OnceLock::new(),
             plan,
-            kernels,
             device,
             swap,
         })

@@ -84,7 +84,12 @@ impl Core {
         let dtype = self.plan.gradient_dtype(arrival.parameter);
         let mut squares = self.squares[arrival.parameter].lock();
         for piece in self.plan.pieces(arrival.parameter, start, values.len()) {
-            let mut page = self.gradients.lock(piece.segment.page)?;
+            let starts_afresh = arrival.landing == Landing::Overwrite
+                && piece.in_segment.start == 0
+                && self.plan.pages[piece.segment.page].len() == 1;
+            let mut page = self
+                .gradients
+                .lock_for(piece.segment.page, !starts_afresh)?;
             let blocks = page[piece.narrow(&piece.segment.gradients)]
                 .chunks_mut(BLOCK_ELEMENTS * dtype.size_bytes());
             for (at, total) in piece.in_range.clone().step_by(BLOCK_ELEMENTS).zip(blocks) {

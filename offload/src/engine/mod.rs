@@ -2,12 +2,15 @@
 
 mod access;
 mod core;
+mod fetch;
 mod landing;
 mod order;
+mod peer;
 mod progress;
 #[cfg(test)]
 mod tests;
 mod update;
+mod weights;
 mod worker;
 
 use std::sync::Arc;
@@ -19,13 +22,14 @@ use offramp_simd::{Dtype, Floats, Landing};
 use parking_lot::Mutex;
 
 pub use self::access::Field;
-use self::core::Core;
+use self::core::{Core, Swap};
+use self::fetch::Fetchers;
+pub use self::fetch::Part;
 use self::landing::{Arrival, Queue};
 use self::order::UseOrder;
 pub use self::progress::Milestone;
 use self::update::Pass;
 use self::worker::Lanes;
-use crate::disk::SwapFile;
 use crate::error::{Error, Result};
 use crate::group::Group;
 use crate::machine;
@@ -42,6 +46,7 @@ pub struct Engine {
     core: Arc<Core>,
     landing: Queue,
     lanes: Lanes,
+    fetchers: Fetchers,
     ledger: Mutex<Ledger>,
 }
 
@@ -84,7 +89,7 @@ pub enum Outcome {
     NoGradients,
 }
 
-/// The bytes that have moved through the swap file.
+/// The bytes that have moved through the swap files.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Traffic {
     /// Read since the engine started.
@@ -101,24 +106,14 @@ impl Engine {
         device: Arc<dyn Device>,
     ) -> Result<Self> {
         let plan = Plan::new(parameters, settings, device.pinned_bytes())?;
-        let swap = settings
-            .swap_folder
-            .as_ref()
-            .map(|folder| SwapFile::create(folder, plan.disk_bytes()))
-            .transpose()?;
-        machine::check_memory(plan.host_bytes())?;
+        let swap = Swap::create(&plan, settings)?;
+        machine::check_memory(plan.host_bytes() * (settings.peers as u64 + 1))?;
         Self::over(plan, settings, device, swap)
     }
 
-    pub(crate) fn over(
-        plan: Plan,
-        settings: &Settings,
-        device: Arc<dyn Device>,
-        swap: Option<SwapFile>,
-    ) -> Result<Self> {
+    fn over(plan: Plan, settings: &Settings, device: Arc<dyn Device>, swap: Swap) -> Result<Self> {
         let count = plan.parameters.len();
-        let swap = swap.filter(|_| plan.disk_bytes() > 0);
-        let core = Arc::new(Core::new(plan, settings.threads, device, swap)?);
+        let core = Arc::new(Core::new(plan, settings, device, swap)?);
         let ledger = Ledger {
             has_gradient: vec![false; count],
             step_counts: vec![0; count],
@@ -134,6 +129,7 @@ impl Engine {
                     .ring_slots
                     .max(2 * core.compute.current_num_threads()),
             )?,
+            fetchers: Fetchers::start(&core)?,
             landing: Queue::start(core.clone())?,
             core,
             ledger: Mutex::new(ledger),
@@ -150,15 +146,18 @@ impl Engine {
         self.core.kernels.name()
     }
 
+    /// The threads that update.
+    pub fn threads(&self) -> usize {
+        self.core.compute.current_num_threads()
+    }
+
     /// The disk traffic so far.
     pub fn traffic(&self) -> Traffic {
-        self.core
-            .swap
-            .as_ref()
-            .map_or_else(Traffic::default, |swap| Traffic {
-                read_bytes: swap.read_bytes.load(Relaxed),
-                written_bytes: swap.written_bytes.load(Relaxed),
-            })
+        let files = || self.core.swap.files();
+        Traffic {
+            read_bytes: files().map(|file| file.read_bytes.load(Relaxed)).sum(),
+            written_bytes: files().map(|file| file.written_bytes.load(Relaxed)).sum(),
+        }
     }
 
     /// The factor that the gradients of the next step must carry; 1 without a loss scale.
@@ -178,6 +177,7 @@ impl Engine {
         scale: f32,
     ) -> Result<()> {
         self.core.progress.guard(|| {
+            self.check_trainable(parameter)?;
             self.check_whole(parameter, gradient.len_bytes(), dtype)?;
             let mut ledger = self.ledger.lock();
             let landing = self.open_gradient(&mut ledger, parameter);
@@ -203,6 +203,7 @@ impl Engine {
                 Floats::Bf16(_) => Dtype::Bf16,
                 Floats::F16(_) => Dtype::F16,
             };
+            self.check_trainable(parameter)?;
             self.check_whole(parameter, gradient.len() * dtype.size_bytes(), dtype)?;
             let mut ledger = self.ledger.lock();
             self.core.progress.wait(Milestone::GradientsLanded)?;
@@ -247,7 +248,7 @@ impl Engine {
 
     /// Clips the gradients by their global norm, starts the update, and consumes them.
     ///
-    /// `groups` has an entry for each parameter. No copy on the device is written before
+    /// `groups` has an entry for each parameter, frozen or not. No copy on the device is written before
     /// `weights_free`, which the caller records behind its last use of the old weights.
     pub fn step(&self, groups: &[Group], weights_free: Event) -> Result<Outcome> {
         self.step_with_norm(self.norm()?, groups, weights_free)
@@ -299,21 +300,21 @@ impl Engine {
     ///
     /// The next update takes parameters in the order that their weights were waited for.
     pub fn wait_for(&self, milestone: Milestone, timeout: Duration) -> Result<bool> {
-        if let Milestone::Weights(parameter) = milestone {
+        if let Milestone::Weights(parameter) | Milestone::Fetched(parameter) = milestone {
             self.parameter(parameter)?;
             self.ledger.lock().use_order.note_use(parameter);
         }
         self.core.progress.wait_for(milestone, timeout)
     }
 
-    /// Waits until nothing is left to land, update or write.
+    /// Waits until nothing is left to land, update, write or fetch.
     pub fn synchronize(&self) -> Result<()> {
         self.core.progress.wait(Milestone::Idle)
     }
 
     fn open_gradient(&self, ledger: &mut Ledger, parameter: usize) -> Landing {
         // The first gradient means that backward has begun, and the disk has nothing else to do.
-        if !std::mem::replace(&mut ledger.reading_ahead, true) && self.core.swap.is_some() {
+        if !std::mem::replace(&mut ledger.reading_ahead, true) && self.plan().state.ring_slots > 0 {
             self.core.read_ahead(
                 &self.lanes,
                 ledger
@@ -353,6 +354,15 @@ impl Engine {
         let all = self.plan().parameters();
         all.get(index)
             .ok_or_else(|| Error::Invalid(format!("no parameter {index}: there are {}", all.len())))
+    }
+
+    fn check_trainable(&self, parameter: usize) -> Result<()> {
+        match self.parameter(parameter)? {
+            Parameter {
+                trainable: true, ..
+            } => Ok(()),
+            Parameter { name, .. } => Err(Error::Invalid(format!("'{name}' is frozen"))),
+        }
     }
 
     fn check_whole(&self, parameter: usize, len_bytes: usize, dtype: Dtype) -> Result<()> {

@@ -4,10 +4,12 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
+use super::peer::Board;
 use crate::error::{Error, Result};
 
 /// A point in the background work that a caller can wait for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Milestone {
     /// The last step's update of this parameter is finished, on the device too.
     Weights(usize),
@@ -15,7 +17,9 @@ pub enum Milestone {
     GradientsBelow(usize),
     /// Every pushed gradient has reached the host.
     GradientsLanded,
-    /// Nothing is left to land, update or write.
+    /// Every fetch of this parameter has reached the device.
+    Fetched(usize),
+    /// Nothing is left to land, update, write or fetch.
     Idle,
 }
 
@@ -24,6 +28,11 @@ pub(super) struct Counts {
     /// For each parameter, the pages of it that the update has yet to finish.
     pub pending_pages: Vec<usize>,
     pub running_lanes: usize,
+    /// The updates started so far.
+    pub passes: u64,
+    /// The pages on their way to the device: of each parameter, and of all.
+    pub fetching: Vec<usize>,
+    pub all_fetching: usize,
     pub gradients_in_flight: usize,
     pub gradient_bytes_in_flight: usize,
     failure: Option<Error>,
@@ -37,7 +46,10 @@ impl Counts {
                 self.gradients_in_flight <= 1 || self.gradient_bytes_in_flight <= bytes
             }
             Milestone::GradientsLanded => self.gradients_in_flight == 0,
-            Milestone::Idle => self.gradients_in_flight == 0 && self.running_lanes == 0,
+            Milestone::Fetched(parameter) => self.fetching[parameter] == 0,
+            Milestone::Idle => {
+                self.gradients_in_flight + self.running_lanes + self.all_fetching == 0
+            }
         }
     }
 
@@ -49,18 +61,26 @@ impl Counts {
 pub(super) struct Progress {
     counts: Mutex<Counts>,
     changed: Condvar,
+    /// What other ranks see of this.
+    pub board: Board,
 }
 
 impl Progress {
-    pub fn new(parameters: usize) -> Self {
+    pub fn new(parameters: usize, shared: bool) -> Result<Self> {
         let counts = Counts {
             pending_pages: vec![0; parameters],
+            fetching: vec![0; parameters],
             ..Counts::default()
         };
-        Self {
+        Ok(Self {
             counts: Mutex::new(counts),
             changed: Condvar::new(),
-        }
+            board: Board::new(parameters, shared)?,
+        })
+    }
+
+    pub fn passes(&self) -> u64 {
+        self.counts.lock().passes
     }
 
     /// Changes the counts, and wakes the waiters if `change` says that they may care.
@@ -79,6 +99,7 @@ impl Progress {
                     .lock()
                     .failure
                     .get_or_insert_with(|| error.clone());
+                self.board.post_failure();
                 self.changed.notify_all();
             }
         })

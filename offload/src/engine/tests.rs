@@ -8,6 +8,7 @@ use std::time::Duration;
 use offramp_gpu::{Event, Host};
 use parking_lot::Mutex;
 
+use super::core::Swap;
 use crate::disk::{Storage, SwapFile};
 use crate::plan::SECTOR_BYTES;
 use crate::{
@@ -99,19 +100,19 @@ fn engine_on(fault: Fault, seed: usize) -> (Engine, Arc<AtomicUsize>) {
         writes: AtomicUsize::new(0),
         reads: reads.clone(),
     };
-    let swap = SwapFile::over(Box::new(drive), "drive".into());
+    let file = Arc::new(SwapFile::over(Box::new(drive), "drive".into()));
+    let swap = Swap {
+        state_and_gradients: Some(file),
+        weights: None,
+    };
     (
-        Engine::over(plan, &settings, Arc::new(Host), Some(swap)).unwrap(),
+        Engine::over(plan, &settings, Arc::new(Host), swap).unwrap(),
         reads,
     )
 }
 
 fn parameter() -> Parameter {
-    Parameter {
-        name: "weight".into(),
-        elements: ELEMENTS,
-        dtype: Dtype::Bf16,
-    }
+    Parameter::new("weight", ELEMENTS, Dtype::Bf16)
 }
 
 fn add_gradient(engine: &Engine, step: usize) -> Result<()> {

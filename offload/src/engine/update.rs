@@ -24,8 +24,8 @@ impl Core {
     /// Starts `pass` and returns. The last pass must be over.
     pub(super) fn start_update(self: &Arc<Self>, lanes: &Lanes, pass: Pass) {
         // With nothing to wait for, handing each page from a lane to a core would only cost time.
-        let waits =
-            self.swap.is_some() || self.mirrors.iter().any(|mirror| mirror.lock().is_some());
+        let waits = self.swap.files().next().is_some()
+            || self.mirrors.iter().any(|mirror| mirror.lock().is_some());
         self.progress.record(|counts| {
             for segment in pass
                 .pages
@@ -33,6 +33,15 @@ impl Core {
                 .flat_map(|&page| self.plan.segments_in(page))
             {
                 counts.pending_pages[segment.parameter] += 1;
+            }
+            counts.passes += 1;
+            for (parameter, _) in counts
+                .pending_pages
+                .iter()
+                .enumerate()
+                .filter(|&(_, &pages)| pages == 0)
+            {
+                self.progress.board.post_finished(parameter, counts.passes);
             }
             counts.running_lanes = if waits {
                 lanes.count()
@@ -111,7 +120,12 @@ impl Core {
             let mut some_parameter_is_ready = false;
             for segment in self.plan.segments_in(page) {
                 counts.pending_pages[segment.parameter] -= 1;
-                some_parameter_is_ready |= counts.pending_pages[segment.parameter] == 0;
+                if counts.pending_pages[segment.parameter] == 0 {
+                    self.progress
+                        .board
+                        .post_finished(segment.parameter, counts.passes);
+                    some_parameter_is_ready = true;
+                }
             }
             some_parameter_is_ready
         });

@@ -4,6 +4,7 @@
 //! extent in three layouts: optimizer state, gradients and weights. A layout keeps its first pages
 //! in RAM and the rest in the swap file, behind a ring of page-sized slots.
 
+mod layout;
 #[cfg(test)]
 mod tests;
 
@@ -11,6 +12,7 @@ use std::ops::Range;
 
 use offramp_simd::Dtype;
 
+pub(crate) use self::layout::Layout;
 use crate::error::{Bytes, Error, Result};
 use crate::settings::{Parameter, Settings};
 
@@ -27,7 +29,6 @@ const MAX_RING_SLOTS: usize = 16;
 const MIN_RING_SLOTS: usize = 2;
 /// Weight, gradient, master and moments at their widest.
 const MAX_ELEMENT_BYTES: usize = 18;
-const CACHE_LINE_BYTES: usize = 64;
 /// Far beyond any machine, and small enough that no size computed from it overflows.
 const MAX_TOTAL_ELEMENTS: usize = 1 << 40;
 
@@ -65,75 +66,6 @@ impl Piece<'_> {
 
 pub(crate) fn in_bytes(elements: &Range<usize>, element_bytes: usize) -> Range<usize> {
     elements.start * element_bytes..elements.end * element_bytes
-}
-
-/// The pages of one kind of data, and their tier.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Layout {
-    /// Back to back, so that a resident parameter's weights are one contiguous tensor.
-    pub extents: Vec<Range<usize>>,
-    pub resident_pages: usize,
-    pub ring_slots: usize,
-}
-
-impl Layout {
-    fn open_page(&mut self) {
-        let end = self.total_bytes();
-        self.extents.push(end..end);
-    }
-
-    /// Appends a field to the open page, and returns its range there.
-    fn append(&mut self, bytes: usize) -> Range<usize> {
-        let extent = self.extents.last_mut().expect("a page is open");
-        let start = extent.len();
-        extent.end += bytes.next_multiple_of(CACHE_LINE_BYTES);
-        start..start + bytes
-    }
-
-    fn total_bytes(&self) -> usize {
-        self.extents.last().map_or(0, |extent| extent.end)
-    }
-
-    pub fn resident_bytes(&self) -> usize {
-        self.extents[..self.resident_pages]
-            .last()
-            .map_or(0, |extent| extent.end)
-    }
-
-    /// The sizes on disk of the pages that are not resident.
-    pub fn swapped_page_bytes(&self) -> impl Iterator<Item = usize> {
-        let swapped = self.extents[self.resident_pages..].iter();
-        swapped.map(|extent| extent.len().next_multiple_of(SECTOR_BYTES))
-    }
-
-    pub fn slot_bytes(&self) -> usize {
-        self.swapped_page_bytes().max().unwrap_or(0)
-    }
-
-    pub fn disk_bytes(&self) -> u64 {
-        self.swapped_page_bytes().sum::<usize>() as u64
-    }
-
-    fn ram_bytes(&self) -> usize {
-        self.resident_bytes() + self.ring_slots * self.slot_bytes()
-    }
-
-    fn keep_resident(&mut self) {
-        (self.resident_pages, self.ring_slots) = (self.extents.len(), 0);
-    }
-
-    fn swap_out(&mut self, ring_slots: usize) {
-        (self.resident_pages, self.ring_slots) = (0, ring_slots.min(self.extents.len()));
-    }
-
-    /// Spends up to `spare_bytes` more on keeping pages of a swapped-out layout in RAM.
-    fn grow(&mut self, spare_bytes: usize) {
-        if self.total_bytes() <= self.ram_bytes() + spare_bytes {
-            self.keep_resident();
-        } else {
-            self.resident_pages = self.extents.partition_point(|page| page.end <= spare_bytes);
-        }
-    }
 }
 
 /// The place of every parameter's weights, gradient and optimizer state.
@@ -183,7 +115,7 @@ impl Plan {
             ..Plan::default()
         };
         plan.cut_pages(page_elements);
-        plan.choose_tiers(settings.swap_folder.is_some(), budget, ring_slots)?;
+        plan.choose_tiers(settings, ring_slots)?;
         Ok(plan)
     }
 
@@ -192,9 +124,14 @@ impl Plan {
         (self.overhead_bytes + self.layouts().map(Layout::ram_bytes).sum::<usize>()) as u64
     }
 
-    /// The size of its swap file.
+    /// The size of its swap files.
     pub fn disk_bytes(&self) -> u64 {
         self.layouts().map(Layout::disk_bytes).sum()
+    }
+
+    /// Whether all weights are in RAM.
+    pub fn keeps_weights_resident(&self) -> bool {
+        self.weights.disk_bytes() == 0
     }
 
     /// The parameters that were planned.
@@ -276,14 +213,19 @@ impl Plan {
 
     fn open_page(&mut self) {
         self.pages.push(self.segments.len()..self.segments.len());
-        for layout in [&mut self.state, &mut self.gradients, &mut self.weights] {
+        for layout in self.layouts_mut() {
             layout.open_page();
         }
     }
 
     fn append_segment(&mut self, parameter: usize, elements: Range<usize>) {
         let (len, dtype) = (elements.len(), self.parameters[parameter].dtype);
-        let gradient_bytes = len * self.gradient_dtype(parameter).size_bytes();
+        let trained = if self.parameters[parameter].trainable {
+            len
+        } else {
+            0
+        };
+        let gradient_bytes = trained * self.gradient_dtype(parameter).size_bytes();
         let page = self.pages.len() - 1;
         self.pages[page].end += 1;
         self.segments.push(Segment {
@@ -292,46 +234,63 @@ impl Plan {
             elements,
             weights: self.weights.append(len * dtype.size_bytes()),
             gradients: self.gradients.append(gradient_bytes),
-            master_extra: self.state.append(len * dtype.master_extra_bytes()),
-            exp_avg: self.state.append(len * size_of::<f32>()),
-            exp_avg_sq: self.state.append(len * size_of::<f32>()),
+            master_extra: self.state.append(trained * dtype.master_extra_bytes()),
+            exp_avg: self.state.append(trained * size_of::<f32>()),
+            exp_avg_sq: self.state.append(trained * size_of::<f32>()),
         });
     }
 
-    fn choose_tiers(
-        &mut self,
-        has_swap: bool,
-        budget: Option<usize>,
-        ring_slots: usize,
-    ) -> Result<()> {
-        self.weights.keep_resident();
-        self.gradients.keep_resident();
-        if has_swap {
-            self.state.swap_out(ring_slots);
-        } else {
-            self.state.keep_resident();
+    fn choose_tiers(&mut self, settings: &Settings, ring_slots: usize) -> Result<()> {
+        let can_spill =
+            settings.host_memory_bytes.is_some() && settings.folder_for_state().is_some();
+        let on_disk = [
+            settings.weights_folder.is_some(),
+            false,
+            settings.swap_folder.is_some(),
+        ];
+        for (layout, on_disk) in self.layouts_mut().into_iter().zip(on_disk) {
+            match on_disk || can_spill {
+                true => layout.swap_out(ring_slots),
+                false => layout.keep_resident(),
+            }
         }
-        let Some(budget) = budget else { return Ok(()) };
-        if has_swap {
-            self.state
-                .grow(budget.saturating_sub(self.host_bytes() as usize));
+        let Some(budget) = settings.host_memory_bytes else {
+            return Ok(());
+        };
+        if can_spill {
+            // A layout no larger than its ring gains nothing on disk.
+            self.layouts_mut()
+                .into_iter()
+                .for_each(|layout| layout.grow(0));
+            for rank in 0..on_disk.len() {
+                let spare_bytes = budget.saturating_sub(self.host_bytes()) as usize;
+                self.layouts_mut()[rank].grow(spare_bytes);
+            }
         }
-        if self.host_bytes() <= budget as u64 {
+        if self.host_bytes() <= budget {
             return Ok(());
         }
-        let remedy = if has_swap {
-            "Raise it"
-        } else {
-            "Raise it, or set zero_optimization.offload_optimizer.device to \"nvme\""
+        let share = match settings.peers {
+            0 => String::new(),
+            peers => format!(" for each of this machine's {} ranks", peers + 1),
+        };
+        let remedy = match can_spill {
+            true => "Raise it",
+            false => "Raise it, or set zero_optimization.offload_optimizer.device to \"nvme\"",
         };
         Err(Error::Invalid(format!(
-            "offramp.host_memory is {}, but this job needs {}: {} for weights, {} for gradients \
-             and {} for optimizer state. {remedy}",
-            Bytes(budget as u64),
+            "offramp.host_memory allows {}{share}, but this job needs {}: {} for weights, {} for \
+             gradients and {} for optimizer state. {remedy}",
+            Bytes(budget),
             Bytes(self.host_bytes()),
             Bytes(self.weights.ram_bytes() as u64),
             Bytes(self.gradients.ram_bytes() as u64),
             Bytes(self.state.ram_bytes() as u64),
         )))
+    }
+
+    /// In the order of their claim on RAM.
+    fn layouts_mut(&mut self) -> [&mut Layout; 3] {
+        [&mut self.weights, &mut self.gradients, &mut self.state]
     }
 }

@@ -7,11 +7,8 @@ use crate::settings::SwapFolder;
 fn parameters() -> impl Strategy<Value = Vec<Parameter>> {
     let elements = prop_oneof![0..4usize, 0..40_000usize, 0..3_000_000usize];
     let dtype = prop::sample::select(vec![Dtype::F32, Dtype::Bf16, Dtype::F16]);
-    let parameter = (elements, dtype).prop_map(|(elements, dtype)| Parameter {
-        name: String::new(),
-        elements,
-        dtype,
-    });
+    let parameter =
+        (elements, dtype).prop_map(|(elements, dtype)| Parameter::new("", elements, dtype));
     prop::collection::vec(parameter, 0..20)
 }
 
@@ -64,11 +61,7 @@ proptest! {
 
 #[test]
 fn a_7b_model_takes_4_bytes_of_ram_and_10_of_disk_a_parameter() {
-    let layer = Parameter {
-        name: String::new(),
-        elements: 50_000_000,
-        dtype: Dtype::Bf16,
-    };
+    let layer = Parameter::new("", 50_000_000, Dtype::Bf16);
     let plan = Plan::new(vec![layer; 140], &on_nvme(None), 0).unwrap();
     assert!((70_000_000_000..70_100_000_000).contains(&plan.disk_bytes()));
     assert!((28_000_000_000..28_000_000_000 + (256 << 20)).contains(&plan.host_bytes()));

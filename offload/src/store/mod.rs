@@ -11,13 +11,14 @@ use crate::arena::Arena;
 use crate::disk::SwapFile;
 use crate::error::Result;
 use crate::plan::Layout;
+pub(crate) use pager::DiskPage;
 use pager::{Lease, Pager};
 
 pub(crate) struct Store {
     layout: Layout,
     arena: Arena,
     resident_locks: Vec<Mutex<()>>,
-    pager: Option<Pager>,
+    pub pager: Option<Pager>,
 }
 
 /// Exclusive use of a page. Pages start as zeros.
@@ -30,15 +31,20 @@ pub(crate) enum Page<'a> {
 }
 
 impl Store {
-    /// Its swapped pages start at `offset_bytes` of `swap`.
-    pub fn new(layout: &Layout, swap: Option<&Arc<SwapFile>>, offset_bytes: u64) -> Result<Self> {
+    /// Its swapped pages start at `offset_bytes` of `swap`. If `shared`, other ranks can read it.
+    pub fn new(
+        layout: &Layout,
+        swap: Option<&Arc<SwapFile>>,
+        offset_bytes: u64,
+        shared: bool,
+    ) -> Result<Self> {
         let pager = swap.filter(|_| layout.resident_pages < layout.extents.len());
         Ok(Self {
             layout: layout.clone(),
-            arena: Arena::new(layout.resident_bytes())?,
+            arena: Arena::create(layout.resident_bytes(), shared)?,
             resident_locks: (0..layout.resident_pages).map(|_| Mutex::new(())).collect(),
             pager: pager
-                .map(|swap| Pager::new(layout, swap.clone(), offset_bytes))
+                .map(|swap| Pager::new(layout, swap.clone(), offset_bytes, shared))
                 .transpose()?,
         })
     }
@@ -46,13 +52,18 @@ impl Store {
     /// Waits for a page, and reads it from disk if need be. A thread may hold one page of a store
     /// at a time, and takes stores in the order state, gradients, weights.
     pub fn lock(&self, page: usize) -> Result<Page<'_>> {
+        self.lock_for(page, true)
+    }
+
+    /// [`lock`](Self::lock), which saves the read unless the caller `needs_contents`.
+    pub fn lock_for(&self, page: usize, needs_contents: bool) -> Result<Page<'_>> {
         let Some(lock) = self.resident_locks.get(page) else {
             let pager = self
                 .pager
                 .as_ref()
                 .expect("the plan swaps only with a swap file");
             return pager
-                .lease(page - self.layout.resident_pages)
+                .lease(page - self.layout.resident_pages, needs_contents)
                 .map(Page::Swapped);
         };
         let (lock, extent) = (lock.lock(), &self.layout.extents[page]);

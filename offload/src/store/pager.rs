@@ -4,27 +4,27 @@
 //! whole but wrong page, is caught as surely as a damaged one.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use twox_hash::XxHash3_64;
 
-use crate::arena::Arena;
+use crate::arena::{Arena, Counters};
 use crate::disk::SwapFile;
 use crate::error::Result;
 use crate::plan::Layout;
 
-pub(super) struct Pager {
-    swap: Arc<SwapFile>,
-    pages: Vec<DiskPage>,
+pub(crate) struct Pager {
+    pub swap: Arc<SwapFile>,
+    pub pages: Vec<DiskPage>,
+    pub checksums: Counters,
     ring: Mutex<Ring>,
     slot_released: Condvar,
 }
 
-struct DiskPage {
-    offset_bytes: u64,
-    len_bytes: usize,
-    /// None until the page is first written; till then it reads as zeros, without I/O.
-    checksum: Mutex<Option<u64>>,
+#[derive(Clone, Copy, serde::Deserialize, serde::Serialize)]
+pub(crate) struct DiskPage {
+    pub offset_bytes: u64,
+    pub len_bytes: usize,
 }
 
 struct Ring {
@@ -52,12 +52,16 @@ pub(crate) struct Lease<'a> {
 }
 
 impl Pager {
-    pub fn new(layout: &Layout, swap: Arc<SwapFile>, mut offset_bytes: u64) -> Result<Self> {
+    pub fn new(
+        layout: &Layout,
+        swap: Arc<SwapFile>,
+        mut offset_bytes: u64,
+        shared: bool,
+    ) -> Result<Self> {
         let pages = layout.swapped_page_bytes().map(|len_bytes| {
             let page = DiskPage {
                 offset_bytes,
                 len_bytes,
-                checksum: Mutex::new(None),
             };
             offset_bytes += len_bytes as u64;
             page
@@ -73,6 +77,7 @@ impl Pager {
         });
         Ok(Self {
             swap,
+            checksums: Counters::new(layout.extents.len() - layout.resident_pages, shared)?,
             pages: pages.collect(),
             ring: Mutex::new(Ring {
                 slots: slots.collect::<Result<_>>()?,
@@ -82,7 +87,8 @@ impl Pager {
         })
     }
 
-    pub fn lease(&self, page: usize) -> Result<Lease<'_>> {
+    /// Unless `needs_contents`, the slot may hold anything.
+    pub fn lease(&self, page: usize, needs_contents: bool) -> Result<Lease<'_>> {
         let mut ring = self.ring.lock();
         loop {
             let Some(slot) = ring.slot_for(page) else {
@@ -98,7 +104,10 @@ impl Pager {
                 _ => {
                     let mut lease = self.take(&mut ring, slot, page);
                     drop(ring);
-                    lease.load()?;
+                    if needs_contents {
+                        lease.load()?;
+                    }
+                    lease.loaded = true;
                     return Ok(lease);
                 }
             }
@@ -145,27 +154,22 @@ impl Lease<'_> {
     }
 
     fn load(&mut self) -> Result<()> {
-        let (swap, page) = (&self.pager.swap, &self.pager.pages[self.page]);
-        let expected = *page.checksum.lock();
-        if let Some(expected) = expected {
-            swap.read(self.bytes_mut(), page.offset_bytes)?;
-            if XxHash3_64::oneshot(self.bytes()) != expected {
-                let cause = "checksum mismatch: the drive returned other bytes than were written";
-                return Err(swap.failure(page.offset_bytes, cause.to_owned()));
-            }
-        } else {
-            self.bytes_mut().fill(0);
-        }
-        (self.loaded, self.dirty) = (true, false);
+        let (pager, page) = (self.pager, self.page);
+        let checksum = pager.checksums.at(page).load(Acquire);
+        pager
+            .swap
+            .read(self.bytes_mut(), pager.pages[page].offset_bytes, checksum)?;
+        self.dirty = false;
         Ok(())
     }
 
     pub fn write_back(&mut self) -> Result<()> {
         if self.dirty {
-            let page = &self.pager.pages[self.page];
-            let checksum = XxHash3_64::oneshot(self.bytes());
-            self.pager.swap.write(self.bytes(), page.offset_bytes)?;
-            *page.checksum.lock() = Some(checksum);
+            let checksum = self
+                .pager
+                .swap
+                .write(self.bytes(), self.pager.pages[self.page].offset_bytes)?;
+            self.pager.checksums.at(self.page).store(checksum, Release);
             self.dirty = false;
         }
         Ok(())

@@ -1,0 +1,75 @@
+//! The pages of one kind of data, and how many of them stay in RAM.
+
+use std::ops::Range;
+
+use super::SECTOR_BYTES;
+
+const CACHE_LINE_BYTES: usize = 64;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Layout {
+    /// Back to back, so that a resident parameter's weights are one contiguous tensor.
+    pub extents: Vec<Range<usize>>,
+    pub resident_pages: usize,
+    pub ring_slots: usize,
+}
+
+impl Layout {
+    pub(super) fn open_page(&mut self) {
+        let end = self.total_bytes();
+        self.extents.push(end..end);
+    }
+
+    /// Appends a field to the open page, and returns its range there.
+    pub(super) fn append(&mut self, bytes: usize) -> Range<usize> {
+        let extent = self.extents.last_mut().expect("a page is open");
+        let start = extent.len();
+        extent.end += bytes.next_multiple_of(CACHE_LINE_BYTES);
+        start..start + bytes
+    }
+
+    fn total_bytes(&self) -> usize {
+        self.extents.last().map_or(0, |extent| extent.end)
+    }
+
+    pub fn resident_bytes(&self) -> usize {
+        self.extents[..self.resident_pages]
+            .last()
+            .map_or(0, |extent| extent.end)
+    }
+
+    /// The sizes on disk of the pages that are not resident.
+    pub fn swapped_page_bytes(&self) -> impl Iterator<Item = usize> {
+        let swapped = self.extents[self.resident_pages..].iter();
+        swapped.map(|extent| extent.len().next_multiple_of(SECTOR_BYTES))
+    }
+
+    pub fn slot_bytes(&self) -> usize {
+        self.swapped_page_bytes().max().unwrap_or(0)
+    }
+
+    pub fn disk_bytes(&self) -> u64 {
+        self.swapped_page_bytes().sum::<usize>() as u64
+    }
+
+    pub(super) fn ram_bytes(&self) -> usize {
+        self.resident_bytes() + self.ring_slots * self.slot_bytes()
+    }
+
+    pub(super) fn keep_resident(&mut self) {
+        (self.resident_pages, self.ring_slots) = (self.extents.len(), 0);
+    }
+
+    pub(super) fn swap_out(&mut self, ring_slots: usize) {
+        (self.resident_pages, self.ring_slots) = (0, ring_slots.min(self.extents.len()));
+    }
+
+    /// Spends up to `spare_bytes` more on keeping pages of a swapped-out layout in RAM.
+    pub(super) fn grow(&mut self, spare_bytes: usize) {
+        if self.total_bytes() <= self.ram_bytes() + spare_bytes {
+            self.keep_resident();
+        } else {
+            self.resident_pages = self.extents.partition_point(|page| page.end <= spare_bytes);
+        }
+    }
+}

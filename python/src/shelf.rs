@@ -1,0 +1,49 @@
+//! The disk behind `zero.Init`.
+
+use std::sync::Arc;
+
+use offramp::Settings;
+use pyo3::prelude::*;
+
+use crate::calls::{Unforked, detached};
+use crate::config::Config;
+use crate::memory::Span;
+
+#[pyclass(frozen, module = "offramp._native")]
+pub struct Shelf(Arc<Unforked<offramp::Shelf>>);
+
+/// One tensor's place. The file goes with the last of these.
+#[pyclass(module = "offramp._native")]
+pub struct Shelved {
+    shelf: Arc<Unforked<offramp::Shelf>>,
+    place: offramp::Shelved,
+}
+
+#[pymethods]
+impl Shelf {
+    #[staticmethod]
+    fn open(py: Python<'_>, config: &Config) -> PyResult<Option<Self>> {
+        let shelf = detached(py, || offramp::Shelf::open(&Settings::from(&config.0)))?;
+        Ok(shelf.map(|shelf| Self(Arc::new(Unforked::new(shelf)))))
+    }
+
+    fn reserve(&self, len_bytes: usize) -> PyResult<Shelved> {
+        Ok(Shelved {
+            shelf: self.0.clone(),
+            place: self.0.get()?.reserve(len_bytes),
+        })
+    }
+}
+
+#[pymethods]
+impl Shelved {
+    fn write(&mut self, py: Python<'_>, source: Span) -> PyResult<()> {
+        let (shelf, place) = (self.shelf.get()?, &mut self.place);
+        detached(py, || shelf.write(place, source.host()?))
+    }
+
+    fn read(&self, py: Python<'_>, mut target: Span) -> PyResult<()> {
+        let shelf = self.shelf.get()?;
+        detached(py, || shelf.read(&self.place, target.host_mut()?))
+    }
+}
