@@ -14,7 +14,7 @@ $(VENV)/.ready: pyproject.toml
 	touch $@
 
 build: $(VENV)/.ready
-	$(BIN)/maturin develop --release --locked --quiet
+	$(BIN)/maturin develop --release --locked --quiet >/dev/null
 
 demo: build
 	$(BIN)/python examples/finetune.py --config configs/nvme.json
@@ -46,6 +46,8 @@ test-neon:
 bench: build
 	$(BIN)/python benches/update.py
 	$(BIN)/python benches/overlap.py
+	$(BIN)/python benches/gate.py
+	$(BIN)/python benches/beyond_ram.py
 
 gpu-bundle: wheel
 	benches/gpu/pack.sh dist/offramp-*.whl dist/offramp-gpu-bundle.tar.gz

@@ -1,17 +1,28 @@
+import datetime
+
 import pytest
 import torch
 
-import offramp._slot
+import offramp._takeover
 import offramp._weights
+import parity
 
+NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 DEVICES = [
     "cpu",
     # CPU tensors on the path that CUDA takes: the model computes on a copy that workers refresh.
     "mirrored",
-    pytest.param(
-        "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
-    ),
+    # The smallest cache of weights: each is evicted as soon as another is needed.
+    "streamed",
+    pytest.param("cuda", marks=NEEDS_CUDA),
+    pytest.param("cuda-streamed", marks=NEEDS_CUDA),
 ]
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _process_group():
+    if parity.RANKS > 1:  # test_ranks.py runs parts of this suite under torchrun.
+        torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=40))
 
 
 @pytest.fixture(autouse=True)
@@ -23,8 +34,12 @@ def _seeded_on_cpu(monkeypatch):
 @pytest.fixture(params=DEVICES)
 def device(request, monkeypatch):
     if request.param == "mirrored":
-        monkeypatch.setattr(offramp._slot, "slot_class", lambda _: offramp._weights.MirroredWeights)
-    if request.param != "cuda":
+        monkeypatch.setattr(
+            offramp._takeover, "resident_class", lambda _: offramp._weights.MirroredWeights
+        )
+    if request.param.endswith("streamed"):
+        monkeypatch.setitem(parity.OFFRAMP_SECTION, "device_memory", 1)
+    if "cuda" not in request.param:
         yield "cpu"
         return
     monkeypatch.delenv("DS_ACCELERATOR")

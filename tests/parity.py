@@ -1,12 +1,14 @@
 """An engine beside plain PyTorch, compared on weights, both moments and the gradient norm."""
 
 import copy
+import os
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import offramp
@@ -15,18 +17,25 @@ from offramp.utils import safe_get_full_fp32_param, safe_get_full_optimizer_stat
 ADAMW = {"lr": 1e-2, "betas": (0.9, 0.99), "eps": 1e-6, "weight_decay": 0.1}
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 MOMENTS = ("exp_avg", "exp_avg_sq")
+RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+# The `device` fixture adds to this.
+OFFRAMP_SECTION = {}
 
 
 def config(dtype=torch.float32, swap=None, **extra):
     offload = {"device": "nvme", "nvme_path": str(swap)} if swap else {"device": "cpu"}
-    return {
-        "train_micro_batch_size_per_gpu": 1,
-        "gradient_clipping": 0.5,
-        "optimizer": {"type": "AdamW", "params": dict(ADAMW)},
-        "bf16": {"enabled": dtype == torch.bfloat16},
-        "fp16": {"enabled": dtype == torch.float16, "loss_scale": 64},
-        "zero_optimization": {"stage": 2, "offload_optimizer": offload},
-    } | extra
+    return (
+        {
+            "train_micro_batch_size_per_gpu": 1,
+            "gradient_clipping": 0.5,
+            "optimizer": {"type": "AdamW", "params": dict(ADAMW)},
+            "bf16": {"enabled": dtype == torch.bfloat16},
+            "fp16": {"enabled": dtype == torch.float16, "loss_scale": 64},
+            "zero_optimization": {"stage": 2, "offload_optimizer": offload},
+        }
+        | extra
+        | {"offramp": OFFRAMP_SECTION | extra.get("offramp", {})}
+    )
 
 
 def mlp(width=13):
@@ -34,9 +43,11 @@ def mlp(width=13):
 
 
 def loss_of(model, seed, size=1.0):
-    """The same batch for the same seed, whichever twin asks."""
+    """The same batch for the same seed and rank, whichever twin asks."""
     weight = next(model.parameters())
-    batch = torch.randn(5, 7, generator=torch.Generator().manual_seed(seed), device="cpu")
+    batch = torch.randn(
+        5, 7, generator=torch.Generator().manual_seed(seed + 1000 * RANK), device="cpu"
+    )
     return (model(batch.to(weight.device, weight.dtype)).float() - 1).square().mean() * size
 
 
@@ -69,6 +80,15 @@ def assert_same_bits(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
+def average_gradients(*models):
+    """Data parallelism in plain PyTorch. A gradient that no rank has stays None."""
+    for p in (p for model in models for p in model.parameters()) if RANKS > 1 else ():
+        everyone = [None] * RANKS
+        dist.all_gather_object(everyone, None if p.grad is None else p.grad.detach())
+        found = [gradient.to_dense().double() for gradient in everyone if gradient is not None]
+        p.grad = (sum(found) / RANKS).to(p.dtype) if found else None
+
+
 class Reference:
     """Rule 1 in plain PyTorch: AdamW on fp32 masters, after `clip_grad_norm_`."""
 
@@ -88,6 +108,7 @@ class Reference:
         return [(self.model.get_parameter(name), master) for name, master in self.masters.items()]
 
     def step(self, loss_scale=1):
+        average_gradients(self.model)
         for p, master in self.pairs():
             master.grad = (
                 None if p.grad is None else p.grad.detach().to_dense().float() / loss_scale
@@ -147,6 +168,7 @@ class Twins:
 
     def plain_backward(self, loss):
         (loss / self.window * self.optimizer.loss_scale).backward()
+        average_gradients(self.plain)
 
     def step(self):
         boundary, loss_scale = (

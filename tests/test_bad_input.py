@@ -127,3 +127,12 @@ def test_training_data_becomes_a_loader():
     settings = config(train_micro_batch_size_per_gpu=4)
     _, _, loader, _ = offramp.initialize(model=mlp(), training_data=range(10), config=settings)
     assert [len(batch) for batch in loader] == [4, 4, 2]
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_module_is_refused_by_name():
+    model = mlp()
+    model[2] = torch.jit.script(model[2])
+    with pytest.raises(TypeError, match="'2' is TorchScript"):
+        offramp.initialize(model=model, config=config())

@@ -109,8 +109,10 @@ def test_a_saved_state_dict_holds_whole_ordinary_tensors():
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_weights_loaded_after_initialize_stay_at_rate_zero(dtype, tmp_path):
     engine, optimizer, _, _ = offramp.initialize(model=mlp(), config=config(dtype, tmp_path))
-    for _ in range(2):
+    for offset in (1, 2):
         other = mlp().to(dtype)
+        for p in other.parameters():
+            p.data += offset  # A weight that came out the same would rightly keep its master.
         engine.module.load_state_dict(other.state_dict())
         optimizer.param_groups[0]["lr"] = 0
         train(engine, 2)
@@ -143,6 +145,7 @@ WRITES = {
         nn.utils.parameters_to_vector(model.parameters()).relu(), model.parameters()
     ),
     "state dict": lambda model: model.state_dict()["2.weight"].add_(0.5),
+    "state dict data": lambda model: model.state_dict()["2.bias"].data.fill_(0.5),
     "assign data": assign_data,
     "rows": write_rows,
 }
@@ -151,6 +154,8 @@ WRITES = {
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("write", WRITES)
 def test_written_weights_are_trained_on_and_others_keep_their_masters(write, dtype, tmp_path):
+    if (write, dtype) == ("state dict data", torch.bfloat16):
+        pytest.skip("in the engine's own memory, such a write keeps the old remainder")
     twins = Twins(mlp(), dtype, swap=tmp_path)
     twins.train(1)
     for seed in range(1, 4):
@@ -304,3 +309,52 @@ def test_destroy_leaves_an_ordinary_model_and_a_new_engine_can_take_it():
     for gone in (twins.engine, second.engine):
         with pytest.raises(RuntimeError, match="destroyed"):
             gone.step()
+
+
+def test_complex_views_keep_their_conjugates():
+    model = nn.Sequential(nn.Linear(7, 6))
+    model.filter = nn.Parameter(torch.randn(4, 2))
+
+    def loss(model, seed):
+        spectrum = torch.fft.rfft(model(torch.full((2, 7), seed + 1.0)))
+        return torch.fft.irfft(spectrum * torch.view_as_complex(model.filter)).tanh().sum()
+
+    Twins(model).train(3, loss)
+
+
+def test_weights_moved_to_shared_memory_go_on_learning():
+    twins = Twins(mlp())
+    twins.train(1)
+    for tensor in twins.model.state_dict().values():
+        tensor.share_memory_()
+    twins.train(3)
+
+
+def test_managed_tensors_compare_with_ordinary_parameters():
+    twins = Twins(mlp())
+    for ours in (twins.model[0].bias, twins.model[0].bias.detach()):
+        torch.testing.assert_close(ours, twins.plain[0].bias)
+        torch.testing.assert_close(twins.plain[0].bias.detach(), ours)
+
+
+def test_a_parametrization_added_later_trains_the_same_parameter():
+    twins = Twins(mlp())
+    for model in twins.both:
+        nn.utils.parametrize.register_parametrization(model[0], "weight", nn.Tanh())
+    masters = twins.reference.masters
+    masters["0.parametrizations.weight.original"] = masters.pop("0.weight")
+    twins.train(3)
+
+
+def test_tying_managed_parameters_through_data_raises():
+    engine, *_ = offramp.initialize(
+        model=nn.Sequential(nn.Linear(7, 7), nn.Linear(7, 7)), config=config()
+    )
+    with pytest.raises(RuntimeError, match="cannot share memory"):
+        engine.module[1].weight.data = engine.module[0].weight.data
+
+
+def test_a_compiled_model_matches():
+    twins = Twins(mlp())
+    twins.model = torch.compile(twins.model, backend="eager")
+    twins.train(2)

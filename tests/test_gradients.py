@@ -36,7 +36,13 @@ def test_any_backward_call_trains(backward, through_engine, window):
 def test_backward_calls_of_every_kind_add_up_under_a_loss_scale():
     model = nn.Linear(2, 1, bias=False)
     twins = Twins(model, torch.float16)
-    for backward in [*BACKWARDS.values(), BACKWARDS["scaled"], BACKWARDS["plain"]]:
+    failing = model.weight.sum()
+    failing.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        twins.engine.scale(failing).backward()
+    with pytest.warns(UserWarning, match="without the fp16 loss scale"):
+        (model.weight * torch.tensor([3.0, 4.0])).sum().backward()
+    for backward in [*BACKWARDS.values(), BACKWARDS["scaled"]]:
         backward(twins, (model.weight * torch.tensor([3.0, 4.0])).sum())
     twins.engine.step()
     assert twins.engine.get_global_grad_norm() == 6 * 5
@@ -174,6 +180,7 @@ EDITS = {
     "foreach": lambda model: torch._foreach_mul_([p.grad for p in model.parameters()], 0.5),
     "add": lambda model: model[0].bias.grad.add_(model[0].weight.grad[:, 0]),
     "clip": lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.1, foreach=False),
+    "raw memory": lambda model: torch.from_dlpack(model[2].bias.grad).mul_(3),
     "replace": replace,
     "clear one": clear_one,
     "assign data": assign_data,
@@ -222,9 +229,7 @@ def test_a_kept_gradient_keeps_its_values_after_the_step():
 
 def test_a_gradient_leaves_its_parameter_during_backward():
     model, arrived, seen = mlp(), [], []
-    model[2].weight.register_post_accumulate_grad_hook(
-        lambda p: arrived.append(weakref.ref(p.grad))
-    )
+    model[2].weight.register_hook(lambda g: arrived.append(weakref.ref(g.untyped_storage())))
     engine, *_ = offramp.initialize(model=model, config=config())
     model[0].weight.register_hook(lambda _: seen.append(type(model[2].weight.grad)))
     engine.backward(loss_of(model, 0))
@@ -276,3 +281,34 @@ def test_a_backward_that_raises_leaves_what_pytorch_would():
                 model.zero_grad()
                 loss_of(model, 7).backward()
         twins.step()
+
+
+def test_a_users_clip_sees_counted_gradients_that_the_last_micro_batch_missed():
+    model = nn.ParameterList([torch.zeros(1), torch.zeros(1)])
+    engine, *_ = offramp.initialize(model=model, config=config(gradient_accumulation_steps=2))
+    for parameter, size in zip(model, (6, 8), strict=True):
+        model.zero_grad()
+        engine.backward(parameter.sum() * size)
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 100)
+        engine.step()
+    assert norm == engine.get_global_grad_norm() == 5
+
+
+def test_a_post_accumulate_hook_from_before_initialize_sees_the_sum():
+    model, seen = nn.Linear(1, 1), []
+    model.bias.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.item()))
+    engine, *_ = offramp.initialize(model=model, config=config())
+    for _ in range(3):
+        engine.backward(model.bias.sum())
+    assert seen == [1, 2, 3]
+
+
+def test_a_parameter_outside_the_module_is_trained_and_zeroed():
+    model, temperature = mlp(), nn.Parameter(torch.ones(()))
+    engine, *_ = offramp.initialize(model=model, model_parameters=[temperature], config=config())
+    for size in (100, 3):
+        engine.zero_grad()
+        engine.backward(temperature * size)
+    engine.step()
+    assert engine.get_global_grad_norm() == 3
+    assert temperature.item() == pytest.approx(0.999 - 0.01)

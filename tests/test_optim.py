@@ -184,3 +184,15 @@ def test_a_state_dict_for_other_shapes_is_refused_whole():
     with pytest.raises(ValueError, match="shape"):
         optimizers[0].load_state_dict(optimizers[1].state_dict())
     assert optimizers[0].param_groups[0]["lr"] == 0.1
+
+
+def test_steps_are_counted_past_256_when_the_default_dtype_is_bf16():
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        p = nn.Parameter(torch.ones(1))
+        p.grad, optimizer = torch.ones(1), offramp.optim.Adam([p])
+        for _ in range(301):
+            optimizer.step()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert optimizer.state[p]["step"].item() == 301

@@ -50,6 +50,7 @@ def test_a_forked_process_can_read_state_dicts_taken_before_the_fork():
     large.grad, optimizer = torch.ones_like(large), offramp.optim.Adam([large])
     optimizer.step()
     tensors = [engine.module.state_dict()["0.bias"], optimizer.state_dict()["state"][0]["exp_avg"]]
+    optimizer.step()
     assert list(forked(lambda _: [t[:9].tolist() for t in tensors])) == [
         [t[:9].tolist() for t in tensors]
     ]

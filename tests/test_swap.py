@@ -48,7 +48,9 @@ def test_a_drive_that_is_too_small_is_refused_before_any_large_allocation(tmp_pa
     elements = volume.f_blocks * volume.f_frsize // 8 + 1
     model = nn.Module()
     model.huge = nn.Parameter(torch.zeros(1).expand(elements))
-    monkeypatch.setattr(offramp._model, "check_values", lambda *_: None)  # It would read them all.
+    monkeypatch.setattr(
+        offramp._model, "check_values", lambda *_, **__: None
+    )  # It would read them all.
     needed, _ = map(int, re.findall(r"(\d+) bytes", refusal(model, tmp_path)))
     assert 8 * elements <= needed < 8 * elements + 8192
 

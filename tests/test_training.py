@@ -1,6 +1,7 @@
 """The result is PyTorch's, whatever the optimizer, the precision and the tier."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -293,3 +294,24 @@ def test_fp32_accumulation_keeps_what_bf16_would_lose():
         engine.step()
         results[name] = engine.get_global_grad_norm()
     assert results == {"own": 256.0, "fp32": 257.0}
+
+
+def test_optimizer_state_can_be_looked_at_and_copied():
+    twins = Twins(mlp(), make_optimizer=lambda named: torch.optim.AdamW(named.values(), **ADAMW))
+    assert not twins.optimizer.state
+    twins.train(2)
+    expected = list(twins.reference.optimizer.state.values())
+    for optimizer in (twins.optimizer, twins.client):
+        torch.testing.assert_close(
+            list(copy.deepcopy(optimizer.state).values()), expected, check_device=False
+        )
+
+
+def test_a_plateau_scheduler_is_left_to_the_script_unless_it_gets_a_metric():
+    plateau = functools.partial(torch.optim.lr_scheduler.ReduceLROnPlateau, patience=0)
+    engine, *_ = offramp.initialize(model=mlp(), lr_scheduler=plateau, config=config())
+    train(engine, 2)
+    for metric in (1, 2):
+        engine.backward(loss_of(engine, 0))
+        engine.step({"metrics": metric})
+    assert engine.get_lr() == [pytest.approx(1e-3)]

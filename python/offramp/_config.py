@@ -36,7 +36,25 @@ class Config:
         self.scheduler: dict[str, Any] | None = resolved["scheduler"]
         self.stage: int = resolved["stage"]
         self.steps_per_print: int | None = resolved["steps_per_print"]
+        self.device_memory_bytes: int | None = resolved["device_memory_bytes"]
+        self.max_live_parameters: int | None = resolved["max_live_parameters"]
+        self.prefetch_parameters: int | None = resolved["prefetch_parameters"]
+        self.streams_weights: bool = (
+            resolved["parameter_offload"]["device"] != "none"
+            or self.device_memory_bytes is not None
+        )
+        self._loss_scale: dict[str, Any] | None = resolved["loss_scale"]
         self._notices: list[dict[str, str]] = resolved["notices"]
+
+    def what_ranks_share(self) -> tuple[object, ...]:
+        """The settings that decide the collectives and the step. Paths and sizes may differ."""
+        return (
+            self.accumulation_steps,
+            self.gradient_clipping,
+            self.gradient_dtype,
+            self._loss_scale,
+            self.streams_weights,
+        )
 
     def announce(self) -> None:
         for notice in self._notices:

@@ -1,9 +1,11 @@
 """The engine that `initialize` returns, with DeepSpeed's names."""
 
-from typing import Any
+import os
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from offramp import _torch_internals as internals
 from offramp._config import Config
@@ -31,8 +33,9 @@ class Engine(nn.Module):
         self.optimizer = optimizer
         self.lr_scheduler = lr_scheduler
         self.device = runtime.shared.device
-        self.local_rank = self.global_rank = 0
-        self.world_size = 1
+        ranks = runtime.shared.ranks
+        self.global_rank, self.world_size = ranks.rank, ranks.size
+        self.local_rank = int(os.environ.get("LOCAL_RANK", ranks.mates.index(ranks.rank)))
         #: The calls of `step()`, whether or not they ended a window.
         self.micro_steps = 0
         self._config, self._runtime = config, runtime
@@ -46,6 +49,9 @@ class Engine(nn.Module):
             if name == "module" or not hasattr(self.module, name):
                 raise
             return getattr(self.module, name)
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError("an engine cannot be copied or pickled; do that to engine.module")
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         """Calls the module."""
@@ -75,13 +81,9 @@ class Engine(nn.Module):
         """The loss times the fp16 loss scale, for `engine.scale(loss).backward()`."""
         shared = self._runtime.shared
 
-        def note_scaled(_: Tensor) -> None:
-            shared.loss_was_scaled = True
-            shared.watch_backward()
-
         scaled = shared.scaled(loss)
         if scaled is not loss:
-            scaled.register_hook(note_scaled)
+            scaled.register_hook(shared.note_scaled_backward)
         return scaled
 
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
@@ -95,9 +97,12 @@ class Engine(nn.Module):
 
         def on_update() -> None:
             self.micro_steps, self._step_applied = counted, not optimizer.overflow
-            if self._step_applied and self.lr_scheduler is not None:
+            # This one needs a metric, so without `lr_kwargs` the script steps it itself.
+            waits = isinstance(self.lr_scheduler, ReduceLROnPlateau) and not lr_kwargs
+            if self._step_applied and self.lr_scheduler is not None and not waits:
                 self.lr_scheduler.step(**(lr_kwargs or {}))
-            if (every := self._config.steps_per_print) and self.global_steps % every == 0:
+            every = self._config.steps_per_print
+            if every and self.global_steps % every == 0 and self.global_rank == 0:
                 logger.info(
                     "step %d: lr %s, gradient norm %.4g, %d skipped",
                     self.global_steps,
@@ -114,7 +119,8 @@ class Engine(nn.Module):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clears the gradients, except micro-batches that `step()` has counted."""
-        self._runtime.zero_grad(self.module.parameters(), set_to_none)
+        trained = (slot.parameter for slot in self._runtime.trained)
+        self._runtime.zero_grad({*self.module.parameters(), *trained}, set_to_none)
 
     def synchronize(self) -> None:
         """Waits until the last step's update is finished, on the disk and the device too."""
@@ -125,9 +131,15 @@ class Engine(nn.Module):
         self._runtime.destroy()
 
     def stats(self) -> dict[str, int | str]:
-        """The instruction set, the RAM and disk held, and the disk traffic since the start."""
-        native = self._runtime.shared.native
-        return {"instruction_set": native.instruction_set(), **native.byte_counts()}
+        """The instruction set, this rank's RAM, disk and weight cache, and their traffic."""
+        native, cache = self._runtime.shared.native, self._runtime.cache
+        return {
+            "instruction_set": native.instruction_set(),
+            **native.counts(),
+            "cache_peak_bytes": cache.peak_bytes if cache else 0,
+            "cache_misses": cache.misses if cache else 0,
+            "cache_prefetches": cache.prefetches if cache else 0,
+        }
 
     @property
     def global_steps(self) -> int:

@@ -7,6 +7,7 @@ operator asks the tensor's source for the real values, and reports a write throu
 import copy
 import weakref
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from offramp._torch_internals import Operator
 
 aten = torch.ops.aten
 _SCALINGS = {aten.mul_, aten.div_, aten.neg_, aten.zero_, aten._foreach_mul_, aten._foreach_div_}
+# Their result differs from its base in a flag, which a lazy view would drop.
+_FLAGGING_VIEWS = {aten._neg_view.default, aten._conj.default}
 _REBINDINGS = {aten.set_, aten.resize_, aten.resize_as_}
 
 
@@ -43,7 +46,11 @@ class Source:
 
     def assign(self, tensor: "LazyTensor", value: Tensor) -> None:
         """Carries out `tensor.data = value`."""
+        tensor.check_assignable(value)
         tensor.detach().copy_(value)
+
+    def adopt(self, copy: Tensor) -> None:
+        """Hears of a deep copy, which is an ordinary tensor unless this makes it something else."""
 
 
 class Snapshot(Source):
@@ -70,25 +77,28 @@ class Link:
 
     def view(self, like: Tensor, cls: "type[LazyTensor] | None" = None) -> "LazyTensor":
         lazy = internals.make_wrapper(
-            cls or LazyTensor, like, self.device, self.elements * self.dtype.itemsize
+            cls or _LazyView, like, self.device, self.elements * self.dtype.itemsize
         )
         lazy.offramp_link = self
         return lazy
 
 
-def freeze(link: "weakref.ref[Link]", values: Callable[[], Tensor]) -> None:
+def freeze(link: "weakref.ref[Link]", snapshot: Callable[[], Source]) -> None:
     """If the user still holds a tensor of `link`, lets it keep its values, as PyTorch would."""
     if (held := link()) is not None:
-        held.source = Snapshot(values())
+        held.source = snapshot()
 
 
 class LazyTensor(Tensor):
     offramp_link: Link
+    #: The class that it has when it is not behind the gate.
+    plain_class: type[Tensor] = torch.nn.Parameter
 
     __torch_function__ = internals.NO_TORCH_FUNCTION
 
     @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
+    @internals.never_compiled
+    def __torch_dispatch__(
         cls,
         operator: Operator,
         types: Any,
@@ -98,11 +108,7 @@ class LazyTensor(Tensor):
         traits, kwargs = internals.traits_of(operator), kwargs or {}
         if traits.decomposes:
             return internals.decompose(operator, args, kwargs)
-        if (
-            traits.is_view
-            and isinstance(args[0], LazyTensor)
-            and operator is not aten._neg_view.default
-        ):
+        if traits.is_view and isinstance(args[0], LazyTensor) and operator not in _FLAGGING_VIEWS:
             return _view(operator, args, kwargs)
         if traits.changes_shape:
             return _change_shape(operator, args, kwargs)
@@ -153,6 +159,7 @@ class LazyTensor(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         plain = memo[id(self)] = self._plain(_read(self).clone())
         vars(plain).update(copy.deepcopy(self._user_attributes(), memo))
+        self.offramp_link.source.adopt(plain)
         return plain
 
     @property
@@ -162,15 +169,16 @@ class LazyTensor(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if value is self:
-            return
+        if value is not self:
+            self.offramp_link.source.assign(self, value.detach())
+
+    def check_assignable(self, value: Tensor) -> None:
         mine, theirs = ((tuple(t.shape), t.dtype, t.device) for t in (self, value))
         if mine != theirs:
             raise RuntimeError(
                 f"a tensor that Offramp manages cannot change from {mine} to {theirs}. Change the "
                 "model before offramp.initialize, or after engine.destroy()"
             )
-        self.offramp_link.source.assign(self, value.detach())
 
     def _plain(self, real: Tensor) -> Tensor:
         if isinstance(self, torch.nn.Parameter):
@@ -183,6 +191,39 @@ class LazyTensor(Tensor):
             for name, value in vars(self).items()
             if name != "_is_param" and not name.startswith("offramp_")
         }
+
+
+class _AnyTensorIsOne(type(Tensor)):  # type: ignore[misc]
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, Tensor)
+
+
+class _LazyView(LazyTensor, metaclass=_AnyTensorIsOne):
+    """`p.detach()` and `p.grad`. `torch.testing.assert_close` compares one with a Parameter only
+    if either is an instance of the other's class."""
+
+
+def put_behind_gate(parameter: Tensor, link: Link, layout: Layout) -> None:
+    plain_class = parameter.plain_class if isinstance(parameter, LazyTensor) else type(parameter)
+    internals.swap_contents(parameter, link.tensor(layout, _gated_class(plain_class)))
+    vars(parameter).update(offramp_link=link, _is_param=True)
+
+
+def take_from_gate(parameter: Tensor, flat: Tensor) -> None:
+    """Makes a parameter an ordinary one over `flat`, which its views now read too."""
+    assert isinstance(parameter, LazyTensor)
+    parameter.offramp_link.source = Snapshot(flat)
+    plain = internals.as_leaf(parameter.plain_class, parameter.over(flat))
+    del vars(parameter)["offramp_link"], vars(parameter)["_is_param"]
+    internals.swap_contents(parameter, plain)
+
+
+@cache
+def _gated_class(plain_class: type[Tensor]) -> type[LazyTensor]:
+    """Keeps the methods of a user's Parameter subclass."""
+    if plain_class is torch.nn.Parameter:
+        return LazyTensor
+    return type(plain_class.__name__, (LazyTensor, plain_class), {"plain_class": plain_class})
 
 
 def _map_lazy(value: Any, change: Callable[[LazyTensor], Any]) -> Any:
@@ -219,6 +260,9 @@ def _change_shape(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, A
     target = args[0]
     if not isinstance(target, LazyTensor):
         return operator(*_map_lazy(args, LazyTensor.exposed), **kwargs)
+    if operator is aten.set_.source_Tensor:  # Parametrizations assign this way.
+        target.offramp_link.source.assign(target, args[1].detach())
+        return target
     if operator.overloadpacket in _REBINDINGS or isinstance(target, torch.nn.Parameter):
         raise RuntimeError(
             f"{operator} cannot reshape a tensor that Offramp manages; use a .clone()"
@@ -267,6 +311,7 @@ def _write(
     real_kwargs = {name: _map_lazy(value, realize) for name, value in kwargs.items()}
     try:
         result = operator(*real_args, **real_kwargs)
+        internals.finish_collective(operator, result)
     finally:
         for source, flat in flats.items():
             source.end_write(flat)

@@ -1,5 +1,6 @@
 """One parameter's state under `offramp.optim`, in tensors that the kernel updates in place."""
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -8,11 +9,13 @@ from torch import Tensor
 
 from offramp import _native
 from offramp import _torch_internals as internals
+from offramp._aliases import Alias
 from offramp._interrupts import uninterrupted
 from offramp._saved_state import MOMENTS
 from offramp._tensors import DTYPE_NAMES, Layout, span, tensor_at
 
 _HUGE_PAGE_BYTES = 2 << 20
+_MAX_PINNED_BYTES = 128 << 20
 _MASTER_EXTRA = {torch.bfloat16: torch.int16, torch.float16: torch.float32}
 
 
@@ -38,6 +41,7 @@ class HostState:
         self._arenas: list[_native.Arena] = []
         self._is_inherited = False
         self._moments = {name: self._layout.shaped(self._zeros(torch.float32)) for name in MOMENTS}
+        self._aliases = {name: Alias(moment) for name, moment in self._moments.items()}
         extra_dtype = _MASTER_EXTRA.get(parameter.dtype)
         self._extra = None if extra_dtype is None else self._zeros(extra_dtype)
         #: The bf16 weights as the last step left them, kept only if the user writes to them.
@@ -50,7 +54,10 @@ class HostState:
                 moment.copy_(state[name])
         if (master := state.pop("master", None)) is not None and self._extra is not None:
             self._restore(self._layout.copy(master, "cpu", torch.float32), self._extra)
-        state.update(self._moments, step=torch.tensor(float(state.get("step", 0)), device="cpu"))
+        state.update(
+            self._moments,
+            step=torch.tensor(float(state.get("step", 0)), dtype=torch.float32, device="cpu"),
+        )
 
     def is_current(self, state: dict[str, Any]) -> bool:
         """False once the user has reset or replaced the state, or cast the parameter."""
@@ -62,10 +69,11 @@ class HostState:
         )
 
     def for_saving(self) -> dict[str, Tensor]:
-        """What a `state_dict()` needs beside the moments."""
+        """The moments, and the masters of 16-bit weights."""
         self._set_inherited(True)  # A forked process may be the one that saves.
+        saved = {name: alias.hand_out().detach() for name, alias in self._aliases.items()}
         if self._extra is None:
-            return {}
+            return saved
         weights = self._layout.copy(self._parameter, "cpu", self._dtype)
         self._notice_writes()
         extra = self._extra
@@ -73,7 +81,7 @@ class HostState:
             extra = extra * (self._shadow.view(torch.int16) == weights.view(torch.int16))
         master = torch.empty(self._layout.elements, dtype=torch.float32, device="cpu")
         _native.read_masters(DTYPE_NAMES[self._dtype], span(weights), span(extra), span(master))
-        return {"master": self._layout.shaped(master)}
+        return saved | {"master": self._layout.shaped(master)}
 
     @staticmethod
     def update_all(
@@ -106,7 +114,7 @@ class HostState:
     def _update(
         self, group: _native.Group, weights: Tensor, gradient: Tensor, watch: bool = False
     ) -> _Update:
-        self._set_inherited(False)
+        self._set_inherited(any(alias.is_held() for alias in self._aliases.values()))
         self._notice_writes()
         if self._dtype == torch.bfloat16:
             # A copy is bound by the bus anyway, so a shadow costs it nothing and misses no write.
@@ -164,6 +172,7 @@ class HostState:
 
 
 def _to_host(dense: Tensor) -> Tensor:
-    if not dense.is_cuda:
-        return dense
-    return torch.empty_like(dense, device="cpu", pin_memory=True).copy_(dense)
+    if dense.is_cuda and dense.nbytes <= _MAX_PINNED_BYTES:
+        with contextlib.suppress(RuntimeError):  # Pinning fails early under WSL2.
+            return torch.empty_like(dense, device="cpu", pin_memory=True).copy_(dense)
+    return dense.cpu()

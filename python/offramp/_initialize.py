@@ -1,15 +1,14 @@
 """`offramp.initialize`: from a model and a DeepSpeed config to an engine."""
 
-import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from offramp import _model, optim
+from offramp import _model, _ranks, optim
 from offramp._config import Config
 from offramp._engine import Engine
 from offramp._optimizer import EngineOptimizer, check_client
@@ -44,7 +43,9 @@ def initialize(
         model = model.module
     if mpu is not None or mesh_param is not None:
         raise ValueError("Offramp has no model parallelism, so it cannot take mpu or mesh_param")
-    settings = Config(_config_source(args, config, config_params), _world_size())
+    settings = Config(_config_source(args, config, config_params), _ranks.world_size())
+    device = _model.choose_device(model.parameters())
+    _ranks.connect(device)
     client = _client_optimizer(optimizer, model, model_parameters, settings)
     loader = None if training_data is None else _loader(training_data, collate_fn, settings)
     if client is not None:
@@ -52,26 +53,14 @@ def initialize(
         lr_scheduler = _scheduler(lr_scheduler, client, settings)
     # Asked for now: an earlier engine may hold this optimizer's state, and is about to go.
     client_state = client.state_dict() if client else None
-    settings.announce()
+    if _ranks.world_size() == 1 or torch.distributed.get_rank() == 0:
+        settings.announce()
 
-    device = _model.choose_device(model)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
     runtime = Runtime(model, client.param_groups if client else [], settings, device)
     wrapped = client and EngineOptimizer(
         runtime, client, client_state if client_state and client_state["state"] else None
     )
     return Engine(model, settings, runtime, wrapped, lr_scheduler), wrapped, loader, lr_scheduler
-
-
-def _world_size() -> int:
-    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    size = (
-        torch.distributed.get_world_size() if distributed else int(os.environ.get("WORLD_SIZE", 1))
-    )
-    if size > 1:
-        raise RuntimeError(f"Offramp trains in one process, but this job has {size} ranks")
-    return size
 
 
 def _config_source(args: Any, config: Any, config_params: Any) -> Any:
@@ -130,4 +119,20 @@ def _loader(
             "training_data needs train_micro_batch_size_per_gpu or train_batch_size in the config"
         )
     shuffle = not isinstance(data, torch.utils.data.IterableDataset)
+    if shuffle and _ranks.world_size() > 1:
+        return DataLoader(
+            data,
+            settings.micro_batch_size,
+            sampler=_ReshufflingSampler(data),
+            collate_fn=collate_fn,
+        )
     return DataLoader(data, settings.micro_batch_size, shuffle=shuffle, collate_fn=collate_fn)
+
+
+class _ReshufflingSampler(DistributedSampler[int]):
+    """Each rank's share of the data, in a new order at each epoch without `set_epoch`."""
+
+    def __iter__(self) -> Iterator[int]:
+        indices = super().__iter__()
+        self.set_epoch(self.epoch + 1)
+        return indices

@@ -10,19 +10,35 @@ from torch import Tensor, nn
 from offramp import _torch_internals as internals
 from offramp._gate import LazyTensor
 from offramp._log import warn
+from offramp._shelf import is_shelved, take_down
 from offramp._tensors import DTYPE_NAMES
 
 _CASTABLE = (*DTYPE_NAMES, torch.float64)
 
 
-def choose_device(model: nn.Module) -> torch.device:
-    """The GPU that the model is on, else this process's GPU, else the CPU."""
-    on_gpu = next((p.device for p in model.parameters() if p.is_cuda), None)
-    if on_gpu is not None:
-        return on_gpu
-    if os.environ.get("DS_ACCELERATOR") == "cpu" or not torch.cuda.is_available():
+def choose_device(parameters: Iterable[Tensor]) -> torch.device:
+    """The GPU that the parameters are on, else this process's GPU, else the CPU."""
+    device = next((p.device for p in parameters if p.is_cuda), None)
+    if device is None and (
+        os.environ.get("DS_ACCELERATOR") == "cpu" or not torch.cuda.is_available()
+    ):
         return torch.device("cpu")
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+    device = device or torch.device(
+        "cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+    )
+    torch.cuda.set_device(device)
+    return device
+
+
+def can_stream(parameter: Tensor, precision: torch.dtype | None) -> bool:
+    """Whether an engine can hold these weights, and no other one does."""
+    return (
+        (type(parameter).__torch_dispatch__ is Tensor.__torch_dispatch__ or is_shelved(parameter))
+        and not nn.parameter.is_lazy(parameter)
+        and dtype_after_cast(parameter, precision) in DTYPE_NAMES
+        and parameter.layout == torch.strided
+        and parameter.device.type in ("cpu", "cuda")
+    )
 
 
 def dtype_after_cast(tensor: Tensor, precision: torch.dtype | None) -> torch.dtype:
@@ -49,7 +65,9 @@ def check_trainable(label: str, parameter: Tensor, dtype: torch.dtype) -> None:
         )
 
 
-def check_values(named: Iterable[tuple[str, Tensor]], precision: torch.dtype | None) -> None:
+def check_values(
+    named: Iterable[tuple[str, Tensor]], precision: torch.dtype | None, read_them: bool
+) -> None:
     """Reports non-finite weights now, not as a NaN loss hundreds of steps in."""
     with_nan, with_inf = [], []
     for name, parameter in named:
@@ -57,7 +75,12 @@ def check_values(named: Iterable[tuple[str, Tensor]], precision: torch.dtype | N
             raise ValueError(
                 f"parameter '{name}' has no values yet: load it, or run one forward first"
             )
-        if parameter.numel() and parameter.dtype in _CASTABLE and parameter.layout == torch.strided:
+        if (
+            read_them
+            and parameter.numel()
+            and parameter.dtype in _CASTABLE
+            and parameter.layout == torch.strided
+        ):
             extremes = torch.stack(parameter.detach().aminmax()).to(
                 dtype_after_cast(parameter, precision)
             )
@@ -74,6 +97,18 @@ def check_values(named: Iterable[tuple[str, Tensor]], precision: torch.dtype | N
         warn(f"non-finite initial weights (infinity) in {_listed(with_inf)}")
 
 
+def check_not_scripted(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if (
+            isinstance(module, getattr(torch.jit, "ScriptModule", ()))
+            and next(module.parameters(), None) is not None
+        ):
+            raise TypeError(
+                f"module '{name}' is TorchScript, which keeps its own copy of its parameters, so "
+                "Offramp cannot train it. Pass the module that it was made from"
+            )
+
+
 def check_unshared(trained: dict[str, Tensor], model: nn.Module) -> None:
     """Refuses distinct tensors over the same memory, which would silently come apart."""
     runs = {}
@@ -85,6 +120,9 @@ def check_unshared(trained: dict[str, Tensor], model: nn.Module) -> None:
             and internals.is_dense(tensor)
         ):
             runs[id(tensor)] = (str(tensor.device), tensor.data_ptr(), tensor.nbytes, name)
+        elif isinstance(tensor, LazyTensor) and tensor.numel() and internals.is_dense(tensor):
+            start = int(tensor.storage_offset()) * tensor.itemsize
+            runs[id(tensor)] = (str(id(tensor.offramp_link)), start, tensor.nbytes, name)
     last_device, last_end, last_name = "", 0, ""
     for device, start, len_bytes, name in sorted(runs.values()):
         overlaps = device == last_device and start < last_end
@@ -102,15 +140,20 @@ def place_rest(
     device: torch.device,
     precision: torch.dtype | None,
     buffer_dtype: torch.dtype | None,
-) -> None:
-    """Casts and moves frozen parameters and buffers. Buffers keep their dtype unless asked."""
+) -> list[Tensor]:
+    """Casts and moves what no engine manages, and returns it. Buffers keep their dtype."""
+    rest: list[tuple[Tensor, torch.dtype | None]] = []
     for parameter in model.parameters():
+        if is_shelved(parameter):
+            take_down(parameter)
         if not isinstance(parameter, LazyTensor):
-            parameter.data = parameter.data.to(device, dtype_after_cast(parameter, precision))
+            rest.append((parameter, precision))
     for module in model.modules():
         wanted = precision if precision and internals.is_batch_statistics(module) else buffer_dtype
-        for buffer in module.buffers(recurse=False):
-            buffer.data = buffer.data.to(device, dtype_after_cast(buffer, wanted))
+        rest.extend((buffer, wanted) for buffer in module.buffers(recurse=False))
+    for tensor, wanted in rest:
+        tensor.data = tensor.data.to(device, dtype_after_cast(tensor, wanted))
+    return [tensor for tensor, _ in rest]
 
 
 def _listed(names: list[str]) -> str:

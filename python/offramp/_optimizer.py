@@ -1,9 +1,10 @@
 """The optimizer that `initialize` returns: PyTorch's interface to the engine's step."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import MethodType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -32,6 +33,37 @@ def check_client(client: object) -> None:
         read_group(group)
 
 
+class _State(Mapping[Tensor, dict[str, Tensor]]):
+    """`optimizer.state`. Each look-up copies the parameter's state out of the engine."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+
+    def __contains__(self, parameter: object) -> bool:
+        return isinstance(parameter, Tensor) and self._steps(parameter) > 0
+
+    def __getitem__(self, parameter: Tensor) -> dict[str, Tensor]:
+        slot, steps = self._runtime.trained_slot(parameter), self._steps(parameter)
+        if slot is None or steps == 0:
+            return {}
+        fields = MOMENTS if parameter.dtype == torch.float32 else (*MOMENTS, "master")
+        step = torch.tensor(steps, dtype=torch.float32, device="cpu")
+        return {"step": step} | {field: slot.read_state(field) for field in fields}
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (slot.parameter for slot in self._runtime.trained if slot.parameter in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return defaultdict, (dict, dict(self))
+
+    def _steps(self, parameter: Tensor) -> int:
+        slot = self._runtime.trained_slot(parameter)
+        return self._runtime.shared.native.step_count(slot.index) if slot else 0
+
+
 class EngineOptimizer(Optimizer):
     """Shares its groups with `client`, whose methods now lead here, so either can be used."""
 
@@ -41,12 +73,17 @@ class EngineOptimizer(Optimizer):
         self._runtime, self.optimizer = runtime, client
         self._on_update: Callable[[], None] | None = None
         self.__setstate__(
-            {"defaults": client.defaults, "state": {}, "param_groups": client.param_groups}
+            {
+                "defaults": client.defaults,
+                "state": _State(runtime),
+                "param_groups": client.param_groups,
+            }
         )
         internals.share_step_hooks(client, self)
         if client_state is not None:
             self.load_state_dict(client_state)
-            client.state.clear()
+        client.state = self.state
+        runtime.on_destroy.append(lambda: setattr(client, "state", defaultdict(dict)))
         for name in _REDIRECTED:
             self._redirect(name)
 
@@ -93,22 +130,18 @@ class EngineOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state in `torch.optim.AdamW`'s format, with 16-bit weights' masters."""
-        native, state = self._runtime.shared.native, {}
-        for key, parameter in enumerate(self._parameters()):
-            slot = self._runtime.slots.get(id(parameter))
-            if slot and (steps := native.step_count(slot.index)):
-                fields = MOMENTS if parameter.dtype == torch.float32 else (*MOMENTS, "master")
-                state[key] = {"step": torch.tensor(float(steps), device="cpu")} | {
-                    field: slot.read_state(field) for field in fields
-                }
+        state = {key: self.state[p] for key, p in enumerate(self._parameters()) if p in self.state}
         return {"state": state, "param_groups": pack_groups(self.param_groups)}
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError("the engine's optimizer cannot be copied or pickled; use its state_dict()")
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restores what `state_dict` gave, here or on a PyTorch Adam. Masters set the weights."""
         saved = match_saved_state(self.param_groups, state_dict)
         native = self._runtime.shared.native
         restore_groups(self.param_groups, state_dict)
-        for slot in self._runtime.slots.values():
+        for slot in self._runtime.trained:
             state = saved.get(id(slot.parameter), {})
             native.set_step_count(slot.index, int(state.get("step", 0)))
             for field in MOMENTS:
@@ -116,7 +149,7 @@ class EngineOptimizer(Optimizer):
                     field, state.get(field, torch.zeros(()).expand(slot.parameter.shape))
                 )
             if "master" in state:
-                slot.write_state("master", state["master"])
+                self._runtime.write_master(slot, state["master"])
 
     def _parameters(self) -> Iterable[Tensor]:
         return (parameter for group in self.param_groups for parameter in group["params"])

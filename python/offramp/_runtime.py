@@ -3,29 +3,27 @@
 import atexit
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from offramp import _model, _native
-from offramp import _torch_internals as internals
+from offramp import _agreement, _native, _takeover
 from offramp._config import Config
-from offramp._gate import LazyTensor
 from offramp._groups import read_group
 from offramp._interrupts import uninterrupted
 from offramp._log import logger, warn
-from offramp._shared import Shared
-from offramp._slot import Slot
-from offramp._tensors import DTYPE_NAMES, current_stream
-from offramp._weights import expose_state_dict
+from offramp._ranks import Ranks, Request
+from offramp._slot import STATE_REQUESTS, Slot, TrainedSlot
+from offramp._tensors import current_stream
 
 Groups = list[dict[str, Any]]
 
 
 class Runtime:
-    """Takes over the parameters in `groups` that require a gradient."""
+    """Takes over the parameters in `groups` that require a gradient, and any that are streamed."""
 
     def __init__(
         self, model: nn.Module, groups: Groups, config: Config, device: torch.device
@@ -37,51 +35,39 @@ class Runtime:
         self.on_destroy: list[Callable[[], None]] = []
         self._noted_exposure = False
 
-        trained = _name_trained(model, groups)
-        dtypes = [_model.dtype_after_cast(p, config.precision) for p in trained.values()]
-        _model.check_values({**dict(model.named_parameters()), **trained}.items(), config.precision)
-        for (name, parameter), dtype in zip(trained.items(), dtypes, strict=True):
-            _model.check_trainable(f"'{name}'", parameter, dtype)
-        _model.check_unshared(trained, model)
-        for earlier in {found[0] for p in trained.values() if (found := find_slot(p))}:
+        ranks, trained = Ranks(device), _takeover.name_trained(model, groups)
+        _takeover.check(model, trained, config, ranks)
+        for earlier in dict.fromkeys(filter(None, map(runtime_of, trained.values()))):
             logger.info("these parameters belonged to an earlier engine, which is now destroyed")
             earlier.destroy()
-
-        shapes = [
-            (name, p.numel(), DTYPE_NAMES[dtype])
-            for (name, p), dtype in zip(trained.items(), dtypes, strict=True)
-        ]
-        try:
-            native = _native.Engine(
-                config.native, shapes, device.index if device.type == "cuda" else None
-            )
-        finally:
-            for notice in _native.take_notices():
-                logger.warning(notice)
-
-        # Everything that can be refused has been, and only now does the model change.
-        self.shared = Shared(native, device, config.accumulation_steps)
-        self.slots: dict[int, Slot] = {}
-        for index, (name, parameter) in enumerate(trained.items()):
-            self.slots[id(parameter)] = Slot(
-                self.shared, index, name, parameter, dtypes[index], config.gradient_dtype
-            )
-            vars(parameter)["offramp_runtime"] = self
-        _model.place_rest(model, device, config.precision, config.buffer_dtype)
-        for module in model.modules():
-            if any(id(p) in self.slots for p in module.parameters(recurse=False)):
-                internals.add_state_dict_hook(module, expose_state_dict)
+        self.shared, self._managed, self.cache = _takeover.take_over(
+            model, trained, config, device, ranks
+        )
+        self.slots = {id(slot.parameter): slot for slot in self._managed}
+        self.trained = [slot for slot in self._managed if isinstance(slot, TrainedSlot)]
+        for slot in self._managed:
+            vars(slot.parameter)["offramp_runtime"] = self
         self._members = {
             name: p
             for name, p in model.named_parameters(remove_duplicate=False)
-            if id(p) in self.slots
+            if self.trained_slot(p)
         }
+        # Weak, because the gradient hooks reach `ranks` from where the collector cannot see.
+        serve = partial(Runtime._serve, weakref.proxy(self))
+        ranks.servers |= {
+            request: partial(serve, field) for field, request in STATE_REQUESTS.items()
+        }
+        ranks.servers[Request.GRADIENT] = partial(serve, None)
         _LIVE.add(self)
 
+    def trained_slot(self, parameter: Tensor) -> TrainedSlot | None:
+        slot = self.slots.get(id(parameter))
+        return slot if isinstance(slot, TrainedSlot) else None
+
     def zero_grad(self, parameters: Iterable[Tensor], set_to_none: bool) -> None:
-        self.shared.native.check()
+        self.shared.settle()
         for parameter in parameters:
-            if slot := self.slots.get(id(parameter)):
+            if slot := self.trained_slot(parameter):
                 slot.gradient.zero(set_to_none)
             elif set_to_none:
                 parameter.grad = None
@@ -89,33 +75,61 @@ class Runtime:
                 parameter.grad.detach().zero_()
 
     def count_micro_batch(self) -> None:
-        self.shared.native.check()
-        for slot in self.slots.values():
+        self.shared.settle()
+        for slot in self.trained:
             slot.gradient.reconcile()
             slot.gradient.count()
+        self.shared.counted = [slot.gradient for slot in self.trained if slot.gradient.is_present]
 
     def step(self, groups: Groups, when_taken: Callable[[], None]) -> None:
         """Starts the update, and calls `when_taken` unless there was no gradient at all."""
-        native = self.shared.native
+        self.shared.settle()
         self._check_members()
         hyperparameters = self._read_groups(groups)
-        for slot in self.slots.values():
+        for slot in self.trained:
             slot.gradient.reconcile()
-            slot.weights.commit()
-        exposed = [slot for slot in self.slots.values() if slot.weights.is_exposed()]
-        native.set_weights_inherited(bool(exposed))
-        native.synchronize()
-        with uninterrupted():
-            taken = self._start_update(hyperparameters)
-            if taken:
-                when_taken()
-        if not taken:
+        self.shared.ranks.meet(Request.STEP)
+        _agreement.publish_writes(self.shared, self._managed)
+        norm = _agreement.global_norm(self.shared, self.trained)
+        updated = [slot for slot in self.trained if slot.gradient.is_present]
+        exposed = [slot for slot in self._managed if slot.weights.is_exposed()]
+        self.shared.native.set_weights_inherited(bool(exposed))
+        if not updated:
             warn(
                 "step() found no gradients, so nothing changed. The usual cause is a zero_grad() "
                 "between backward and step: call it before backward, or not at all"
             )
-        if exposed:
-            self._finish_for(exposed)
+        else:
+            with uninterrupted():
+                self._start_update(norm, hyperparameters, updated)
+                if not self.overflow:
+                    _agreement.copy_between_machines(self.shared, updated)
+                when_taken()
+        if exposed and not self._noted_exposure:
+            self._noted_exposure = True
+            logger.info(
+                "a state_dict() entry or another alias of '%s' is alive, so step() waits for its "
+                "update. Delete the alias to overlap the update with the next forward",
+                exposed[0].name,
+            )
+        _refresh_aliases(exposed)
+
+    def share_writes(self, slots: Sequence[Slot], only_from: int | None = None) -> None:
+        """Gives every rank the writes to these weights now, instead of at the next step."""
+        self.shared.ranks.meet(Request.WRITE, slots[0].index)
+        _agreement.publish_writes(self.shared, slots, only_from)
+        _refresh_aliases(slots)
+
+    def write_master(self, slot: TrainedSlot, values: Tensor) -> None:
+        self.share_writes([slot])
+        if self.shared.device.type == "cuda":  # Kernels may still be reading the old weights.
+            torch.cuda.current_stream(self.shared.device).synchronize()
+        self.shared.ranks.barrier()
+        slot.weights.invalidate()
+        slot.write_state("master", values)
+        self.shared.ranks.barrier()
+        _agreement.copy_between_machines(self.shared, [slot])
+        _refresh_aliases([slot])
 
     def destroy(self) -> None:
         if self.shared.is_closed:
@@ -129,60 +143,67 @@ class Runtime:
                 "the engine had failed, so the weights may be partly updated: %s", failure
             )
         with uninterrupted():
-            for slot in self.slots.values():
-                slot.release(keep_gradient=healthy)
+            # Other ranks may be gone, so their shards of a gradient cannot be asked for.
+            keep = healthy and self.shared.ranks.size == 1
+            gradients = {slot: slot.gradient.release(keep) for slot in self.trained}
+            for slot in self._managed:
                 del vars(slot.parameter)["offramp_runtime"]
+                if healthy or self.cache is None:  # A failed engine cannot fetch them.
+                    slot.weights.release()
+            for slot, gradient in gradients.items():
+                slot.parameter.grad = (
+                    None if gradient is None else gradient.to(slot.parameter.device)
+                )
             self.shared.close()
             for callback in self.on_destroy:
                 callback()
 
-    def _start_update(self, hyperparameters: list[_native.Group]) -> bool:
-        shared = self.shared
-        updated = [slot for slot in self.slots.values() if slot.gradient.is_present]
+    def _start_update(
+        self,
+        norm: _agreement.Norm,
+        hyperparameters: list[_native.Group | None],
+        updated: list[TrainedSlot],
+    ) -> None:
+        shared, (squares, culprit, _) = self.shared, norm
         shared.epoch += 1
+        if culprit is None:
+            for slot in updated:
+                slot.weights.invalidate()
         try:
-            norm, culprit = shared.native.step(hyperparameters, current_stream(shared.device))
+            unscaled = shared.native.step(norm, hyperparameters, current_stream(shared.device))
         finally:
             for slot in updated:
-                slot.gradient.let_go()
-                slot.gradient.count()
+                slot.gradient.consume()
+            shared.counted = []
             shared.loss_scale = shared.native.loss_scale()
-        if norm is None:
-            return False
-        self.norm, self.overflow = norm, culprit is not None
+        self.norm, self.overflow = squares if unscaled is None else unscaled, culprit is not None
         self.steps += 1
         if culprit is None:
             # As after any in-place update, a graph that saved the old weights now refuses to run.
             torch.autograd.graph.increment_version([slot.parameter for slot in updated])
+            return
+        self.skipped_steps += 1
+        scale = "" if shared.loss_scale == 1 else f"; the loss scale is now {shared.loss_scale:g}"
+        name = self._managed[culprit].name
+        logger.warning(
+            "step %d skipped: the gradient of '%s' is not finite%s", self.steps, name, scale
+        )
+
+    def _serve(self, field: str | None, index: int) -> None:
+        """Adds this rank's shard to what another is reading."""
+        slot = self._managed[index]
+        assert isinstance(slot, TrainedSlot)
+        if field is None:
+            slot.gradient.gather()
         else:
-            self.skipped_steps += 1
-            name = next(slot.name for slot in self.slots.values() if slot.index == culprit)
-            scale = (
-                "" if shared.loss_scale == 1 else f"; the loss scale is now {shared.loss_scale:g}"
-            )
-            logger.warning(
-                "step %d skipped: the gradient of '%s' is not finite%s", self.steps, name, scale
-            )
-        return True
+            slot.gather_state(field)
 
-    def _finish_for(self, exposed: list[Slot]) -> None:
-        """A tensor outside the gate cannot wait, so the step has to."""
-        if not self._noted_exposure:
-            self._noted_exposure = True
-            logger.info(
-                "a state_dict() entry or another alias of '%s' is alive, so step() waits for its "
-                "update. Delete the alias to overlap the update with the next forward",
-                exposed[0].name,
-            )
-        for slot in exposed:
-            slot.weights.expose()
-
-    def _read_groups(self, groups: Groups) -> list[_native.Group]:
-        found: dict[int, _native.Group] = {}
+    def _read_groups(self, groups: Groups) -> list[_native.Group | None]:
+        found: list[_native.Group | None] = [None] * len(self._managed)
         for group in groups:
             hyperparameters = read_group(group)
             for parameter in group["params"]:
-                if slot := self.slots.get(id(parameter)):
+                if slot := self.trained_slot(parameter):
                     found[slot.index] = hyperparameters
                 elif parameter.grad is not None:
                     names = (name for name, p in self._model.named_parameters() if p is parameter)
@@ -191,13 +212,13 @@ class Runtime:
                         "was frozen or not in the optimizer when offramp.initialize ran. Call "
                         "initialize again to train it"
                     )
-        for slot in self.slots.values():
-            if slot.index not in found:
+        for slot in self.trained:
+            if found[slot.index] is None:
                 raise RuntimeError(
                     f"parameter '{slot.name}' was removed from the optimizer; set its "
                     "requires_grad to False instead"
                 )
-        return [found[index] for index in range(len(found))]
+        return found
 
     def _check_members(self) -> None:
         current = dict(self._model.named_parameters(remove_duplicate=False))
@@ -212,23 +233,17 @@ class Runtime:
                 )
 
 
-def find_slot(parameter: Tensor) -> tuple[Runtime, Slot] | None:
-    runtime = vars(parameter).get("offramp_runtime") if isinstance(parameter, LazyTensor) else None
-    return (runtime, runtime.slots[id(parameter)]) if runtime else None
+def runtime_of(parameter: Tensor) -> Runtime | None:
+    """The engine that manages `parameter`, if any does."""
+    runtime: Runtime | None = vars(parameter).get("offramp_runtime")
+    return runtime
 
 
-def _name_trained(model: nn.Module, groups: Groups) -> dict[str, Tensor]:
-    """The parameters to train: the model's in its order, then any others of the optimizer."""
-    others = {
-        id(parameter): (f"param_groups[{group_index}][{index}]", parameter)
-        for group_index, group in enumerate(groups)
-        for index, parameter in enumerate(group["params"])
-        if parameter.requires_grad
-    }
-    trained: dict[str, Tensor] = {
-        name: p for name, p in model.named_parameters() if others.pop(id(p), None)
-    }
-    return trained | dict(others.values())
+def _refresh_aliases(slots: Sequence[Slot]) -> None:
+    """A tensor outside the gate cannot wait for its new values, so whoever changed them has to."""
+    for slot in slots:
+        if slot.weights.is_exposed():
+            slot.weights.expose()
 
 
 _LIVE: "weakref.WeakSet[Runtime]" = weakref.WeakSet()
@@ -236,7 +251,7 @@ _LIVE: "weakref.WeakSet[Runtime]" = weakref.WeakSet()
 
 @atexit.register
 def _drain_workers() -> None:
-    """Lets copies finish while the device and the tensors are still there."""
+    """Lets updates finish while the device and the tensors are there; other ranks may need them."""
     for runtime in list(_LIVE):
         with contextlib.suppress(OSError, RuntimeError):
             runtime.shared.native.synchronize()

@@ -3,6 +3,7 @@
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,9 +11,13 @@ import torch
 from offramp import _native
 from offramp import _torch_internals as internals
 from offramp._gate import Link, Source
+from offramp._log import warn
+from offramp._ranks import Ranks
+from offramp._reduction import Reduction
 from offramp._tensors import Layout
 
 if TYPE_CHECKING:
+    from offramp._gradients import GradientSlot
     from offramp._weights import WeightSlot
 
 
@@ -22,10 +27,13 @@ _IN_BACKWARD: dict[int, "Shared"] = {}
 
 class Shared:
     def __init__(
-        self, native: _native.Engine, device: torch.device, accumulation_steps: int
+        self, native: _native.Engine, device: torch.device, ranks: Ranks, accumulation_steps: int
     ) -> None:
         self._native: _native.Engine | None = native
-        self.device = device
+        self.device, self.ranks = device, ranks
+        ranks.on_failure = native.fail
+        #: Set if there are several ranks.
+        self.reduction: Reduction | None = None
         self.accumulation_steps = accumulation_steps
         self.loss_scale = native.loss_scale()
         #: Changes whenever an update may have started. A weight is waited for once in each.
@@ -34,8 +42,11 @@ class Shared:
         #: costs one comparison.
         self.last_written: WeightSlot | None = None
         self.warned_of_partial_window = False
-        #: Whether the running backward is of a loss that came from `engine.scale`.
-        self.loss_was_scaled = False
+        self._warned_of_unscaled_loss = False
+        #: The gradients that hold counted micro-batches.
+        self.counted: list[GradientSlot] = []
+        #: Lives as long as the backward of a loss that came from `engine.scale`, however it ends.
+        self._scaled_backward: Callable[[], object] = lambda: None
         self._watched_backward: int | None = None
         # Enough for copies to run behind compute; the CPU has no queue of kernels to keep full.
         self._gradient_bytes_in_flight = (256 if device.type == "cuda" else 32) << 20
@@ -55,15 +66,25 @@ class Shared:
 
     def close(self) -> None:
         self._native = None
+        self.ranks.close()
+
+    def settle(self) -> None:
+        """Raises a latched failure, and ends the reduction of a backward that raised."""
+        self.native.check()
+        if self.reduction is not None:
+            self.reduction.finish()
 
     def backward(self, loss: torch.Tensor, **options: bool) -> None:
         """Runs the backward of a loss that has its share of the window already."""
-        self.native.check()
+        self.settle()
+        if self.reduction is not None:
+            self.reduction.begin()  # Also on a rank whose loss reaches none of the parameters.
         _IN_BACKWARD[threading.get_ident()] = self
         try:
             self.scaled(loss).backward(**options)
         finally:
             _IN_BACKWARD.pop(threading.get_ident(), None)
+        self.settle()
 
     def scaled(self, loss: torch.Tensor) -> torch.Tensor:
         return loss if self.loss_scale == 1 else loss.float() * self.loss_scale
@@ -77,20 +98,35 @@ class Shared:
         if starter is not None:
             # It may be another engine's, as when a generator's loss flows through its critic.
             return self.loss_scale / starter.loss_scale
-        return (1.0 if self.loss_was_scaled else self.loss_scale) / self.accumulation_steps
+        if self.loss_scale == 1 or self._scaled_backward() is not None:
+            return 1 / self.accumulation_steps
+        if not self._warned_of_unscaled_loss:
+            self._warned_of_unscaled_loss = True
+            warn(
+                "a plain loss.backward() runs without the fp16 loss scale, so small gradients "
+                "become zero. Use engine.backward(loss) or engine.scale(loss).backward()"
+            )
+        return self.loss_scale / self.accumulation_steps
+
+    def note_scaled_backward(self, _: torch.Tensor) -> None:
+        def marker() -> None:
+            self._scaled_backward = lambda: None
+
+        internals.after_backward(marker)
+        self._scaled_backward = weakref.ref(marker)
 
     def pace_backward(self) -> None:
         """Bounds the gradients that wait on the device, and lands them all as backward ends."""
-        self.watch_backward()
-        self.native.wait_gradients_below(self._gradient_bytes_in_flight)
-
-    def watch_backward(self) -> None:
         if self._watched_backward != (running := internals.backward_id()):
             self._watched_backward = running
             internals.after_backward(self._end_backward)
+        self.native.wait_gradients_below(self._gradient_bytes_in_flight)
 
     def _end_backward(self) -> None:
-        self.loss_was_scaled = False
+        self.settle()
+        # A module's zero_grad() emptied `.grad`, and this backward may not have reached them all.
+        for gradient in self.counted:
+            gradient.reconcile()
         self.native.wait_gradients()
 
 

@@ -58,3 +58,9 @@ class Layout:
         if type(tensor) is Tensor and tensor.stride() == self.strides and not tensor.is_neg():
             return tensor.detach() if tensor.requires_grad else tensor
         return self.copy(tensor, tensor.device, tensor.dtype)
+
+
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    return not first.numel() or torch.equal(
+        first.cpu().view(torch.uint8), second.cpu().view(torch.uint8)
+    )

@@ -2,19 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
+from torch.utils.hooks import RemovableHandle
 
 _C: Any = torch._C
 _T = TypeVar("_T", bound=Tensor)
 
 Operator = Any
+never_compiled: Callable[[Any], Any] = _disable_dynamo
 NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
 
 
@@ -35,14 +39,33 @@ def traits_of(operator: Operator) -> OperatorTraits:
     composite = _C._dispatch_has_kernel_for_dispatch_key(
         operator.name(), _C.DispatchKey.CompositeImplicitAutograd
     )
+    is_collective = operator.namespace == "c10d"  # Their schemas do not say what they write.
     return OperatorTraits(
         is_view=operator.is_view,
         decomposes=operator.is_view and composite,
         changes_shape=torch.Tag.inplace_view in operator.tags,
         written=tuple(
-            (at, a.name) for at, a in arguments if a.alias_info and a.alias_info.is_write
+            (at, a.name)
+            for at, a in arguments
+            if is_collective or (a.alias_info and a.alias_info.is_write)
         ),
     )
+
+
+def finish_collective(operator: Operator, result: Any) -> None:
+    """Waits for `dist.broadcast` and its kin, so that the write is there when it is reported."""
+    work = result[-1] if isinstance(result, tuple) else result
+    if operator.namespace == "c10d" and isinstance(work, torch.ScriptObject):
+        _C._distributed_c10d.Work.unbox(work).wait()
+
+
+def default_group_timeout(device: torch.device) -> timedelta:
+    group: Any = torch.distributed.group.WORLD
+    device = next(
+        (own for own in group._device_types if own.type == device.type), group._device_types[0]
+    )
+    timeout: timedelta = group._get_backend(device).options._timeout
+    return timeout
 
 
 def decompose(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -68,7 +91,8 @@ def make_wrapper(cls: type[_T], like: Tensor, device: torch.device, storage_byte
     )
     _C._set_storage_data_ptr_access_error_msg(
         Tensor.untyped_storage(wrapper)._cdata,
-        "Offramp manages this tensor, so it has no memory of its own. Pass this code a .clone()",
+        "Offramp manages this tensor, so it has no memory of its own. Pass this code a .clone(), "
+        "and write `other.data = p.data.clone()` for `other.data = p.data`",
     )
     return wrapper
 
@@ -92,6 +116,13 @@ def swap_contents(parameter: Tensor, replacement: Tensor) -> None:
 
 def as_leaf(cls: type[_T], data: Tensor) -> _T:
     return Tensor._make_subclass(cls, data)
+
+
+def run_hook_first(parameter: Any, hook: RemovableHandle) -> None:
+    """Moves a post-accumulate hook ahead of the others, which C++ runs in order of insertion."""
+    hooks = parameter._post_accumulate_grad_hooks
+    for key in [key for key in hooks if key != hook.id]:
+        hooks[key] = hooks.pop(key)
 
 
 def is_dense(tensor: Tensor) -> bool:

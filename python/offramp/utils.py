@@ -1,13 +1,14 @@
 """Reads and writes a parameter's fp32 master, gradient and moments, with DeepSpeed's names.
 
 Readers return a copy on the parameter's device, and None for a parameter that no engine trains.
+With several ranks, all must call a writer, with the same value.
 """
 
 from torch import Tensor
 
-from offramp._runtime import find_slot
+from offramp._runtime import Runtime, runtime_of
 from offramp._saved_state import MOMENTS
-from offramp._slot import Slot
+from offramp._slot import TrainedSlot
 
 __all__ = [
     "safe_get_full_fp32_param",
@@ -31,30 +32,38 @@ def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor
 
 def safe_get_full_grad(param: Tensor) -> Tensor | None:
     """The gradient so far in fp32, without the loss scale; None if there is none."""
-    if (found := find_slot(param)) is None:
+    if (found := _find(param)) is None:
         return param.grad
     gradient = found[1].gradient
+    found[0].shared.settle()
     gradient.reconcile()
     return gradient.full_precision() if gradient.is_present else None
 
 
 def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
     """Sets the weights in full precision."""
-    _slot_for(param, value).write_state("master", value)
+    runtime, slot = _slot_for(param, value)
+    runtime.write_master(slot, value)
 
 
 def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
     """Sets the moment "exp_avg" or "exp_avg_sq"."""
-    _slot_for(param, value).write_state(_moment(optim_state_key), value)
+    _slot_for(param, value)[1].write_state(_moment(optim_state_key), value)
 
 
 def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
     """Sets the gradient; `value` is without the loss scale."""
-    _slot_for(param, value).gradient.replace(value.float())
+    _slot_for(param, value)[1].gradient.replace(value.float())
+
+
+def _find(param: Tensor) -> tuple[Runtime, TrainedSlot] | None:
+    runtime = runtime_of(param)
+    slot = runtime and runtime.trained_slot(param)
+    return (runtime, slot) if runtime and slot else None
 
 
 def _read(param: Tensor, field: str) -> Tensor | None:
-    found = find_slot(param)
+    found = _find(param)
     return None if found is None else found[1].read_state(field).to(param.device)
 
 
@@ -64,11 +73,11 @@ def _moment(key: str) -> str:
     return key
 
 
-def _slot_for(param: Tensor, value: Tensor) -> Slot:
-    if (found := find_slot(param)) is None:
+def _slot_for(param: Tensor, value: Tensor) -> tuple[Runtime, TrainedSlot]:
+    if (found := _find(param)) is None:
         raise ValueError(f"no engine trains this parameter of shape {tuple(param.shape)}")
     if value.shape != param.shape:
         raise ValueError(
             f"'{found[1].name}' has shape {tuple(param.shape)}, not {tuple(value.shape)}"
         )
-    return found[1]
+    return found

@@ -1,0 +1,229 @@
+"""Weights that the device fetches when it needs them, from this rank's engine and its peers'."""
+
+from collections import deque
+
+import torch
+from torch import Tensor
+
+from offramp._aliases import Alias, ArenaAlias
+from offramp._cache import WeightCache
+from offramp._ranks import Ranks
+from offramp._shared import Shared
+from offramp._tensors import Layout, same_bits, span
+from offramp._weights import WeightSlot
+
+#: More than one kernel has arguments, so that no address goes stale before its launch.
+_RAW_WEIGHTS_KEPT = 16
+
+
+class Holders:
+    """Which engine on this machine holds each rank's shards.
+
+    A machine keeps one copy of the weights. Each rank holds its own shards, and the ranks take
+    turns to hold copies of other machines' shards, as frozen parameters after their own.
+    """
+
+    def __init__(self, ranks: Ranks) -> None:
+        remote = [rank for rank in range(ranks.size) if rank not in ranks.mates]
+        self.peers = [rank for rank in ranks.mates if rank != ranks.rank]
+        #: The remote ranks whose shards this one holds.
+        self.copied = remote[ranks.mates.index(ranks.rank) :: len(ranks.mates)]
+        holders = {rank: (rank, 0) for rank in ranks.mates}
+        for turn, rank in enumerate(remote):
+            lap, mate = divmod(turn, len(ranks.mates))
+            holders[rank] = ranks.mates[mate], 1 + lap
+        self._holders = [holders[rank] for rank in range(ranks.size)]
+
+    def parts(self, index: int, parameters: int) -> list[tuple[int | None, int]]:
+        """For each rank's shard: the peer that holds it or None, and its index there."""
+        return [
+            (self.peers.index(holder) if holder in self.peers else None, lap * parameters + index)
+            for holder, lap in self._holders
+        ]
+
+
+class Stream:
+    """What the streamed weights of one engine share."""
+
+    def __init__(self, cache: WeightCache, holders: Holders, parameters: int) -> None:
+        self.cache, self.holders, self.parameters = cache, holders, parameters
+        self.raw: deque[StreamedWeights] = deque()
+
+
+class StreamedWeights(WeightSlot):
+    def __init__(
+        self,
+        stream: Stream,
+        shared: Shared,
+        index: int,
+        parameter: Tensor,
+        layout: Layout,
+        dtype: torch.dtype,
+    ) -> None:
+        self._stream, self._ranks = stream, shared.ranks
+        self.size_bytes = layout.elements * dtype.itemsize
+        self._parts = stream.holders.parts(index, stream.parameters)
+        #: A copy with the user's writes in it. With several ranks it stays private until they
+        #: agree on it, or `p.mul_(2)` on each would be applied to the shared weights twice.
+        self._written: Tensor | None = None
+        self._alias: Alias | None = None
+        #: False from a change to the weights until a copy that was handed out has it too.
+        self._alias_is_current = False
+        super().__init__(shared, index, parameter, layout, dtype)
+
+    @property
+    def is_written(self) -> bool:
+        return self._written is not None
+
+    def start_fetch(self) -> Tensor:
+        return self._start(self._parts, self._layout.elements)
+
+    def wait_fetched(self) -> None:
+        self._shared.native.wait_fetched(self._index)
+
+    def read(self) -> Tensor:
+        if self._alias is not None:
+            self._take_alias_write()
+        if self._written is not None:
+            return self._written.to(self._shared.device)
+        return self._stream.cache.get(self)
+
+    def begin_write(self, only_scales: bool) -> Tensor:
+        flat = self.read()
+        self.invalidate()
+        self._written = flat
+        return flat
+
+    def end_write(self, flat: Tensor) -> None:
+        self._written = flat
+        super().end_write(flat)
+        if self._alias is not None:
+            self.expose()
+
+    def expose(self, raw: bool = False) -> Tensor:
+        if raw:
+            return self._expose_on_device()
+        self.commit()
+        if self._alias is None:
+            self._alias = self._new_alias()
+        if isinstance(self._alias, ArenaAlias):
+            self._shared.native.wait_weights(self._index)
+            self.invalidate()  # The holder may write through `.data`, which nothing records.
+        else:
+            self._alias.flat.copy_(self._current())
+            self._alias.take_write()
+            self._alias_is_current = True
+        return self._alias.hand_out()
+
+    def is_exposed(self) -> bool:
+        return self._alias is not None and self._alias.is_held()
+
+    def commit(self) -> None:
+        if self._alias is not None:
+            self._take_alias_write(compare=True)
+        if self._written is None:
+            return
+        self._written = self._written.cpu()
+        if self._ranks.size == 1:
+            self._store(self._written, self._ranks.rank)
+            self._written = None
+        elif same_bits(self._written, self._stored()):
+            self._written = None
+
+    def invalidate(self) -> None:
+        self._alias_is_current = False
+        self._stream.cache.drop(self)
+
+    def overlay_writes(self, masters: Tensor) -> None:
+        if self._written is not None:
+            masters.copy_(
+                torch.where(self._written == self._stored().cpu(), masters, self._written)
+            )
+
+    def publish(self, writer: int | None) -> None:
+        """Makes one rank's writes everyone's, and drops the others'. All ranks must be idle."""
+        written, self._written = self._written, None
+        self._alias_is_current &= written is None
+        if writer is not None:
+            if written is None:
+                written = torch.empty(self._layout.elements, dtype=self._dtype, device="cpu")
+            self._store_from(written, writer)
+            self.invalidate()
+
+    def copy_between_machines(self) -> None:
+        """Brings this machine's copies of other machines' shards up to date. All ranks call it."""
+        own = self._start([(None, self._index)], self._ranks.shard_length(self._layout.elements))
+        self.wait_fetched()
+        flat = self._ranks.gather(own, self._layout.elements)
+        for rank in self._stream.holders.copied:
+            self._store(flat, rank)
+
+    def _place(self, values: Tensor) -> None:
+        self._store_from(self._layout.copy(values, "cpu", self._dtype), writer=0)
+
+    def _surrender(self) -> Tensor:
+        flat = self._current().cpu()
+        self.invalidate()
+        self._written = self._alias = None
+        return flat
+
+    def _start(self, parts: list[tuple[int | None, int]], elements: int) -> Tensor:
+        with torch.inference_mode(False):  # It may stay cached, and be written, after the block.
+            flat = torch.empty(elements, dtype=self._dtype, device=self._shared.device)
+        self._shared.native.fetch(self._index, parts, span(flat))
+        return flat
+
+    def _current(self) -> Tensor:
+        """The weights, without a place in the cache or in its record of the order."""
+        return self._stored() if self._written is None else self._written
+
+    def _stored(self) -> Tensor:
+        flat = self.start_fetch()
+        self.wait_fetched()
+        return flat
+
+    def _store_from(self, flat: Tensor, writer: int) -> None:
+        self._ranks.broadcast(flat, writer)
+        for rank in (self._ranks.rank, *self._stream.holders.copied):
+            self._store(flat, rank)
+
+    def _store(self, flat: Tensor, rank: int) -> None:
+        shard = flat[self._ranks.shard(self._layout.elements, rank)].cpu()
+        self._shared.native.write_weights(self._parts[rank][1], span(shard))
+
+    def _new_alias(self) -> Alias:
+        native, elements = self._shared.native, self._layout.elements
+        address = native.weights_address(self._index) if self._ranks.size == 1 else None
+        with torch.inference_mode(False):
+            if address is not None:
+                return ArenaAlias(native, self._index, address, elements, self._dtype)
+            return Alias(torch.empty(elements, dtype=self._dtype, device="cpu"))
+
+    def _take_alias_write(self, compare: bool = False) -> None:
+        assert self._alias is not None
+        if isinstance(self._alias, ArenaAlias):
+            if self._alias.report(written_through_gate=False):
+                self.invalidate()
+            if self._alias.is_held():
+                self._alias.hand_out()
+            return
+        is_held = self._alias.is_held()
+        # Only a comparison shows a write through `.data`; it is too slow to make at every read.
+        if self._alias.take_write() or (
+            (compare or not is_held)
+            and self._alias_is_current
+            and not same_bits(self._alias.flat, self._current())
+        ):
+            self.invalidate()
+            self._written = self._alias.flat.clone()
+        if not is_held:
+            self._alias = None
+
+    def _expose_on_device(self) -> Tensor:
+        # Nothing records a write through a raw pointer, so assume one.
+        flat, recent = self.begin_write(only_scales=False), self._stream.raw
+        if self not in recent:
+            recent.append(self)
+            if len(recent) > _RAW_WEIGHTS_KEPT:
+                recent.popleft().commit()
+        return flat

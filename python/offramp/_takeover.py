@@ -1,0 +1,205 @@
+"""Checks a model, plans it, and puts its parameters behind the gate."""
+
+import hashlib
+import sys
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from offramp import _model, _native
+from offramp import _torch_internals as internals
+from offramp._cache import WeightCache
+from offramp._config import Config
+from offramp._gradients import GradientSlot
+from offramp._log import logger
+from offramp._ranks import Ranks
+from offramp._reduction import Reduction
+from offramp._shared import Shared
+from offramp._slot import Slot, TrainedSlot
+from offramp._streamed import Holders, Stream, StreamedWeights
+from offramp._tensors import DTYPE_NAMES, Layout
+from offramp._weights import expose_state_dict, resident_class
+
+# DeepSpeed's defaults for stage3_max_live_parameters and stage3_prefetch_bucket_size.
+_LIVE_PARAMETERS, _PREFETCH_PARAMETERS = 1_000_000_000, 50_000_000
+#: On the CPU the cache is RAM too, which a job whose weights had to spill is short of.
+_SPILLED_CPU_CACHE_BYTES = 256 << 20
+
+
+def name_trained(model: nn.Module, groups: list[dict[str, Any]]) -> dict[str, Tensor]:
+    """The parameters to train: the model's in its order, then any others of the optimizer."""
+    others = {
+        id(parameter): (f"param_groups[{group_index}][{index}]", parameter)
+        for group_index, group in enumerate(groups)
+        for index, parameter in enumerate(group["params"])
+        if parameter.requires_grad
+    }
+    trained: dict[str, Tensor] = {
+        name: p for name, p in model.named_parameters() if others.pop(id(p), None)
+    }
+    return trained | dict(others.values())
+
+
+def check(model: nn.Module, trained: dict[str, Tensor], config: Config, ranks: Ranks) -> None:
+    """Refuses, on every rank, a model that cannot be trained."""
+    named = dict(model.named_parameters()) | trained
+
+    def check_here() -> str:
+        # The other ranks' values are about to be replaced by these.
+        _model.check_values(named.items(), config.precision, read_them=ranks.rank == 0)
+        for name, parameter in trained.items():
+            _model.check_trainable(
+                f"'{name}'", parameter, _model.dtype_after_cast(parameter, config.precision)
+            )
+        _model.check_not_scripted(model)
+        _model.check_unshared(trained, model)
+        tensors = [*named.items(), *model.named_buffers()]
+        outline = [
+            (
+                name,
+                t.shape,
+                _model.dtype_after_cast(t, config.precision),
+                Layout(t).strides,
+                name in trained,
+            )
+            for name, t in tensors
+            if t.layout == torch.strided
+        ]
+        return hashlib.sha256(repr((outline, config.what_ranks_share())).encode()).hexdigest()
+
+    outlines = ranks.together(check_here)
+    for rank, outline in enumerate(outlines):
+        if outline != outlines[0]:
+            raise ValueError(
+                f"rank {rank} has other parameters, buffers or training settings than rank 0"
+            )
+
+
+def take_over(
+    model: nn.Module, trained: dict[str, Tensor], config: Config, device: torch.device, ranks: Ranks
+) -> tuple[Shared, list[Slot], WeightCache | None]:
+    """Everything that can be refused is refused before the model changes."""
+    managed = dict(trained)
+    if config.streams_weights:
+        in_order = {
+            name: p
+            for name, p in model.named_parameters()
+            if name in trained or _model.can_stream(p, config.precision)
+        }
+        managed = in_order | trained
+    dtypes = [_model.dtype_after_cast(p, config.precision) for p in managed.values()]
+    holders = Holders(ranks)
+    shapes = [
+        (
+            name,
+            ranks.shard_length(p.numel(), rank),
+            DTYPE_NAMES[dtype],
+            rank == ranks.rank and name in trained,
+        )
+        for rank in (ranks.rank, *holders.copied)
+        for (name, p), dtype in zip(managed.items(), dtypes, strict=True)
+    ]
+    shared = Shared(
+        _start_native(shapes, config, device, ranks, holders),
+        device,
+        ranks,
+        config.accumulation_steps,
+    )
+    total_bytes = sum(
+        p.numel() * dtype.itemsize for p, dtype in zip(managed.values(), dtypes, strict=True)
+    )
+    cache = _cache_for(
+        shared, config, total_bytes, min((dtype.itemsize for dtype in dtypes), default=4)
+    )
+    make_weights = (
+        resident_class(device)
+        if cache is None
+        else partial(StreamedWeights, Stream(cache, holders, len(managed)))
+    )
+
+    slots: list[Slot] = []
+    for index, ((name, parameter), dtype) in enumerate(zip(managed.items(), dtypes, strict=True)):
+        layout, earlier_gradient = Layout(parameter), parameter.grad
+        weights = make_weights(shared, index, parameter, layout, dtype)
+        if name in trained:
+            gradient = GradientSlot(
+                shared, index, parameter, layout, config.gradient_dtype or dtype
+            )
+            slots.append(TrainedSlot(shared, index, name, parameter, layout, weights, gradient))
+        else:
+            slots.append(Slot(shared, index, name, parameter, layout, weights))
+        if earlier_gradient is not None:
+            parameter.grad = earlier_gradient.to(device, dtype)
+    if ranks.size > 1:
+        shared.reduction = Reduction(
+            ranks, device, [slot.gradient for slot in slots if isinstance(slot, TrainedSlot)]
+        )
+
+    for tensor in _model.place_rest(model, device, config.precision, config.buffer_dtype):
+        copy_from_rank(tensor, ranks, 0)
+    ranks.barrier()
+    ids = {id(parameter) for parameter in managed.values()}
+    for module in model.modules():
+        if any(id(parameter) in ids for parameter in module.parameters(recurse=False)):
+            internals.add_state_dict_hook(module, expose_state_dict)
+    return shared, slots, cache
+
+
+def copy_from_rank(tensor: Tensor, ranks: Ranks, source: int) -> None:
+    if ranks.size > 1 and tensor.layout == torch.strided:
+        dense = tensor.detach().clone(memory_format=torch.contiguous_format)
+        ranks.broadcast(dense, source)
+        if ranks.rank != source and internals.is_dense(tensor):
+            tensor.data.copy_(dense)
+
+
+def _start_native(
+    shapes: list[tuple[str, int, str, bool]],
+    config: Config,
+    device: torch.device,
+    ranks: Ranks,
+    holders: Holders,
+) -> _native.Engine:
+    started: list[_native.Engine] = []
+
+    def start() -> str:
+        ordinal = device.index if device.type == "cuda" else None
+        try:
+            started.append(
+                _native.Engine(
+                    config.native, shapes, ordinal, len(ranks.mates), ranks.ranks_on_cores
+                )
+            )
+        finally:
+            for notice in dict.fromkeys(_native.take_notices()):
+                logger.warning(notice)
+        return started[0].invitation() if holders.peers else ""
+
+    invitations = ranks.together(start)
+    if ranks.size > 1:
+        peers = [(rank, invitations[rank]) for rank in holders.peers]
+        ranks.together(lambda: started[0].join(peers, ranks.timeout.total_seconds()))
+    return started[0]
+
+
+def _cache_for(
+    shared: Shared, config: Config, total_bytes: int, element_bytes: int
+) -> WeightCache | None:
+    """The device's cache, or None if it can simply keep all of one rank's weights."""
+    spilled_on_cpu = shared.device.type == "cpu" and not shared.native.keeps_weights_resident()
+    if config.device_memory_bytes is not None:
+        limit_bytes = config.device_memory_bytes
+    elif config.streams_weights and config.max_live_parameters is not None:
+        limit_bytes = config.max_live_parameters * element_bytes
+    elif spilled_on_cpu:
+        limit_bytes = _SPILLED_CPU_CACHE_BYTES
+    else:
+        limit_bytes = _LIVE_PARAMETERS * element_bytes if config.streams_weights else sys.maxsize
+    if total_bytes <= limit_bytes and shared.ranks.size == 1 and not spilled_on_cpu:
+        return None
+    prefetch = (
+        _PREFETCH_PARAMETERS if config.prefetch_parameters is None else config.prefetch_parameters
+    )
+    return WeightCache(shared, limit_bytes, prefetch * element_bytes)

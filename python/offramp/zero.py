@@ -1,0 +1,145 @@
+"""Builds models that fit neither the device nor RAM, with DeepSpeed's names."""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils.hooks import RemovableHandle
+
+from offramp import _model, _native, _ranks
+from offramp._config import Config
+from offramp._log import logger
+from offramp._runtime import Runtime, runtime_of
+from offramp._shelf import Shelf
+from offramp._slot import Slot
+
+__all__ = ["GatheredParameters", "Init"]
+
+
+class Init(AbstractContextManager["Init"]):
+    """Inside, each new parameter is cast, and goes straight to where the config keeps weights.
+
+    With an NVMe folder for weights, the model is never whole in RAM. It is never on the GPU.
+    `module` gives an existing model the same treatment. `dtype` overrides the config's precision.
+    DeepSpeed's other arguments tune its own partitioning, and have no effect.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module | None = None,
+        data_parallel_group: Any = None,
+        mem_efficient_linear: bool = True,
+        remote_device: str | None = None,
+        pin_memory: bool = False,
+        config_dict_or_path: Any = None,
+        config: Any = None,
+        enabled: bool = True,
+        dtype: torch.dtype | None = None,
+        mpu: Any = None,
+        zero_param_parallel_group: Any = None,
+        zero_quantized_weights: bool = False,
+        zero_quantized_nontrainable_weights: bool = False,
+        sequence_data_parallel_group: Any = None,
+        param_swapper: Any = None,
+        tensor_overrides: Any = None,
+    ) -> None:
+        self._enabled, self._dtype = enabled, dtype
+        self._shelf: Shelf | None = None
+        self._hooks: list[RemovableHandle] = []
+        if not enabled:
+            return
+        if mpu is not None or zero_quantized_weights or zero_quantized_nontrainable_weights:
+            raise ValueError("zero.Init has neither model parallelism (mpu) nor quantized weights")
+        source = config if config_dict_or_path is None else config_dict_or_path
+        if source is not None:
+            settings = Config(source, _ranks.world_size())
+            self._dtype = dtype or settings.precision
+            native = _native.Shelf.open(settings.native)
+            self._shelf = None if native is None else Shelf(native)
+            for notice in _native.take_notices():
+                logger.debug(notice)  # `initialize` says the same of this folder.
+        if remote_device == "nvme" and self._shelf is None:
+            raise ValueError(
+                'remote_device="nvme" needs a config with zero_optimization.offload_param.nvme_path'
+            )
+        for parameter in module.parameters() if module is not None else ():
+            self._place(parameter)
+
+    def __enter__(self) -> "Init":
+        if self._enabled:
+            self._hooks.append(
+                register_module_parameter_registration_hook(
+                    lambda _module, _name, parameter: self._place(parameter)
+                )
+            )
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._enabled:
+            self._hooks.pop().remove()
+
+    def _place(self, parameter: Tensor) -> None:
+        is_plain = type(parameter).__torch_dispatch__ is Tensor.__torch_dispatch__
+        if not is_plain or not _model.can_stream(parameter, self._dtype):
+            return
+        dtype = _model.dtype_after_cast(parameter, self._dtype)
+        if self._shelf is None:
+            parameter.data = parameter.data.to("cpu", dtype)
+        else:
+            self._shelf.put(parameter, parameter.detach(), dtype)
+
+
+class GatheredParameters(AbstractContextManager[None]):
+    """A block in which `params` may be changed on `modifier_rank` alone; all ranks must enter it.
+
+    Weights can be read anywhere without it, and so it gathers nothing. On exit, every rank gets
+    the values that `modifier_rank` left. Without one, writes count as they do anywhere else.
+    """
+
+    def __init__(
+        self,
+        params: Tensor | Iterable[Tensor] | None,
+        modifier_rank: int | None = None,
+        fwd_module: nn.Module | None = None,
+        enabled: bool = True,
+    ) -> None:
+        listed = [params] if isinstance(params, Tensor) else params or ()
+        self._parameters = (
+            list({id(p): p for p in listed if p is not None}.values()) if enabled else []
+        )
+        self._modifier_rank = modifier_rank
+        size = _ranks.world_size()
+        if enabled and modifier_rank is not None and not 0 <= modifier_rank < size:
+            raise ValueError(f"modifier_rank is {modifier_rank}, but the job has {size} ranks")
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        if failure is not None or self._modifier_rank is None:
+            return
+        managed: dict[Runtime, list[Slot]] = {}
+        for parameter in self._parameters:
+            if runtime := runtime_of(parameter):
+                managed.setdefault(runtime, []).append(runtime.slots[id(parameter)])
+            elif _ranks.world_size() > 1:
+                _broadcast(parameter, self._modifier_rank)
+        for runtime, slots in managed.items():
+            runtime.share_writes(slots, self._modifier_rank)
+
+    def __enter__(self) -> None:
+        return None
+
+
+def _broadcast(parameter: Tensor, source: int) -> None:
+    """For a parameter that no engine has yet, and so over the job's default group."""
+    device = _model.choose_device([parameter])
+    _ranks.connect(device)
+    dense = (
+        parameter.detach()
+        .to("cpu" if dist.get_backend() == "gloo" else device, copy=True)
+        .contiguous()
+    )
+    dist.broadcast(dense, source)
+    parameter.data.copy_(dense)

@@ -1,0 +1,92 @@
+"""Cases that only make sense on several ranks. test_ranks.py runs them under torchrun."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import offramp
+from parity import RANK, RANKS, Twins, config, loss_of, mlp, train
+from test_stage3 import MACHINES, stage3
+
+
+def gathered(value):
+    everyone = [None] * RANKS
+    dist.all_gather_object(everyone, value)
+    return everyone
+
+
+def test_state_is_sharded_and_each_machine_holds_the_weights_once():
+    engine, *_ = offramp.initialize(model=nn.Linear(1000, 1000), config=config())
+    stats = gathered(engine.stats())
+    assert sum(s["host_bytes"] for s in stats) == pytest.approx(1e6 * (12 + 4 * MACHINES), rel=0.01)
+    mates = int(os.environ["LOCAL_WORLD_SIZE"])
+    assert stats[RANK]["threads"] <= max(1, len(os.sched_getaffinity(0)) // mates)
+    assert (engine.global_rank, engine.world_size) == (RANK, RANKS)
+
+
+def test_a_write_on_rank_0_alone_reaches_all_at_the_next_step(tmp_path):
+    engine, optimizer, _, _ = offramp.initialize(model=mlp(), config=config(**stage3(tmp_path)))
+    optimizer.param_groups[0]["lr"] = 0
+    if RANK == 0:
+        engine.module[0].bias.data.fill_(3)
+    train(engine, 1)
+    assert engine.module[0].bias.tolist() == [3] * 13
+
+
+def test_the_users_own_collectives_read_and_write_weights():
+    engine, *_ = offramp.initialize(model=mlp(), config=config())
+    bias = engine.module[2].bias
+    bias.data.fill_(RANK + 1)
+    dist.all_reduce(bias.data)
+    engine.optimizer.param_groups[0]["lr"] = 0
+    train(engine, 1)
+    assert bias.tolist() == [RANKS * (RANKS + 1) / 2] * 3
+
+
+def test_ranks_run_different_numbers_of_backwards():
+    twins = Twins(mlp())
+    for seed in range(2):
+        for extra in range(RANK):
+            loss_of(twins.model, seed + extra).backward()
+            loss_of(twins.plain, seed + extra).backward()
+        twins.step()
+
+
+def test_the_loader_deals_the_data_out():
+    _, _, loader, _ = offramp.initialize(model=mlp(), training_data=range(24), config=config())
+    epochs = [gathered(torch.cat(list(loader)).tolist()) for _ in range(2)]
+    assert all(
+        sorted(item for share in epoch for item in share) == list(range(24)) for epoch in epochs
+    )
+    assert epochs[0] != epochs[1]
+
+
+def test_a_gradient_edited_on_one_rank_is_refused():
+    engine, *_ = offramp.initialize(model=mlp(), config=config())
+    engine.backward(loss_of(engine, 0))
+    if RANK == 0:
+        engine.module[2].bias.grad.mul_(2)
+    with pytest.raises(RuntimeError, match=r"'2\.bias' was edited or cleared on some ranks only"):
+        engine.step()
+
+
+def test_ranks_that_are_out_of_step_are_told():
+    engine, *_ = offramp.initialize(model=mlp(), config=config())
+    bias = engine.module[2].bias
+    call = (
+        engine.step if RANK else lambda: offramp.utils.safe_set_full_fp32_param(bias, torch.ones(3))
+    )
+    with pytest.raises(RuntimeError, match="rank 0 at a write, rank 1 at a step"):
+        call()
+
+
+def test_a_refusal_on_one_rank_is_raised_on_all(tmp_path):
+    with pytest.raises(ValueError, match="rank 1 has other parameters"):
+        offramp.initialize(model=mlp(13 + RANK), config=config())
+    if RANK == 1:
+        (tmp_path := tmp_path / "file").touch()
+    with pytest.raises((OSError, RuntimeError), match="it is a file"):
+        offramp.initialize(model=mlp(), config=config(swap=tmp_path))

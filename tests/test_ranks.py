@@ -1,0 +1,117 @@
+"""Runs the parity tests under torchrun, over loopback."""
+
+import os
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).parent
+SHARED = [
+    "on_ranks.py",
+    "test_stage3.py",
+    "test_random_models.py",
+    "test_gradients.py",
+    "test_gate.py",
+]
+# Of the last two files, the cases whose reference holds for any number of ranks.
+SELECTED = [
+    "on_ranks",
+    "test_stage3 and streamed",
+    "generated_job",
+    "cpu and (any_backward or zero_grad_ or kept_gradient or boundaries)",
+    "cpu and dtype0 and (edits_reach or micro_batches or written_weights)",
+    "cpu and (every_reader or kept_view or loaded_after or set_master or swapped_out)",
+]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def started(commands, folder, environments=None):
+    """The running processes, and a function that returns what one has printed."""
+    logs = [folder / f"{at}.log" for at in range(len(commands))]
+    processes = []
+    try:
+        for at, command in enumerate(commands):
+            extra = {"GLOO_SOCKET_IFNAME": "lo"} | (environments[at] if environments else {})
+            with logs[at].open("w") as log:
+                processes.append(
+                    subprocess.Popen(
+                        command, cwd=TESTS, env=os.environ | extra, stdout=log, stderr=log
+                    )
+                )
+        yield processes, lambda at: logs[at].read_text()
+    finally:
+        for process in processes:
+            process.terminate()
+            process.wait()
+
+
+@pytest.mark.parametrize("ranks_on_machines", [[2], [3], [2, 1]], ids=str)
+def test_parity_on_several_ranks(ranks_on_machines, tmp_path):
+    selected = " or ".join(f"({expression})" for expression in SELECTED)
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={len(ranks_on_machines)}"]
+    launcher += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    suite = [
+        "-m",
+        "pytest",
+        *SHARED,
+        "-xq",
+        "--tb=short",
+        "-p",
+        "no:cacheprovider",
+        "-k",
+        f"({selected}) and not cuda",
+    ]
+    commands = [
+        [*launcher, f"--node-rank={machine}", f"--nproc-per-node={ranks}", *suite]
+        for machine, ranks in enumerate(ranks_on_machines)
+    ]
+    with started(commands, tmp_path) as (launchers, output):
+        for machine, process in enumerate(launchers):
+            assert process.wait() == 0, output(machine)
+            assert output(machine).count(" passed") == ranks_on_machines[machine]
+
+
+DOOMED = """
+import os, signal, sys, torch, offramp, parity, test_stage3
+
+model = parity.mlp()
+model.large = torch.nn.Parameter(torch.ones(8 << 20))
+engine, *_ = offramp.initialize(model=model, config=parity.config(**test_stage3.stage3(sys.argv[1])))
+try:
+    for step in range(3):
+        engine.backward(parity.loss_of(engine, step) + model.large.sum())
+        if parity.RANK == 1 and sys.argv[2] == "before a step":
+            os.kill(os.getpid(), signal.SIGKILL)
+        engine.step()
+        if parity.RANK == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+except RuntimeError:
+    engine.zero_grad()  # Raises the same again.
+    sys.exit(0)
+"""
+
+
+@pytest.mark.parametrize("moment", ["before a step", "during its update"])
+def test_a_dead_rank_ends_the_others_and_leaves_nothing_behind(moment, tmp_path):
+    shared_memory, swap = set(Path("/dev/shm").iterdir()), tmp_path / "swap"
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "3"}
+    commands = [[sys.executable, "-c", DOOMED, str(swap), moment]] * 3
+    with started(commands, tmp_path, [job | {"RANK": str(rank)} for rank in range(3)]) as (
+        ranks,
+        output,
+    ):
+        assert [rank.wait(timeout=90) for rank in ranks] == [1, -9, 1]
+        for survivor in (0, 2):
+            assert "lost another rank" in output(survivor) or "rank 1 died" in output(survivor)
+    assert set(Path("/dev/shm").iterdir()) <= shared_memory
+    assert not list(swap.iterdir())
