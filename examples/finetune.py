@@ -28,6 +28,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--config", type=Path, default=CONFIGS / "cpu.json", help="see configs/")
     parser.add_argument("--steps", type=positive, default=30, help="micro-batches to train on")
     parser.add_argument("--length", type=positive, default=128, help="tokens in a sequence")
+    parser.add_argument("--activation-checkpointing", action="store_true", help="saves GPU memory")
     parser.add_argument("--output", type=Path, help="a folder to save the tuned model in")
     arguments = parser.parse_args()
     for path in (arguments.text, arguments.config):
@@ -58,7 +59,6 @@ def read_text(path: Path | None) -> str:
 
 def main() -> None:
     arguments = parse_arguments()
-    torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     tokens = torch.tensor(tokenizer(read_text(arguments.text), verbose=False)["input_ids"])
     if len(tokens) < 2:
@@ -66,10 +66,18 @@ def main() -> None:
     length = max(2, min(arguments.length, len(tokens)))
     sequences = tokens.unfold(0, length, length)
 
-    model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
-    engine, _, _, _ = offramp.initialize(
-        model=model, config=config_for_this_machine(arguments.config)
-    )
+    config = config_for_this_machine(arguments.config)
+    # Each tensor goes to its tier as it is loaded, so the model need not fit RAM or the GPU.
+    with offramp.zero.Init(config_dict_or_path=config):
+        model = AutoModelForCausalLM.from_pretrained(
+            arguments.model, dtype="auto" if has_fast_bf16() else torch.float32
+        )
+    if arguments.activation_checkpointing:
+        model.gradient_checkpointing_enable()
+    engine, _, _, _ = offramp.initialize(model=model, config=config)
+
+    torch.manual_seed(engine.global_rank)
+    is_first_rank = engine.global_rank == 0
 
     def draw(count: int) -> torch.Tensor:
         return sequences[torch.randint(len(sequences), (count,))].to(engine.device)
@@ -85,15 +93,19 @@ def main() -> None:
     loss_before = probe_loss()
     engine.train()
     start = time.perf_counter()
-    for done in (progress := tqdm(range(1, arguments.steps + 1), unit="step")):
+    for done in (
+        progress := tqdm(range(1, arguments.steps + 1), unit="step", disable=not is_first_rank)
+    ):
         batch = draw(batch_size)
-        loss = engine(batch, labels=batch).loss
+        loss = engine(batch, labels=batch, use_cache=False).loss
         engine.backward(loss)
         engine.step()
-        rate = done * batch.numel() / (time.perf_counter() - start)
+        rate = done * batch.numel() * engine.world_size / (time.perf_counter() - start)
         progress.set_postfix_str(f"loss {loss.item():.3f}, {rate:,.0f} tokens/s")
     loss_after = probe_loss()
 
+    if not is_first_rank:
+        return
     if arguments.output:
         model.save_pretrained(arguments.output)
         tokenizer.save_pretrained(arguments.output)
