@@ -52,7 +52,7 @@ def make_discriminator() -> nn.Module:
 def discs(device: torch.device) -> Tensor:
     axis = torch.linspace(-1, 1, SIDE, device=device)
     x, y = torch.rand(2, BATCH, 1, 1, 1, device=device) * 0.8 - 0.4
-    return ((axis - x).square() + (axis[:, None] - y).square() < 0.25) * 2.0 - 1
+    return torch.where((axis - x).square() + (axis[:, None] - y).square() < 0.25, 1.0, -1.0)
 
 
 def loss_if(logits: Tensor, is_real: bool) -> Tensor:

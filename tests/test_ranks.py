@@ -86,7 +86,8 @@ import os, signal, sys, torch, offramp, parity, test_stage3
 
 model = parity.mlp()
 model.large = torch.nn.Parameter(torch.ones(8 << 20))
-engine, *_ = offramp.initialize(model=model, config=parity.config(**test_stage3.stage3(sys.argv[1])))
+settings = parity.config(**test_stage3.stage3(sys.argv[1]))
+engine, *_ = offramp.initialize(model=model, config=settings)
 try:
     for step in range(3):
         engine.backward(parity.loss_of(engine, step) + model.large.sum())

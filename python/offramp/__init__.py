@@ -1,8 +1,25 @@
 """Train PyTorch models too large for the GPU, with the optimizer in RAM or on NVMe."""
 
-from offramp import optim, utils, zero
-from offramp._engine import Engine
-from offramp._initialize import initialize
+import importlib
+from typing import TYPE_CHECKING
+
 from offramp._native import __version__
 
-__all__ = ["Engine", "__version__", "initialize", "optim", "utils", "zero"]
+__all__ = ["Engine", "__version__", "initialize", "optim", "schedulers", "utils", "zero"]
+
+if TYPE_CHECKING:
+    from offramp import optim, schedulers, utils, zero
+    from offramp._engine import Engine
+    from offramp._initialize import initialize
+else:
+    # Loaded on first use, so that the command line runs without PyTorch.
+    _HOMES = {"Engine": "_engine", "initialize": "_initialize"}
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'offramp' has no attribute {name!r}")
+        module = importlib.import_module(f"offramp.{_HOMES.get(name, name)}")
+        return getattr(module, name) if name in _HOMES else module
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -100,7 +100,7 @@ def check_values(
 def check_not_scripted(model: nn.Module) -> None:
     for name, module in model.named_modules():
         if (
-            isinstance(module, getattr(torch.jit, "ScriptModule", ()))
+            isinstance(module, torch.jit.ScriptModule)
             and next(module.parameters(), None) is not None
         ):
             raise TypeError(

@@ -1,0 +1,5 @@
+import sys
+
+from offramp._cli import main
+
+sys.exit(main())
