@@ -43,11 +43,10 @@ def train(folder: str, steps: int) -> None:
     start = time.perf_counter()
     with offramp.zero.Init(config_dict_or_path=config):
         model = LlamaForCausalLM(LlamaConfig(**SHAPE))
-    model.gradient_checkpointing_enable()
     engine = offramp.initialize(model=model.train(), config=config)[0]
     print(f"built in {time.perf_counter() - start:.1f} s, peak RSS {peak_rss_gib():.2f} GiB")
 
-    batch = torch.randint(SHAPE["vocab_size"], (1, 32))
+    batch = torch.randint(SHAPE["vocab_size"], (1, 4))  # Most CPUs are very slow at bf16.
     for step in range(1, steps + 1):
         start = time.perf_counter()
         loss = engine(batch, labels=batch).loss

@@ -73,7 +73,8 @@ def main() -> None:
             arguments.model, dtype="auto" if has_fast_bf16() else torch.float32
         )
     if arguments.activation_checkpointing:
-        model.gradient_checkpointing_enable()
+        # Transformers is renaming this method.
+        getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
     engine, _, _, _ = offramp.initialize(model=model, config=config)
 
     torch.manual_seed(engine.global_rank)

@@ -1,4 +1,5 @@
 import datetime
+import os
 
 import pytest
 import torch
@@ -6,6 +7,10 @@ import torch
 import offramp._takeover
 import offramp._weights
 import parity
+
+# The models are tiny, and PyTorch's threads would only spin against those of other tests.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 
 NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 DEVICES = [

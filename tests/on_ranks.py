@@ -9,7 +9,9 @@ from torch import nn
 
 import offramp
 from parity import RANK, RANKS, Twins, config, loss_of, mlp, train
-from test_stage3 import MACHINES, stage3
+from test_stage3 import stage3
+
+MACHINES = int(os.environ["GROUP_WORLD_SIZE"])
 
 
 def gathered(value):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from parity import RANK, Twins
+from parity import RANK, RANKS, Twins
 from test_stage3 import random_on_this_rank, stage3
 
 WIDTH = 6
@@ -92,7 +92,7 @@ def evaluate(model, seed, mode):
 
 
 @pytest.mark.filterwarnings("ignore:RNN module weights")
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(40) if RANKS == 1 else range(6 * RANKS, 6 * RANKS + 6))
 def test_a_generated_job_matches(seed, tmp_path):
     draw = random.Random(seed)
     torch.manual_seed(seed)

@@ -1,6 +1,7 @@
 """Streamed weights, on one rank here, and on two and three through test_ranks.py."""
 
 import copy
+import math
 import os
 import random
 
@@ -27,13 +28,17 @@ from parity import (
 )
 
 pytestmark = pytest.mark.usefixtures("device")
-MACHINES = int(os.environ.get("GROUP_WORLD_SIZE", 1))
 
 
 def stage3(swap=None, **section):
     offload = {"device": "nvme", "nvme_path": str(swap)} if swap else {"device": "cpu"}
     zero = {"stage": 3, "offload_optimizer": offload, "offload_param": offload}
     return {"zero_optimization": zero, "offramp": {"device_memory": 1} | section}
+
+
+def held_share():
+    """The most that this rank holds of its machine's one copy of the weights."""
+    return math.ceil(RANKS / int(os.environ.get("LOCAL_WORLD_SIZE", 1))) / RANKS
 
 
 def random_on_this_rank(seed, *shape):
@@ -136,7 +141,7 @@ def test_adapters_on_a_frozen_base_under_checkpointing(reentrant, tmp_path):
 def test_a_frozen_tensor_takes_room_for_its_weights_only(tmp_path):
     model = nn.Sequential(nn.Linear(600, 600).requires_grad_(False), nn.Linear(600, 1))
     engine, *_ = offramp.initialize(model=model, config=config(**stage3(tmp_path)))
-    assert 0 < engine.stats()["disk_bytes"] * RANKS < 1.1 * 4 * 600 * 600 * MACHINES
+    assert 0 < engine.stats()["disk_bytes"] < 1.1 * 4 * 600 * 600 * held_share()
 
 
 @pytest.mark.parametrize("tight", [False, True])

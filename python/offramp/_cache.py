@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from offramp import _torch_internals as internals
+from offramp._heap import note_freed
 from offramp._shared import Shared
 
 if TYPE_CHECKING:
@@ -66,7 +67,9 @@ class WeightCache:
             return flat
         # The running operator keeps its own weights alive, so they always fit.
         while self._entries and self._held_bytes + weights.size_bytes > self._limit_bytes:
-            self.drop(self._least_wanted())
+            self.drop(evicted := self._least_wanted())
+            if self._shared.device.type == "cpu":
+                note_freed(evicted.size_bytes)
         self._on_their_way.add(weights)
         flat = self._entries[weights] = weights.start_fetch()
         self._held_bytes += weights.size_bytes

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from offramp import _native
 from offramp._gate import LazyTensor, Link, Source, put_behind_gate, take_from_gate
+from offramp._heap import note_freed
 from offramp._tensors import Layout, span
 
 _AT_HAND_BYTES = 64 << 20
@@ -40,6 +41,7 @@ class Shelf:
             oldest.save(values)
             del self._at_hand[oldest]
             self._at_hand_bytes -= values.nbytes
+            note_freed(values.nbytes)
 
 
 class ShelvedWeights(Source):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from offramp._aliases import Alias, ArenaAlias
 from offramp._gate import LazyTensor, Snapshot, freeze, put_behind_gate, take_from_gate
+from offramp._heap import note_freed
 from offramp._shared import ParameterSource, Shared
 from offramp._tensors import Layout, span
 
@@ -21,6 +22,7 @@ class WeightSlot(ParameterSource):
         super().__init__(shared, index, parameter, layout, dtype)
         self._place(parameter.detach())
         put_behind_gate(parameter, self._new_link(), layout)
+        note_freed(layout.elements * dtype.itemsize)
 
     def _place(self, values: Tensor) -> None:
         """Gives the engine its first weights."""

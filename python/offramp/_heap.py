@@ -1,0 +1,19 @@
+"""Keeps tensors that were freed from staying in the process's memory.
+
+glibc cannot reuse a freed tensor's block for the next aligned one of its size once anything small
+lies beside it. Streaming a model through the heap would thus leave all of it resident.
+"""
+
+import ctypes
+
+_TRIM_EVERY_BYTES = 128 << 20
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
+_freed_bytes = 0
+
+
+def note_freed(size_bytes: int) -> None:
+    global _freed_bytes
+    _freed_bytes += size_bytes
+    if _freed_bytes >= _TRIM_EVERY_BYTES:
+        _freed_bytes = 0
+        _malloc_trim(0)
