@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PYO3_PYTHON := $(abspath $(BIN)/python)
 
-.PHONY: build demo test lint wheel test-install test-avx512 test-neon bench gpu-bundle
+.PHONY: build demo test test-long lint wheel test-install test-avx512 test-neon bench gpu-bundle
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -21,7 +21,11 @@ demo: build
 
 test: build
 	cargo test --workspace --locked
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+test-long: build
+	OFFRAMP_SCHEDULES=10000 cargo test --locked -p offramp --lib fault_schedule -- --nocapture
+	OFFRAMP_LONG=1 $(BIN)/pytest -s -k killed
 
 lint: $(VENV)/.ready
 	cargo fmt --all --check

@@ -9,11 +9,15 @@ from pathlib import Path
 
 import pytest
 
+import resume_anywhere
+from parity import assert_same_bits
+
 TESTS = Path(__file__).parent
 SHARED = [
     "on_ranks.py",
     "test_stage3.py",
     "test_random_models.py",
+    "test_checkpoints.py",
     "test_gradients.py",
     "test_gate.py",
 ]
@@ -22,6 +26,7 @@ SELECTED = [
     "on_ranks",
     "test_stage3 and streamed",
     "generated_job",
+    "test_checkpoints and not (mirrored or streamed or dtype0 or damaged)",
     "cpu and (any_backward or zero_grad_ or kept_gradient or boundaries)",
     "cpu and dtype0 and (edits_reach or micro_batches or written_weights)",
     "cpu and (every_reader or kept_view or loaded_after or set_master or swapped_out)",
@@ -76,9 +81,42 @@ def test_parity_on_several_ranks(ranks_on_machines, tmp_path):
         for machine, ranks in enumerate(ranks_on_machines)
     ]
     with started(commands, tmp_path) as (launchers, output):
-        for machine, process in enumerate(launchers):
-            assert process.wait() == 0, output(machine)
+        codes = [process.wait() for process in launchers]
+        for machine in range(len(launchers)):
+            assert not any(codes), "\n".join(map(output, range(len(launchers))))
             assert output(machine).count(" passed") == ranks_on_machines[machine]
+
+
+RELAY = """
+import sys, offramp, parity, resume_anywhere, test_stage3
+
+settings = test_stage3.stage3(sys.argv[1]) if parity.RANKS == 2 else {}
+engine = resume_anywhere.start(seed=parity.RANKS % 2, **settings)
+engine.load_checkpoint(sys.argv[1])
+for _ in range(2):
+    resume_anywhere.step(engine)
+engine.save_checkpoint(sys.argv[1])
+"""
+
+
+def on_ranks(count, script, *arguments, folder):
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(count)}
+    commands = [[sys.executable, "-c", script, *map(str, arguments)]] * count
+    return started(commands, folder, [job | {"RANK": str(rank)} for rank in range(count)])
+
+
+def test_two_ranks_hand_a_job_to_three_and_to_one(tmp_path):
+    for count in (2, 3):
+        with on_ranks(count, RELAY, tmp_path, folder=tmp_path) as (ranks, output):
+            assert [rank.wait(timeout=200) for rank in ranks] == [0] * count, output(0)
+    unbroken, resumed = resume_anywhere.start(), resume_anywhere.start(seed=1)
+    for _ in range(5):
+        resume_anywhere.step(unbroken)
+    for saved_at in (2, 4):
+        resumed.load_checkpoint(tmp_path, f"global_step{saved_at}")
+        for _ in range(5 - saved_at):
+            resume_anywhere.step(resumed)
+        assert_same_bits(resume_anywhere.result(resumed), resume_anywhere.result(unbroken))
 
 
 DOOMED = """
@@ -105,12 +143,7 @@ except RuntimeError:
 @pytest.mark.parametrize("moment", ["before a step", "during its update"])
 def test_a_dead_rank_ends_the_others_and_leaves_nothing_behind(moment, tmp_path):
     shared_memory, swap = set(Path("/dev/shm").iterdir()), tmp_path / "swap"
-    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "3"}
-    commands = [[sys.executable, "-c", DOOMED, str(swap), moment]] * 3
-    with started(commands, tmp_path, [job | {"RANK": str(rank)} for rank in range(3)]) as (
-        ranks,
-        output,
-    ):
+    with on_ranks(3, DOOMED, swap, moment, folder=tmp_path) as (ranks, output):
         assert [rank.wait(timeout=90) for rank in ranks] == [1, -9, 1]
         for survivor in (0, 2):
             assert "lost another rank" in output(survivor) or "rank 1 died" in output(survivor)

@@ -1,5 +1,6 @@
 """The swap folder, and machines that refuse its fast paths."""
 
+import contextlib
 import os
 import platform
 import re
@@ -15,9 +16,12 @@ from parity import assert_same_bits, config, loss_of, mlp, run_script, state_of,
 KEY = "zero_optimization.offload_optimizer.nvme_path"
 
 
-def swap_files(folder):
-    links = [link for link in Path("/proc/self/fd").iterdir() if link.exists()]
-    return [link for link in links if os.readlink(link).startswith(str(folder))]
+def swap_files(folder, pid="self"):
+    files = []
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(OSError):  # It may have been closed since.
+            files += [link] * os.readlink(link).startswith(str(folder))
+    return files
 
 
 def test_a_missing_folder_is_created_and_left_empty(tmp_path):

@@ -1,6 +1,7 @@
 //! What can go wrong in the engine.
 
-use std::path::PathBuf;
+use std::io;
+use std::path::{Path, PathBuf};
 
 /// An engine's result.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -37,6 +38,28 @@ pub enum Error {
         cause: String,
     },
 
+    /// A checkpoint's file could not be read or written. The engine is unharmed.
+    #[error("cannot {action} {}: {cause}", path.display())]
+    File {
+        /// "read" or "write".
+        action: &'static str,
+        /// The file or folder.
+        path: PathBuf,
+        /// The class of the failure.
+        kind: io::ErrorKind,
+        /// The system's reason.
+        cause: String,
+    },
+
+    /// A checkpoint is damaged, too new, or of another model. Nothing was changed.
+    #[error("cannot load {}: {cause}", path.display())]
+    Checkpoint {
+        /// The file or folder at fault.
+        path: PathBuf,
+        /// What is wrong with it.
+        cause: String,
+    },
+
     /// A copy to or from the device failed.
     #[error(transparent)]
     Device(#[from] offramp_gpu::Error),
@@ -70,6 +93,30 @@ impl Error {
             let text = text.or(panic.downcast_ref::<&str>().copied());
             Err(Error::Internal(text.unwrap_or("a panic").to_owned()))
         })
+    }
+
+    pub(crate) fn reading(path: &Path) -> impl FnOnce(io::Error) -> Self {
+        Self::in_file("read", path)
+    }
+
+    pub(crate) fn writing(path: &Path) -> impl FnOnce(io::Error) -> Self {
+        Self::in_file("write", path)
+    }
+
+    fn in_file(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |cause| Self::File {
+            action,
+            path: path.to_owned(),
+            kind: cause.kind(),
+            cause: cause.to_string(),
+        }
+    }
+
+    pub(crate) fn refusing(path: &Path, cause: impl Into<String>) -> Self {
+        Self::Checkpoint {
+            path: path.to_owned(),
+            cause: cause.into(),
+        }
     }
 
     pub(crate) fn latches(&self) -> bool {

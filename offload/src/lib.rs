@@ -29,6 +29,8 @@
 //! [`config`] reads DeepSpeed's configs into [`Settings`]. Notices go to the `log` crate.
 
 mod arena;
+#[doc(hidden)]
+pub mod checkpoint;
 pub mod config;
 mod disk;
 mod engine;
@@ -42,6 +44,8 @@ mod remainders;
 mod settings;
 mod shelf;
 mod store;
+#[doc(hidden)]
+pub mod stress;
 
 pub use offramp_gpu as gpu;
 pub use offramp_simd::{Adam, Dtype, Floats, bf16, f16};

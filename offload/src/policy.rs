@@ -1,5 +1,7 @@
 //! Decides from the gradient norm whether a step is taken, and how far it is scaled.
 
+use serde::{Deserialize, Serialize};
+
 use crate::config::LossScale;
 
 /// Skips in a row, with no lower loss scale left to try, that stop the job.
@@ -13,6 +15,29 @@ pub(crate) struct Policy {
     scaler: Option<Scaler>,
     pub skips_in_a_row: u64,
     hopeless_skips: u64,
+}
+
+/// What a checkpoint keeps of a policy. The rest comes from the config.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub(crate) struct PolicyState {
+    pub loss_scale: f64,
+    /// The overflows still tolerated and the clean steps so far, if the scale is dynamic.
+    dynamic_scale: Option<(u64, u64)>,
+    skips_in_a_row: u64,
+    hopeless_skips: u64,
+}
+
+impl PolicyState {
+    pub fn check(&self) -> Result<(), String> {
+        let clean_steps = self.dynamic_scale.map_or(0, |(_, steps)| steps);
+        let largest = clean_steps
+            .max(self.skips_in_a_row)
+            .max(self.hopeless_skips);
+        match self.loss_scale > 0.0 && self.loss_scale.is_finite() && largest >> 62 == 0 {
+            true => Ok(()),
+            false => Err("its loss scale is out of range".to_owned()),
+        }
+    }
 }
 
 impl Policy {
@@ -33,6 +58,23 @@ impl Policy {
 
     pub fn loss_scale(&self) -> f64 {
         self.scaler.as_ref().map_or(1.0, |scaler| scaler.scale)
+    }
+
+    pub fn state(&self) -> PolicyState {
+        let dynamic = self.scaler.as_ref().filter(|scaler| scaler.config.dynamic);
+        PolicyState {
+            loss_scale: self.loss_scale(),
+            dynamic_scale: dynamic.map(|scaler| (scaler.tolerance, scaler.clean_steps)),
+            skips_in_a_row: self.skips_in_a_row,
+            hopeless_skips: self.hopeless_skips,
+        }
+    }
+
+    pub fn restore(&mut self, state: &PolicyState) {
+        (self.skips_in_a_row, self.hopeless_skips) = (state.skips_in_a_row, state.hopeless_skips);
+        if let Some((scaler, counts)) = self.dynamic_scaler().zip(state.dynamic_scale) {
+            (scaler.scale, (scaler.tolerance, scaler.clean_steps)) = (state.loss_scale, counts);
+        }
     }
 
     /// Counts a step with this unscaled norm. Returns the factor that unscales and clips.

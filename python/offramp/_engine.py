@@ -1,12 +1,14 @@
 """The engine that `initialize` returns, with DeepSpeed's names."""
 
 import os
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from offramp import _checkpoint
 from offramp import _torch_internals as internals
 from offramp._config import Config
 from offramp._log import logger
@@ -126,6 +128,68 @@ class Engine(nn.Module):
         """Waits until the last step's update is finished, on the disk and the device too."""
         self._runtime.shared.native.synchronize()
 
+    def save_checkpoint(
+        self,
+        save_dir: str | os.PathLike[str],
+        tag: object = None,
+        client_state: Mapping[Any, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Saves all training state under `save_dir/tag`, atomically. All ranks must call it.
+
+        The default tag is `global_step<N>`. `client_state` may hold plain data, tensors and arrays.
+        """
+        name = f"global_step{self.global_steps}" if tag is None else str(tag)
+        _checkpoint.save(
+            self,
+            self._runtime,
+            save_dir,
+            name,
+            client_state,
+            save_latest,
+            exclude_frozen_parameters,
+        )
+        return True
+
+    def load_checkpoint(
+        self,
+        load_dir: str | os.PathLike[str],
+        tag: object = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+        custom_load_fn: None = None,
+    ) -> tuple[str, dict[Any, Any]] | tuple[None, None]:
+        """Verifies a checkpoint, then loads it. All ranks must call it.
+
+        Returns its folder and its `client_state`, or two Nones if no tag is given and nothing was
+        ever saved in `load_dir`.
+        """
+        if custom_load_fn is not None:
+            raise ValueError(
+                "custom_load_fn is not supported: run `offramp export`, and load that file yourself"
+            )
+        wanted = _checkpoint.Wanted(
+            load_module_strict, load_optimizer_states, load_lr_scheduler_states, load_module_only
+        )
+        name = None if tag is None else str(tag)
+        return _checkpoint.load(self, self._runtime, load_dir, name, wanted)
+
+    def save_16bit_model(
+        self,
+        save_dir: str | os.PathLike[str],
+        save_filename: str = "pytorch_model.bin",
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Saves the model's `state_dict()` with `torch.save`, or in the format of a name that
+        ends in `.safetensors`. Only the first rank writes."""
+        if self.global_rank == 0:
+            path = os.path.join(save_dir, save_filename)
+            _checkpoint.save_weights(self.module, self._runtime, path, exclude_frozen_parameters)
+        return True
+
     def destroy(self) -> None:
         """Frees the optimizer state and the swap file, and leaves an ordinary PyTorch model."""
         self._runtime.destroy()
@@ -154,6 +218,10 @@ class Engine(nn.Module):
     def skipped_steps(self) -> int:
         """The steps that were skipped for a non-finite gradient."""
         return self._runtime.skipped_steps
+
+    @skipped_steps.setter
+    def skipped_steps(self, steps: int) -> None:
+        self._runtime.skipped_steps = steps
 
     def get_global_grad_norm(self) -> float | None:
         """The last step's gradient norm before clipping; None before the first."""

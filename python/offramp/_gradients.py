@@ -50,6 +50,14 @@ class GradientSlot(ParameterSource):
         """Equal on all ranks if they have done the same to this gradient."""
         return self.is_present * (1 + self._edits)
 
+    @property
+    def has_counted(self) -> bool:
+        return self._has_counted
+
+    @property
+    def has_uncounted(self) -> bool:
+        return self._has_uncounted
+
     def reconcile(self) -> None:
         """Makes the host gradient what the user has left in `.grad`."""
         self._finish_arrival()
@@ -80,6 +88,11 @@ class GradientSlot(ParameterSource):
     def count(self) -> None:
         """Marks what has arrived as a counted part of the accumulation window."""
         self._has_counted, self._has_uncounted = self.is_present, False
+
+    def adopt_restored(self) -> None:
+        """Shows counted micro-batches that a checkpoint has given the engine."""
+        self._note_arrival()
+        self.count()
 
     def let_go(self) -> None:
         """Empties `.grad`. A reference that the user kept gets a copy of the values."""

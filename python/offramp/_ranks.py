@@ -29,6 +29,8 @@ class Request(IntEnum):
     KEPT_GRADIENT = 5
     WRITE = 6
     STEP = 7
+    SAVE = 8
+    LOAD = 9
 
 
 def world_size() -> int:

@@ -3,7 +3,7 @@
 import atexit
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -121,15 +121,23 @@ class Runtime:
         _refresh_aliases(slots)
 
     def write_master(self, slot: TrainedSlot, values: Tensor) -> None:
-        self.share_writes([slot])
+        with self.rewriting([slot]):
+            slot.write_state("master", values)
+
+    @contextlib.contextmanager
+    def rewriting(self, slots: Sequence[Slot]) -> Iterator[None]:
+        """A block, on all ranks, in which each may set its own shards of these weights."""
+        if slots:
+            self.share_writes(slots)
         if self.shared.device.type == "cuda":  # Kernels may still be reading the old weights.
             torch.cuda.current_stream(self.shared.device).synchronize()
         self.shared.ranks.barrier()
-        slot.weights.invalidate()
-        slot.write_state("master", values)
+        for slot in slots:
+            slot.weights.invalidate()
+        yield
         self.shared.ranks.barrier()
-        _agreement.copy_between_machines(self.shared, [slot])
-        _refresh_aliases([slot])
+        _agreement.copy_between_machines(self.shared, slots)
+        _refresh_aliases(slots)
 
     def destroy(self) -> None:
         if self.shared.is_closed:

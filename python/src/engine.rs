@@ -8,11 +8,10 @@ use offramp::gpu::{Cuda, Device, Host};
 use offramp::{Error, Field, Milestone, Norm, Outcome, Parameter, Part, Result, Settings};
 use pyo3::prelude::*;
 
-use crate::calls::{Unforked, detached, exception};
+use crate::calls::{SIGNAL_POLL, Unforked, detached, exception};
 use crate::config::{Config, Group};
 use crate::memory::{Span, dtype_named, record};
 
-const SIGNAL_POLL: Duration = Duration::from_millis(50);
 const PINNED_RING_BYTES: u64 = 128 << 20;
 
 struct Parts {
@@ -24,6 +23,10 @@ struct Parts {
 pub struct Engine(Unforked<Parts>);
 
 impl Engine {
+    pub fn inner(&self) -> PyResult<&offramp::Engine> {
+        Ok(&self.0.get()?.engine)
+    }
+
     fn call<T: Send>(
         &self,
         py: Python<'_>,

@@ -3,6 +3,8 @@
 //! Tensors cross as addresses, which only the package can vouch for; see [`memory`].
 
 mod calls;
+mod checkpoint;
+mod commands;
 mod config;
 mod engine;
 mod in_place;
@@ -16,12 +18,17 @@ use pyo3::prelude::*;
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     notices::install();
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<checkpoint::Checkpoint>()?;
+    module.add_class::<checkpoint::Save>()?;
+    module.add_class::<checkpoint::TensorWriter>()?;
     module.add_class::<config::Config>()?;
     module.add_class::<config::Group>()?;
     module.add_class::<engine::Engine>()?;
     module.add_class::<in_place::InPlaceAdam>()?;
     module.add_class::<memory::Arena>()?;
     module.add_class::<shelf::Shelf>()?;
+    module.add_function(wrap_pyfunction!(checkpoint::write_shards, module)?)?;
+    module.add_function(wrap_pyfunction!(commands::stress, module)?)?;
     module.add_function(wrap_pyfunction!(in_place::read_masters, module)?)?;
     module.add_function(wrap_pyfunction!(in_place::write_masters, module)?)?;
     module.add_function(wrap_pyfunction!(notices::take_notices, module)?)

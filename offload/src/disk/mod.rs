@@ -1,5 +1,7 @@
 //! The swap file: reserved at start-up, nameless, and read and written in whole sectors.
 
+#[cfg(test)]
+pub(crate) mod simulated;
 mod uring;
 
 use std::fs::File;
@@ -95,6 +97,14 @@ impl SwapFile {
         }
     }
 
+    /// The same file, reached through whatever `wrap` puts around its storage.
+    pub fn wrapped(self, wrap: impl FnOnce(Box<dyn Storage>) -> Box<dyn Storage>) -> Self {
+        Self {
+            storage: wrap(self.storage),
+            ..self
+        }
+    }
+
     /// Fills `page`, and holds it to the checksum that writing it gave. A checksum of 0 stands for
     /// a page that was never written, which is all zeros.
     pub fn read(&self, page: &mut [u8], offset_bytes: u64, checksum: u64) -> Result<()> {
@@ -164,15 +174,7 @@ fn reserve(folder: &SwapFolder, needed_bytes: u64) -> io::Result<File> {
     }
     std::fs::create_dir_all(&folder.path)?;
     let file = tempfile::tempfile_in(&folder.path)?;
-    // Asked first, because a failing fallocate fills the drive for everyone while it tries.
-    let volume = rustix::fs::fstatvfs(&file)?;
-    let free_bytes = volume.f_bavail.saturating_mul(volume.f_frsize);
-    if volume.f_blocks > 0 && free_bytes < needed_bytes {
-        return Err(io::Error::other(format!(
-            "only {} are free",
-            Bytes(free_bytes)
-        )));
-    }
+    check_free_space(&file, needed_bytes)?;
     let len_bytes = needed_bytes.max(SECTOR_BYTES as u64);
     match rustix::io::retry_on_intr(|| {
         rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, len_bytes)
@@ -181,6 +183,17 @@ fn reserve(folder: &SwapFolder, needed_bytes: u64) -> io::Result<File> {
         other => other?,
     }
     Ok(file)
+}
+
+/// Asked first, because a write that cannot fit fills the drive for everyone while it tries.
+pub(crate) fn check_free_space(file: &File, needed_bytes: u64) -> io::Result<()> {
+    let volume = rustix::fs::fstatvfs(file)?;
+    let free_bytes = volume.f_bavail.saturating_mul(volume.f_frsize);
+    if volume.f_blocks > 0 && free_bytes < needed_bytes {
+        let cause = format!("no space left: only {} are free", Bytes(free_bytes));
+        return Err(io::Error::new(io::ErrorKind::StorageFull, cause));
+    }
+    Ok(())
 }
 
 /// Turns `O_DIRECT` on. Some file systems accept the flag and refuse the I/O, so this tries both.

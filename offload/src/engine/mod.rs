@@ -7,6 +7,7 @@ mod landing;
 mod order;
 mod peer;
 mod progress;
+mod snapshot;
 #[cfg(test)]
 mod tests;
 mod update;
@@ -22,7 +23,8 @@ use offramp_simd::{Dtype, Floats, Landing};
 use parking_lot::Mutex;
 
 pub use self::access::Field;
-use self::core::{Core, Swap};
+use self::core::Core;
+pub(crate) use self::core::Swap;
 use self::fetch::Fetchers;
 pub use self::fetch::Part;
 use self::landing::{Arrival, Queue};
@@ -111,7 +113,12 @@ impl Engine {
         Self::over(plan, settings, device, swap)
     }
 
-    fn over(plan: Plan, settings: &Settings, device: Arc<dyn Device>, swap: Swap) -> Result<Self> {
+    pub(crate) fn over(
+        plan: Plan,
+        settings: &Settings,
+        device: Arc<dyn Device>,
+        swap: Swap,
+    ) -> Result<Self> {
         let count = plan.parameters.len();
         let core = Arc::new(Core::new(plan, settings, device, swap)?);
         let ledger = Ledger {
@@ -350,7 +357,7 @@ impl Engine {
         groups.iter().try_for_each(Group::check)
     }
 
-    fn parameter(&self, index: usize) -> Result<&Parameter> {
+    pub(crate) fn parameter(&self, index: usize) -> Result<&Parameter> {
         let all = self.plan().parameters();
         all.get(index)
             .ok_or_else(|| Error::Invalid(format!("no parameter {index}: there are {}", all.len())))

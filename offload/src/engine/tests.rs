@@ -1,200 +1,192 @@
-//! The engine over storage that misbehaves.
+//! The engine over a drive that misbehaves.
 
-use std::io;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::collections::HashSet;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use offramp_gpu::{Event, Host};
-use parking_lot::Mutex;
 
 use super::core::Swap;
-use crate::disk::{Storage, SwapFile};
-use crate::plan::SECTOR_BYTES;
+use crate::disk::simulated::{Fault, Schedule};
 use crate::{
     Dtype, Engine, Error, Field, Floats, Group, Parameter, Plan, Result, Settings, SwapFolder,
 };
 
-const ELEMENTS: usize = 200_000;
+const SIZES: [(usize, Dtype); 5] = [
+    (50_000, Dtype::Bf16),
+    (7, Dtype::F32),
+    (0, Dtype::F32),
+    (17_000, Dtype::F16),
+    (20_001, Dtype::F32),
+];
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Fault {
-    /// Delays, short transfers and `EINTR` on every call: all harmless.
-    Jitter,
-    Refuse,
-    Panic,
-    FlipBit,
-    LoseWrite,
+fn parameters() -> Vec<Parameter> {
+    SIZES
+        .map(|(elements, dtype)| Parameter::new("weight", elements, dtype))
+        .into()
 }
 
-struct Drive {
-    bytes: Mutex<Vec<u8>>,
-    random: Mutex<fastrand::Rng>,
-    fault: Fault,
-    writes_until_fault: usize,
-    writes: AtomicUsize,
-    reads: Arc<AtomicUsize>,
-}
-
-impl Drive {
-    /// How much of a transfer goes through.
-    fn admit(&self, len_bytes: usize) -> io::Result<usize> {
-        if self.fault != Fault::Jitter {
-            return Ok(len_bytes);
-        }
-        let draw = self.random.lock().usize(..);
-        std::thread::sleep(Duration::from_micros(draw as u64 % 300));
-        match draw % 4 {
-            0 => Err(io::ErrorKind::Interrupted.into()),
-            1 => Ok(len_bytes.min(SECTOR_BYTES + draw % len_bytes)),
-            _ => Ok(len_bytes),
-        }
-    }
-}
-
-impl Storage for Drive {
-    fn read(&self, buffer: &mut [u8], offset_bytes: u64) -> io::Result<usize> {
-        let len = self.admit(buffer.len())?;
-        buffer[..len].copy_from_slice(&self.bytes.lock()[offset_bytes as usize..][..len]);
-        self.reads.fetch_add(1, Relaxed);
-        Ok(len)
-    }
-
-    fn write(&self, buffer: &[u8], offset_bytes: u64) -> io::Result<usize> {
-        let len = self.admit(buffer.len())?;
-        let strikes = self.writes.fetch_add(1, Relaxed) == self.writes_until_fault;
-        let stored = &mut self.bytes.lock()[offset_bytes as usize..][..len];
-        match self.fault {
-            Fault::Refuse if strikes => return Err(io::ErrorKind::StorageFull.into()),
-            Fault::Panic if strikes => panic!("the drive is on fire"),
-            Fault::LoseWrite if strikes => return Ok(len),
-            _ => stored.copy_from_slice(&buffer[..len]),
-        }
-        stored[len / 2] ^= u8::from(strikes && self.fault == Fault::FlipBit);
-        Ok(len)
-    }
-}
-
-/// An engine of 13 pages behind a ring of 2, and its drive's count of reads.
-fn engine_on(fault: Fault, seed: usize) -> (Engine, Arc<AtomicUsize>) {
+/// An engine with all three tiers on the drive, behind rings of `ring_slots`.
+fn engine_on(schedule: &Schedule, ring_slots: usize) -> Engine {
     let settings = Settings {
         swap_folder: Some(SwapFolder::new("drive")),
-        host_memory_bytes: Some(1_200_000),
+        host_memory_bytes: Some(4 << 20),
+        threads: Some(2),
         ..Settings::default()
     };
-    let plan = Plan::new(vec![parameter()], &settings, 0).unwrap();
-    assert_eq!(
-        (
-            plan.pages.len(),
-            plan.state.resident_pages,
-            plan.state.ring_slots
-        ),
-        (13, 0, 2)
-    );
-    let reads = Arc::new(AtomicUsize::new(0));
-    let drive = Drive {
-        bytes: Mutex::new(vec![0; plan.disk_bytes() as usize]),
-        random: Mutex::new(fastrand::Rng::with_seed(seed as u64)),
-        fault,
-        writes_until_fault: seed,
-        writes: AtomicUsize::new(0),
-        reads: reads.clone(),
-    };
-    let file = Arc::new(SwapFile::over(Box::new(drive), "drive".into()));
+    let mut plan = Plan::new(parameters(), &settings, 0).unwrap();
+    assert!(plan.pages.len() > ring_slots + 2);
+    plan.swap_everything(ring_slots);
+    let state_bytes = plan.state.disk_bytes() + plan.gradients.disk_bytes();
     let swap = Swap {
-        state_and_gradients: Some(file),
-        weights: None,
+        state_and_gradients: schedule.swap_file("drive/state", state_bytes),
+        weights: schedule.swap_file("drive/weights", plan.weights.disk_bytes()),
     };
-    (
-        Engine::over(plan, &settings, Arc::new(Host), swap).unwrap(),
-        reads,
-    )
+    Engine::over(plan, &settings, Arc::new(Host), swap).unwrap()
 }
 
-fn parameter() -> Parameter {
-    Parameter::new("weight", ELEMENTS, Dtype::Bf16)
-}
-
-fn add_gradient(engine: &Engine, step: usize) -> Result<()> {
-    let gradient: Vec<f32> = (0..ELEMENTS)
-        .map(|at| ((at * 7 + step * 3) % 11) as f32 - 5.0)
+fn add_gradients(engine: &Engine, seed: usize) -> Result<()> {
+    let period: Vec<f32> = (0..13)
+        .map(|at| ((at * 7 + seed * 3) % 11) as f32 - 5.0)
         .collect();
-    engine.add_gradient(0, Floats::F32(&gradient))
+    let values = period.repeat(4000);
+    let mut used = SIZES.iter().enumerate().filter(|&(index, _)| index != seed);
+    used.try_for_each(|(index, size)| engine.add_gradient(index, Floats::F32(&values[..size.0])))
 }
 
-fn train(engine: &Engine) -> Result<Vec<f32>> {
-    for step in 0..4 {
-        add_gradient(engine, step)?;
-        engine.step(&[Group::adamw(0.01)], Event::done())?;
-    }
-    let mut masters = vec![0.0; ELEMENTS];
+fn step(engine: &Engine) -> Result<()> {
     engine
-        .read(0, Field::Master, 0, &mut masters)
-        .map(|()| masters)
+        .step(&[Group::adamw(0.01); SIZES.len()], Event::done())
+        .map(drop)
 }
 
-#[test]
-fn delays_and_short_transfers_change_no_bit() {
-    let in_ram = Engine::new(vec![parameter()], &Settings::default(), Arc::new(Host)).unwrap();
-    let expected = train(&in_ram).unwrap();
-    for seed in 0..8 {
-        assert!(
-            train(&engine_on(Fault::Jitter, seed).0).unwrap() == expected,
-            "seed {seed}"
-        );
-    }
-}
-
-#[test]
-fn a_failure_names_its_cause_and_latches() {
-    let faults = [
-        (Fault::Refuse, "cannot write"),
-        (Fault::Panic, "on fire"),
-        (Fault::FlipBit, "checksum"),
-        (Fault::LoseWrite, "checksum"),
-    ];
-    for (fault, cause) in faults {
-        // In the first and second pass: the lost write leaves zeros, or a stale but whole page.
-        for write in [3, 18] {
-            let (engine, _) = engine_on(fault, write);
-            let first = train(&engine).map(drop).unwrap_err().to_string();
-            assert!(first.contains(cause), "{fault:?} at write {write}: {first}");
-            let later = [
-                engine.synchronize(),
-                engine.norm().map(drop),
-                engine.clear_gradient(0),
-            ];
-            assert!(
-                later
-                    .into_iter()
-                    .all(|result| result.unwrap_err().to_string() == first)
-            );
+/// The bits of every master and moment after a few steps.
+fn train(engine: &Engine) -> Result<Vec<u32>> {
+    for seed in 0..4 {
+        add_gradients(engine, seed)?;
+        if seed != 1 {
+            step(engine)?;
         }
+    }
+    let mut bits = Vec::new();
+    for (index, (elements, _)) in SIZES.into_iter().enumerate() {
+        for field in [Field::Master, Field::ExpAvg, Field::ExpAvgSq] {
+            let mut values = vec![0.0; elements];
+            engine.read(index, field, 0, &mut values)?;
+            bits.extend_from_slice(bytemuck::cast_slice(&values));
+        }
+    }
+    engine.synchronize().map(|()| bits)
+}
+
+/// Trains under a schedule. An error must also be what every later call gives.
+fn run_without_hanging(schedule: &Schedule) -> Result<Vec<u32>> {
+    let (sender, receiver) = mpsc::channel();
+    let (schedule, seed) = (schedule.clone(), schedule.seed);
+    std::thread::spawn(move || {
+        let engine = engine_on(&schedule, 1 + seed as usize % 3);
+        let result = train(&engine);
+        let later = [
+            engine.synchronize(),
+            engine.norm().map(drop),
+            engine.clear_gradient(0),
+            step(&engine),
+        ];
+        let later: HashSet<_> = later
+            .into_iter()
+            .map(|r| r.map_err(|e| e.to_string()))
+            .collect();
+        drop(engine);
+        sender.send((result, later))
+    });
+    let ended = receiver.recv_timeout(Duration::from_secs(120));
+    let (result, later) = ended.unwrap_or_else(|cause| panic!("schedule {seed} hangs: {cause}"));
+    assert_eq!(later.len(), 1, "schedule {seed}: {later:?}");
+    assert_eq!(later.contains(&Ok(())), result.is_ok(), "schedule {seed}");
+    result
+}
+
+/// `OFFRAMP_SCHEDULES` sets how many are run.
+#[test]
+fn a_fault_schedule_ends_in_the_same_bits_or_in_an_error_that_names_its_cause() {
+    let schedules = std::env::var("OFFRAMP_SCHEDULES").map_or(300, |text| text.parse().unwrap());
+    let in_ram = Engine::new(parameters(), &Settings::default(), Arc::new(Host)).unwrap();
+    let expected = train(&in_ram).unwrap();
+    let (mut clean, mut survived, mut caught) = (0, 0, HashSet::new());
+    for seed in 0..schedules {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let count = random.usize(..3);
+        let schedule = Schedule {
+            seed,
+            faults: random.choose_multiple(Fault::OF_REAL_DRIVES, count),
+            rarity: random.u32(10..100),
+            ..Schedule::default()
+        };
+        match run_without_hanging(&schedule) {
+            Ok(bits) => {
+                assert!(bits == expected, "schedule {seed} is silently wrong");
+                clean += 1;
+                survived += usize::from(schedule.strikes.load(Relaxed) > 0);
+            }
+            Err(error) => {
+                let text = error.to_string();
+                let fits = schedule
+                    .faults
+                    .iter()
+                    .any(|fault| text.contains(fault.cause()));
+                let was_struck = schedule.strikes.load(Relaxed) > 0;
+                assert!(
+                    fits && was_struck && text.contains("drive/"),
+                    "schedule {seed}: {text}"
+                );
+                caught.extend(schedule.faults.into_iter().filter(|_| count == 1));
+            }
+        }
+    }
+    println!("{clean} of {schedules} gave the same bits, {survived} of them despite a fault");
+    assert_eq!(caught.len(), Fault::OF_REAL_DRIVES.len(), "{caught:?}");
+    assert!(clean > schedules / 4);
+}
+
+#[test]
+fn a_panic_in_a_worker_becomes_an_error() {
+    for seed in 0..4 {
+        let schedule = Schedule {
+            seed,
+            faults: vec![Fault::Panic],
+            rarity: 10,
+            ..Schedule::default()
+        };
+        let error = run_without_hanging(&schedule).unwrap_err();
+        assert!(error.to_string().contains(Fault::Panic.cause()));
     }
 }
 
 #[test]
 fn the_first_gradient_starts_the_reads() {
-    let (engine, reads) = engine_on(Fault::Refuse, usize::MAX);
-    add_gradient(&engine, 0).unwrap();
-    engine.step(&[Group::adamw(0.01)], Event::done()).unwrap();
+    let schedule = Schedule::default();
+    let engine = engine_on(&schedule, 2);
+    add_gradients(&engine, 9)
+        .and_then(|()| step(&engine))
+        .unwrap();
     engine.synchronize().unwrap();
-    assert_eq!(reads.load(Relaxed), 0, "fresh pages need no reads");
-    add_gradient(&engine, 1).unwrap();
+    let before = schedule.reads.load(Relaxed);
+    engine.add_gradient(2, Floats::F32(&[])).unwrap(); // It has no page of its own to read.
     drop(engine);
-    assert!(reads.load(Relaxed) > 0);
+    assert!(schedule.reads.load(Relaxed) > before);
 }
 
 #[test]
 fn bad_arguments_do_not_latch() {
-    let (engine, _) = engine_on(Fault::Jitter, 0);
+    let engine = engine_on(&Schedule::default(), 2);
     let refusals = [
         engine.add_gradient(0, Floats::F32(&[1.0])),
-        engine.clear_gradient(1),
-        engine.read(0, Field::ExpAvg, ELEMENTS, &mut [0.0]),
+        engine.clear_gradient(SIZES.len()),
+        engine.read(0, Field::ExpAvg, SIZES[0].0, &mut [0.0]),
         engine.step(&[], Event::done()).map(drop),
         engine
-            .step(&[Group::adamw(f64::NAN)], Event::done())
+            .step(&[Group::adamw(f64::NAN); SIZES.len()], Event::done())
             .map(drop),
     ];
     assert!(

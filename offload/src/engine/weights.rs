@@ -96,7 +96,7 @@ impl Engine {
             && self.ledger.lock().has_master[parameter]
     }
 
-    fn store_weights(
+    pub(super) fn store_weights(
         &self,
         parameter: usize,
         start: usize,

@@ -25,7 +25,7 @@ pub(crate) const SECTOR_BYTES: usize = 4096;
 const MAX_PAGE_ELEMENTS: usize = 512 << 10;
 /// Bounds what is rewritten when one small tensor of a page on disk changes.
 const MAX_PAGE_SEGMENTS: usize = 256;
-const MAX_RING_SLOTS: usize = 16;
+pub(crate) const MAX_RING_SLOTS: usize = 16;
 const MIN_RING_SLOTS: usize = 2;
 /// Weight, gradient, master and moments at their widest.
 const MAX_ELEMENT_BYTES: usize = 18;
@@ -175,6 +175,13 @@ impl Plan {
                 in_range: from - start..to - start,
             })
         })
+    }
+
+    /// Puts every page on disk, to test the disk.
+    pub(crate) fn swap_everything(&mut self, ring_slots: usize) {
+        for layout in self.layouts_mut() {
+            layout.swap_out(ring_slots);
+        }
     }
 
     fn layouts(&self) -> impl Iterator<Item = &Layout> {

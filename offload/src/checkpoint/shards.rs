@@ -1,0 +1,278 @@
+//! Moves one engine's shards into a checkpoint and out of one, a chunk at a time.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashSet};
+use std::ops::Range;
+use std::path::Path;
+
+use offramp_simd::Dtype;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use super::manifest::{Kind, Optimizer, Role, Share, Tensor, stored_type};
+use super::reader::{Checkpoint, round_masters};
+use super::tensor_file::TensorWriter;
+use super::{CHUNK_ELEMENTS, Progress, chunks};
+use crate::engine::{Engine, Field};
+use crate::error::{Error, Result};
+use crate::settings::Parameter;
+
+const OPTIMIZER: &str = "adam";
+const MOMENTS: [Field; 2] = [Field::ExpAvg, Field::ExpAvgSq];
+
+/// An engine's parameter, as a run of one of the model's tensors.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Shard {
+    /// Its index in the engine.
+    pub parameter: usize,
+    /// The whole of which it is a part.
+    pub tensor: Tensor,
+    /// Its first element there.
+    pub start: usize,
+    /// Whether a save takes its gradient too.
+    pub with_gradient: bool,
+}
+
+/// How much of a checkpoint a load takes.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Restore {
+    /// Weights and masters. The optimizer stays as it is.
+    Weights,
+    /// The same, and the optimizer starts afresh.
+    WeightsAndFreshOptimizer,
+    /// Moments, step counts, gradients and the loss scale too.
+    Everything,
+}
+
+/// Writes one rank's shards into the folder of a [`Save`](super::Save) with this `token`.
+///
+/// The caller adds its state, and its local file, to the result.
+pub fn write_shards(
+    engine: &Engine,
+    shards: &[Shard],
+    (folder, token, rank): (&Path, &str, usize),
+    progress: Progress<'_>,
+) -> Result<Share> {
+    engine.synchronize()?;
+    let described = shards
+        .iter()
+        .map(|s| Ok((s, engine.parameter(s.parameter)?)));
+    let mut shards = described.collect::<Result<Vec<_>>>()?;
+    shards.sort_by_key(|(_, spec)| Reverse(stored_dtype(spec).size_bytes()));
+    let mut files = BTreeMap::<Role, Vec<_>>::new();
+    for (shard, spec) in &shards {
+        let is_whole = spec.elements == shard.tensor.elements() && shard.tensor.order.is_empty();
+        let shape = if is_whole {
+            shard.tensor.shape.clone()
+        } else {
+            vec![spec.elements]
+        };
+        let outline = (
+            shard.tensor.name.clone(),
+            stored_type(stored_dtype(spec)),
+            shape,
+        );
+        for role in roles(spec, shard.with_gradient) {
+            files.entry(role).or_default().push(outline.clone());
+        }
+    }
+    let create = |(role, outlines): (Role, _)| {
+        let writer = TensorWriter::create(&folder.join(role.file_name(rank, token)), outlines)?;
+        Ok((role, writer))
+    };
+    let mut writers = files
+        .into_iter()
+        .map(create)
+        .collect::<Result<BTreeMap<_, _>>>()?;
+
+    let mut buffer = vec![0.0; CHUNK_ELEMENTS];
+    let mut optimizer = Optimizer {
+        name: OPTIMIZER.to_owned(),
+        step_counts: BTreeMap::new(),
+        gradients: Vec::new(),
+        policy: engine.policy_state(),
+    };
+    for (shard, spec) in shards {
+        let (parameter, name) = (shard.parameter, &shard.tensor.name);
+        // All of a chunk's fields go together, so that a page on disk is read once.
+        for chunk in chunks(spec.elements) {
+            for role in roles(spec, shard.with_gradient) {
+                let bytes = read_chunk(engine, parameter, role, &chunk, &mut buffer)?;
+                writers.get_mut(&role).expect("outlined").append(bytes)?;
+                progress(bytes.len() as u64)?;
+            }
+        }
+        if spec.trainable {
+            optimizer
+                .step_counts
+                .insert(name.clone(), engine.step_count(parameter)?);
+            optimizer
+                .gradients
+                .extend(shard.with_gradient.then(|| name.clone()));
+        }
+    }
+    let finished = writers.into_iter().map(|(role, w)| Ok((role, w.finish()?)));
+    Ok(Share {
+        files: finished.collect::<Result<_>>()?,
+        state: RawValue::NULL.to_owned(),
+        optimizer: Some(optimizer),
+    })
+}
+
+fn stored_dtype(spec: &Parameter) -> Dtype {
+    if spec.trainable {
+        Dtype::F32
+    } else {
+        spec.dtype
+    }
+}
+
+fn roles(spec: &Parameter, with_gradient: bool) -> Vec<Role> {
+    let mut roles = vec![Role::Weights];
+    if spec.trainable {
+        roles.extend(MOMENTS.map(Role::from));
+        roles.extend(with_gradient.then_some(Role::Gradients));
+    }
+    roles
+}
+
+fn read_chunk<'a>(
+    engine: &Engine,
+    parameter: usize,
+    role: Role,
+    chunk: &Range<usize>,
+    buffer: &'a mut [f32],
+) -> Result<&'a [u8]> {
+    let (spec, values) = (engine.parameter(parameter)?, &mut buffer[..chunk.len()]);
+    if !spec.trainable {
+        let bytes = &mut bytemuck::cast_slice_mut(values)[..chunk.len() * spec.dtype.size_bytes()];
+        return engine
+            .read_weights(parameter, chunk.start, bytes)
+            .map(|()| &*bytes);
+    }
+    match role {
+        Role::ExpAvg => engine.read(parameter, Field::ExpAvg, chunk.start, values),
+        Role::ExpAvgSq => engine.read(parameter, Field::ExpAvgSq, chunk.start, values),
+        Role::Gradients => engine.read_gradient(parameter, chunk.start, values),
+        Role::Weights | Role::Local => engine.read(parameter, Field::Master, chunk.start, values),
+    }?;
+    Ok(bytemuck::cast_slice(values))
+}
+
+impl Checkpoint {
+    /// Reads and checks all that [`restore`](Self::restore) would read, and changes nothing.
+    pub fn verify(
+        &mut self,
+        engine: &Engine,
+        shards: &[Shard],
+        restore: Restore,
+        progress: Progress<'_>,
+    ) -> Result<()> {
+        let saved = &self.contents.optimizer().name;
+        let trains = engine.plan().parameters().iter().any(|p| p.trainable);
+        if restore == Restore::Everything && trains && saved != OPTIMIZER {
+            let cause = format!(
+                "it holds the state of {saved}, not {OPTIMIZER}. Pass load_optimizer_states=False"
+            );
+            return Err(Error::refusing(self.folder(), cause));
+        }
+        self.visit(engine, shards, restore, &mut |_, _, _, values| {
+            progress(size_of_val(values) as u64)
+        })
+    }
+
+    /// Gives the engine its shards. It is then in no known state if this fails, so that latches.
+    pub fn restore(
+        &mut self,
+        engine: &Engine,
+        shards: &[Shard],
+        restore: Restore,
+        progress: Progress<'_>,
+    ) -> Result<()> {
+        let restored = self.restore_unguarded(engine, shards, restore, progress);
+        restored.or_else(|cause| engine.fail(format!("a checkpoint is half loaded: {cause}")))
+    }
+
+    fn restore_unguarded(
+        &mut self,
+        engine: &Engine,
+        shards: &[Shard],
+        restore: Restore,
+        progress: Progress<'_>,
+    ) -> Result<()> {
+        engine.synchronize()?;
+        let policy = self.contents.optimizer().policy;
+        if restore == Restore::Everything {
+            engine.restore_policy(&policy);
+        }
+        let gradient_scale = (engine.loss_scale() / policy.loss_scale) as f32;
+        for shard in shards.iter().filter(|_| restore != Restore::Weights) {
+            let saved = &self.counterpart(&shard.tensor)?.name;
+            let count = self.contents.optimizer().step_counts.get(saved);
+            let count = count.filter(|_| restore == Restore::Everything);
+            engine.set_step_count(shard.parameter, count.copied().unwrap_or(0))?;
+        }
+        let mut weights = vec![0u32; CHUNK_ELEMENTS];
+        self.visit(
+            engine,
+            shards,
+            restore,
+            &mut |parameter, role, start, values| {
+                let spec = engine.parameter(parameter)?;
+                match role {
+                    Role::ExpAvg => engine.write(parameter, Field::ExpAvg, start, values),
+                    Role::ExpAvgSq => engine.write(parameter, Field::ExpAvgSq, start, values),
+                    Role::Gradients => {
+                        engine.restore_gradient(parameter, start, values, gradient_scale)
+                    }
+                    _ if spec.trainable => engine.write(parameter, Field::Master, start, values),
+                    _ => {
+                        let len_bytes = values.len() * spec.dtype.size_bytes();
+                        let bytes = &mut bytemuck::cast_slice_mut(&mut weights)[..len_bytes];
+                        round_masters(values, spec.dtype, bytes);
+                        engine.restore_weights(parameter, start, bytes)
+                    }
+                }?;
+                progress(size_of_val(values) as u64)
+            },
+        )
+    }
+
+    /// Hands `sink` each chunk's parameter, role, first element and values.
+    fn visit(
+        &mut self,
+        engine: &Engine,
+        shards: &[Shard],
+        restore: Restore,
+        sink: &mut Sink<'_>,
+    ) -> Result<()> {
+        let gradients: HashSet<String> = self.gradients().iter().cloned().collect();
+        let mut buffer = vec![0.0; CHUNK_ELEMENTS];
+        for shard in shards {
+            let spec = engine.parameter(shard.parameter)?;
+            let saved = self.counterpart(&shard.tensor)?;
+            let has_state = restore == Restore::Everything && saved.kind == Kind::Trained;
+            let roles = match restore {
+                Restore::Weights => vec![Role::Weights],
+                _ => roles(spec, has_state && gradients.contains(&saved.name)),
+            };
+            // An empty shard has a gradient too, since every rank must count the same steps.
+            for chunk in chunks(spec.elements).chain((spec.elements == 0).then_some(0..0)) {
+                let values = &mut buffer[..chunk.len()];
+                for &role in &roles {
+                    if role == Role::Weights || has_state {
+                        let start = shard.start.saturating_add(chunk.start);
+                        self.read_floats(&shard.tensor, role, start, values)?;
+                    } else {
+                        values.fill(0.0);
+                    }
+                    sink(shard.parameter, role, chunk.start, values)?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+type Sink<'a> = dyn FnMut(usize, Role, usize, &[f32]) -> Result<()> + 'a;

@@ -1,0 +1,126 @@
+"""A model's tensors as a checkpoint lists them: each once, under all of its names."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from offramp._runtime import Runtime
+from offramp._slot import Slot, TrainedSlot
+
+STORED_TYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.complex64: "C64",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint64: "U64",
+    torch.uint32: "U32",
+    torch.uint16: "U16",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+_CHUNK_BYTES = 8 << 20
+
+
+@dataclass
+class Item:
+    name: str
+    tensor: Tensor
+    slot: Slot | None
+    #: False for what a state-dict hook made up, which only `load_state_dict` can take back.
+    is_registered: bool = True
+    keys: list[str] = field(default_factory=list)
+
+    @property
+    def kind(self) -> str:
+        if self.slot is not None:
+            return "trained" if isinstance(self.slot, TrainedSlot) else "frozen"
+        return "unmanaged" if isinstance(self.tensor, nn.Parameter) else "buffer"
+
+    @property
+    def is_frozen(self) -> bool:
+        return self.kind in ("frozen", "unmanaged") and not self.tensor.requires_grad
+
+    def describe(self) -> dict[str, Any]:
+        # Only the engine's own tensors are stored in another order than row-major.
+        order: list[int] = []
+        if self.slot is not None and not self.tensor.is_contiguous():
+            strides = self.tensor.stride()
+            order = sorted(range(len(strides)), key=lambda at: -strides[at])
+        return {
+            "name": self.name,
+            "keys": self.keys,
+            "kind": self.kind,
+            "dtype": STORED_TYPES[self.tensor.dtype],
+            "shape": list(self.tensor.shape),
+            "order": order,
+        }
+
+
+def take_inventory(model: nn.Module, runtime: Runtime) -> tuple[list[Item], dict[str, Any]]:
+    """The tensors, and whatever else the model's `state_dict()` holds."""
+    items = {
+        identity: Item(slot.name, slot.parameter, slot) for identity, slot in runtime.slots.items()
+    }
+    registered = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+    extra_state = {}
+    for key, value in model.state_dict(keep_vars=True).items():
+        if not isinstance(value, Tensor) or key.endswith("_extra_state"):
+            extra_state[key] = value
+            continue
+        if value.dtype not in STORED_TYPES or value.layout != torch.strided or value.is_meta:
+            raise TypeError(
+                f"a checkpoint cannot hold '{key}', a {value.layout} tensor of {value.dtype} on "
+                f"{value.device}"
+            )
+        item = items.setdefault(id(value), Item(key, value, None, id(value) in registered))
+        item.keys.append(key)
+    for item in items.values():
+        item.name = next(iter(item.keys), item.name)
+    return list(items.values()), extra_state
+
+
+def describe_shards(items: Iterable[Item]) -> str:
+    shards = [
+        {
+            "parameter": item.slot.index,
+            "tensor": item.describe(),
+            "start": item.slot.shared.ranks.shard(item.tensor.numel()).start,
+            "with_gradient": isinstance(item.slot, TrainedSlot) and item.slot.gradient.has_counted,
+        }
+        for item in items
+        if item.slot is not None
+    ]
+    return json.dumps(shards)
+
+
+def shard_bytes(items: Iterable[Item]) -> int:
+    """About what this rank's engine writes for them."""
+    return sum(
+        item.slot.shared.ranks.shard_length(item.tensor.numel())
+        * (12 if item.kind == "trained" else item.tensor.itemsize)
+        for item in items
+        if item.slot is not None
+    )
+
+
+def runs(tensor: Tensor) -> Iterator[Tensor]:
+    """Views of bounded size that make up `tensor` in row-major order."""
+    tensor = tensor.detach()
+    if tensor.nbytes <= _CHUNK_BYTES:
+        yield tensor
+    elif (row_bytes := tensor.nbytes // len(tensor)) <= _CHUNK_BYTES:
+        yield from tensor.split(_CHUNK_BYTES // row_bytes)
+    else:
+        for row in tensor:
+            yield from runs(row)

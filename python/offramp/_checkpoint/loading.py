@@ -1,0 +1,188 @@
+"""Loads a checkpoint, once every rank has found all that it will read to be sound."""
+
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from offramp import _native
+from offramp._checkpoint import plain_data, training_state
+from offramp._checkpoint.inventory import (
+    STORED_TYPES,
+    Item,
+    describe_shards,
+    runs,
+    shard_bytes,
+    take_inventory,
+)
+from offramp._interrupts import uninterrupted
+from offramp._log import logger
+from offramp._progress import byte_progress
+from offramp._ranks import Request
+from offramp._runtime import Runtime
+from offramp._slot import TrainedSlot
+from offramp._tensors import span
+
+if TYPE_CHECKING:
+    from offramp._engine import Engine
+
+_DTYPES = {stored: dtype for dtype, stored in STORED_TYPES.items()}
+
+
+@dataclass(frozen=True)
+class Wanted:
+    strict: bool
+    optimizer: bool
+    scheduler: bool
+    module_only: bool
+
+    @property
+    def restore(self) -> str:
+        if self.module_only:
+            return json.dumps("weights")
+        return json.dumps("everything" if self.optimizer else "weights_and_fresh_optimizer")
+
+
+def load(
+    engine: "Engine",
+    runtime: Runtime,
+    root: str | os.PathLike[str],
+    tag: str | None,
+    wanted: Wanted,
+) -> tuple[str, dict[Any, Any]] | tuple[None, None]:
+    ranks, loads = runtime.shared.ranks, []
+    runtime.shared.settle()
+    ranks.meet(Request.LOAD)
+
+    def verify() -> bool:
+        if checkpoint := _native.Checkpoint.open(root, tag, ranks.rank, ranks.size):
+            loads.append(_Load(engine, runtime, checkpoint, wanted))
+        return bool(loads)
+
+    found = ranks.together(verify)
+    if not any(found):
+        logger.warning("%s holds no checkpoint, so nothing was loaded", os.fspath(root))
+        return None, None
+    if not all(found):
+        raise FileNotFoundError(f"rank {found.index(False)} finds no checkpoint in {root}")
+    with uninterrupted():
+        return loads[0].apply()
+
+
+class _Load:
+    """Making one verifies the checkpoint, and changes nothing."""
+
+    def __init__(
+        self, engine: "Engine", runtime: Runtime, checkpoint: _native.Checkpoint, wanted: Wanted
+    ) -> None:
+        self._engine, self._runtime = engine, runtime
+        self._checkpoint, self._wanted = checkpoint, wanted
+        everything, _ = take_inventory(engine.module, runtime)
+        self._items = self._match(everything)
+        checkpoint.check_fit(json.dumps([item.describe() for item in self._items]))
+        try:
+            encoded = json.loads(checkpoint.state())
+            self._state = {k: plain_data.decode(v, self._read_tensor) for k, v in encoded.items()}
+            self._client_state = dict(self._state["client_state"])
+            self._extra_state = dict(self._state["extra_state"])
+            difference = (
+                None
+                if wanted.module_only
+                else training_state.difference(
+                    engine, everything, self._state, wanted.optimizer, wanted.scheduler
+                )
+            )
+        except (AttributeError, LookupError, RecursionError, TypeError) as cause:
+            difference = f"its training state is malformed ({cause!r})"
+        if difference is not None:
+            raise self._refusal(difference)
+        self._read("verifying", checkpoint.verify, lambda *_: None)
+
+    def apply(self) -> tuple[str, dict[Any, Any]]:
+        runtime, wanted, shared = self._runtime, self._wanted, self._runtime.shared
+        slots = [item.slot for item in self._items if item.slot is not None]
+        if not wanted.module_only:
+            for slot in runtime.trained:
+                slot.gradient.consume()
+                shared.native.clear_gradient(slot.index)
+        # What a hook made up is filled in here, and then handed to the model's own loader.
+        for item in self._items:
+            if not item.is_registered:
+                item.tensor = torch.empty_like(item.tensor)
+                self._extra_state |= dict.fromkeys(item.keys, item.tensor)
+        with runtime.rewriting(slots), torch.no_grad():
+            shared.ranks.together(
+                lambda: self._read("loading", self._checkpoint.restore, Tensor.copy_)
+            )
+        torch.autograd.graph.increment_version([slot.parameter for slot in slots])
+        if self._extra_state:
+            self._engine.module.load_state_dict(self._extra_state, strict=False)
+        if not wanted.module_only:
+            shared.loss_scale = shared.native.loss_scale()
+            self._adopt_gradients()
+            training_state.restore(self._engine, self._state, wanted.optimizer, wanted.scheduler)
+        return self._checkpoint.folder(), self._client_state
+
+    def _match(self, items: list[Item]) -> list[Item]:
+        """The items that were saved, each under a name that the checkpoint knows."""
+        model, matched = json.loads(self._checkpoint.model()), []
+        saved = {key: t["name"] for t in model["tensors"] for key in t["keys"] or [t["name"]]}
+        for item in items:
+            keys = item.keys or [item.name]
+            found = [key for key in keys if key in saved]
+            may_be_absent = not self._wanted.strict or (model["without_frozen"] and item.is_frozen)
+            if found != keys and not may_be_absent:
+                missing = next(key for key in keys if key not in saved)
+                raise self._refusal(f"it is of another model: it lacks '{missing}'")
+            if found:
+                item.name = saved[found[0]]
+                matched.append(item)
+        if self._wanted.strict:
+            ours = {key for item in items for key in item.keys}
+            for tensor in model["tensors"]:
+                for key in set(tensor["keys"]) - ours:
+                    raise self._refusal(f"it is of another model: this one has no '{key}'")
+        return matched
+
+    def _read(
+        self,
+        label: str,
+        for_engine: Callable[[_native.Engine, str, str, Callable[[int], object]], None],
+        for_others: Callable[[Tensor, Tensor], object],
+    ) -> None:
+        """One pass over everything that is wanted."""
+        shared, others = self._runtime.shared, [item for item in self._items if item.slot is None]
+        total_bytes = shard_bytes(self._items) + sum(item.tensor.nbytes for item in others)
+        with byte_progress(label, total_bytes, shared.ranks.rank == 0) as progress:
+            for_engine(shared.native, describe_shards(self._items), self._wanted.restore, progress)
+            for item in others:
+                description, start = json.dumps(item.describe()), 0
+                for run in runs(item.tensor):
+                    values = torch.empty(run.shape, dtype=run.dtype, device="cpu")
+                    self._checkpoint.read_weights(description, start, span(values))
+                    for_others(run, values)
+                    start += run.numel()
+                    progress(run.nbytes)
+
+    def _adopt_gradients(self) -> None:
+        names = set(self._checkpoint.gradients() if self._wanted.optimizer else ())
+        self._runtime.shared.counted = [
+            item.slot.gradient
+            for item in self._items
+            if isinstance(item.slot, TrainedSlot) and item.name in names
+        ]
+        for gradient in self._runtime.shared.counted:
+            gradient.adopt_restored()
+
+    def _read_tensor(self, name: str) -> Tensor:
+        _, stored, shape = json.loads(self._checkpoint.outline(name))
+        tensor = torch.empty(shape, dtype=_DTYPES[stored], device="cpu")
+        self._checkpoint.read_whole(name, span(tensor))
+        return tensor
+
+    def _refusal(self, cause: str) -> ValueError:
+        return ValueError(f"cannot load {self._checkpoint.folder()}: {cause}")

@@ -1,0 +1,148 @@
+"""Saves a checkpoint, or the weights alone."""
+
+import json
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from offramp import _agreement, _native
+from offramp._checkpoint import plain_data, training_state
+from offramp._checkpoint.inventory import (
+    STORED_TYPES,
+    Item,
+    describe_shards,
+    runs,
+    shard_bytes,
+    take_inventory,
+)
+from offramp._log import warn
+from offramp._progress import byte_progress
+from offramp._ranks import Request
+from offramp._runtime import Runtime
+from offramp._tensors import span
+
+if TYPE_CHECKING:
+    from offramp._engine import Engine
+
+
+def save(
+    engine: "Engine",
+    runtime: Runtime,
+    root: str | os.PathLike[str],
+    tag: str,
+    client_state: Mapping[Any, Any] | None,
+    updates_latest: bool,
+    without_frozen: bool,
+) -> None:
+    if not root:
+        raise ValueError(f"save_dir must name a folder, not {root!r}")
+    shared, ranks = runtime.shared, runtime.shared.ranks
+    _settle(runtime)
+    if len(set(tags := ranks.together(lambda: tag))) > 1:
+        raise ValueError(f"the ranks must save under one tag, not {tags}")
+    with ExitStack() as cleanup:
+        saves: list[_native.Save] = []
+
+        def begin() -> tuple[str, str] | None:
+            if ranks.rank > 0:
+                return None
+            saves.append(cleanup.enter_context(closing(_native.Save(root, tag, updates_latest))))
+            return saves[0].place()
+
+        items: list[Item] = []
+        folder_and_token = ranks.together(begin)[0]
+        assert folder_and_token is not None
+        place = (*folder_and_token, ranks.rank)
+
+        def write() -> Any:
+            everything, extra_state = take_inventory(engine.module, runtime)
+            items.extend(item for item in everything if not (without_frozen and item.is_frozen))
+            local = local_tensors(items, ranks.rank)
+            state = training_state.capture(engine, everything, extra_state)
+            state["client_state"] = dict(client_state or {})
+            encoded = {key: plain_data.encode(part, key, local) for key, part in state.items()}
+            total_bytes = shard_bytes(items) + sum(tensor.nbytes for tensor in local.values())
+            with byte_progress(f"saving {tag}", total_bytes, ranks.rank == 0) as progress:
+                shards = describe_shards(items)
+                share = json.loads(_native.write_shards(shared.native, shards, place, progress))
+                record = _write_file(partial(_native.TensorWriter.local, place), local, progress)
+            share["files"]["local"] = json.loads(record)
+            return share | {"state": encoded}
+
+        shares = json.dumps(ranks.together(write))
+        model = describe_model(engine.module, items, without_frozen)
+        ranks.together(lambda: saves[0].commit(model, shares) if saves else None)
+
+
+def local_tensors(items: list[Item], rank: int) -> dict[str, Tensor]:
+    kinds = ("buffer", "unmanaged") if rank == 0 else ("buffer",)
+    return {item.name: item.tensor for item in items if item.kind in kinds}
+
+
+def describe_model(model: nn.Module, items: list[Item], without_frozen: bool) -> str:
+    to_json = getattr(getattr(model, "config", None), "to_json_string", None)
+    config = None
+    # A wrapper passes the attribute on, but its own keys are not the ones that the config implies.
+    if to_json is not None and "config" in vars(model):
+        config = json.loads(to_json(), parse_constant=lambda name: {"__float__": name})
+        config["architectures"] = [type(model).__name__]
+    tensors = [item.describe() for item in items]
+    return json.dumps({"tensors": tensors, "without_frozen": without_frozen, "config": config})
+
+
+def save_weights(model: nn.Module, runtime: Runtime, path: str, without_frozen: bool) -> None:
+    items, _ = take_inventory(model, runtime)
+    kept = [item for item in items if not (without_frozen and item.is_frozen)]
+    if path.endswith(".safetensors"):
+        tensors = {key: item.tensor for item in kept for key in item.keys}
+        with byte_progress("saving", sum(t.nbytes for t in tensors.values())) as progress:
+            _write_file(partial(_native.TensorWriter, path), tensors, progress)
+        return
+    state = model.state_dict()
+    for key in (key for item in items if without_frozen and item.is_frozen for key in item.keys):
+        del state[key]
+    os.makedirs(folder := os.path.dirname(path) or ".", exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as staging:
+        with open(unfinished := os.path.join(staging, "weights"), "wb") as file:
+            torch.save(state, file)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(unfinished, path)
+
+
+def _settle(runtime: Runtime) -> None:
+    """Gives the engine everything that the user has done to weights and gradients."""
+    runtime.shared.settle()
+    gradients = [slot.gradient for slot in runtime.trained]
+    for gradient in gradients:
+        gradient.reconcile()
+    runtime.shared.ranks.meet(Request.SAVE)
+    _agreement.publish_writes(runtime.shared, list(runtime.slots.values()))
+    if any(gradient.has_counted and gradient.has_uncounted for gradient in gradients):
+        warn(
+            "save_checkpoint came between a backward and its engine.step(), inside an accumulation "
+            "window, so that backward is saved with the counted ones. Save after the step"
+        )
+
+
+def _write_file(
+    create: Callable[[str], _native.TensorWriter],
+    tensors: dict[str, Tensor],
+    progress: Callable[[int], object],
+) -> str:
+    widest_first = sorted(tensors.items(), key=lambda entry: -entry[1].itemsize)
+    outlines = [(name, STORED_TYPES[t.dtype], list(t.shape)) for name, t in widest_first]
+    with closing(create(json.dumps(outlines))) as writer:
+        for _, tensor in widest_first:
+            for run in runs(tensor):
+                writer.append(
+                    span(torch.empty(run.shape, dtype=run.dtype, device="cpu").copy_(run))
+                )
+                progress(run.nbytes)
+        return writer.finish()

@@ -1,0 +1,72 @@
+"""What training keeps outside the engine: counters, groups and the scheduler."""
+
+from typing import TYPE_CHECKING, Any
+
+from offramp._checkpoint.inventory import Item
+from offramp._groups import read_group
+
+if TYPE_CHECKING:
+    from offramp._engine import Engine
+
+_COUNTERS = ("global_steps", "micro_steps", "skipped_steps")
+_RATES = ("lr", "initial_lr")
+
+
+def capture(engine: "Engine", items: list[Item], extra_state: dict[str, Any]) -> dict[str, Any]:
+    scheduler = engine.lr_scheduler
+    return {
+        "counters": {name: getattr(engine, name) for name in _COUNTERS},
+        "groups": _groups_by_name(engine, items),
+        "scheduler": (type(scheduler).__name__, scheduler.state_dict())
+        if hasattr(scheduler, "state_dict")
+        else None,
+        "extra_state": extra_state,
+    }
+
+
+def difference(
+    engine: "Engine", items: list[Item], state: dict[str, Any], groups: bool, scheduler: bool
+) -> str | None:
+    """Why the saved `groups` or `scheduler` do not fit this engine, if they do not."""
+    if not all(isinstance(state["counters"][name], int) for name in _COUNTERS):
+        return "its step counts are not whole numbers"
+    if scheduler and state["scheduler"] is not None and engine.lr_scheduler is not None:
+        saved, ours = state["scheduler"][0], type(engine.lr_scheduler).__name__
+        if saved != ours:
+            return f"its scheduler is {saved}, not {ours}. Pass load_lr_scheduler_states=False"
+    if not groups or engine.optimizer is None:
+        return None
+    own_groups, remedy = _groups_by_name(engine, items), "Pass load_optimizer_states=False"
+    if len(own_groups) != len(state["groups"]):
+        return f"it has {len(state['groups'])} parameter groups, not {len(own_groups)}. {remedy}"
+    known = {item.name for item in items} & {name for g in state["groups"] for name in g["params"]}
+    for at, (own, saved) in enumerate(zip(own_groups, state["groups"], strict=True)):
+        if moved := sorted(known.intersection(saved["params"]).difference(own["params"])):
+            return f"it trains '{moved[0]}' in group {at}, and this optimizer does not. {remedy}"
+        read_group(own | saved)
+    return None
+
+
+def restore(engine: "Engine", state: dict[str, Any], groups: bool, scheduler: bool) -> None:
+    for name in _COUNTERS:
+        setattr(engine, name, state["counters"][name])
+    has_scheduler = engine.lr_scheduler is not None
+    loads_scheduler = scheduler and has_scheduler and state["scheduler"] is not None
+    if loads_scheduler:
+        engine.lr_scheduler.load_state_dict(state["scheduler"][1])
+    if engine.optimizer is None or len(state["groups"]) != len(engine.optimizer.param_groups):
+        return
+    for group, saved in zip(engine.optimizer.param_groups, state["groups"], strict=True):
+        # A schedule's rates belong to it: they come with it, or stay with the one that is kept.
+        takes_rates = loads_scheduler if has_scheduler else groups
+        for key in saved.keys() - {"params", "param_names"}:
+            if takes_rates if key in _RATES else groups:
+                group[key] = saved[key]
+
+
+def _groups_by_name(engine: "Engine", items: list[Item]) -> list[dict[str, Any]]:
+    names = {id(item.tensor): item.name for item in items if item.kind == "trained"}
+    return [
+        group | {"params": [names[id(p)] for p in group["params"] if id(p) in names]}
+        for group in (engine.optimizer.param_groups if engine.optimizer else [])
+    ]

@@ -1,0 +1,26 @@
+"""What several commands share: sizes, and the choice between text and JSON."""
+
+import argparse
+import json
+
+from offramp import _native
+
+
+def size(text: str) -> int:
+    """Bytes, written as in a config."""
+    try:
+        config = _native.Config.from_json(json.dumps({"offramp": {"host_memory": text}}), 1)
+        return int(json.loads(config.to_json())["host_memory_bytes"])
+    except (TypeError, ValueError):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 8GiB or 500MB") from None
+
+
+def shown(size_bytes: float) -> str:
+    for shift, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB")):
+        if size_bytes >= 1 << shift:
+            return f"{size_bytes / (1 << shift):.1f} {unit}"
+    return f"{size_bytes / 1024:.1f} KiB"
+
+
+def add_json_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON instead of text")

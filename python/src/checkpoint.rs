@@ -1,0 +1,213 @@
+//! `offramp::checkpoint`. Descriptions cross as JSON.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use offramp::checkpoint::{self, Role, Shard, Tensor};
+use offramp::{Error, Result};
+use pyo3::prelude::*;
+
+use crate::calls::{detached, exception, from_json, to_json, with_progress};
+use crate::engine::Engine;
+use crate::memory::{Span, dtype_named};
+
+/// The folder of a save, its token, and the rank that writes.
+type Place = (PathBuf, String, usize);
+
+/// Python ends these itself, since a traceback can keep an object alive for long.
+fn still_open<T>(value: Option<T>) -> Result<T> {
+    value.ok_or_else(|| Error::Invalid("this save has ended".to_owned()))
+}
+
+#[pyfunction]
+pub fn write_shards(
+    py: Python<'_>,
+    engine: &Engine,
+    shards: &str,
+    place: Place,
+    progress: Py<PyAny>,
+) -> PyResult<String> {
+    let (engine, (folder, token, rank)) = (engine.inner()?, place);
+    with_progress(py, progress, |progress| {
+        let shards: Vec<Shard> = from_json(shards)?;
+        to_json(&checkpoint::write_shards(
+            engine,
+            &shards,
+            (&folder, &token, rank),
+            progress,
+        )?)
+    })
+}
+
+#[pyclass(module = "offramp._native")]
+pub struct Save(Option<checkpoint::Save>);
+
+#[pymethods]
+impl Save {
+    #[new]
+    fn new(py: Python<'_>, root: PathBuf, tag: &str, updates_latest: bool) -> PyResult<Self> {
+        detached(py, || checkpoint::Save::begin(&root, tag, updates_latest))
+            .map(|save| Self(Some(save)))
+    }
+
+    fn place(&self) -> PyResult<(OsString, String)> {
+        let save = still_open(self.0.as_ref()).map_err(exception)?;
+        Ok((save.folder().into(), save.token().to_owned()))
+    }
+
+    fn commit(&mut self, py: Python<'_>, model: &str, shares: &str) -> PyResult<()> {
+        detached(py, || {
+            still_open(self.0.take())?.commit(from_json(model)?, from_json(shares)?)
+        })
+    }
+
+    fn close(&mut self) {
+        self.0 = None;
+    }
+}
+
+#[pyclass(module = "offramp._native")]
+pub struct TensorWriter(Option<checkpoint::TensorWriter>);
+
+#[pymethods]
+impl TensorWriter {
+    #[new]
+    fn new(py: Python<'_>, path: PathBuf, outlines: &str) -> PyResult<Self> {
+        detached(py, || {
+            checkpoint::TensorWriter::create(&path, from_json(outlines)?)
+        })
+        .map(|writer| Self(Some(writer)))
+    }
+
+    #[staticmethod]
+    fn local(py: Python<'_>, place: Place, outlines: &str) -> PyResult<Self> {
+        let (folder, token, rank) = place;
+        Self::new(
+            py,
+            folder.join(Role::Local.file_name(rank, &token)),
+            outlines,
+        )
+    }
+
+    fn append(&mut self, py: Python<'_>, source: Span) -> PyResult<()> {
+        detached(py, || still_open(self.0.as_mut())?.append(source.host()?))
+    }
+
+    fn finish(&mut self, py: Python<'_>) -> PyResult<String> {
+        detached(py, || to_json(&still_open(self.0.take())?.finish()?))
+    }
+
+    fn close(&mut self) {
+        self.0 = None;
+    }
+}
+
+#[pyclass(module = "offramp._native")]
+pub struct Checkpoint(checkpoint::Checkpoint);
+
+#[pymethods]
+impl Checkpoint {
+    #[staticmethod]
+    fn open(
+        py: Python<'_>,
+        root: PathBuf,
+        tag: Option<&str>,
+        rank: usize,
+        ranks: usize,
+    ) -> PyResult<Option<Self>> {
+        detached(py, || {
+            Ok(checkpoint::Checkpoint::open(&root, tag, rank, ranks)?.map(Self))
+        })
+    }
+
+    fn folder(&self) -> OsString {
+        self.0.folder().into()
+    }
+
+    fn model(&self) -> PyResult<String> {
+        to_json(self.0.model()).map_err(exception)
+    }
+
+    fn state(&self) -> &str {
+        self.0.state()
+    }
+
+    fn gradients(&self) -> Vec<String> {
+        self.0.gradients().to_vec()
+    }
+
+    fn check_fit(&self, py: Python<'_>, tensors: &str) -> PyResult<()> {
+        detached(py, || {
+            let tensors: Vec<Tensor> = from_json(tensors)?;
+            tensors
+                .iter()
+                .try_for_each(|tensor| self.0.counterpart(tensor).map(drop))
+        })
+    }
+
+    fn read_weights(
+        &mut self,
+        py: Python<'_>,
+        tensor: &str,
+        start: usize,
+        mut target: Span,
+    ) -> PyResult<()> {
+        detached(py, || {
+            self.0
+                .read_weights(&from_json(tensor)?, start, target.host_mut()?)
+        })
+    }
+
+    fn outline(&mut self, py: Python<'_>, name: &str) -> PyResult<String> {
+        detached(py, || to_json(&self.0.outline(name)?))
+    }
+
+    fn read_whole(&mut self, py: Python<'_>, name: &str, mut target: Span) -> PyResult<()> {
+        detached(py, || self.0.read_whole(name, target.host_mut()?))
+    }
+
+    fn verify(
+        &mut self,
+        py: Python<'_>,
+        engine: &Engine,
+        shards: &str,
+        restore: &str,
+        progress: Py<PyAny>,
+    ) -> PyResult<()> {
+        let engine = engine.inner()?;
+        with_progress(py, progress, |progress| {
+            let shards: Vec<Shard> = from_json(shards)?;
+            self.0
+                .verify(engine, &shards, from_json(restore)?, progress)
+        })
+    }
+
+    fn restore(
+        &mut self,
+        py: Python<'_>,
+        engine: &Engine,
+        shards: &str,
+        restore: &str,
+        progress: Py<PyAny>,
+    ) -> PyResult<()> {
+        let engine = engine.inner()?;
+        with_progress(py, progress, |progress| {
+            let shards: Vec<Shard> = from_json(shards)?;
+            self.0
+                .restore(engine, &shards, from_json(restore)?, progress)
+        })
+    }
+
+    fn export(
+        &mut self,
+        py: Python<'_>,
+        out: PathBuf,
+        dtype: Option<&str>,
+        progress: Py<PyAny>,
+    ) -> PyResult<OsString> {
+        with_progress(py, progress, |progress| {
+            let dtype = dtype.map(dtype_named).transpose()?;
+            Ok(self.0.export(&out, dtype, progress)?.into())
+        })
+    }
+}
