@@ -66,13 +66,13 @@ def assert_near(actual, expected, what, tolerance=2e-5):
     )
 
 
-def state_of(engine):
+def state_of(engine, moments=MOMENTS):
     """Everything that a step may change, for bit-for-bit comparison."""
     state = {}
     for name, p in engine.module.named_parameters():
         state[name] = p.detach().clone()
         state[f"{name}.master"] = safe_get_full_fp32_param(p)
-        state |= {f"{name}.{key}": safe_get_full_optimizer_state(p, key) for key in MOMENTS}
+        state |= {f"{name}.{key}": safe_get_full_optimizer_state(p, key) for key in moments}
     return state
 
 
@@ -91,6 +91,8 @@ def average_gradients(*models):
 
 class Reference:
     """Rule 1 in plain PyTorch: AdamW on fp32 masters, after `clip_grad_norm_`."""
+
+    moments = MOMENTS
 
     def __init__(self, model, clip=0.5, make_optimizer=None):
         self.model, self.clip, self.norm = model, clip, None
@@ -134,7 +136,7 @@ class Reference:
             assert_near(ours, master, name, tolerance)
             half_step = torch.finfo(p.dtype).eps / 2
             torch.testing.assert_close(p.detach().float(), ours, rtol=half_step, atol=3e-8)
-            for key in MOMENTS:
+            for key in self.moments:
                 expected = self.optimizer.state.get(master, {}).get(key, torch.zeros_like(master))
                 assert_near(
                     safe_get_full_optimizer_state(p, key), expected, f"{name} {key}", tolerance

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use offramp::config::Config;
 use offramp::gpu::{Event, Host};
-use offramp::{Dtype, Engine, Field, Floats, Group, Parameter, Settings, SwapFolder};
+use offramp::{Dtype, Engine, Field, Floats, Group, Parameter, Rule, Settings, SwapFolder};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut settings = Settings::from(&Config::from_json(r#"{"gradient_clipping": 5}"#, 1)?);
@@ -15,7 +15,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let engine = Engine::new(vec![line], &settings, Arc::new(Host))?;
 
     let mut group = Group::adamw(0.05);
-    group.adam.weight_decay = 0.0;
+    if let Rule::Adam(adam) = &mut group.rule {
+        adam.weight_decay = 0.0;
+    }
     let mut line = [0.0; 2];
     for _ in 0..300 {
         for x in [-1.0, 0.5, 2.0] {

@@ -1,9 +1,10 @@
-//! Adam over tensors that the caller owns, finished before the call returns.
+//! An update of tensors that the caller owns, finished before the call returns.
 
-use offramp_simd::{AdamStep, Dtype, Floats, Kernels, Weights};
+use offramp_simd::{Dtype, Floats, Kernels, Step, Weights};
 use rayon::ThreadPool;
 use rayon::iter::{IndexedParallelIterator, IntoParallelIterator, ParallelIterator};
 
+use crate::engine::Field;
 use crate::error::{Error, Result};
 use crate::group::Group;
 use crate::machine;
@@ -12,7 +13,7 @@ use crate::remainders::Overwritten;
 /// Long enough to stream at full speed, short enough to keep all threads busy to the end.
 const RUN_ELEMENTS: usize = 256 << 10;
 
-/// One tensor's arguments to [`InPlaceAdam::step`].
+/// One tensor's arguments to [`InPlaceOptimizer::step`].
 pub struct Tensor<'a> {
     /// Its hyperparameters.
     pub group: Group,
@@ -26,9 +27,9 @@ pub struct Tensor<'a> {
     pub weights: &'a mut [u8],
     /// [`Dtype::master_extra_bytes`] for each weight; zeros at first.
     pub master_extra: &'a mut [u8],
-    /// Adam's first moment.
+    /// The first moment; empty under Adagrad.
     pub exp_avg: &'a mut [f32],
-    /// Adam's second moment.
+    /// The second moment, or Adagrad's sum; empty under Lion.
     pub exp_avg_sq: &'a mut [f32],
     /// For bf16 weights that others may write: what the last step left, and this one renews.
     /// A weight that differs from it loses its remainder.
@@ -36,12 +37,12 @@ pub struct Tensor<'a> {
 }
 
 /// The engine's kernel and threads without its stores: no clipping, no skipping, no disk.
-pub struct InPlaceAdam {
+pub struct InPlaceOptimizer {
     kernels: Kernels,
     pool: ThreadPool,
 }
 
-impl InPlaceAdam {
+impl InPlaceOptimizer {
     /// Starts `threads` workers, or one for each core.
     pub fn new(threads: Option<usize>) -> Result<Self> {
         Ok(Self {
@@ -69,7 +70,7 @@ impl InPlaceAdam {
         Ok(())
     }
 
-    fn update(&self, step: &AdamStep, run: Tensor<'_>) {
+    fn update(&self, step: &Step, run: Tensor<'_>) {
         if let Some(shadow) = &run.shadow {
             let mut overwritten = Overwritten::default();
             overwritten.note(0, Some(shadow), run.weights);
@@ -77,7 +78,7 @@ impl InPlaceAdam {
         }
         let weights = Weights::from_bytes(run.dtype, run.weights, run.master_extra);
         self.kernels
-            .adam(step, run.gradient, weights, run.exp_avg, run.exp_avg_sq);
+            .update(step, run.gradient, weights, run.exp_avg, run.exp_avg_sq);
         if let Some(shadow) = run.shadow {
             shadow.copy_from_slice(run.weights);
         }
@@ -90,7 +91,7 @@ impl<'a> Tensor<'a> {
         let fits = self.step > 0
             && self.weights.len() == len * self.dtype.size_bytes()
             && self.master_extra.len() == len * self.dtype.master_extra_bytes()
-            && (self.exp_avg.len(), self.exp_avg_sq.len()) == (len, len)
+            && [self.exp_avg.len(), self.exp_avg_sq.len()] == self.moment_lengths(len)
             && self.shadow.as_ref().is_none_or(|shadow| {
                 self.dtype == Dtype::Bf16 && shadow.len() == self.weights.len()
             });
@@ -102,11 +103,17 @@ impl<'a> Tensor<'a> {
         self.group.check()
     }
 
+    fn moment_lengths(&self, len: usize) -> [usize; 2] {
+        let kept = self.group.optimizer().moments();
+        [Field::ExpAvg, Field::ExpAvgSq].map(|field| if kept.contains(&field) { len } else { 0 })
+    }
+
     fn split_off_front(&mut self, len: usize) -> Self {
         fn front<'a, T>(slice: &mut &'a mut [T], len: usize) -> &'a mut [T] {
             slice.split_off_mut(..len).expect("lengths are checked")
         }
         let (gradient, weight_bytes) = (self.gradient, len * self.dtype.size_bytes());
+        let [exp_avg_len, exp_avg_sq_len] = self.moment_lengths(len);
         self.gradient = gradient.slice(len..gradient.len());
         Self {
             gradient: gradient.slice(0..len),
@@ -115,8 +122,8 @@ impl<'a> Tensor<'a> {
                 &mut self.master_extra,
                 len * self.dtype.master_extra_bytes(),
             ),
-            exp_avg: front(&mut self.exp_avg, len),
-            exp_avg_sq: front(&mut self.exp_avg_sq, len),
+            exp_avg: front(&mut self.exp_avg, exp_avg_len),
+            exp_avg_sq: front(&mut self.exp_avg_sq, exp_avg_sq_len),
             shadow: self
                 .shadow
                 .as_mut()

@@ -1,4 +1,4 @@
-//! An Adam engine whose optimizer state lives in RAM or on NVMe.
+//! An engine for Adam, Lion and Adagrad, whose optimizer state lives in RAM or on NVMe.
 //!
 //! An [`Engine`] takes gradients as backward produces them, clips them by their global norm, and
 //! updates the weights on the CPU behind the caller's next forward. The result is that of PyTorch's
@@ -48,11 +48,11 @@ mod store;
 pub mod stress;
 
 pub use offramp_gpu as gpu;
-pub use offramp_simd::{Adam, Dtype, Floats, bf16, f16};
+pub use offramp_simd::{Adagrad, Adam, Dtype, Floats, Lion, Rule, bf16, f16};
 
 pub use engine::{Engine, Field, Milestone, Norm, Outcome, Traffic};
 pub use error::{Error, Result};
-pub use group::Group;
+pub use group::{Group, Optimizer};
 pub use plan::Plan;
 pub use settings::{Parameter, Settings, SwapFolder};
 // These serve the Python binding, and are not part of the stable API.
@@ -60,7 +60,7 @@ pub use settings::{Parameter, Settings, SwapFolder};
 pub use {
     arena::Arena,
     engine::Part,
-    in_place::{InPlaceAdam, Tensor},
+    in_place::{InPlaceOptimizer, Tensor},
     offramp_simd::{Weights, read_masters},
     shelf::{Shelf, Shelved},
 };

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use offramp_simd::Dtype;
 
-use crate::config::{Config, LossScale, Offload, Precision};
+use crate::config::{Config, LossScale, Offload, OptimizerConfig, Precision};
+use crate::group::Optimizer;
 use crate::machine;
 
 /// One flat tensor of the model, or one rank's shard of it.
@@ -56,6 +57,8 @@ impl SwapFolder {
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Settings {
+    /// The optimizer of every [`Group`](crate::Group); by default, Adam.
+    pub optimizer: Optimizer,
     /// The type that gradients add up in; by default, their parameter's.
     pub gradient_dtype: Option<Dtype>,
     /// The global norm that gradients are clipped to.
@@ -121,6 +124,11 @@ impl From<&Config> for Settings {
             Offload::Cpu | Offload::None => None,
         };
         Self {
+            optimizer: match config.optimizer {
+                None | Some(OptimizerConfig::Adam { .. }) => Optimizer::Adam,
+                Some(OptimizerConfig::Lion { .. }) => Optimizer::Lion,
+                Some(OptimizerConfig::Adagrad { .. }) => Optimizer::Adagrad,
+            },
             gradient_dtype: config.gradient_dtype.map(Dtype::from),
             gradient_clipping: config.gradient_clipping,
             loss_scale: config.loss_scale,

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from offramp import _native
+from offramp._groups import ADAM, Rule
 from offramp._log import logger, warn
 from offramp._tensors import DTYPES
 
@@ -27,12 +28,15 @@ class Config:
         self.micro_batch_size: int | None = batch["micro_batch_size"]
         self.train_batch_size: int | None = batch["train_batch_size"]
         self.managed_accumulation: bool = resolved["managed_accumulation"]
+        self.drop_last_batch: bool = resolved["drop_last_batch"]
         self.gradient_clipping: float = resolved["gradient_clipping"] or 0.0
         self.precision: torch.dtype | None = DTYPES.get(resolved["precision"])
         self.gradient_dtype: torch.dtype | None = DTYPES.get(resolved["gradient_dtype"])
         self.buffer_dtype: torch.dtype | None = DTYPES.get(resolved["buffer_dtype"])
         self.auto_cast_inputs: bool = resolved["auto_cast_inputs"]
         self.optimizer: dict[str, Any] | None = resolved["optimizer"]
+        #: What the engine runs. `initialize` sets it, since the script may bring the optimizer.
+        self.rule: Rule = ADAM
         self.scheduler: dict[str, Any] | None = resolved["scheduler"]
         self.stage: int = resolved["stage"]
         self.steps_per_print: int | None = resolved["steps_per_print"]
@@ -49,6 +53,7 @@ class Config:
     def what_ranks_share(self) -> tuple[object, ...]:
         """The settings that decide the collectives and the step. Paths and sizes may differ."""
         return (
+            self.rule.name,
             self.accumulation_steps,
             self.gradient_clipping,
             self.gradient_dtype,

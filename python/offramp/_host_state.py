@@ -10,8 +10,8 @@ from torch import Tensor
 from offramp import _native
 from offramp import _torch_internals as internals
 from offramp._aliases import Alias
+from offramp._groups import Rule
 from offramp._interrupts import uninterrupted
-from offramp._saved_state import MOMENTS
 from offramp._tensors import DTYPE_NAMES, Layout, span, tensor_at
 
 _HUGE_PAGE_BYTES = 2 << 20
@@ -35,12 +35,17 @@ class _Update(NamedTuple):
 class HostState:
     """Moves whatever `state` holds into its own memory, and puts its tensors there instead."""
 
-    def __init__(self, parameter: Tensor, state: dict[str, Any]) -> None:
+    def __init__(
+        self, parameter: Tensor, state: dict[str, Any], rule: Rule, first_value: float
+    ) -> None:
         self._parameter, self._state = parameter, state
         self._layout, self._dtype = Layout(parameter), parameter.dtype
         self._arenas: list[_native.Arena] = []
         self._is_inherited = False
-        self._moments = {name: self._layout.shaped(self._zeros(torch.float32)) for name in MOMENTS}
+        self._moments = {
+            name: self._layout.shaped(self._zeros(torch.float32)) for name in rule.moments
+        }
+        self._fields = rule.moments
         self._aliases = {name: Alias(moment) for name, moment in self._moments.items()}
         extra_dtype = _MASTER_EXTRA.get(parameter.dtype)
         self._extra = None if extra_dtype is None else self._zeros(extra_dtype)
@@ -52,6 +57,8 @@ class HostState:
         for name, moment in self._moments.items():
             if name in state:
                 moment.copy_(state[name])
+            elif first_value:
+                moment.fill_(first_value)
         if (master := state.pop("master", None)) is not None and self._extra is not None:
             self._restore(self._layout.copy(master, "cpu", torch.float32), self._extra)
         state.update(
@@ -85,7 +92,7 @@ class HostState:
 
     @staticmethod
     def update_all(
-        kernel: _native.InPlaceAdam, work: Iterable[tuple["HostState", _native.Group]]
+        kernel: _native.InPlaceOptimizer, work: Iterable[tuple["HostState", _native.Group]]
     ) -> None:
         """Updates CPU parameters in one call. Others go one at a time, through a copy."""
         direct: list[tuple[HostState, _Update]] = []
@@ -121,6 +128,7 @@ class HostState:
             self._keeps_shadow |= watch
             if self._keeps_shadow and self._shadow is None:
                 self._shadow = weights.as_strided((self._layout.elements,), (1,)).clone()
+        spans = {self._fields[name]: span(moment) for name, moment in self._moments.items()}
         return _Update(
             group,
             int(self._state["step"]) + 1,
@@ -129,8 +137,8 @@ class HostState:
             span(gradient),
             span(weights),
             None if self._extra is None else span(self._extra),
-            span(self._moments["exp_avg"]),
-            span(self._moments["exp_avg_sq"]),
+            spans.get("exp_avg"),
+            spans.get("exp_avg_sq"),
             None if self._shadow is None else span(self._shadow),
         )
 

@@ -49,7 +49,7 @@ def initialize(
     client = _client_optimizer(optimizer, model, model_parameters, settings)
     loader = None if training_data is None else _loader(training_data, collate_fn, settings)
     if client is not None:
-        check_client(client)
+        settings.rule = check_client(client)
         lr_scheduler = _scheduler(lr_scheduler, client, settings)
     # Asked for now: an earlier engine may hold this optimizer's state, and is about to go.
     client_state = client.state_dict() if client else None
@@ -90,6 +90,10 @@ def _client_optimizer(
         return optimizer(parameters)
     if (wanted := settings.optimizer) is None:
         return None
+    if wanted["type"] == "Lion":
+        return optim.Lion(parameters, wanted["lr"], tuple(wanted["betas"]), wanted["weight_decay"])
+    if wanted["type"] == "Adagrad":
+        return optim.Adagrad(parameters, **{key: wanted[key] for key in wanted.keys() - {"type"}})
     built = optim.Adam(
         parameters,
         wanted["lr"],
@@ -119,14 +123,15 @@ def _loader(
             "training_data needs train_micro_batch_size_per_gpu or train_batch_size in the config"
         )
     shuffle = not isinstance(data, torch.utils.data.IterableDataset)
-    if shuffle and _ranks.world_size() > 1:
-        return DataLoader(
-            data,
-            settings.micro_batch_size,
-            sampler=_ReshufflingSampler(data),
-            collate_fn=collate_fn,
-        )
-    return DataLoader(data, settings.micro_batch_size, shuffle=shuffle, collate_fn=collate_fn)
+    sampler = _ReshufflingSampler(data) if shuffle and _ranks.world_size() > 1 else None
+    return DataLoader(
+        data,
+        settings.micro_batch_size,
+        shuffle=shuffle and sampler is None,
+        sampler=sampler,
+        collate_fn=collate_fn,
+        drop_last=settings.drop_last_batch,
+    )
 
 
 class _ReshufflingSampler(DistributedSampler[int]):

@@ -24,8 +24,8 @@ class Config:
     def to_json(self) -> str: ...
 
 class Group:
-    def __init__(
-        self,
+    @staticmethod
+    def adam(
         lr: float,
         betas: tuple[float, float],
         eps: float,
@@ -33,7 +33,15 @@ class Group:
         decoupled_decay: bool,
         bias_correction: bool,
         maximize: bool,
-    ) -> None: ...
+    ) -> Group: ...
+    @staticmethod
+    def lion(
+        lr: float, betas: tuple[float, float], weight_decay: float, maximize: bool
+    ) -> Group: ...
+    @staticmethod
+    def adagrad(
+        lr: float, lr_decay: float, eps: float, weight_decay: float, maximize: bool
+    ) -> Group: ...
 
 class Arena:
     def __init__(self, len_bytes: int) -> None: ...
@@ -78,13 +86,14 @@ class Checkpoint:
     def restore(self, engine: Engine, shards: str, restore: str, progress: _Progress) -> None: ...
     def export(self, out: _Path, dtype: str | None, progress: _Progress) -> str: ...
 
-class InPlaceAdam:
+class InPlaceOptimizer:
     def step(self, updates: Sequence[Any]) -> None: ...
 
 class Engine:
     def __init__(
         self,
         config: Config,
+        optimizer: str,
         parameters: list[tuple[str, int, str, bool]],
         cuda_ordinal: int | None,
         ranks_on_machine: int,

@@ -11,26 +11,32 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from offramp import _torch_internals as internals
-from offramp import optim
-from offramp._groups import read_group
+from offramp._groups import ADAGRAD, ADAM, Rule
+from offramp._host_optimizer import HostOptimizer
 from offramp._runtime import Runtime
-from offramp._saved_state import MOMENTS, match_saved_state, pack_groups, restore_groups
+from offramp._saved_state import match_saved_state, pack_groups, restore_groups
 
 _REDIRECTED = ("step", "zero_grad", "state_dict", "load_state_dict")
 
 
-def check_client(client: object) -> None:
-    """Refuses an optimizer whose update is not the one that the engine would run."""
-    known = {
-        inspect.unwrap(adam.step) for adam in (torch.optim.Adam, torch.optim.AdamW, optim.Adam)
+def check_client(client: object) -> Rule:
+    """The rule that `client` follows. Refuses one whose update the engine would not reproduce."""
+    by_step = {
+        inspect.unwrap(torch.optim.Adam.step): ADAM,
+        inspect.unwrap(torch.optim.AdamW.step): ADAM,
+        inspect.unwrap(torch.optim.Adagrad.step): ADAGRAD,
     }
-    if not isinstance(client, Optimizer) or inspect.unwrap(type(client).step) not in known:
+    if isinstance(client, HostOptimizer):
+        by_step[inspect.unwrap(HostOptimizer.step)] = client.rule
+    if not isinstance(client, Optimizer) or inspect.unwrap(type(client).step) not in by_step:
         raise ValueError(
-            f"Offramp does not implement the optimizer {type(client).__name__}. "
-            "Use Adam or AdamW, from torch.optim or offramp.optim"
+            f"Offramp does not implement the optimizer {type(client).__name__}. Use Adam, AdamW "
+            "or Adagrad, from torch.optim or offramp.optim, or offramp.optim.Lion"
         )
+    rule = by_step[inspect.unwrap(type(client).step)]
     for group in client.param_groups:
-        read_group(group)
+        rule.read_group(group)
+    return rule
 
 
 class _State(Mapping[Tensor, dict[str, Tensor]]):
@@ -46,9 +52,11 @@ class _State(Mapping[Tensor, dict[str, Tensor]]):
         slot, steps = self._runtime.trained_slot(parameter), self._steps(parameter)
         if slot is None or steps == 0:
             return {}
-        fields = MOMENTS if parameter.dtype == torch.float32 else (*MOMENTS, "master")
+        fields = dict(self._runtime.rule.moments)
+        if parameter.dtype != torch.float32:
+            fields["master"] = "master"
         step = torch.tensor(steps, dtype=torch.float32, device="cpu")
-        return {"step": step} | {field: slot.read_state(field) for field in fields}
+        return {"step": step} | {name: slot.read_state(field) for name, field in fields.items()}
 
     def __iter__(self) -> Iterator[Tensor]:
         return (slot.parameter for slot in self._runtime.trained if slot.parameter in self)
@@ -82,6 +90,8 @@ class EngineOptimizer(Optimizer):
         internals.share_step_hooks(client, self)
         if client_state is not None:
             self.load_state_dict(client_state)
+        elif runtime.rule.first_value(self.defaults):
+            self._set_state({})
         client.state = self.state
         runtime.on_destroy.append(lambda: setattr(client, "state", defaultdict(dict)))
         for name in _REDIRECTED:
@@ -129,7 +139,7 @@ class EngineOptimizer(Optimizer):
         self._runtime.zero_grad(self._parameters(), set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the state in `torch.optim.AdamW`'s format, with 16-bit weights' masters."""
+        """A copy of the state in PyTorch's format, with 16-bit weights' masters."""
         state = {key: self.state[p] for key, p in enumerate(self._parameters()) if p in self.state}
         return {"state": state, "param_groups": pack_groups(self.param_groups)}
 
@@ -137,17 +147,21 @@ class EngineOptimizer(Optimizer):
         raise TypeError("the engine's optimizer cannot be copied or pickled; use its state_dict()")
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Restores what `state_dict` gave, here or on a PyTorch Adam. Masters set the weights."""
-        saved = match_saved_state(self.param_groups, state_dict)
-        native = self._runtime.shared.native
+        """Restores what `state_dict` gave, here or in PyTorch. Masters set the weights."""
+        saved = match_saved_state(self._runtime.rule, self.param_groups, state_dict)
+        self._runtime.shared.native.check()
         restore_groups(self.param_groups, state_dict)
+        self._set_state(saved)
+
+    def _set_state(self, saved: dict[int, dict[str, Any]]) -> None:
+        """A parameter whose `id` is not in `saved` starts afresh."""
+        native, rule = self._runtime.shared.native, self._runtime.rule
+        fresh = torch.tensor(rule.first_value(self.defaults), dtype=torch.float32, device="cpu")
         for slot in self._runtime.trained:
             state = saved.get(id(slot.parameter), {})
             native.set_step_count(slot.index, int(state.get("step", 0)))
-            for field in MOMENTS:
-                slot.write_state(
-                    field, state.get(field, torch.zeros(()).expand(slot.parameter.shape))
-                )
+            for name, field in rule.moments.items():
+                slot.write_state(field, state.get(name, fresh.expand(slot.parameter.shape)))
             if "master" in state:
                 self._runtime.write_master(slot, state["master"])
 

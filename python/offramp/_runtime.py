@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from offramp import _agreement, _native, _takeover
 from offramp._config import Config
-from offramp._groups import read_group
 from offramp._interrupts import uninterrupted
 from offramp._log import logger, warn
 from offramp._ranks import Ranks, Request
@@ -28,7 +27,7 @@ class Runtime:
     def __init__(
         self, model: nn.Module, groups: Groups, config: Config, device: torch.device
     ) -> None:
-        self._model = model
+        self._model, self.rule = model, config.rule
         self.steps = self.skipped_steps = 0
         self.norm: float | None = None
         self.overflow = False
@@ -209,7 +208,7 @@ class Runtime:
     def _read_groups(self, groups: Groups) -> list[_native.Group | None]:
         found: list[_native.Group | None] = [None] * len(self._managed)
         for group in groups:
-            hyperparameters = read_group(group)
+            hyperparameters = self.rule.read_group(group)
             for parameter in group["params"]:
                 if slot := self.trained_slot(parameter):
                     found[slot.index] = hyperparameters

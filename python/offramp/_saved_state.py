@@ -1,11 +1,11 @@
-"""The format of an optimizer's `state_dict()`, which is `torch.optim.AdamW`'s."""
+"""The format of an optimizer's `state_dict()`, which is PyTorch's."""
 
 import copy
 from typing import Any
 
-from offramp._groups import read_group
+from offramp._groups import RULES, Rule
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
+_ANY_MOMENT = {name for rule in RULES for name in rule.moments}
 
 
 def pack_groups(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -18,7 +18,7 @@ def pack_groups(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def match_saved_state(
-    groups: list[dict[str, Any]], state_dict: dict[str, Any]
+    rule: Rule, groups: list[dict[str, Any]], state_dict: dict[str, Any]
 ) -> dict[int, dict[str, Any]]:
     """The saved state by the `id` of its parameter. Raises unless all of it fits."""
     saved_groups = state_dict["param_groups"]
@@ -29,14 +29,20 @@ def match_saved_state(
         )
     matched = {}
     for group, saved_group in zip(groups, saved_groups, strict=True):
-        read_group(group | saved_group)
+        rule.read_group(group | saved_group)
         for parameter, key in zip(group["params"], saved_group["params"], strict=True):
             if state := state_dict["state"].get(key):
-                if missing := {"step", *MOMENTS} - state.keys():
+                if missing := {"step", *rule.moments} - state.keys():
                     raise ValueError(
-                        f"the saved state of parameter {key} lacks {sorted(missing)}; is it Adam's?"
+                        f"the saved state of parameter {key} lacks {sorted(missing)}; "
+                        f"is it {rule.name}'s?"
                     )
-                for field in {*MOMENTS, "master"} & state.keys():
+                if foreign := (_ANY_MOMENT & state.keys()) - rule.moments.keys():
+                    raise ValueError(
+                        f"the saved state of parameter {key} has {sorted(foreign)}, "
+                        f"so it is not {rule.name}'s"
+                    )
+                for field in {*rule.moments, "master"} & state.keys():
                     if state[field].shape != parameter.shape:
                         raise ValueError(
                             f"the saved {field} of parameter {key} has shape "

@@ -169,7 +169,12 @@ def _start_native(
         try:
             started.append(
                 _native.Engine(
-                    config.native, shapes, ordinal, len(ranks.mates), ranks.ranks_on_cores
+                    config.native,
+                    config.rule.name,
+                    shapes,
+                    ordinal,
+                    len(ranks.mates),
+                    ranks.ranks_on_cores,
                 )
             )
         finally:

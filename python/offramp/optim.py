@@ -1,28 +1,22 @@
-"""`torch.optim.Adam` and `AdamW` with their state in RAM, for scripts that want no engine.
+"""Adam, AdamW, Lion and Adagrad with their state in RAM, for scripts that want no engine.
 
 They take PyTorch's arguments, leave `.grad` alone, and finish before `step()` returns. Weights in
 bf16 or fp16 get fp32 masters and moments.
 """
 
-import os
-import weakref
-from collections.abc import Callable
-from typing import Any, NoReturn
-
-import torch
 from torch import Tensor
-from torch.optim.optimizer import Optimizer, ParamsT
+from torch.optim.optimizer import ParamsT
 
-from offramp import _model, _native
-from offramp._groups import read_group
-from offramp._host_state import HostState
-from offramp._saved_state import match_saved_state, restore_groups
+from offramp._groups import ADAGRAD, ADAM, LION
+from offramp._host_optimizer import HostOptimizer
 
-__all__ = ["Adam", "AdamW"]
+__all__ = ["Adagrad", "Adam", "AdamW", "Lion"]
 
 
-class Adam(Optimizer):
+class Adam(HostOptimizer):
     """Adam. `foreach`, `fused` and `capturable` only choose among PyTorch's kernels."""
+
+    rule = ADAM
 
     def __init__(
         self,
@@ -40,9 +34,6 @@ class Adam(Optimizer):
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
     ) -> None:
-        for name, value in (("learning rate", lr), ("weight_decay", weight_decay)):
-            if not value >= 0:
-                raise ValueError(f"{name} is {value}; it must not be negative")
         if capturable:
             raise ValueError("capturable=True is impossible: a CUDA graph cannot hold a CPU update")
         defaults = {
@@ -58,67 +49,7 @@ class Adam(Optimizer):
             "fused": fused,
             "decoupled_weight_decay": decoupled_weight_decay,
         }
-        self._kernel: _native.InPlaceAdam | None = None
-        self._hosts: dict[Tensor, HostState] = {}
         super().__init__(params, defaults)
-        for group in self.param_groups:
-            read_group(group)
-
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Updates every parameter that has a gradient."""
-        with torch.enable_grad():
-            loss = closure() if closure else None
-        groups = [read_group(group) for group in self.param_groups]
-        work = [
-            (self._host(parameter), hyperparameters)
-            for group, hyperparameters in zip(self.param_groups, groups, strict=True)
-            for parameter in group["params"]
-            if parameter.grad is not None
-        ]
-        self._kernel = self._kernel or _native.InPlaceAdam()
-        with torch.no_grad():
-            HostState.update_all(self._kernel, work)
-        return loss
-
-    def state_dict(self) -> dict[str, Any]:
-        """`torch.optim.Adam`'s format, with a "master" beside the moments of 16-bit weights."""
-        packed = super().state_dict()
-        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
-        for key, state in packed["state"].items():
-            if host := self._hosts.get(parameters[key]):
-                packed["state"][key] = state | host.for_saving()
-        return packed
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Unlike PyTorch's, keeps the state in RAM and in fp32."""
-        saved = match_saved_state(self.param_groups, state_dict)
-        restore_groups(self.param_groups, state_dict)
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                self._hosts.pop(parameter, None)
-                self.state.pop(parameter, None)
-                if state := saved.get(id(parameter)):
-                    self.state[parameter].update(state)
-                    self._host(parameter)
-
-    def __getstate__(self) -> dict[str, Any]:
-        saved = {
-            p: state | (self._hosts[p].for_saving() if p in self._hosts else {})
-            for p, state in self.state.items()
-        }
-        return super().__getstate__() | {
-            "state": type(self.state)(dict, saved),
-            "_kernel": None,
-            "_hosts": {},
-        }
-
-    def _host(self, parameter: Tensor) -> HostState:
-        host, state = self._hosts.get(parameter), self.state[parameter]
-        if host is None or not host.is_current(state):
-            _model.check_trainable(f"of shape {tuple(parameter.shape)}", parameter, parameter.dtype)
-            host = self._hosts[parameter] = HostState(parameter, state)
-            _WITH_STATE.add(self)
-        return host
 
 
 class AdamW(Adam):
@@ -155,22 +86,56 @@ class AdamW(Adam):
         )
 
 
-class _LeftInParent:
-    """Stands for state whose memory a forked child lacks, so that it raises instead of crashing."""
+class Lion(HostOptimizer):
+    """Lion, with decoupled weight decay. PyTorch has none, so the defaults are DeepSpeed's."""
 
-    def _refuse(self, *_: object) -> NoReturn:
-        raise RuntimeError(
-            "a forked process cannot use its parent's offramp.optim optimizer. Give it a "
-            "state_dict() taken before the fork"
-        )
+    rule = LION
 
-    __getattr__ = __getitem__ = __contains__ = __iter__ = __len__ = _refuse
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        weight_decay: float = 0,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        defaults = {"lr": lr, "betas": betas, "weight_decay": weight_decay, "maximize": maximize}
+        super().__init__(params, defaults)
 
 
-def _hide_state_in_child() -> None:
-    for optimizer in _WITH_STATE:
-        vars(optimizer)["state"] = _LeftInParent()
+class Adagrad(HostOptimizer):
+    """Adagrad. `foreach` and `fused` only choose among PyTorch's kernels."""
 
+    rule = ADAGRAD
 
-_WITH_STATE: "weakref.WeakSet[Adam]" = weakref.WeakSet()
-os.register_at_fork(after_in_child=_hide_state_in_child)
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        if not initial_accumulator_value >= 0:
+            raise ValueError(
+                f"initial_accumulator_value is {initial_accumulator_value}; it must not be negative"
+            )
+        defaults = {
+            "lr": lr,
+            "lr_decay": lr_decay,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "initial_accumulator_value": initial_accumulator_value,
+            "foreach": foreach,
+            "maximize": maximize,
+            "differentiable": differentiable,
+            "fused": fused,
+        }
+        super().__init__(params, defaults)

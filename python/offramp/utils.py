@@ -7,7 +7,6 @@ With several ranks, all must call a writer, with the same value.
 from torch import Tensor
 
 from offramp._runtime import Runtime, runtime_of
-from offramp._saved_state import MOMENTS
 from offramp._slot import TrainedSlot
 
 __all__ = [
@@ -26,8 +25,9 @@ def safe_get_full_fp32_param(param: Tensor) -> Tensor | None:
 
 
 def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor | None:
-    """The moment "exp_avg" or "exp_avg_sq"."""
-    return _read(param, _moment(optim_state_key))
+    """The moment "exp_avg" or "exp_avg_sq". Adagrad's "sum" also answers to the latter."""
+    found = _find(param)
+    return None if found is None else _read(param, _moment(found[0], optim_state_key))
 
 
 def safe_get_full_grad(param: Tensor) -> Tensor | None:
@@ -47,8 +47,9 @@ def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
 
 
 def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
-    """Sets the moment "exp_avg" or "exp_avg_sq"."""
-    _slot_for(param, value)[1].write_state(_moment(optim_state_key), value)
+    """Sets a moment, named as for `safe_get_full_optimizer_state`."""
+    runtime, slot = _slot_for(param, value)
+    slot.write_state(_moment(runtime, optim_state_key), value)
 
 
 def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
@@ -67,10 +68,11 @@ def _read(param: Tensor, field: str) -> Tensor | None:
     return None if found is None else found[1].read_state(field).to(param.device)
 
 
-def _moment(key: str) -> str:
-    if key not in MOMENTS:
-        raise ValueError(f"unknown optimizer state {key!r}; Adam has {' and '.join(MOMENTS)}")
-    return key
+def _moment(runtime: Runtime, key: str) -> str:
+    name, moments = runtime.rule.name, runtime.rule.moments
+    if (field := moments.get(key, key)) not in moments.values():
+        raise ValueError(f"unknown optimizer state {key!r}; {name} has {' and '.join(moments)}")
+    return field
 
 
 def _slot_for(param: Tensor, value: Tensor) -> tuple[Runtime, TrainedSlot]:

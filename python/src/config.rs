@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use offramp::{Adam, Error, config};
+use offramp::{Adagrad, Adam, Error, Lion, Optimizer, Rule, config};
 use pyo3::prelude::*;
 
 use crate::calls::{detached, exception};
@@ -43,10 +43,18 @@ impl Config {
 #[derive(Clone)]
 pub struct Group(pub offramp::Group);
 
+impl Group {
+    fn checked(rule: Rule, maximize: bool) -> PyResult<Self> {
+        let group = offramp::Group { rule, maximize };
+        group.check().map_err(exception)?;
+        Ok(Self(group))
+    }
+}
+
 #[pymethods]
 impl Group {
-    #[new]
-    fn new(
+    #[staticmethod]
+    fn adam(
         lr: f64,
         betas: (f64, f64),
         eps: f64,
@@ -65,8 +73,42 @@ impl Group {
             decoupled_decay,
             bias_correction,
         };
-        let group = offramp::Group { adam, maximize };
-        group.check().map_err(exception)?;
-        Ok(Self(group))
+        Self::checked(Rule::Adam(adam), maximize)
     }
+
+    #[staticmethod]
+    fn lion(lr: f64, betas: (f64, f64), weight_decay: f64, maximize: bool) -> PyResult<Self> {
+        let (beta1, beta2) = betas;
+        let lion = Lion {
+            lr,
+            beta1,
+            beta2,
+            weight_decay,
+        };
+        Self::checked(Rule::Lion(lion), maximize)
+    }
+
+    #[staticmethod]
+    fn adagrad(
+        lr: f64,
+        lr_decay: f64,
+        eps: f64,
+        weight_decay: f64,
+        maximize: bool,
+    ) -> PyResult<Self> {
+        let adagrad = Adagrad {
+            lr,
+            lr_decay,
+            eps,
+            weight_decay,
+        };
+        Self::checked(Rule::Adagrad(adagrad), maximize)
+    }
+}
+
+pub fn optimizer_named(name: &str) -> offramp::Result<Optimizer> {
+    [Optimizer::Adam, Optimizer::Lion, Optimizer::Adagrad]
+        .into_iter()
+        .find(|optimizer| optimizer.to_string() == name)
+        .ok_or_else(|| Error::Invalid(format!("unknown optimizer '{name}'")))
 }

@@ -9,7 +9,7 @@ use offramp::{Error, Field, Milestone, Norm, Outcome, Parameter, Part, Result, S
 use pyo3::prelude::*;
 
 use crate::calls::{SIGNAL_POLL, Unforked, detached, exception};
-use crate::config::{Config, Group};
+use crate::config::{Config, Group, optimizer_named};
 use crate::memory::{Span, dtype_named, record};
 
 const PINNED_RING_BYTES: u64 = 128 << 20;
@@ -61,13 +61,16 @@ impl Engine {
     fn new(
         py: Python<'_>,
         config: &Config,
+        optimizer: &str,
         parameters: Vec<(String, usize, String, bool)>,
         cuda_ordinal: Option<usize>,
         ranks_on_machine: usize,
         ranks_on_cores: usize,
     ) -> PyResult<Self> {
         detached(py, || {
-            let settings = Settings::from(&config.0).shared_by(ranks_on_machine, ranks_on_cores);
+            let mut settings =
+                Settings::from(&config.0).shared_by(ranks_on_machine, ranks_on_cores);
+            settings.optimizer = optimizer_named(optimizer)?;
             let parameters = parameters
                 .into_iter()
                 .map(|(name, elements, dtype, trainable)| {

@@ -17,8 +17,8 @@ struct Update {
     gradient: Span,
     weights: Span,
     master_extra: Option<Span>,
-    exp_avg: Span,
-    exp_avg_sq: Span,
+    exp_avg: Option<Span>,
+    exp_avg_sq: Option<Span>,
     shadow: Option<Span>,
 }
 
@@ -30,35 +30,34 @@ impl Update {
             dtype: dtype_named(&self.dtype)?,
             gradient: Floats::from_bytes(dtype_named(&self.gradient_dtype)?, self.gradient.host()?),
             weights: self.weights.host_mut()?,
-            master_extra: self
-                .master_extra
-                .as_mut()
-                .map(Span::host_mut)
-                .transpose()?
-                .unwrap_or_default(),
-            exp_avg: self.exp_avg.host_mut()?,
-            exp_avg_sq: self.exp_avg_sq.host_mut()?,
+            master_extra: or_empty(&mut self.master_extra)?,
+            exp_avg: or_empty(&mut self.exp_avg)?,
+            exp_avg_sq: or_empty(&mut self.exp_avg_sq)?,
             shadow: self.shadow.as_mut().map(Span::host_mut).transpose()?,
         })
     }
 }
 
+fn or_empty<T: Copy>(span: &mut Option<Span>) -> Result<&mut [T]> {
+    span.as_mut().map_or(Ok(&mut []), Span::host_mut)
+}
+
 #[pyclass(frozen, module = "offramp._native")]
-pub struct InPlaceAdam(Unforked<offramp::InPlaceAdam>);
+pub struct InPlaceOptimizer(Unforked<offramp::InPlaceOptimizer>);
 
 #[pymethods]
-impl InPlaceAdam {
+impl InPlaceOptimizer {
     #[new]
     fn new(py: Python<'_>) -> PyResult<Self> {
-        detached(py, || offramp::InPlaceAdam::new(None))
+        detached(py, || offramp::InPlaceOptimizer::new(None))
             .map(Unforked::new)
             .map(Self)
     }
 
     fn step(&self, py: Python<'_>, mut updates: Vec<Update>) -> PyResult<()> {
-        let adam = self.0.get()?;
+        let optimizer = self.0.get()?;
         detached(py, || {
-            adam.step(
+            optimizer.step(
                 updates
                     .iter_mut()
                     .map(Update::tensor)

@@ -24,7 +24,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<config::Config>()?;
     module.add_class::<config::Group>()?;
     module.add_class::<engine::Engine>()?;
-    module.add_class::<in_place::InPlaceAdam>()?;
+    module.add_class::<in_place::InPlaceOptimizer>()?;
     module.add_class::<memory::Arena>()?;
     module.add_class::<shelf::Shelf>()?;
     module.add_function(wrap_pyfunction!(checkpoint::write_shards, module)?)?;

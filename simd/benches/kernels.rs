@@ -3,7 +3,7 @@
 use std::hint::black_box;
 
 use criterion::{Criterion, Throughput};
-use offramp_simd::{Adam, AdamStep, Floats, FloatsMut, Kernels, Landing, Weights, bf16};
+use offramp_simd::{Adam, Floats, FloatsMut, Kernels, Landing, Rule, Step, Weights, bf16};
 
 const PARAMETERS: usize = 64 << 20;
 const LANDING_BLOCK: usize = 16384;
@@ -35,7 +35,7 @@ fn adam(criterion: &mut Criterion) {
         decoupled_decay: true,
         bias_correction: true,
     };
-    let step = AdamStep::new(&adamw, 100, 0.5);
+    let step = Step::new(&Rule::Adam(adamw), 100, 0.5);
     let (gradients, mut weights, mut remainders) = (values(), values(), vec![0; PARAMETERS]);
     let (mut exp_avg, mut exp_avg_sq) = (vec![0.0; PARAMETERS], vec![0.0; PARAMETERS]);
     on_each_backend(criterion, "adam", |kernels| {
@@ -43,7 +43,7 @@ fn adam(criterion: &mut Criterion) {
             weights: &mut weights,
             remainders: &mut remainders,
         };
-        kernels.adam(
+        kernels.update(
             &step,
             Floats::Bf16(&gradients),
             weights,

@@ -3,10 +3,11 @@
 use std::env;
 
 use crate::accumulate::{AccumulateKernel, CopyKernel, Landing};
-use crate::adam::{AdamKernel, AdamStep};
 use crate::floats::{Floats, FloatsMut, with_slice};
 use crate::masters::with_masters;
+use crate::rules::{Step, with_formula};
 use crate::squares::SquaresKernel;
+use crate::update::UpdateKernel;
 use crate::vector::{self, Kernel};
 use crate::weights::Weights;
 
@@ -89,27 +90,30 @@ impl Kernels {
         }
     }
 
-    /// Scales the gradients and updates both moments, the masters and the weights in one pass, as
-    /// `torch.optim.Adam` or `AdamW` would to fp32 rounding.
+    /// Scales the gradients and updates the moments, the masters and the weights in one pass, as
+    /// PyTorch would to fp32 rounding.
     ///
     /// # Panics
     ///
-    /// If the lengths differ.
-    pub fn adam(
+    /// If the lengths differ, or a moment that the rule does not keep is not empty.
+    pub fn update(
         self,
-        step: &AdamStep,
+        step: &Step,
         gradients: Floats,
         weights: Weights,
         exp_avg: &mut [f32],
         exp_avg_sq: &mut [f32],
     ) {
         let len = gradients.len();
+        let lens = step.keeps().map(|is_kept| if is_kept { len } else { 0 });
         weights.assert_len(len);
-        assert_eq!(exp_avg.len(), len, "wrong length of exp_avg");
-        assert_eq!(exp_avg_sq.len(), len, "wrong length of exp_avg_sq");
-        let step = *step;
-        with_slice!(Floats(gradients) = gradients => with_masters!(masters = weights => {
-            self.run(AdamKernel { step, gradients, masters, exp_avg, exp_avg_sq })
+        assert_eq!(exp_avg.len(), lens[0], "wrong length of exp_avg");
+        assert_eq!(exp_avg_sq.len(), lens[1], "wrong length of exp_avg_sq");
+        let (gradient_scale, moves_weights) = (step.gradient_scale, step.moves_weights);
+        with_formula!(formula = step => with_slice!(Floats(gradients) = gradients => {
+            with_masters!(masters = weights => self.run(UpdateKernel {
+                formula, gradient_scale, moves_weights, gradients, masters, exp_avg, exp_avg_sq
+            }))
         }));
     }
 

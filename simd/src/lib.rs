@@ -8,7 +8,7 @@
 //! which rounds to nearest and keeps denormals.
 //!
 //! ```
-//! use offramp_simd::{Adam, AdamStep, Floats, Kernels, Weights, bf16};
+//! use offramp_simd::{Adam, Floats, Kernels, Rule, Step, Weights, bf16};
 //!
 //! let adam = Adam {
 //!     lr: 0.25,
@@ -22,8 +22,8 @@
 //! let (mut weights, mut remainders) = ([bf16::ONE; 3], [0; 3]);
 //! let (mut exp_avg, mut exp_avg_sq) = ([0.0; 3], [0.0; 3]);
 //!
-//! Kernels::detect()?.adam(
-//!     &AdamStep::new(&adam, 1, 1.0),
+//! Kernels::detect()?.update(
+//!     &Step::new(&Rule::Adam(adam), 1, 1.0),
 //!     Floats::F32(&[3.0, 0.0, -0.5]),
 //!     Weights::Bf16 { weights: &mut weights, remainders: &mut remainders },
 //!     &mut exp_avg,
@@ -34,19 +34,20 @@
 //! ```
 
 mod accumulate;
-mod adam;
 mod cache;
 mod element;
 mod floats;
 mod kernels;
 mod masters;
+mod rules;
 mod squares;
+mod update;
 mod vector;
 mod weights;
 
 pub use accumulate::Landing;
-pub use adam::{Adam, AdamStep};
 pub use floats::{Dtype, Floats, FloatsMut};
 pub use half::{bf16, f16};
 pub use kernels::{IsaError, Kernels};
+pub use rules::{Adagrad, Adam, Lion, Rule, Step};
 pub use weights::{Weights, read_masters};

@@ -38,7 +38,7 @@ const TABLE: &[(&str, Treatment, &str)] = &[
     ("", Section, "optimizer scheduler fp16 bf16 data_types zero_optimization tensor_parallel
         offramp"),
     ("", Honoured, "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps
-        managed_gradient_accumulation gradient_clipping steps_per_print"),
+        managed_gradient_accumulation gradient_clipping steps_per_print dataloader_drop_last"),
     ("", NoEffect, "activation_checkpointing aio allgather_size autotuning checkpoint comet
         comms_logger communication_data_type compile csv_monitor data_parallel_size datastates_ckpt
         disable_allgather disable_python_gc dump_state flops_profiler gradient_predivide_factor
@@ -54,7 +54,6 @@ const TABLE: &[(&str, Treatment, &str)] = &[
     ("", Refused(On, NOT_IMPLEMENTED), "curriculum_learning data_efficiency elasticity hybrid_engine
         progressive_layer_drop"),
     ("", Refused(Present, NOT_IMPLEMENTED), "sparse_attention"),
-    ("", Refused(On, "pass a DataLoader of your own with drop_last=True"), "dataloader_drop_last"),
     ("", Refused(On, "call torch.use_deterministic_algorithms(True) in the script instead"),
         "deterministic_mode"),
     ("", Refused(Not("mean"), "gradients are averaged over ranks; remove it and scale the loss"),
@@ -66,7 +65,7 @@ const TABLE: &[(&str, Treatment, &str)] = &[
     ("optimizer", Honoured, "type"),
     ("optimizer", NoEffect, "legacy_fusion"),
     ("optimizer.params", Honoured, "lr betas eps weight_decay adam_w_mode bias_correction
-        torch_adam"),
+        torch_adam lr_decay initial_accumulator_value"),
     ("optimizer.params", NoEffect, "capturable foreach fused set_grad_none"),
     ("optimizer.params", Refused(On, NOT_IMPLEMENTED), "amsgrad differentiable maximize"),
     ("optimizer.params", Refused(Off, FP32_STATE), "fp32_optimizer_states"),

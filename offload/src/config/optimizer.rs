@@ -4,6 +4,9 @@ use super::entry::Entry;
 use super::survey::Survey;
 use super::{ConfigError, OptimizerConfig};
 
+const ADAM_ONLY: &[&str] = &["adam_w_mode", "bias_correction", "torch_adam"];
+const ADAGRAD_ONLY: &[&str] = &["lr_decay", "initial_accumulator_value"];
+
 pub fn read(survey: &mut Survey) -> Result<Option<OptimizerConfig>, ConfigError> {
     let Some(name) = survey.entry("optimizer.type").cloned() else {
         if let Some(path) = survey.first_under("optimizer.params.") {
@@ -14,12 +17,29 @@ pub fn read(survey: &mut Survey) -> Result<Option<OptimizerConfig>, ConfigError>
         }
         return Ok(None);
     };
-    if !name.is_word("Adam") && !name.is_word("AdamW") {
+    let (optimizer, foreign_keys) = if name.is_word("Adam") || name.is_word("AdamW") {
+        (adam(survey, &name)?, vec![ADAGRAD_ONLY])
+    } else if name.is_word("Lion") {
+        (lion(survey)?, vec![ADAM_ONLY, ADAGRAD_ONLY, &["eps"]])
+    } else if name.is_word("Adagrad") {
+        (adagrad(survey)?, vec![ADAM_ONLY, &["betas"]])
+    } else {
         return Err(name.error(format!(
-            "the optimizer {} is not supported; the choices are \"Adam\" and \"AdamW\"",
+            "the optimizer {} is not supported; \
+             the choices are \"Adam\", \"AdamW\", \"Lion\" and \"Adagrad\"",
             name.shown()
         )));
+    };
+    for key in foreign_keys.concat() {
+        if let Some(entry) = survey.entry(&format!("optimizer.params.{key}")).cloned() {
+            let problem = format!("ignored, as {} has no such parameter", name.shown());
+            survey.warn(&entry.path, &problem);
+        }
     }
+    Ok(Some(optimizer))
+}
+
+fn adam(survey: &mut Survey, name: &Entry) -> Result<OptimizerConfig, ConfigError> {
     let adam_w_mode = survey.flag("optimizer.params.adam_w_mode", true)?;
     let decoupled_decay = adam_w_mode || name.is_word("AdamW");
     if decoupled_decay && !adam_w_mode {
@@ -30,25 +50,49 @@ pub fn read(survey: &mut Survey) -> Result<Option<OptimizerConfig>, ConfigError>
     }
     // With torch_adam, DeepSpeed builds torch.optim.AdamW and so inherits its default decay.
     let is_torch_adamw = survey.flag("optimizer.params.torch_adam", false)? && decoupled_decay;
-    let number = |key: &str, default| {
-        let given = survey.read(&format!("optimizer.params.{key}"), Entry::non_negative)?;
-        Ok::<_, ConfigError>(given.unwrap_or(default))
-    };
-    Ok(Some(OptimizerConfig {
-        lr: number("lr", 1e-3)?,
-        betas: survey
-            .read("optimizer.params.betas", betas)?
-            .unwrap_or([0.9, 0.999]),
-        eps: number("eps", 1e-8)?,
-        weight_decay: number("weight_decay", if is_torch_adamw { 0.01 } else { 0.0 })?,
+    Ok(OptimizerConfig::Adam {
+        lr: number(survey, "lr", 1e-3)?,
+        betas: betas(survey)?,
+        eps: number(survey, "eps", 1e-8)?,
+        weight_decay: number(
+            survey,
+            "weight_decay",
+            if is_torch_adamw { 0.01 } else { 0.0 },
+        )?,
         decoupled_decay,
         bias_correction: survey.flag("optimizer.params.bias_correction", true)?,
-    }))
+    })
 }
 
-fn betas(entry: &Entry) -> Result<[f64; 2], ConfigError> {
-    match entry.items().as_deref() {
-        Some([first, second]) => Ok([first.fraction()?, second.fraction()?]),
-        _ => Err(entry.expected("two numbers such as [0.9, 0.999]")),
-    }
+fn lion(survey: &Survey) -> Result<OptimizerConfig, ConfigError> {
+    Ok(OptimizerConfig::Lion {
+        lr: number(survey, "lr", 1e-3)?,
+        betas: betas(survey)?,
+        weight_decay: number(survey, "weight_decay", 0.0)?,
+    })
+}
+
+fn adagrad(survey: &Survey) -> Result<OptimizerConfig, ConfigError> {
+    Ok(OptimizerConfig::Adagrad {
+        lr: number(survey, "lr", 1e-2)?,
+        lr_decay: number(survey, "lr_decay", 0.0)?,
+        eps: number(survey, "eps", 1e-10)?,
+        weight_decay: number(survey, "weight_decay", 0.0)?,
+        initial_accumulator_value: number(survey, "initial_accumulator_value", 0.0)?,
+    })
+}
+
+fn number(survey: &Survey, key: &str, default: f64) -> Result<f64, ConfigError> {
+    let given = survey.read(&format!("optimizer.params.{key}"), Entry::non_negative)?;
+    Ok(given.unwrap_or(default))
+}
+
+fn betas(survey: &Survey) -> Result<[f64; 2], ConfigError> {
+    let given = survey.read("optimizer.params.betas", |entry| {
+        match entry.items().as_deref() {
+            Some([first, second]) => Ok([first.fraction()?, second.fraction()?]),
+            _ => Err(entry.expected("two numbers such as [0.9, 0.999]")),
+        }
+    })?;
+    Ok(given.unwrap_or([0.9, 0.999]))
 }

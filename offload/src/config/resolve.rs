@@ -29,6 +29,7 @@ pub fn resolve(mut survey: Survey, world_size: u64) -> Result<Config, ConfigErro
     let mut config = Config {
         batch: batch(&survey, world_size)?,
         managed_accumulation: survey.flag("managed_gradient_accumulation", true)?,
+        drop_last_batch: survey.flag("dataloader_drop_last", false)?,
         gradient_clipping: gradient_clipping(&survey)?,
         precision,
         gradient_dtype: survey.read("data_types.grad_accum_dtype", dtype)?,

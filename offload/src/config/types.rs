@@ -11,6 +11,8 @@ pub struct Config {
     pub batch: Batch,
     /// Whether the engine counts micro-batches itself. If not, every `step()` is an update.
     pub managed_accumulation: bool,
+    /// Whether the loader of `training_data` leaves out a last batch that is short.
+    pub drop_last_batch: bool,
     /// The largest global gradient norm, or `None` for no clipping.
     pub gradient_clipping: Option<f64>,
     /// The 16-bit type that the model is cast to. `None` leaves the model's dtypes.
@@ -89,21 +91,47 @@ pub struct LossScale {
     pub minimum: f64,
 }
 
-/// Adam's hyperparameters.
+/// An optimizer and its hyperparameters.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
-pub struct OptimizerConfig {
-    /// The learning rate.
-    pub lr: f64,
-    /// The decay rates of the two moments.
-    pub betas: [f64; 2],
-    /// The term added to the denominator.
-    pub eps: f64,
-    /// The weight decay.
-    pub weight_decay: f64,
-    /// Whether decay shrinks the weight (AdamW) rather than adding to the gradient.
-    pub decoupled_decay: bool,
-    /// Whether the moments are corrected for starting at zero.
-    pub bias_correction: bool,
+#[serde(tag = "type")]
+pub enum OptimizerConfig {
+    /// Adam or AdamW.
+    Adam {
+        /// The learning rate.
+        lr: f64,
+        /// The decay rates of the two moments.
+        betas: [f64; 2],
+        /// The term added to the denominator.
+        eps: f64,
+        /// The weight decay.
+        weight_decay: f64,
+        /// Whether decay shrinks the weight (AdamW) rather than adding to the gradient.
+        decoupled_decay: bool,
+        /// Whether the moments are corrected for starting at zero.
+        bias_correction: bool,
+    },
+    /// Lion.
+    Lion {
+        /// The learning rate.
+        lr: f64,
+        /// The moment's share in the direction, and its decay rate.
+        betas: [f64; 2],
+        /// The weight decay, which shrinks the weight.
+        weight_decay: f64,
+    },
+    /// Adagrad.
+    Adagrad {
+        /// The learning rate.
+        lr: f64,
+        /// How fast the rate falls with the step count.
+        lr_decay: f64,
+        /// The term added to the denominator.
+        eps: f64,
+        /// The weight decay, which adds to the gradient.
+        weight_decay: f64,
+        /// What the sums start from. An engine's start from zero until they are written.
+        initial_accumulator_value: f64,
+    },
 }
 
 /// A learning-rate scheduler and its arguments.

@@ -13,9 +13,9 @@ use crate::store::Page;
 pub enum Field {
     /// The weight in full precision.
     Master,
-    /// Adam's first moment.
+    /// Adam's first moment, and Lion's only one.
     ExpAvg,
-    /// Adam's second moment.
+    /// Adam's second moment, and Adagrad's sum.
     ExpAvgSq,
 }
 
@@ -47,6 +47,7 @@ impl Engine {
         start: usize,
         out: &mut [f32],
     ) -> Result<()> {
+        self.check_kept(field)?;
         self.for_state(parameter, start, out.len(), |piece, state, dtype| {
             let (segment, out) = (piece.segment, &mut out[piece.in_range.clone()]);
             match field {
@@ -74,6 +75,7 @@ impl Engine {
         start: usize,
         values: &[f32],
     ) -> Result<()> {
+        self.check_kept(field)?;
         self.for_state(parameter, start, values.len(), |piece, state, dtype| {
             let (segment, values) = (piece.segment, &values[piece.in_range.clone()]);
             match field {
@@ -121,6 +123,14 @@ impl Engine {
             self.core.progress.wait(Milestone::Weights(parameter))?;
             work(dtype)
         })
+    }
+
+    fn check_kept(&self, field: Field) -> Result<()> {
+        if field == Field::Master || self.plan().moments().contains(&field) {
+            return Ok(());
+        }
+        let optimizer = self.plan().optimizer;
+        Err(Error::Invalid(format!("{optimizer} keeps no {field:?}")))
     }
 
     /// Visits the state pages of a range of elements, with stale remainders cleared.

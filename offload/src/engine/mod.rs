@@ -39,7 +39,7 @@ use crate::plan::Plan;
 use crate::policy::Policy;
 use crate::settings::{Parameter, Settings};
 
-/// Adam over a fixed list of parameters, which methods name by their index.
+/// An optimizer over a fixed list of parameters, which methods name by their index.
 ///
 /// Weights start as zeros. [`step`](Self::step) returns before the update has run; whatever reads
 /// or writes a parameter through the engine waits for its part of it. Dropping the engine lets the
@@ -353,6 +353,16 @@ impl Engine {
             return Err(Error::Invalid(format!(
                 "{given} groups for {wanted} parameters"
             )));
+        }
+        let planned = self.plan().optimizer;
+        for (group, parameter) in groups.iter().zip(self.plan().parameters()) {
+            if parameter.trainable && group.optimizer() != planned {
+                return Err(Error::Invalid(format!(
+                    "the group of '{}' is for {}, but Settings::optimizer is {planned}",
+                    parameter.name,
+                    group.optimizer()
+                )));
+            }
         }
         groups.iter().try_for_each(Group::check)
     }

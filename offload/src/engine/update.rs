@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use offramp_gpu::Event;
-use offramp_simd::{AdamStep, Floats, Weights};
+use offramp_simd::{Floats, Step, Weights};
 
 use super::core::Core;
 use super::worker::Lanes;
@@ -13,7 +13,7 @@ use crate::plan::{Segment, in_bytes};
 
 pub(super) struct Pass {
     /// For each parameter, its constants, or None if it had no gradient.
-    pub steps: Vec<Option<AdamStep>>,
+    pub steps: Vec<Option<Step>>,
     /// The pages that hold a parameter with a gradient, in the order that they are wanted.
     pub pages: Vec<usize>,
     /// Completes when the device has stopped reading the old weights.
@@ -135,7 +135,7 @@ impl Core {
     fn update_segment(
         &self,
         segment: &Segment,
-        step: &AdamStep,
+        step: &Step,
         gradients: &[u8],
         weights: &mut [u8],
         state: &mut [u8],
@@ -144,7 +144,7 @@ impl Core {
             [&segment.master_extra, &segment.exp_avg, &segment.exp_avg_sq].map(Clone::clone);
         let [extra, exp_avg, exp_avg_sq] = state.get_disjoint_mut(fields).expect("planned apart");
         let dtype = self.plan.parameters[segment.parameter].dtype;
-        self.kernels.adam(
+        self.kernels.update(
             step,
             Floats::from_bytes(
                 self.plan.gradient_dtype(segment.parameter),

@@ -13,7 +13,9 @@ use std::ops::Range;
 use offramp_simd::Dtype;
 
 pub(crate) use self::layout::Layout;
+use crate::engine::Field;
 use crate::error::{Bytes, Error, Result};
+use crate::group::Optimizer;
 use crate::settings::{Parameter, Settings};
 
 /// Squares are summed over blocks of this length, counted from the start of their parameter.
@@ -42,6 +44,7 @@ pub(crate) struct Segment {
     pub gradients: Range<usize>,
     /// What the fp32 master needs beyond the weight: nothing, a remainder, or all of it.
     pub master_extra: Range<usize>,
+    /// A moment that the optimizer does not keep is empty.
     pub exp_avg: Range<usize>,
     pub exp_avg_sq: Range<usize>,
 }
@@ -78,6 +81,7 @@ pub struct Plan {
     pub(crate) state: Layout,
     pub(crate) gradients: Layout,
     pub(crate) weights: Layout,
+    pub(crate) optimizer: Optimizer,
     segments_of: Vec<Range<usize>>,
     gradient_dtype: Option<Dtype>,
     overhead_bytes: usize,
@@ -110,6 +114,7 @@ impl Plan {
 
         let mut plan = Plan {
             parameters,
+            optimizer: settings.optimizer,
             gradient_dtype: settings.gradient_dtype,
             overhead_bytes: pinned_bytes + elements / BLOCK_ELEMENTS * size_of::<f64>(),
             ..Plan::default()
@@ -137,6 +142,11 @@ impl Plan {
     /// The parameters that were planned.
     pub fn parameters(&self) -> &[Parameter] {
         &self.parameters
+    }
+
+    /// The moments that the optimizer keeps beside each master.
+    pub fn moments(&self) -> &'static [Field] {
+        self.optimizer.moments()
     }
 
     /// The type that a parameter's gradients add up in.
@@ -233,6 +243,11 @@ impl Plan {
             0
         };
         let gradient_bytes = trained * self.gradient_dtype(parameter).size_bytes();
+        let [exp_avg_bytes, exp_avg_sq_bytes] =
+            [Field::ExpAvg, Field::ExpAvgSq].map(|field| match self.moments().contains(&field) {
+                true => trained * size_of::<f32>(),
+                false => 0,
+            });
         let page = self.pages.len() - 1;
         self.pages[page].end += 1;
         self.segments.push(Segment {
@@ -242,8 +257,8 @@ impl Plan {
             weights: self.weights.append(len * dtype.size_bytes()),
             gradients: self.gradients.append(gradient_bytes),
             master_extra: self.state.append(trained * dtype.master_extra_bytes()),
-            exp_avg: self.state.append(trained * size_of::<f32>()),
-            exp_avg_sq: self.state.append(trained * size_of::<f32>()),
+            exp_avg: self.state.append(exp_avg_bytes),
+            exp_avg_sq: self.state.append(exp_avg_sq_bytes),
         });
     }
 

@@ -66,3 +66,18 @@ fn a_7b_model_takes_4_bytes_of_ram_and_10_of_disk_a_parameter() {
     assert!((70_000_000_000..70_100_000_000).contains(&plan.disk_bytes()));
     assert!((28_000_000_000..28_000_000_000 + (256 << 20)).contains(&plan.host_bytes()));
 }
+
+#[test]
+fn lion_and_adagrad_reserve_one_moment() {
+    for optimizer in [Optimizer::Lion, Optimizer::Adagrad] {
+        let settings = Settings {
+            optimizer,
+            ..on_nvme(None)
+        };
+        let layer = Parameter::new("", 1 << 20, Dtype::Bf16);
+        assert_eq!(
+            Plan::new(vec![layer], &settings, 0).unwrap().disk_bytes(),
+            6 << 20
+        );
+    }
+}

@@ -83,7 +83,7 @@ fn keys_are_refused_only_for_values_that_change_the_training() {
         ("zero_optimization.zero_quantized_weights", "true", "false"),
         ("offramp.service", r#"{"socket": "s"}"#, "null"),
         ("offramp.moments", r#""int8""#, r#""FP32""#),
-        ("optimizer.type", r#""Lion""#, r#""ADAM""#),
+        ("optimizer.type", r#""Lamb""#, r#""ADAM""#),
     ] {
         assert_fails(
             try_read(only(path, harmful)),

@@ -1,6 +1,6 @@
 //! Seeded property tests.
 
-use offramp::config::Config;
+use offramp::config::{Config, OptimizerConfig};
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
@@ -35,9 +35,11 @@ fn assert_usable(config: &Config) {
             .loss_scale
             .is_none_or(|scale| (scale.initial as f32).is_normal())
     );
-    if let Some(adam) = config.optimizer {
-        assert!(adam.lr.is_finite() && adam.lr >= 0.0);
-        assert!(adam.betas.iter().all(|beta| (0.0..1.0).contains(beta)));
+    if let Some(OptimizerConfig::Adam { lr, betas, .. } | OptimizerConfig::Lion { lr, betas, .. }) =
+        config.optimizer
+    {
+        assert!(lr.is_finite() && lr >= 0.0);
+        assert!(betas.iter().all(|beta| (0.0..1.0).contains(beta)));
     }
 }
 

@@ -10,6 +10,7 @@ fn every_field_reaches_python() {
     let config = read(json!({
         "train_micro_batch_size_per_gpu": 2,
         "managed_gradient_accumulation": false,
+        "dataloader_drop_last": true,
         "gradient_clipping": 0.5,
         "steps_per_print": 1e5,
         "fp16": {
@@ -30,6 +31,7 @@ fn every_field_reaches_python() {
     let expected = json!({
         "batch": {"train_batch_size": 2, "micro_batch_size": 2, "accumulation_steps": 1},
         "managed_accumulation": false,
+        "drop_last_batch": true,
         "gradient_clipping": 0.5,
         "steps_per_print": 100_000,
         "precision": "fp16", "gradient_dtype": "fp32", "buffer_dtype": "bf16", "auto_cast_inputs": true,
@@ -38,7 +40,7 @@ fn every_field_reaches_python() {
             "consecutive_hysteresis": true, "minimum": 0.5,
         },
         "optimizer": {
-            "lr": 0.1, "betas": [0.2, 0.3], "eps": 0.4, "weight_decay": 0.6,
+            "type": "Adam", "lr": 0.1, "betas": [0.2, 0.3], "eps": 0.4, "weight_decay": 0.6,
             "decoupled_decay": true, "bias_correction": false,
         },
         "scheduler": {"name": "WarmupLR", "params": {}},
@@ -178,14 +180,6 @@ fn loss_scale_is_dynamic_unless_given() {
 
 #[test]
 fn adam_decays_as_deepspeed_does() {
-    let defaults = OptimizerConfig {
-        lr: 1e-3,
-        betas: [0.9, 0.999],
-        eps: 1e-8,
-        weight_decay: 0.0,
-        decoupled_decay: true,
-        bias_correction: true,
-    };
     for (name, params, weight_decay, decoupled_decay, warnings) in [
         ("Adam", json!({}), 0.0, true, 0),
         ("Adam", json!({"adam_w_mode": false}), 0.0, false, 0),
@@ -202,10 +196,13 @@ fn adam_decays_as_deepspeed_does() {
         let config = read(json!({"optimizer": {"type": name, "params": params}}));
         assert_eq!(
             config.optimizer,
-            Some(OptimizerConfig {
+            Some(OptimizerConfig::Adam {
+                lr: 1e-3,
+                betas: [0.9, 0.999],
+                eps: 1e-8,
                 weight_decay,
                 decoupled_decay,
-                ..defaults
+                bias_correction: true,
             })
         );
         assert_eq!(notices(&config, Level::Warning).len(), warnings);
@@ -217,6 +214,38 @@ fn adam_decays_as_deepspeed_does() {
         betas(json!([0.9])),
         &["optimizer.params.betas: ", "two numbers"],
     );
+}
+
+#[test]
+fn lion_and_adagrad_have_deepspeeds_defaults() {
+    let optimizer = |name| {
+        read(json!({"optimizer": {"type": name}}))
+            .optimizer
+            .unwrap()
+    };
+    let lion = OptimizerConfig::Lion {
+        lr: 1e-3,
+        betas: [0.9, 0.999],
+        weight_decay: 0.0,
+    };
+    let adagrad = OptimizerConfig::Adagrad {
+        lr: 1e-2,
+        lr_decay: 0.0,
+        eps: 1e-10,
+        weight_decay: 0.0,
+        initial_accumulator_value: 0.0,
+    };
+    assert_eq!([optimizer("lion"), optimizer("AdaGrad")], [lion, adagrad]);
+}
+
+#[test]
+fn another_optimizers_parameter_warns() {
+    for (name, key) in [("Lion", "eps"), ("Adagrad", "betas"), ("AdamW", "lr_decay")] {
+        let config = read(json!({"optimizer": {"type": name, "params": {key: 0.5, "lr": 1}}}));
+        let expected =
+            format!("optimizer.params.{key}: ignored, as {name:?} has no such parameter");
+        assert_eq!(notices(&config, Level::Warning), [expected]);
+    }
 }
 
 #[test]

@@ -45,6 +45,7 @@ impl Simd for Avx2 {
 
     intrinsics! {
         fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
+        fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
         fn sub(a: __m256, b: __m256) -> __m256 { _mm256_sub_ps(a, b) }
         fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
         fn div(a: __m256, b: __m256) -> __m256 { _mm256_div_ps(a, b) }
@@ -68,6 +69,8 @@ impl Simd for Avx2 {
             let high = _mm256_srli_epi32::<16>(_mm256_castps_si256(a));
             _mm256_castsi256_ps(_mm256_and_si256(high, _mm256_set1_epi32(1)))
         }
+
+        fn less(a: __m256, b: __m256) -> __m256 { _mm256_cmp_ps::<_CMP_LT_OQ>(a, b) }
 
         fn either_is_nan(a: __m256, b: __m256) -> __m256 { _mm256_cmp_ps::<_CMP_UNORD_Q>(a, b) }
 

@@ -32,6 +32,7 @@ impl Simd for Avx512 {
 
     intrinsics! {
         fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
+        fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
         fn sub(a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
         fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
         fn div(a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }
@@ -56,6 +57,8 @@ impl Simd for Avx512 {
             let high = _mm512_srli_epi32::<16>(_mm512_castps_si512(a));
             _mm512_castsi512_ps(_mm512_and_si512(high, _mm512_set1_epi32(1)))
         }
+
+        fn less(a: __m512, b: __m512) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b) }
 
         fn either_is_nan(a: __m512, b: __m512) -> __mmask16 {
             _mm512_cmp_ps_mask::<_CMP_UNORD_Q>(a, b)

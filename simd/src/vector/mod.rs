@@ -58,6 +58,7 @@ pub trait Simd: Copy {
     const LANES: usize;
 
     fn splat(self, value: f32) -> Self::Vector;
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn div(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
@@ -72,6 +73,8 @@ pub trait Simd: Copy {
     /// Bit 16 of each lane, as the integer 0 or 1.
     fn bit_16(self, a: Self::Vector) -> Self::Vector;
 
+    /// False where either is a NaN.
+    fn less(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
     fn either_is_nan(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
     fn same_bits(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
     fn select(self, mask: Self::Mask, yes: Self::Vector, no: Self::Vector) -> Self::Vector;

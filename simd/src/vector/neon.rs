@@ -33,6 +33,7 @@ impl Simd for Neon {
 
     intrinsics! {
         fn splat(value: f32) -> float32x4_t { vdupq_n_f32(value) }
+        fn add(a: float32x4_t, b: float32x4_t) -> float32x4_t { vaddq_f32(a, b) }
         fn sub(a: float32x4_t, b: float32x4_t) -> float32x4_t { vsubq_f32(a, b) }
         fn mul(a: float32x4_t, b: float32x4_t) -> float32x4_t { vmulq_f32(a, b) }
         fn div(a: float32x4_t, b: float32x4_t) -> float32x4_t { vdivq_f32(a, b) }
@@ -59,6 +60,8 @@ impl Simd for Neon {
             let high = vshrq_n_u32::<16>(vreinterpretq_u32_f32(a));
             vreinterpretq_f32_u32(vandq_u32(high, vdupq_n_u32(1)))
         }
+
+        fn less(a: float32x4_t, b: float32x4_t) -> uint32x4_t { vcltq_f32(a, b) }
 
         fn either_is_nan(a: float32x4_t, b: float32x4_t) -> uint32x4_t {
             vmvnq_u32(vandq_u32(vceqq_f32(a, a), vceqq_f32(b, b)))

@@ -19,6 +19,11 @@ impl Simd for Scalar {
     }
 
     #[inline(always)]
+    fn add(self, a: f32, b: f32) -> f32 {
+        a + b
+    }
+
+    #[inline(always)]
     fn sub(self, a: f32, b: f32) -> f32 {
         a - b
     }
@@ -57,6 +62,11 @@ impl Simd for Scalar {
     #[inline(always)]
     fn bit_16(self, a: f32) -> f32 {
         f32::from_bits((a.to_bits() >> 16) & 1)
+    }
+
+    #[inline(always)]
+    fn less(self, a: f32, b: f32) -> bool {
+        a < b
     }
 
     #[inline(always)]

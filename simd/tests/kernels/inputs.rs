@@ -1,6 +1,6 @@
 //! Seeded inputs that dwell on the awkward values.
 
-use offramp_simd::{Adam, Dtype};
+use offramp_simd::{Adagrad, Adam, Dtype, Lion, Rule};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
@@ -74,6 +74,17 @@ prop_compose! {
         bias_correction in any::<bool>(),
     ) -> Adam {
         Adam { lr, beta1, beta2, eps, weight_decay, decoupled_decay, bias_correction }
+    }
+}
+
+prop_compose! {
+    pub fn rule()(adam in adam(), choice in 0..4, lr_decay in prop_oneof![Just(0.0), 0.0..0.5]) -> Rule {
+        let Adam { lr, beta1, beta2, eps, weight_decay, .. } = adam;
+        match choice {
+            0 => Rule::Lion(Lion { lr, beta1, beta2, weight_decay }),
+            1 => Rule::Adagrad(Adagrad { lr, lr_decay, eps, weight_decay }),
+            _ => Rule::Adam(adam),
+        }
     }
 }
 

@@ -3,12 +3,12 @@
 //! With `OFFRAMP_SIMD` set, only that instruction set is tested, and it must be available.
 
 mod accumulate;
-mod adam;
 mod buffer;
 mod inputs;
 mod masters;
 mod misuse;
 mod oracle;
+mod update;
 
 use std::io::Write;
 

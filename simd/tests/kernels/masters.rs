@@ -1,12 +1,12 @@
 //! Encoding and decoding masters, over every 16-bit weight.
 
-use offramp_simd::{Adam, AdamStep, Dtype, Floats, Weights, bf16, f16, read_masters};
+use offramp_simd::{Adam, Dtype, Floats, Rule, Step, Weights, bf16, f16, read_masters};
 
-use crate::adam::ADAMW;
 use crate::backends;
 use crate::buffer::{Buffer, assert_same};
 use crate::inputs::{DTYPES, LOW_HALVES};
 use crate::oracle::{self, Stored};
+use crate::update::ADAMW;
 
 const EDGE_REMAINDERS: [i16; 5] = [i16::MIN, -1, 0, 1, i16::MAX];
 
@@ -64,12 +64,12 @@ fn assert_decodes_like_the_oracle(dtype: Dtype, weight_bits: &[u32], extra_bits:
         .iter()
         .map(|&master| oracle::encode(dtype, master))
         .collect();
-    let step = AdamStep::new(&Adam { lr: 1.0, ..ADAMW }, 1, 1.0);
+    let step = Step::new(&Rule::Adam(Adam { lr: 1.0, ..ADAMW }), 1, 1.0);
     let zeros = vec![0.0; masters.len()];
     for kernels in backends() {
         let (mut weights, mut extra) = buffers();
         let target = Weights::from_bytes(dtype, weights.bytes_mut(), extra.bytes_mut());
-        kernels.adam(
+        kernels.update(
             &step,
             Floats::F32(&zeros),
             target,

@@ -1,15 +1,15 @@
 //! Slices that do not fit together.
 
 use offramp_simd::{
-    AdamStep, Dtype, Floats, FloatsMut, Kernels, Landing, Weights, bf16, read_masters,
+    Dtype, Floats, FloatsMut, Kernels, Landing, Rule, Step, Weights, bf16, read_masters,
 };
 
-use crate::adam::ADAMW;
 use crate::inputs::DTYPES;
+use crate::update::ADAMW;
 
 fn update_with_lengths([weights, remainders, exp_avg, exp_avg_sq]: [usize; 4]) {
-    Kernels::available()[0].adam(
-        &AdamStep::new(&ADAMW, 1, 1.0),
+    Kernels::available()[0].update(
+        &Step::new(&Rule::Adam(ADAMW), 1, 1.0),
         Floats::F32(&[0.0; 32]),
         Weights::Bf16 {
             weights: &mut vec![bf16::ZERO; weights],
@@ -47,7 +47,7 @@ fn adam_refuses_too_few_second_moments() {
 #[test]
 #[should_panic(expected = "steps count from 1")]
 fn there_is_no_step_zero() {
-    AdamStep::new(&ADAMW, 0, 1.0);
+    Step::new(&Rule::Adam(ADAMW), 0, 1.0);
 }
 
 #[test]

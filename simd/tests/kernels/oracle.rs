@@ -5,7 +5,7 @@
 use std::hint::black_box;
 use std::sync::LazyLock;
 
-use offramp_simd::{Adam, Dtype, Landing, f16};
+use offramp_simd::{Adagrad, Adam, Dtype, Landing, Lion, Rule, f16};
 
 /// Bochs 2.7 rounds fp16 ties away from zero, which no processor does. The oracle follows suit only
 /// inside that emulator, and only if the `half` crate's use of the instruction shows the fault.
@@ -71,6 +71,53 @@ pub struct State {
     pub master: f32,
     pub exp_avg: f32,
     pub exp_avg_sq: f32,
+}
+
+pub fn lr(rule: &Rule) -> f64 {
+    let (Rule::Adam(Adam { lr, .. })
+    | Rule::Lion(Lion { lr, .. })
+    | Rule::Adagrad(Adagrad { lr, .. })) = *rule;
+    lr
+}
+
+/// The lengths of `exp_avg` and `exp_avg_sq` for `len` weights.
+pub fn moment_lengths(rule: &Rule, len: usize) -> [usize; 2] {
+    match rule {
+        Rule::Adam(_) => [len, len],
+        Rule::Lion(_) => [len, 0],
+        Rule::Adagrad(_) => [0, len],
+    }
+}
+
+pub fn update(rule: &Rule, step: u64, gradient_scale: f64, gradient: f32, state: State) -> State {
+    match rule {
+        Rule::Adam(rule) => adam(rule, step, gradient_scale, gradient, state),
+        Rule::Lion(rule) => lion(rule, gradient * gradient_scale as f32, state),
+        Rule::Adagrad(rule) => adagrad(rule, step, gradient * gradient_scale as f32, state),
+    }
+}
+
+fn lion(lion: &Lion, gradient: f32, mut state: State) -> State {
+    let blend = |beta: f64| gradient.mul_add((1.0 - beta) as f32, state.exp_avg * beta as f32);
+    let sign = match blend(lion.beta1) {
+        zero @ 0.0 => zero,
+        other => other.signum(),
+    };
+    state.exp_avg = blend(lion.beta2);
+    state.master *= (1.0 - lion.lr * lion.weight_decay) as f32;
+    state.master -= lion.lr as f32 * sign;
+    state
+}
+
+fn adagrad(adagrad: &Adagrad, step: u64, mut gradient: f32, mut state: State) -> State {
+    if adagrad.weight_decay != 0.0 {
+        gradient = state.master.mul_add(adagrad.weight_decay as f32, gradient);
+    }
+    state.exp_avg_sq = gradient.mul_add(gradient, state.exp_avg_sq);
+    let rate = adagrad.lr / (1.0 + (step - 1) as f64 * adagrad.lr_decay);
+    let direction = gradient / (state.exp_avg_sq.sqrt() + adagrad.eps as f32);
+    state.master = direction.mul_add(-rate as f32, state.master);
+    state
 }
 
 pub fn adam(adam: &Adam, step: u64, gradient_scale: f64, gradient: f32, state: State) -> State {

@@ -1,6 +1,6 @@
 //! The update.
 
-use offramp_simd::{Adam, AdamStep, Dtype, Floats, Weights, bf16};
+use offramp_simd::{Adagrad, Adam, Dtype, Floats, Lion, Rule, Step, Weights, bf16};
 use proptest::prelude::*;
 
 use crate::buffer::{Buffer, assert_same};
@@ -28,7 +28,7 @@ struct Parameter {
 
 #[derive(Debug)]
 struct Update {
-    adam: Adam,
+    rule: Rule,
     step: u64,
     scale: f64,
     gradient_dtype: Dtype,
@@ -43,8 +43,8 @@ impl Update {
             exp_avg: before.exp_avg,
             exp_avg_sq: before.exp_avg_sq,
         };
-        let after = oracle::adam(&self.adam, self.step, self.scale, before.gradient, state);
-        let stored = match self.adam.lr {
+        let after = oracle::update(&self.rule, self.step, self.scale, before.gradient, state);
+        let stored = match oracle::lr(&self.rule) {
             0.0 => before.stored,
             _ => oracle::encode(self.weight_dtype, after.master),
         };
@@ -62,8 +62,9 @@ impl Update {
             .map(|parameter| self.expected(parameter))
             .collect();
         let stored: Vec<_> = after.iter().map(|parameter| parameter.stored).collect();
-        let averages: Vec<_> = after.iter().map(|parameter| parameter.exp_avg).collect();
-        let squares: Vec<_> = after.iter().map(|parameter| parameter.exp_avg_sq).collect();
+        let [first, second] = oracle::moment_lengths(&self.rule, before.len());
+        let averages: Vec<_> = after[..first].iter().map(|p| p.exp_avg).collect();
+        let squares: Vec<_> = after[..second].iter().map(|p| p.exp_avg_sq).collect();
 
         let (dtype, offsets) = (self.weight_dtype, self.offsets);
         let buffer = |dtype, field: fn(&Parameter) -> f32, offset| {
@@ -73,10 +74,18 @@ impl Update {
         for kernels in backends() {
             let mut weights = buffer(dtype, |p| p.stored.weight, offsets[1]);
             let mut extra = Buffer::extra(dtype, before.iter().map(|p| p.stored.extra), offsets[2]);
-            let mut exp_avg = buffer(Dtype::F32, |p| p.exp_avg, offsets[3]);
-            let mut exp_avg_sq = buffer(Dtype::F32, |p| p.exp_avg_sq, offsets[4]);
-            kernels.adam(
-                &AdamStep::new(&self.adam, self.step, self.scale),
+            let mut exp_avg = Buffer::new(
+                Dtype::F32,
+                before[..first].iter().map(|p| p.exp_avg),
+                offsets[3],
+            );
+            let mut exp_avg_sq = Buffer::new(
+                Dtype::F32,
+                before[..second].iter().map(|p| p.exp_avg_sq),
+                offsets[4],
+            );
+            kernels.update(
+                &Step::new(&self.rule, self.step, self.scale),
                 gradients.floats(),
                 Weights::from_bytes(dtype, weights.bytes_mut(), extra.bytes_mut()),
                 exp_avg.f32s_mut(),
@@ -124,11 +133,11 @@ fn exact_update(adam: &Adam, step: u64, gradient: f64, state: State) -> [(f64, f
 }
 
 proptest! {
-    #![proptest_config(inputs::config())]
+    #![proptest_config(ProptestConfig { cases: 640, ..inputs::config() })]
 
     #[test]
     fn every_backend_matches_the_oracle(
-        (adam, step, scale) in (inputs::adam(), inputs::step(), inputs::scale()),
+        (rule, step, scale) in (inputs::rule(), inputs::step(), inputs::scale()),
         (gradient_dtype, weight_dtype) in (inputs::dtype(), inputs::dtype()),
         offsets in inputs::offsets(),
         rows in inputs::run_of((proptest::array::uniform5(inputs::float()), 0..8)),
@@ -146,9 +155,13 @@ proptest! {
                 Parameter { gradient, stored, exp_avg, exp_avg_sq: square.abs() }
             })
             .collect();
-        Update { adam, step, scale, gradient_dtype, weight_dtype, offsets }
+        Update { rule, step, scale, gradient_dtype, weight_dtype, offsets }
             .assert_matches_oracle(&parameters);
     }
+}
+
+proptest! {
+    #![proptest_config(inputs::config())]
 
     #[test]
     fn the_oracle_is_the_textbook_update_to_fp32_rounding(
@@ -180,7 +193,7 @@ fn a_long_run_matches_the_oracle() {
         })
         .collect();
     let update = Update {
-        adam: ADAMW,
+        rule: Rule::Adam(ADAMW),
         step: 7,
         scale: 0.3,
         gradient_dtype: Dtype::Bf16,
@@ -202,8 +215,8 @@ fn a_learning_rate_of_zero_advances_only_the_moments() {
     let gradients = [-1.0, 0.0, 1e-30].repeat(15);
     for kernels in backends() {
         let (mut weights, mut exp_avg) = (before.clone(), [0.0; 45]);
-        kernels.adam(
-            &AdamStep::new(&frozen, 1, 1.0),
+        kernels.update(
+            &Step::new(&Rule::Adam(frozen), 1, 1.0),
             Floats::F32(&gradients),
             Weights::F32(&mut weights),
             &mut exp_avg,
@@ -223,8 +236,8 @@ fn a_zero_gradient_on_fresh_moments_only_decays() {
     };
     for kernels in backends() {
         let mut weights = [4.0; 45];
-        kernels.adam(
-            &AdamStep::new(&decaying, 1, 1.0),
+        kernels.update(
+            &Step::new(&Rule::Adam(decaying), 1, 1.0),
             Floats::F32(&[0.0; 45]),
             Weights::F32(&mut weights),
             &mut [0.0; 45],
@@ -244,8 +257,8 @@ fn steps_too_small_for_bf16_add_up_in_the_remainder() {
         let (mut weights, mut remainders) = ([bf16::ONE; 45], [0; 45]);
         let (mut exp_avg, mut exp_avg_sq) = ([0.0; 45], [0.0; 45]);
         for step in 1..=256 {
-            kernels.adam(
-                &AdamStep::new(&slow, step, 1.0),
+            kernels.update(
+                &Step::new(&Rule::Adam(slow), step, 1.0),
                 Floats::Bf16(&[bf16::ONE; 45]),
                 Weights::Bf16 {
                     weights: &mut weights,
@@ -257,4 +270,52 @@ fn steps_too_small_for_bf16_add_up_in_the_remainder() {
         }
         assert_eq!(weights.map(bf16::to_f32), [1.0 - 256.0 / 4096.0; 45]);
     }
+}
+
+fn update_once(
+    rule: Rule,
+    step: u64,
+    gradients: [f32; 3],
+    moment: [f32; 3],
+    expected: [[f32; 3]; 2],
+) {
+    for kernels in backends() {
+        let (mut weights, mut moment) = (vec![4.0; 45], moment.repeat(15));
+        let (exp_avg, exp_avg_sq) = moment.split_at_mut(oracle::moment_lengths(&rule, 45)[0]);
+        kernels.update(
+            &Step::new(&rule, step, 1.0),
+            Floats::F32(&gradients.repeat(15)),
+            Weights::F32(&mut weights),
+            exp_avg,
+            exp_avg_sq,
+        );
+        assert_same(&weights, &expected[0].repeat(15), kernels.name());
+        assert_same(&moment, &expected[1].repeat(15), kernels.name());
+    }
+}
+
+#[test]
+fn lion_follows_the_sign_of_its_blend_and_rests_at_zero() {
+    let lion = Rule::Lion(Lion {
+        lr: 0.5,
+        beta1: 0.5,
+        beta2: 0.75,
+        weight_decay: 0.5,
+    });
+    // The first blend is negative although both the old and the new average are positive.
+    let expected = [[3.5, 3.0, 2.5], [1.0, 0.0, 2.0]];
+    update_once(lion, 1, [-8.0, 0.0, 8.0], [4.0, 0.0, 0.0], expected);
+    update_once(lion, 1, [f32::NAN; 3], [0.0; 3], [[f32::NAN; 3]; 2]);
+}
+
+#[test]
+fn adagrad_divides_by_the_root_of_its_sum() {
+    let adagrad = Rule::Adagrad(Adagrad {
+        lr: 2.0,
+        lr_decay: 0.5,
+        eps: 3.0,
+        weight_decay: 0.25,
+    });
+    let expected = [[3.625, 4.0, 4.5], [25.0, 0.0, 9.0]];
+    update_once(adagrad, 3, [2.0, -1.0, -4.0], [16.0, 0.0, 0.0], expected);
 }
