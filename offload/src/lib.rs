@@ -48,7 +48,7 @@ mod store;
 pub mod stress;
 
 pub use offramp_gpu as gpu;
-pub use offramp_simd::{Adagrad, Adam, Dtype, Floats, Lion, Rule, bf16, f16};
+pub use offramp_simd::{Adagrad, Adam, Dtype, Floats, Lion, MomentFormat, Rule, bf16, f16};
 
 pub use engine::{Engine, Field, Milestone, Norm, Outcome, Traffic};
 pub use error::{Error, Result};

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use offramp_simd::Dtype;
+use offramp_simd::{Dtype, MomentFormat};
 
 use crate::config::{Config, LossScale, Offload, OptimizerConfig, Precision};
 use crate::group::Optimizer;
@@ -12,7 +12,7 @@ use crate::machine;
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Parameter {
-    /// Names it in messages.
+    /// Names it in messages, and seeds the rounding of compact moments.
     pub name: String,
     /// Its length; zero is fine.
     pub elements: usize,
@@ -59,6 +59,8 @@ impl SwapFolder {
 pub struct Settings {
     /// The optimizer of every [`Group`](crate::Group); by default, Adam.
     pub optimizer: Optimizer,
+    /// How its moments are stored. Unlike their place, this changes the result.
+    pub moment_format: MomentFormat,
     /// The type that gradients add up in; by default, their parameter's.
     pub gradient_dtype: Option<Dtype>,
     /// The global norm that gradients are clipped to.
@@ -129,6 +131,7 @@ impl From<&Config> for Settings {
                 Some(OptimizerConfig::Lion { .. }) => Optimizer::Lion,
                 Some(OptimizerConfig::Adagrad { .. }) => Optimizer::Adagrad,
             },
+            moment_format: config.moments,
             gradient_dtype: config.gradient_dtype.map(Dtype::from),
             gradient_clipping: config.gradient_clipping,
             loss_scale: config.loss_scale,

@@ -47,6 +47,7 @@ class Config:
             resolved["parameter_offload"]["device"] != "none"
             or self.device_memory_bytes is not None
         )
+        self._moment_format: str = resolved["moments"]
         self._loss_scale: dict[str, Any] | None = resolved["loss_scale"]
         self._notices: list[dict[str, str]] = resolved["notices"]
 
@@ -54,6 +55,7 @@ class Config:
         """The settings that decide the collectives and the step. Paths and sizes may differ."""
         return (
             self.rule.name,
+            self._moment_format,
             self.accumulation_steps,
             self.gradient_clipping,
             self.gradient_dtype,

@@ -35,7 +35,8 @@ impl Element for bf16 {
     fn store<S: Simd>(simd: S, to: &mut [Self], values: S::Vector) {
         let values = with_canonical_nans(simd, values);
         // A tie carries into the upper half only where that half is odd.
-        let bias = simd.add_bits(simd.splat_bits(0x7fff), simd.bit_16(values));
+        let parity = simd.and_bits(simd.shift_right(values, 16), simd.splat_bits(1));
+        let bias = simd.add_bits(simd.splat_bits(0x7fff), parity);
         simd.store_high_bits(to, simd.add_bits(values, bias));
     }
 }

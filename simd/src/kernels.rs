@@ -154,7 +154,7 @@ impl Kernels {
         with_slice!(Floats(values) = values => self.run(SquaresKernel(values)))
     }
 
-    fn run<K: Kernel>(self, kernel: K) -> K::Output {
+    pub(crate) fn run<K: Kernel>(self, kernel: K) -> K::Output {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512(simd) => simd.run(kernel),

@@ -1,5 +1,7 @@
 //! A model's weights together with their fp32 masters.
 
+use std::ops::Range;
+
 use half::{bf16, f16};
 
 use crate::floats::{Dtype, Floats, view, view_mut};
@@ -64,6 +66,23 @@ impl<'a> Weights<'a> {
                 target.store(Scalar, at, master);
             }
         });
+    }
+
+    pub(crate) fn slice(&mut self, range: Range<usize>) -> Weights<'_> {
+        match self {
+            Self::F32(weights) => Weights::F32(&mut weights[range]),
+            Self::Bf16 {
+                weights,
+                remainders,
+            } => Weights::Bf16 {
+                weights: &mut weights[range.clone()],
+                remainders: &mut remainders[range],
+            },
+            Self::F16 { weights, masters } => Weights::F16 {
+                weights: &mut weights[range.clone()],
+                masters: &mut masters[range],
+            },
+        }
     }
 
     pub(crate) fn assert_len(&self, expected: usize) {

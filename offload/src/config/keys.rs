@@ -29,7 +29,8 @@ use Trigger::{AboveOne, Not, Off, On, Present};
 
 const DATA_PARALLEL_ONLY: &str = "Offramp is data-parallel only; remove it";
 const NO_QUANTIZATION: &str = "Offramp does not quantize or compress; remove it";
-const FP32_STATE: &str = "master weights and moments are always fp32; remove it";
+const FP32_STATE: &str =
+    "master weights are always fp32, and offramp.moments sets the type of moments; remove it";
 const NOT_IMPLEMENTED: &str = "ignoring it would change the training; remove it";
 
 /// Rows of a section, a treatment and the keys that get it.

@@ -1,5 +1,7 @@
 //! Turns the honoured keys into a [`Config`], with DeepSpeed's defaults.
 
+use offramp_simd::MomentFormat;
+
 use super::entry::{Entry, MAX_COUNT};
 use super::survey::Survey;
 use super::{Batch, Config, ConfigError, LossScale, Notice, Offload, Precision};
@@ -16,12 +18,6 @@ pub fn resolve(mut survey: Survey, world_size: u64) -> Result<Config, ConfigErro
     if let Some(refusal) = survey.refusal.take() {
         return Err(refusal);
     }
-    survey.read("offramp.moments", |moments| {
-        moments.choice(
-            "\"fp32\" (smaller moments are not supported yet)",
-            &[("fp32", ())],
-        )
-    })?;
     let precision = precision(&survey)?;
     let is_fp16 = precision == Some(Precision::Fp16);
     let stage = survey.read("zero_optimization.stage", |stage| stage.whole(0, 3))?;
@@ -37,6 +33,9 @@ pub fn resolve(mut survey: Survey, world_size: u64) -> Result<Config, ConfigErro
         auto_cast_inputs: is_fp16 && survey.flag("fp16.auto_cast", false)?,
         loss_scale: is_fp16.then(|| loss_scale(&survey)).transpose()?,
         optimizer,
+        moments: survey
+            .read("offramp.moments", moment_format)?
+            .unwrap_or_default(),
         scheduler: scheduler::read(&mut survey)?,
         stage: stage.unwrap_or(0) as u8,
         optimizer_offload: offload(&survey, "offload_optimizer", "cpu_offload")?,
@@ -136,6 +135,15 @@ fn dtype(entry: &Entry) -> Result<Precision, ConfigError> {
         "fp16" | "float16" | "half" => Ok(Precision::Fp16),
         _ => Err(entry.expected("\"fp32\", \"bf16\" or \"fp16\"")),
     }
+}
+
+fn moment_format(entry: &Entry) -> Result<MomentFormat, ConfigError> {
+    let formats = [
+        ("fp32", MomentFormat::Fp32),
+        ("bf16", MomentFormat::Bf16),
+        ("int8", MomentFormat::Int8),
+    ];
+    entry.choice("\"fp32\", \"bf16\" or \"int8\"", &formats)
 }
 
 fn precision(survey: &Survey) -> Result<Option<Precision>, ConfigError> {

@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use serde::Serialize;
+use offramp_simd::MomentFormat;
+use serde::{Serialize, Serializer};
 
 /// The settings of one engine.
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -27,6 +28,9 @@ pub struct Config {
     pub loss_scale: Option<LossScale>,
     /// The optimizer, unless the script supplies it.
     pub optimizer: Option<OptimizerConfig>,
+    /// How the optimizer's moments are stored.
+    #[serde(serialize_with = "format_name")]
+    pub moments: MomentFormat,
     /// The learning-rate scheduler, unless the script supplies it.
     pub scheduler: Option<SchedulerConfig>,
     /// The ZeRO stage, from 0 to 3.
@@ -49,6 +53,10 @@ pub struct Config {
     pub steps_per_print: Option<u64>,
     /// What the user should be told about this config.
     pub notices: Vec<Notice>,
+}
+
+fn format_name<S: Serializer>(format: &MomentFormat, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&format!("{format:?}").to_lowercase())
 }
 
 /// Batch sizes, with `train_batch_size = micro_batch_size * accumulation_steps * world_size`.

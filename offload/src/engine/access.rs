@@ -1,11 +1,13 @@
 //! Reading and writing a parameter's gradient and optimizer state between steps.
 
+use std::ops::Range;
+
 use offramp_gpu::{DeviceBuffer, Event};
-use offramp_simd::{Dtype, Floats, Weights, read_masters};
+use offramp_simd::{Dtype, Floats, Moment, Weights, read_masters};
 
 use super::{Engine, Milestone};
 use crate::error::{Error, Result};
-use crate::plan::{Piece, in_bytes};
+use crate::plan::{Piece, Segment, in_bytes};
 use crate::store::Page;
 
 /// One of the fp32 values that the optimizer keeps for each element.
@@ -17,6 +19,17 @@ pub enum Field {
     ExpAvg,
     /// Adam's second moment, and Adagrad's sum.
     ExpAvgSq,
+}
+
+impl Field {
+    /// Which moment this is, if any, and its bytes in the segment's page of state.
+    fn moment_in(self, segment: &Segment) -> Option<(Moment, Range<usize>)> {
+        match self {
+            Self::Master => None,
+            Self::ExpAvg => Some((Moment::First, segment.exp_avg.clone())),
+            Self::ExpAvgSq => Some((Moment::Second, segment.exp_avg_sq.clone())),
+        }
+    }
 }
 
 impl Engine {
@@ -50,13 +63,15 @@ impl Engine {
         self.check_kept(field)?;
         self.for_state(parameter, start, out.len(), |piece, state, dtype| {
             let (segment, out) = (piece.segment, &mut out[piece.in_range.clone()]);
-            match field {
-                Field::ExpAvg => out
-                    .copy_from_slice(bytemuck::cast_slice(&state[piece.narrow(&segment.exp_avg)])),
-                Field::ExpAvgSq => out.copy_from_slice(bytemuck::cast_slice(
-                    &state[piece.narrow(&segment.exp_avg_sq)],
-                )),
-                Field::Master => {
+            match field.moment_in(segment) {
+                Some((moment, bytes)) => self.core.kernels.read_moment(
+                    self.plan().moment_format,
+                    moment,
+                    &state[bytes],
+                    piece.in_segment.start,
+                    out,
+                ),
+                None => {
                     let page = self.core.weights.lock(segment.page)?;
                     let weights = Floats::from_bytes(dtype, &page[piece.narrow(&segment.weights)]);
                     read_masters(weights, &state[piece.narrow(&segment.master_extra)], out);
@@ -67,7 +82,8 @@ impl Engine {
     }
 
     /// Sets `field` of the elements from `start` on. Setting masters sets the weights too, also in
-    /// a mirror, which the device must not be using.
+    /// a mirror, which the device must not be using. Compact moments are rounded to nearest, so
+    /// writing what was read restores them exactly.
     pub fn write(
         &self,
         parameter: usize,
@@ -78,12 +94,15 @@ impl Engine {
         self.check_kept(field)?;
         self.for_state(parameter, start, values.len(), |piece, state, dtype| {
             let (segment, values) = (piece.segment, &values[piece.in_range.clone()]);
-            match field {
-                Field::ExpAvg => state[piece.narrow(&segment.exp_avg)]
-                    .copy_from_slice(bytemuck::cast_slice(values)),
-                Field::ExpAvgSq => state[piece.narrow(&segment.exp_avg_sq)]
-                    .copy_from_slice(bytemuck::cast_slice(values)),
-                Field::Master => {
+            match field.moment_in(segment) {
+                Some((moment, bytes)) => self.core.kernels.write_moment(
+                    self.plan().moment_format,
+                    moment,
+                    &mut state[bytes],
+                    piece.in_segment.start,
+                    values,
+                ),
+                None => {
                     let mut page = self.core.weights.lock(segment.page)?;
                     let extra = &mut state[piece.narrow(&segment.master_extra)];
                     Weights::from_bytes(dtype, &mut page[piece.narrow(&segment.weights)], extra)

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use offramp_gpu::Event;
-use offramp_simd::{Floats, Step, Weights};
+use offramp_simd::{Floats, Moments, Step, Weights};
+use twox_hash::XxHash3_64;
 
 use super::core::Core;
 use super::worker::Lanes;
@@ -143,16 +144,26 @@ impl Core {
         let fields =
             [&segment.master_extra, &segment.exp_avg, &segment.exp_avg_sq].map(Clone::clone);
         let [extra, exp_avg, exp_avg_sq] = state.get_disjoint_mut(fields).expect("planned apart");
-        let dtype = self.plan.parameters[segment.parameter].dtype;
-        self.kernels.update(
+        let parameter = &self.plan.parameters[segment.parameter];
+        self.kernels.update_stored(
             step,
             Floats::from_bytes(
                 self.plan.gradient_dtype(segment.parameter),
                 &gradients[segment.gradients.clone()],
             ),
-            Weights::from_bytes(dtype, &mut weights[segment.weights.clone()], extra),
-            bytemuck::cast_slice_mut(exp_avg),
-            bytemuck::cast_slice_mut(exp_avg_sq),
+            Weights::from_bytes(
+                parameter.dtype,
+                &mut weights[segment.weights.clone()],
+                extra,
+            ),
+            Moments {
+                format: self.plan.moment_format,
+                exp_avg,
+                exp_avg_sq,
+                // Not its index, which depends on whether frozen weights are streamed too.
+                seed: XxHash3_64::oneshot(parameter.name.as_bytes()),
+                start: segment.elements.start,
+            },
         );
     }
 

@@ -10,7 +10,7 @@ mod tests;
 
 use std::ops::Range;
 
-use offramp_simd::Dtype;
+use offramp_simd::{Dtype, MomentFormat};
 
 pub(crate) use self::layout::Layout;
 use crate::engine::Field;
@@ -60,7 +60,7 @@ pub(crate) struct Piece<'a> {
 }
 
 impl Piece<'_> {
-    /// Narrows one of the segment's byte ranges to this piece.
+    /// Narrows one of the segment's byte ranges to this piece. Not for moments, which have blocks.
     pub fn narrow(&self, field: &Range<usize>) -> Range<usize> {
         let bytes = in_bytes(&self.in_segment, field.len() / self.segment.elements.len());
         field.start + bytes.start..field.start + bytes.end
@@ -82,6 +82,7 @@ pub struct Plan {
     pub(crate) gradients: Layout,
     pub(crate) weights: Layout,
     pub(crate) optimizer: Optimizer,
+    pub(crate) moment_format: MomentFormat,
     segments_of: Vec<Range<usize>>,
     gradient_dtype: Option<Dtype>,
     overhead_bytes: usize,
@@ -115,6 +116,7 @@ impl Plan {
         let mut plan = Plan {
             parameters,
             optimizer: settings.optimizer,
+            moment_format: settings.moment_format,
             gradient_dtype: settings.gradient_dtype,
             overhead_bytes: pinned_bytes + elements / BLOCK_ELEMENTS * size_of::<f64>(),
             ..Plan::default()
@@ -245,7 +247,7 @@ impl Plan {
         let gradient_bytes = trained * self.gradient_dtype(parameter).size_bytes();
         let [exp_avg_bytes, exp_avg_sq_bytes] =
             [Field::ExpAvg, Field::ExpAvgSq].map(|field| match self.moments().contains(&field) {
-                true => trained * size_of::<f32>(),
+                true => self.moment_format.size_bytes(trained),
                 false => 0,
             });
         let page = self.pages.len() - 1;

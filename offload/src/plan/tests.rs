@@ -81,3 +81,18 @@ fn lion_and_adagrad_reserve_one_moment() {
         );
     }
 }
+
+#[test]
+fn compact_moments_take_6_and_4_and_an_eighth_bytes_of_disk() {
+    for (moment_format, eighths) in [(MomentFormat::Bf16, 48), (MomentFormat::Int8, 33)] {
+        let settings = Settings {
+            moment_format,
+            ..on_nvme(None)
+        };
+        let layer = Parameter::new("", 1 << 20, Dtype::Bf16);
+        assert_eq!(
+            Plan::new(vec![layer], &settings, 0).unwrap().disk_bytes(),
+            eighths << 17
+        );
+    }
+}

@@ -82,7 +82,6 @@ fn keys_are_refused_only_for_values_that_change_the_training() {
         ("data_types.keep_in_fp32_modules", r#"["norm"]"#, "[]"),
         ("zero_optimization.zero_quantized_weights", "true", "false"),
         ("offramp.service", r#"{"socket": "s"}"#, "null"),
-        ("offramp.moments", r#""int8""#, r#""FP32""#),
         ("optimizer.type", r#""Lamb""#, r#""ADAM""#),
     ] {
         assert_fails(

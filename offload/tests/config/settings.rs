@@ -1,5 +1,6 @@
 //! Honoured keys have DeepSpeed's meanings and defaults.
 
+use offramp::MomentFormat;
 use offramp::config::{Config, Level, LossScale, Offload, OptimizerConfig, Precision};
 use serde_json::{Value, json};
 
@@ -26,7 +27,7 @@ fn every_field_reaches_python() {
             "stage": 3, "max_live_parameters": 0, "stage3_prefetch_bucket_size": 15099494.4,
             "cpu_offload": true, "offload_param": {"device": "nvme", "nvme_path": "swap"},
         },
-        "offramp": {"host_memory": "1.5GiB", "device_memory": "512 mb", "threads": 6},
+        "offramp": {"host_memory": "1.5GiB", "device_memory": "512 mb", "threads": 6, "moments": "int8"},
     }));
     let expected = json!({
         "batch": {"train_batch_size": 2, "micro_batch_size": 2, "accumulation_steps": 1},
@@ -48,6 +49,7 @@ fn every_field_reaches_python() {
         "optimizer_offload": {"device": "cpu"},
         "parameter_offload": {"device": "nvme", "path": "swap"},
         "host_memory_bytes": 3u64 << 29, "device_memory_bytes": 512_000_000, "threads": 6,
+        "moments": "int8",
         "notices": [],
     });
     assert_eq!(serde_json::to_value(config).unwrap(), expected);
@@ -246,6 +248,15 @@ fn another_optimizers_parameter_warns() {
             format!("optimizer.params.{key}: ignored, as {name:?} has no such parameter");
         assert_eq!(notices(&config, Level::Warning), [expected]);
     }
+}
+
+#[test]
+fn moments_have_three_formats() {
+    let moments = |name| try_read(json!({"offramp": {"moments": name}}));
+    assert_eq!(read(json!({})).moments, MomentFormat::Fp32);
+    assert_eq!(moments("BF16").unwrap().moments, MomentFormat::Bf16);
+    assert_eq!(moments("int8").unwrap().moments, MomentFormat::Int8);
+    assert_fails(moments("fp16"), &["offramp.moments: ", "\"int8\""]);
 }
 
 #[test]

@@ -26,6 +26,7 @@ pub enum Rule {
 /// The constants of one update.
 #[derive(Clone, Copy, Debug)]
 pub struct Step {
+    pub(crate) number: u64,
     pub(crate) gradient_scale: f32,
     /// Adding a zero step would still change -0.0, and any weight whose direction is not finite.
     pub(crate) moves_weights: bool,
@@ -56,6 +57,7 @@ impl Step {
             ),
         };
         Self {
+            number: step,
             gradient_scale: gradient_scale as f32,
             moves_weights: lr != 0.0,
             formula,

@@ -65,9 +65,29 @@ impl Simd for Avx2 {
             _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(a), _mm256_castps_si256(b)))
         }
 
-        fn bit_16(a: __m256) -> __m256 {
-            let high = _mm256_srli_epi32::<16>(_mm256_castps_si256(a));
-            _mm256_castsi256_ps(_mm256_and_si256(high, _mm256_set1_epi32(1)))
+        fn and_bits(a: __m256, b: __m256) -> __m256 {
+            _mm256_castsi256_ps(_mm256_and_si256(_mm256_castps_si256(a), _mm256_castps_si256(b)))
+        }
+
+        fn max_bits(a: __m256, b: __m256) -> __m256 {
+            _mm256_castsi256_ps(_mm256_max_epi32(_mm256_castps_si256(a), _mm256_castps_si256(b)))
+        }
+
+        fn largest_bits(a: __m256) -> i32 {
+            let a = _mm256_castps_si256(a);
+            let four = _mm_max_epi32(_mm256_castsi256_si128(a), _mm256_extracti128_si256::<1>(a));
+            let two = _mm_max_epi32(four, _mm_shuffle_epi32::<0b11_10>(four));
+            _mm_cvtsi128_si32(_mm_max_epi32(two, _mm_shuffle_epi32::<0b01>(two)))
+        }
+
+        fn shift_left(a: __m256, count: u32) -> __m256 {
+            let count = _mm_cvtsi32_si128(count.cast_signed());
+            _mm256_castsi256_ps(_mm256_sll_epi32(_mm256_castps_si256(a), count))
+        }
+
+        fn shift_right(a: __m256, count: u32) -> __m256 {
+            let count = _mm_cvtsi32_si128(count.cast_signed());
+            _mm256_castsi256_ps(_mm256_srl_epi32(_mm256_castps_si256(a), count))
         }
 
         fn less(a: __m256, b: __m256) -> __m256 { _mm256_cmp_ps::<_CMP_LT_OQ>(a, b) }
@@ -101,6 +121,19 @@ impl Simd for Avx2 {
 
         fn store_low_bits(to: &mut [i16], a: __m256) {
             _mm_storeu_si128(to[..Self::LANES].as_mut_ptr().cast(), narrow::<0>(a))
+        }
+
+        fn load_top_bytes(from: &[u8]) -> __m256 {
+            let bytes = _mm_loadl_epi64(from[..Self::LANES].as_ptr().cast());
+            _mm256_castsi256_ps(_mm256_slli_epi32::<24>(_mm256_cvtepu8_epi32(bytes)))
+        }
+
+        fn store_top_bytes(to: &mut [u8], a: __m256) {
+            let order = _mm256_set1_epi32(i32::from_le_bytes([3, 7, 11, 15]));
+            let halves = _mm256_shuffle_epi8(_mm256_castps_si256(a), order);
+            let upper = _mm256_extracti128_si256::<1>(halves);
+            let bytes = _mm_blend_epi32::<0b10>(_mm256_castsi256_si128(halves), upper);
+            _mm_storel_epi64(to[..Self::LANES].as_mut_ptr().cast(), bytes)
         }
 
         fn load_f16(from: &[f16]) -> __m256 {

@@ -53,9 +53,24 @@ impl Simd for Avx512 {
             _mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(a), _mm512_castps_si512(b)))
         }
 
-        fn bit_16(a: __m512) -> __m512 {
-            let high = _mm512_srli_epi32::<16>(_mm512_castps_si512(a));
-            _mm512_castsi512_ps(_mm512_and_si512(high, _mm512_set1_epi32(1)))
+        fn and_bits(a: __m512, b: __m512) -> __m512 {
+            _mm512_castsi512_ps(_mm512_and_si512(_mm512_castps_si512(a), _mm512_castps_si512(b)))
+        }
+
+        fn max_bits(a: __m512, b: __m512) -> __m512 {
+            _mm512_castsi512_ps(_mm512_max_epi32(_mm512_castps_si512(a), _mm512_castps_si512(b)))
+        }
+
+        fn largest_bits(a: __m512) -> i32 { _mm512_reduce_max_epi32(_mm512_castps_si512(a)) }
+
+        fn shift_left(a: __m512, count: u32) -> __m512 {
+            let count = _mm_cvtsi32_si128(count.cast_signed());
+            _mm512_castsi512_ps(_mm512_sll_epi32(_mm512_castps_si512(a), count))
+        }
+
+        fn shift_right(a: __m512, count: u32) -> __m512 {
+            let count = _mm_cvtsi32_si128(count.cast_signed());
+            _mm512_castsi512_ps(_mm512_srl_epi32(_mm512_castps_si512(a), count))
         }
 
         fn less(a: __m512, b: __m512) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b) }
@@ -93,6 +108,16 @@ impl Simd for Avx512 {
         fn store_low_bits(to: &mut [i16], a: __m512) {
             let bits = _mm512_cvtepi32_epi16(_mm512_castps_si512(a));
             _mm256_storeu_si256(to[..Self::LANES].as_mut_ptr().cast(), bits)
+        }
+
+        fn load_top_bytes(from: &[u8]) -> __m512 {
+            let bytes = _mm_loadu_si128(from[..Self::LANES].as_ptr().cast());
+            _mm512_castsi512_ps(_mm512_slli_epi32::<24>(_mm512_cvtepu8_epi32(bytes)))
+        }
+
+        fn store_top_bytes(to: &mut [u8], a: __m512) {
+            let bytes = _mm512_cvtepi32_epi8(_mm512_srli_epi32::<24>(_mm512_castps_si512(a)));
+            _mm_storeu_si128(to[..Self::LANES].as_mut_ptr().cast(), bytes)
         }
 
         fn load_f16(from: &[f16]) -> __m512 {

@@ -70,8 +70,15 @@ pub trait Simd: Copy {
 
     /// Wrapping integer addition.
     fn add_bits(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    /// Bit 16 of each lane, as the integer 0 or 1.
-    fn bit_16(self, a: Self::Vector) -> Self::Vector;
+    fn and_bits(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// The larger as signed integers.
+    fn max_bits(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// The largest lane as a signed integer.
+    fn largest_bits(self, a: Self::Vector) -> i32;
+    /// Shifts in zeros. `count` is below 32.
+    fn shift_left(self, a: Self::Vector, count: u32) -> Self::Vector;
+    /// Shifts in zeros. `count` is below 32.
+    fn shift_right(self, a: Self::Vector, count: u32) -> Self::Vector;
 
     /// False where either is a NaN.
     fn less(self, a: Self::Vector, b: Self::Vector) -> Self::Mask;
@@ -88,6 +95,9 @@ pub trait Simd: Copy {
     /// Fills the lower 16 bits of each lane, and extends their sign.
     fn load_low_bits(self, from: &[i16]) -> Self::Vector;
     fn store_low_bits(self, to: &mut [i16], a: Self::Vector);
+    /// Fills the upper 8 bits of each lane, and clears the others.
+    fn load_top_bytes(self, from: &[u8]) -> Self::Vector;
+    fn store_top_bytes(self, to: &mut [u8], a: Self::Vector);
 
     fn load_f16(self, from: &[f16]) -> Self::Vector;
     /// Rounds to nearest even.

@@ -56,9 +56,24 @@ impl Simd for Neon {
             vreinterpretq_f32_u32(vaddq_u32(vreinterpretq_u32_f32(a), vreinterpretq_u32_f32(b)))
         }
 
-        fn bit_16(a: float32x4_t) -> float32x4_t {
-            let high = vshrq_n_u32::<16>(vreinterpretq_u32_f32(a));
-            vreinterpretq_f32_u32(vandq_u32(high, vdupq_n_u32(1)))
+        fn and_bits(a: float32x4_t, b: float32x4_t) -> float32x4_t {
+            vreinterpretq_f32_u32(vandq_u32(vreinterpretq_u32_f32(a), vreinterpretq_u32_f32(b)))
+        }
+
+        fn max_bits(a: float32x4_t, b: float32x4_t) -> float32x4_t {
+            vreinterpretq_f32_s32(vmaxq_s32(vreinterpretq_s32_f32(a), vreinterpretq_s32_f32(b)))
+        }
+
+        fn largest_bits(a: float32x4_t) -> i32 { vmaxvq_s32(vreinterpretq_s32_f32(a)) }
+
+        fn shift_left(a: float32x4_t, count: u32) -> float32x4_t {
+            let count = vdupq_n_s32(count.cast_signed());
+            vreinterpretq_f32_u32(vshlq_u32(vreinterpretq_u32_f32(a), count))
+        }
+
+        fn shift_right(a: float32x4_t, count: u32) -> float32x4_t {
+            let count = vdupq_n_s32(-count.cast_signed());
+            vreinterpretq_f32_u32(vshlq_u32(vreinterpretq_u32_f32(a), count))
         }
 
         fn less(a: float32x4_t, b: float32x4_t) -> uint32x4_t { vcltq_f32(a, b) }
@@ -93,6 +108,18 @@ impl Simd for Neon {
 
         fn store_low_bits(to: &mut [i16], a: float32x4_t) {
             vst1_s16(to[..Self::LANES].as_mut_ptr(), vmovn_s32(vreinterpretq_s32_f32(a)))
+        }
+
+        fn load_top_bytes(from: &[u8]) -> float32x4_t {
+            let bytes = from[..Self::LANES].as_ptr().cast::<u32>().read_unaligned();
+            let halves = vget_low_u16(vshll_n_u8::<8>(vcreate_u8(bytes.into())));
+            vreinterpretq_f32_u32(vshll_n_u16::<16>(halves))
+        }
+
+        fn store_top_bytes(to: &mut [u8], a: float32x4_t) {
+            let halves = vshrn_n_u32::<16>(vreinterpretq_u32_f32(a));
+            let bytes = vreinterpret_u32_u8(vshrn_n_u16::<8>(vcombine_u16(halves, halves)));
+            to[..Self::LANES].copy_from_slice(&vget_lane_u32::<0>(bytes).to_le_bytes())
         }
 
         fn load_f16(from: &[f16]) -> float32x4_t {

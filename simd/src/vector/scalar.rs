@@ -60,8 +60,32 @@ impl Simd for Scalar {
     }
 
     #[inline(always)]
-    fn bit_16(self, a: f32) -> f32 {
-        f32::from_bits((a.to_bits() >> 16) & 1)
+    fn and_bits(self, a: f32, b: f32) -> f32 {
+        f32::from_bits(a.to_bits() & b.to_bits())
+    }
+
+    #[inline(always)]
+    fn max_bits(self, a: f32, b: f32) -> f32 {
+        f32::from_bits(
+            self.largest_bits(a)
+                .max(self.largest_bits(b))
+                .cast_unsigned(),
+        )
+    }
+
+    #[inline(always)]
+    fn largest_bits(self, a: f32) -> i32 {
+        a.to_bits().cast_signed()
+    }
+
+    #[inline(always)]
+    fn shift_left(self, a: f32, count: u32) -> f32 {
+        f32::from_bits(a.to_bits() << count)
+    }
+
+    #[inline(always)]
+    fn shift_right(self, a: f32, count: u32) -> f32 {
+        f32::from_bits(a.to_bits() >> count)
     }
 
     #[inline(always)]
@@ -112,6 +136,16 @@ impl Simd for Scalar {
     #[inline(always)]
     fn store_low_bits(self, to: &mut [i16], a: f32) {
         to[0] = a.to_bits() as i16;
+    }
+
+    #[inline(always)]
+    fn load_top_bytes(self, from: &[u8]) -> f32 {
+        f32::from_bits(u32::from(from[0]) << 24)
+    }
+
+    #[inline(always)]
+    fn store_top_bytes(self, to: &mut [u8], a: f32) {
+        to[0] = (a.to_bits() >> 24) as u8;
     }
 
     #[inline(always)]

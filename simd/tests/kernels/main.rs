@@ -7,6 +7,7 @@ mod buffer;
 mod inputs;
 mod masters;
 mod misuse;
+mod moments;
 mod oracle;
 mod update;
 

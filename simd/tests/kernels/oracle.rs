@@ -5,7 +5,7 @@
 use std::hint::black_box;
 use std::sync::LazyLock;
 
-use offramp_simd::{Adagrad, Adam, Dtype, Landing, Lion, Rule, f16};
+use offramp_simd::{Adagrad, Adam, Dtype, Landing, Lion, Moment, MomentFormat, Rule, f16};
 
 /// Bochs 2.7 rounds fp16 ties away from zero, which no processor does. The oracle follows suit only
 /// inside that emulator, and only if the `half` crate's use of the instruction shows the fault.
@@ -177,4 +177,56 @@ pub fn sum_of_squares(values: &[f32]) -> f64 {
         column.fold(0.0, |sum, &value| sum + f64::from(value) * f64::from(value))
     }
     strided(values, 0, 1)
+}
+
+/// The fraction of a step, in units of 2^-32, by which an update raises a magnitude before the cut.
+pub fn dither(seed: u64, step: u64, moment: Moment, element: usize) -> u32 {
+    let split_mix = |state: u64, index: u64| {
+        let mut z = state.wrapping_add((index + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+        z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        z ^ (z >> 31)
+    };
+    let key = split_mix(split_mix(split_mix(seed, 0) ^ step, 0) ^ moment as u64, 0);
+    let of_block = split_mix(key, element as u64 / 32) >> 32;
+    (of_block + element as u64 % 32 * 0x9e37_79b9) as u32
+}
+
+/// What a moment reads back as, given each element's `dither`.
+pub fn store_moment(
+    format: MomentFormat,
+    moment: Moment,
+    values: &[f32],
+    dither: impl Fn(usize) -> u32,
+) -> Vec<f32> {
+    let (spacing, codes) = match (format, moment) {
+        (MomentFormat::Fp32, _) => return values.to_vec(),
+        (MomentFormat::Bf16, _) => (1 << 16, None),
+        (MomentFormat::Int8, Moment::First) => (1 << 20, Some(127)),
+        (MomentFormat::Int8, Moment::Second) => (1 << 20, Some(255)),
+    };
+    let level = |at: usize| {
+        let magnitude = if values[at].is_nan() {
+            f32::NAN
+        } else {
+            values[at].abs()
+        };
+        let exact = f64::from(magnitude.to_bits()) / f64::from(spacing);
+        (exact.fract() + f64::from(dither(at)) / 2f64.powi(32)) as u32 + exact as u32
+    };
+    let stored = |at: usize| {
+        let on_grid = |level: u32| f32::from_bits(level * spacing);
+        let Some(codes) = codes else {
+            return on_grid(level(at)).copysign(values[at]);
+        };
+        let block = at / 32 * 32..values.len().min(at / 32 * 32 + 32);
+        let least = block.map(level).max().unwrap().saturating_sub(codes) + 1;
+        match moment {
+            Moment::First if level(at) < least => 0f32.copysign(values[at]),
+            Moment::First => on_grid(level(at)).copysign(values[at]),
+            Moment::Second if values[at] == 0.0 => 0.0,
+            Moment::Second => on_grid(level(at).max(least)),
+        }
+    };
+    (0..values.len()).map(stored).collect()
 }

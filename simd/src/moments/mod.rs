@@ -1,0 +1,272 @@
+//! Moments as they are stored: in fp32, or in a compact format.
+//!
+//! A compact update decodes a tile of moments into the first-level cache, runs the fp32 kernel on
+//! it and encodes it again. So memory is crossed once, each weight moves by unrounded moments, and
+//! no kernel is compiled once for each format.
+
+mod codec;
+mod dither;
+
+use std::ops::Range;
+
+use self::codec::{Bf16, Codec, Decode, Encode, Int8};
+use self::dither::Dither;
+use crate::floats::{Floats, view, view_mut};
+use crate::kernels::Kernels;
+use crate::rules::Step;
+use crate::vector::BLOCK;
+use crate::weights::Weights;
+
+const TILE_BLOCKS: usize = 8;
+const TILE: usize = TILE_BLOCKS * BLOCK;
+
+/// How moments are stored. In every format, bytes that are all zero hold zeros.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum MomentFormat {
+    /// Exact.
+    #[default]
+    Fp32,
+    /// The upper half of each fp32, rounded stochastically.
+    Bf16,
+    /// 8-bit floats with 3 bits of fraction, rounded stochastically, and a 16-bit scale for each
+    /// block of 32. A first moment below about 2^-16 of its block's largest becomes zero. A second
+    /// moment below about 2^-32 of it is raised to that, so no denominator is ever lost.
+    Int8,
+}
+
+impl MomentFormat {
+    /// The size of one moment of `len` weights. A compact format pads it to whole blocks of 32.
+    pub const fn size_bytes(self, len: usize) -> usize {
+        match self {
+            Self::Fp32 => len * size_of::<f32>(),
+            Self::Bf16 => len.div_ceil(BLOCK) * size_of::<<Bf16 as Codec>::Block>(),
+            Self::Int8 => len.div_ceil(BLOCK) * size_of::<<Int8<true> as Codec>::Block>(),
+        }
+    }
+
+    /// Where the blocks that hold `elements` are stored.
+    fn bytes_of(self, elements: &Range<usize>) -> Range<usize> {
+        self.size_bytes(elements.start)..self.size_bytes(elements.end)
+    }
+}
+
+/// Which moment some bytes hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Moment {
+    /// An average of gradients.
+    First,
+    /// An average or a sum of their squares, whose sign [`MomentFormat::Int8`] does not keep.
+    Second,
+}
+
+/// The stored moments of a run of one parameter's weights.
+#[derive(Debug)]
+pub struct Moments<'a> {
+    /// The format of both.
+    pub format: MomentFormat,
+    /// The first moment; empty unless the rule keeps it.
+    pub exp_avg: &'a mut [u8],
+    /// The second moment; empty unless the rule keeps it.
+    pub exp_avg_sq: &'a mut [u8],
+    /// Stands for the parameter. With the step and an element's index it decides the rounding.
+    pub seed: u64,
+    /// The index of the run's first element in its parameter, a multiple of 32.
+    pub start: usize,
+}
+
+/// Decoded moments, on cache lines.
+#[repr(align(64))]
+struct Tile([[f32; BLOCK]; TILE_BLOCKS]);
+
+impl Tile {
+    const ZEROS: Self = Self([[0.0; BLOCK]; TILE_BLOCKS]);
+}
+
+/// Evaluates `$body` with `$codec` naming the [`Codec`] of a compact format.
+macro_rules! with_codec {
+    ($codec:ident = ($format:expr, $moment:expr) => $body:expr) => {
+        match ($format, $moment) {
+            (MomentFormat::Fp32, _) => unreachable!("fp32 moments are used in place"),
+            (MomentFormat::Bf16, _) => {
+                type $codec = Bf16;
+                $body
+            }
+            (MomentFormat::Int8, Moment::First) => {
+                type $codec = Int8<true>;
+                $body
+            }
+            (MomentFormat::Int8, Moment::Second) => {
+                type $codec = Int8<false>;
+                $body
+            }
+        }
+    };
+}
+
+impl Kernels {
+    /// [`update`](Self::update) for moments in any format. Cutting a parameter into other runs
+    /// changes no bit.
+    ///
+    /// # Panics
+    ///
+    /// If the lengths do not fit together, the moments are misaligned, or they start inside a block.
+    pub fn update_stored(
+        self,
+        step: &Step,
+        gradients: Floats,
+        mut weights: Weights,
+        moments: Moments,
+    ) {
+        let Moments {
+            format,
+            exp_avg,
+            exp_avg_sq,
+            seed,
+            start,
+        } = moments;
+        if format == MomentFormat::Fp32 {
+            return self.update(
+                step,
+                gradients,
+                weights,
+                view_mut(exp_avg),
+                view_mut(exp_avg_sq),
+            );
+        }
+        let (len, keeps) = (gradients.len(), step.keeps());
+        weights.assert_len(len);
+        assert!(start.is_multiple_of(BLOCK), "a run starts inside a block");
+        let expected = keeps.map(|is_kept| usize::from(is_kept) * format.size_bytes(len));
+        assert_eq!(
+            [exp_avg.len(), exp_avg_sq.len()],
+            expected,
+            "wrong length of moments"
+        );
+
+        let mut streams =
+            [(Moment::First, exp_avg), (Moment::Second, exp_avg_sq)].map(|(moment, stored)| {
+                (
+                    moment,
+                    stored,
+                    Dither::stochastic(seed, step.number, moment),
+                    Tile::ZEROS,
+                )
+            });
+        for from in (0..len).step_by(TILE) {
+            let run = from..len.min(from + TILE);
+            let bytes = format.bytes_of(&run);
+            let [exp_avg, exp_avg_sq] = streams.each_mut().map(|(moment, stored, _, tile)| {
+                if stored.is_empty() {
+                    return &mut [][..];
+                }
+                self.decode(format, *moment, &stored[bytes.clone()], tile);
+                &mut tile.0.as_flattened_mut()[..run.len()]
+            });
+            self.update(
+                step,
+                gradients.slice(run.clone()),
+                weights.slice(run),
+                exp_avg,
+                exp_avg_sq,
+            );
+            for (moment, stored, dither, tile) in &mut streams {
+                if !stored.is_empty() {
+                    let dither = dither.skip((start + from) / BLOCK);
+                    self.encode(format, *moment, tile, dither, &mut stored[bytes.clone()]);
+                }
+            }
+        }
+    }
+
+    /// Decodes the values of a `stored` moment from `start` on, which is exact.
+    ///
+    /// # Panics
+    ///
+    /// If `stored` is misaligned or too short.
+    pub fn read_moment(
+        self,
+        format: MomentFormat,
+        moment: Moment,
+        stored: &[u8],
+        start: usize,
+        out: &mut [f32],
+    ) {
+        if format == MomentFormat::Fp32 {
+            return out.copy_from_slice(&view(stored)[start..][..out.len()]);
+        }
+        let mut tile = Tile::ZEROS;
+        for (covering, in_tile, in_range) in tiles(start, out.len()) {
+            self.decode(
+                format,
+                moment,
+                &stored[format.bytes_of(&covering)],
+                &mut tile,
+            );
+            out[in_range].copy_from_slice(&tile.0.as_flattened()[in_tile]);
+        }
+    }
+
+    /// Sets the values of a `stored` moment from `start` on, rounded to nearest. Writing what was
+    /// read restores the same bytes. Under `Int8`, a new largest value rescales its whole block.
+    ///
+    /// # Panics
+    ///
+    /// If `stored` is misaligned or too short.
+    pub fn write_moment(
+        self,
+        format: MomentFormat,
+        moment: Moment,
+        stored: &mut [u8],
+        start: usize,
+        values: &[f32],
+    ) {
+        if format == MomentFormat::Fp32 {
+            return view_mut(stored)[start..][..values.len()].copy_from_slice(values);
+        }
+        let mut tile = Tile::ZEROS;
+        for (covering, in_tile, in_range) in tiles(start, values.len()) {
+            let stored = &mut stored[format.bytes_of(&covering)];
+            self.decode(format, moment, stored, &mut tile);
+            tile.0.as_flattened_mut()[in_tile].copy_from_slice(&values[in_range]);
+            self.encode(format, moment, &tile, Dither::Half, stored);
+        }
+    }
+
+    fn decode(self, format: MomentFormat, moment: Moment, stored: &[u8], tile: &mut Tile) {
+        with_codec!(C = (format, moment) => {
+            self.run(Decode::<C> { blocks: view(stored), values: &mut tile.0 })
+        });
+    }
+
+    fn encode(
+        self,
+        format: MomentFormat,
+        moment: Moment,
+        tile: &Tile,
+        dither: Dither,
+        stored: &mut [u8],
+    ) {
+        with_codec!(C = (format, moment) => {
+            self.run(Encode::<C> { values: &tile.0, dither, blocks: view_mut(stored) })
+        });
+    }
+}
+
+/// For each tile that `len` elements from `start` on touch: the elements up to the last of them,
+/// and their place in the tile and in the range.
+fn tiles(
+    start: usize,
+    len: usize,
+) -> impl Iterator<Item = (Range<usize>, Range<usize>, Range<usize>)> {
+    let end = start + len;
+    (start - start % BLOCK..end)
+        .step_by(TILE)
+        .map(move |origin| {
+            let (from, to) = (origin.max(start), end.min(origin + TILE));
+            (
+                origin..to,
+                from - origin..to - origin,
+                from - start..to - start,
+            )
+        })
+}
