@@ -8,24 +8,26 @@ use std::iter::zip;
 use bytemuck::Pod;
 use half::bf16;
 
+use super::TILE_BLOCKS;
 use super::dither::{Dither, Fractions};
 use crate::cache::prefetch;
 use crate::element::with_canonical_nans;
 use crate::vector::{BLOCK, Kernel, Simd};
 
 /// Two tiles ahead.
-const PREFETCH_BLOCKS: usize = 2 * super::TILE_BLOCKS;
+const PREFETCH_BLOCKS: usize = 2 * TILE_BLOCKS;
 const SIGN: u32 = 1 << 31;
 
 pub trait Codec {
     type Block: Pod;
 
     fn decode<S: Simd>(simd: S, block: &Self::Block, values: &mut [f32; BLOCK]);
+    /// Fills up to a tile of `blocks` from the first of `values`.
     fn encode<S: Simd>(
         simd: S,
-        values: &[f32; BLOCK],
-        fractions: Fractions,
-        block: &mut Self::Block,
+        values: &[[f32; BLOCK]],
+        dither: Dither,
+        blocks: &mut [Self::Block],
     );
 }
 
@@ -44,14 +46,17 @@ impl Codec for Bf16 {
     #[inline(always)]
     fn encode<S: Simd>(
         simd: S,
-        values: &[f32; BLOCK],
-        fractions: Fractions,
-        block: &mut Self::Block,
+        values: &[[f32; BLOCK]],
+        dither: Dither,
+        blocks: &mut [Self::Block],
     ) {
-        for at in (0..BLOCK).step_by(S::LANES) {
-            let values = with_canonical_nans(simd, simd.load(&values[at..]));
-            let dithered = simd.add_bits(values, fractions.load(simd, at, 16));
-            simd.store_high_bits(&mut block[at..], dithered);
+        for (index, (values, block)) in zip(values, blocks).enumerate() {
+            let fractions = dither.skip(index).first_block();
+            for at in (0..BLOCK).step_by(S::LANES) {
+                let values = with_canonical_nans(simd, simd.load(&values[at..]));
+                let dithered = simd.add_bits(values, fractions.load(simd, at, 16));
+                simd.store_high_bits(&mut block[at..], dithered);
+            }
         }
     }
 }
@@ -70,6 +75,53 @@ const TO_TOP_BYTE: u32 = 24 - CUT_BITS;
 
 impl<const SIGNED: bool> Int8<SIGNED> {
     const MAX_CODE: u32 = if SIGNED { 127 } else { 255 };
+
+    /// Adds the fractions to the magnitudes, and returns the bits of the largest sum.
+    #[inline(always)]
+    fn dither<S: Simd>(
+        simd: S,
+        values: &[f32; BLOCK],
+        fractions: Fractions,
+        sums: &mut [f32; BLOCK],
+    ) -> u32 {
+        let mut largest = simd.splat_bits(0);
+        for at in (0..BLOCK).step_by(S::LANES) {
+            let values = with_canonical_nans(simd, simd.load(&values[at..]));
+            let magnitudes = simd.and_bits(values, simd.splat_bits(!SIGN));
+            let sum = simd.add_bits(magnitudes, fractions.load(simd, at, CUT_BITS));
+            simd.store(&mut sums[at..], sum);
+            largest = simd.max_bits(largest, sum);
+        }
+        simd.largest_bits(largest).cast_unsigned()
+    }
+
+    #[inline(always)]
+    fn cut<S: Simd>(
+        simd: S,
+        values: &[f32; BLOCK],
+        dithered: &[f32; BLOCK],
+        base: u16,
+        codes: &mut [u8],
+    ) {
+        let zero = simd.splat_bits(0);
+        let minus_base = simd.splat_bits((u32::from(base) << CUT_BITS).wrapping_neg());
+        for at in (0..BLOCK).step_by(S::LANES) {
+            let values = simd.load(&values[at..]);
+            let above = simd.add_bits(simd.load(&dithered[at..]), minus_base);
+            let code = if SIGNED {
+                let code = simd.shift_left(simd.max_bits(above, zero), TO_TOP_BYTE);
+                simd.add_bits(code, simd.and_bits(values, simd.splat_bits(SIGN)))
+            } else {
+                let least = simd.select(
+                    simd.less(zero, values),
+                    simd.splat_bits(1 << CUT_BITS),
+                    zero,
+                );
+                simd.shift_left(simd.max_bits(above, least), TO_TOP_BYTE)
+            };
+            simd.store_top_bytes(&mut codes[at..], code);
+        }
+    }
 }
 
 impl<const SIGNED: bool> Codec for Int8<SIGNED> {
@@ -103,41 +155,25 @@ impl<const SIGNED: bool> Codec for Int8<SIGNED> {
     #[inline(always)]
     fn encode<S: Simd>(
         simd: S,
-        values: &[f32; BLOCK],
-        fractions: Fractions,
-        block: &mut Self::Block,
+        values: &[[f32; BLOCK]],
+        dither: Dither,
+        blocks: &mut [Self::Block],
     ) {
-        let zero = simd.splat_bits(0);
-        let (mut dithered, mut largest) = ([0.0; BLOCK], zero);
-        for at in (0..BLOCK).step_by(S::LANES) {
-            let values = with_canonical_nans(simd, simd.load(&values[at..]));
-            let magnitudes = simd.and_bits(values, simd.splat_bits(!SIGN));
-            let magnitudes = simd.add_bits(magnitudes, fractions.load(simd, at, CUT_BITS));
-            simd.store(&mut dithered[at..], magnitudes);
-            largest = simd.max_bits(largest, magnitudes);
+        // Two loops, since one would make each block wait for its own largest value.
+        let mut dithered = [[0.0; BLOCK]; TILE_BLOCKS];
+        for (index, (values, [.., base])) in zip(values, &mut *blocks).enumerate() {
+            let fractions = dither.skip(index).first_block();
+            let largest = Self::dither(simd, values, fractions, &mut dithered[index]);
+            *base = (largest >> CUT_BITS).saturating_sub(Self::MAX_CODE) as u16;
         }
-        let [codes @ .., stored_base] = block;
-        let codes: &mut [u8] = bytemuck::cast_slice_mut(codes);
-        let base =
-            (simd.largest_bits(largest).cast_unsigned() >> CUT_BITS).saturating_sub(Self::MAX_CODE);
-        *stored_base = base as u16;
-
-        let minus_base = simd.splat_bits((base << CUT_BITS).wrapping_neg());
-        for at in (0..BLOCK).step_by(S::LANES) {
-            let values = simd.load(&values[at..]);
-            let above = simd.add_bits(simd.load(&dithered[at..]), minus_base);
-            let code = if SIGNED {
-                let code = simd.shift_left(simd.max_bits(above, zero), TO_TOP_BYTE);
-                simd.add_bits(code, simd.and_bits(values, simd.splat_bits(SIGN)))
-            } else {
-                let least = simd.select(
-                    simd.less(zero, values),
-                    simd.splat_bits(1 << CUT_BITS),
-                    zero,
-                );
-                simd.shift_left(simd.max_bits(above, least), TO_TOP_BYTE)
-            };
-            simd.store_top_bytes(&mut codes[at..], code);
+        for ((values, dithered), [codes @ .., base]) in zip(zip(values, &dithered), blocks) {
+            Self::cut(
+                simd,
+                values,
+                dithered,
+                *base,
+                bytemuck::cast_slice_mut(codes),
+            );
         }
     }
 }
@@ -160,7 +196,7 @@ impl<C: Codec> Kernel for Decode<'_, C> {
     }
 }
 
-/// Fills `blocks` from the first of `values`.
+/// [`Codec::encode`] as a kernel.
 pub struct Encode<'a, C: Codec> {
     pub values: &'a [[f32; BLOCK]],
     pub dither: Dither,
@@ -172,8 +208,6 @@ impl<C: Codec> Kernel for Encode<'_, C> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        for (index, (values, block)) in zip(self.values, self.blocks).enumerate() {
-            C::encode(simd, values, self.dither.skip(index).first_block(), block);
-        }
+        C::encode(simd, self.values, self.dither, self.blocks);
     }
 }
