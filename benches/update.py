@@ -1,4 +1,4 @@
-"""The bf16 update: `offramp.optim.AdamW` beside PyTorch's fused AdamW with its two casts."""
+"""The update: `offramp.optim.AdamW` beside PyTorch's fused AdamW, which needs two casts in bf16."""
 
 import argparse
 import os
@@ -12,10 +12,10 @@ from timing import describe_machine, interleaved, ratios, summary
 TENSOR_ELEMENTS = 4_000_000
 
 
-def parameters(count: int) -> list[torch.Tensor]:
-    tensors = [torch.randn(TENSOR_ELEMENTS).bfloat16().requires_grad_() for _ in range(count)]
+def parameters(count: int, dtype: torch.dtype = torch.bfloat16) -> list[torch.Tensor]:
+    tensors = [torch.randn(TENSOR_ELEMENTS).to(dtype).requires_grad_() for _ in range(count)]
     for tensor in tensors:
-        tensor.grad = torch.randn(TENSOR_ELEMENTS).bfloat16()
+        tensor.grad = torch.randn(TENSOR_ELEMENTS).to(dtype)
     return tensors
 
 
@@ -39,21 +39,30 @@ def fused_with_casts(count: int, keep_buffers: bool) -> Callable[[], None]:
     return step
 
 
+def contenders_for(dtype: str, count: int) -> dict[str, Callable[[], object]]:
+    if dtype == "fp32":
+        return {
+            "offramp": offramp.optim.AdamW(parameters(count, torch.float32)).step,
+            "torch": torch.optim.AdamW(parameters(count, torch.float32), fused=True).step,
+        }
+    return {
+        "offramp": offramp.optim.AdamW(parameters(count)).step,
+        "torch, casting into kept buffers": fused_with_casts(count, keep_buffers=True),
+        "torch, casting with .float()": fused_with_casts(count, keep_buffers=False),
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tensors", type=int, default=32, help="of 4M parameters each")
+    parser.add_argument("--dtype", choices=["bf16", "fp32"], default="bf16")
     parser.add_argument("--rounds", type=int, default=30)
     arguments = parser.parse_args()
     torch.set_num_threads(len(os.sched_getaffinity(0)))
 
-    contenders = {
-        "offramp": offramp.optim.AdamW(parameters(arguments.tensors)).step,
-        "torch, casting into kept buffers": fused_with_casts(arguments.tensors, keep_buffers=True),
-        "torch, casting with .float()": fused_with_casts(arguments.tensors, keep_buffers=False),
-    }
-    seconds = interleaved(contenders, arguments.rounds)
+    seconds = interleaved(contenders_for(arguments.dtype, arguments.tensors), arguments.rounds)
     billions = arguments.tensors * TENSOR_ELEMENTS / 1e9
-    print(f"{billions * 1000:.0f}M bf16 parameters; {describe_machine()}")
+    print(f"{billions * 1000:.0f}M {arguments.dtype} parameters; {describe_machine()}")
     for name, times in seconds.items():
         rate = summary([billions / time for time in times])
         print(f"{name}: {rate} G parameters/s")

@@ -1,4 +1,7 @@
-//! Eight lanes of AVX2, with FMA and F16C.
+//! Sixteen lanes of AVX2, with FMA and F16C.
+//!
+//! A vector is two registers. Their chains of division and square root then overlap, and a pair
+//! narrows to one register with a single shuffle across its halves.
 
 use std::arch::x86_64::*;
 
@@ -27,126 +30,162 @@ impl Avx2 {
     }
 }
 
-/// Packs the two bytes at offset `BYTE` of each lane. AVX2's own packs would saturate them.
+type Pair = [__m256; 2];
+
+/// Evaluates `$body` for each register of the pairs that are named. Not a closure: see [`super`].
+macro_rules! each {
+    ($($pair:ident),* => $body:expr) => {
+        [{ $(let $pair = $pair[0];)* $body }, { $(let $pair = $pair[1];)* $body }]
+    };
+}
+
+/// [`each`] with the registers read as integers.
+macro_rules! each_as_bits {
+    ($($pair:ident),* => $body:expr) => {
+        each!($($pair),* => {
+            $(let $pair = _mm256_castps_si256($pair);)*
+            _mm256_castsi256_ps($body)
+        })
+    };
+}
+
+/// The addresses of the values that go with each register.
+#[inline(always)]
+fn halves<T>(values: &[T]) -> [*const T; 2] {
+    let start = values[..Avx2::LANES].as_ptr();
+    [start, start.wrapping_add(Avx2::LANES / 2)]
+}
+
+#[inline(always)]
+fn halves_mut<T>(values: &mut [T]) -> [*mut T; 2] {
+    let start = values[..Avx2::LANES].as_mut_ptr();
+    [start, start.wrapping_add(Avx2::LANES / 2)]
+}
+
+/// Packs lanes that are below 2^16 into as many bits, in their order.
 #[inline]
 #[target_feature(enable = "avx2")]
-fn narrow<const BYTE: i8>(a: __m256) -> __m128i {
-    let pairs = _mm_set1_epi64x(i64::from_le_bytes([0, 1, 4, 5, 8, 9, 12, 13]));
-    let order = _mm256_broadcastsi128_si256(_mm_add_epi8(pairs, _mm_set1_epi8(BYTE)));
-    let packed_in_each_half = _mm256_shuffle_epi8(_mm256_castps_si256(a), order);
-    _mm256_castsi256_si128(_mm256_permute4x64_epi64::<0b10_00>(packed_in_each_half))
+fn narrow(a: Pair) -> __m256i {
+    let [first, second] = each!(a => _mm256_castps_si256(a));
+    _mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packus_epi32(first, second))
 }
 
 impl Simd for Avx2 {
-    type Vector = __m256;
-    type Mask = __m256;
+    type Vector = Pair;
+    type Mask = Pair;
 
-    const LANES: usize = 8;
+    const LANES: usize = 16;
 
     intrinsics! {
-        fn splat(value: f32) -> __m256 { _mm256_set1_ps(value) }
-        fn add(a: __m256, b: __m256) -> __m256 { _mm256_add_ps(a, b) }
-        fn sub(a: __m256, b: __m256) -> __m256 { _mm256_sub_ps(a, b) }
-        fn mul(a: __m256, b: __m256) -> __m256 { _mm256_mul_ps(a, b) }
-        fn div(a: __m256, b: __m256) -> __m256 { _mm256_div_ps(a, b) }
-        fn sqrt(a: __m256) -> __m256 { _mm256_sqrt_ps(a) }
-        fn mul_add(a: __m256, b: __m256, c: __m256) -> __m256 { _mm256_fmadd_ps(a, b, c) }
+        fn splat(value: f32) -> Pair { [_mm256_set1_ps(value); 2] }
+        fn add(a: Pair, b: Pair) -> Pair { each!(a, b => _mm256_add_ps(a, b)) }
+        fn sub(a: Pair, b: Pair) -> Pair { each!(a, b => _mm256_sub_ps(a, b)) }
+        fn mul(a: Pair, b: Pair) -> Pair { each!(a, b => _mm256_mul_ps(a, b)) }
+        fn div(a: Pair, b: Pair) -> Pair { each!(a, b => _mm256_div_ps(a, b)) }
+        fn sqrt(a: Pair) -> Pair { each!(a => _mm256_sqrt_ps(a)) }
+        fn mul_add(a: Pair, b: Pair, c: Pair) -> Pair { each!(a, b, c => _mm256_fmadd_ps(a, b, c)) }
 
-        fn add_squares(sums: &mut [f64], a: __m256) {
-            let sums = sums[..Self::LANES].as_mut_ptr();
-            let upper = _mm256_cvtps_pd(_mm256_extractf128_ps::<1>(a));
-            let lower = _mm256_cvtps_pd(_mm256_castps256_ps128(a));
-            _mm256_storeu_pd(sums, _mm256_fmadd_pd(lower, lower, _mm256_loadu_pd(sums)));
-            let sums = sums.add(Self::LANES / 2);
-            _mm256_storeu_pd(sums, _mm256_fmadd_pd(upper, upper, _mm256_loadu_pd(sums)));
+        fn add_squares(sums: &mut [f64], a: Pair) {
+            let sums = halves_mut(sums);
+            each!(sums, a => {
+                let upper = _mm256_cvtps_pd(_mm256_extractf128_ps::<1>(a));
+                let lower = _mm256_cvtps_pd(_mm256_castps256_ps128(a));
+                _mm256_storeu_pd(sums, _mm256_fmadd_pd(lower, lower, _mm256_loadu_pd(sums)));
+                let sums = sums.add(Self::LANES / 4);
+                _mm256_storeu_pd(sums, _mm256_fmadd_pd(upper, upper, _mm256_loadu_pd(sums)));
+            });
         }
 
-        fn add_bits(a: __m256, b: __m256) -> __m256 {
-            _mm256_castsi256_ps(_mm256_add_epi32(_mm256_castps_si256(a), _mm256_castps_si256(b)))
-        }
+        fn add_bits(a: Pair, b: Pair) -> Pair { each_as_bits!(a, b => _mm256_add_epi32(a, b)) }
+        fn and_bits(a: Pair, b: Pair) -> Pair { each_as_bits!(a, b => _mm256_and_si256(a, b)) }
+        fn max_bits(a: Pair, b: Pair) -> Pair { each_as_bits!(a, b => _mm256_max_epi32(a, b)) }
 
-        fn and_bits(a: __m256, b: __m256) -> __m256 {
-            _mm256_castsi256_ps(_mm256_and_si256(_mm256_castps_si256(a), _mm256_castps_si256(b)))
-        }
-
-        fn max_bits(a: __m256, b: __m256) -> __m256 {
-            _mm256_castsi256_ps(_mm256_max_epi32(_mm256_castps_si256(a), _mm256_castps_si256(b)))
-        }
-
-        fn largest_bits(a: __m256) -> i32 {
-            let a = _mm256_castps_si256(a);
+        fn largest_bits(a: Pair) -> i32 {
+            let a = _mm256_max_epi32(_mm256_castps_si256(a[0]), _mm256_castps_si256(a[1]));
             let four = _mm_max_epi32(_mm256_castsi256_si128(a), _mm256_extracti128_si256::<1>(a));
             let two = _mm_max_epi32(four, _mm_shuffle_epi32::<0b11_10>(four));
             _mm_cvtsi128_si32(_mm_max_epi32(two, _mm_shuffle_epi32::<0b01>(two)))
         }
 
-        fn shift_left(a: __m256, count: u32) -> __m256 {
-            let count = _mm_cvtsi32_si128(count.cast_signed());
-            _mm256_castsi256_ps(_mm256_sll_epi32(_mm256_castps_si256(a), count))
+        fn shift_left(a: Pair, count: u32) -> Pair {
+            each_as_bits!(a => _mm256_sll_epi32(a, _mm_cvtsi32_si128(count.cast_signed())))
         }
 
-        fn shift_right(a: __m256, count: u32) -> __m256 {
-            let count = _mm_cvtsi32_si128(count.cast_signed());
-            _mm256_castsi256_ps(_mm256_srl_epi32(_mm256_castps_si256(a), count))
+        fn shift_right(a: Pair, count: u32) -> Pair {
+            each_as_bits!(a => _mm256_srl_epi32(a, _mm_cvtsi32_si128(count.cast_signed())))
         }
 
-        fn less(a: __m256, b: __m256) -> __m256 { _mm256_cmp_ps::<_CMP_LT_OQ>(a, b) }
+        fn less(a: Pair, b: Pair) -> Pair { each!(a, b => _mm256_cmp_ps::<_CMP_LT_OQ>(a, b)) }
 
-        fn either_is_nan(a: __m256, b: __m256) -> __m256 { _mm256_cmp_ps::<_CMP_UNORD_Q>(a, b) }
-
-        fn same_bits(a: __m256, b: __m256) -> __m256 {
-            _mm256_castsi256_ps(_mm256_cmpeq_epi32(_mm256_castps_si256(a), _mm256_castps_si256(b)))
+        fn either_is_nan(a: Pair, b: Pair) -> Pair {
+            each!(a, b => _mm256_cmp_ps::<_CMP_UNORD_Q>(a, b))
         }
 
-        fn select(mask: __m256, yes: __m256, no: __m256) -> __m256 {
-            _mm256_blendv_ps(no, yes, mask)
+        fn same_bits(a: Pair, b: Pair) -> Pair { each_as_bits!(a, b => _mm256_cmpeq_epi32(a, b)) }
+
+        fn select(mask: Pair, yes: Pair, no: Pair) -> Pair {
+            each!(mask, yes, no => _mm256_blendv_ps(no, yes, mask))
         }
 
-        fn load(from: &[f32]) -> __m256 { _mm256_loadu_ps(from[..Self::LANES].as_ptr()) }
-        fn store(to: &mut [f32], a: __m256) { _mm256_storeu_ps(to[..Self::LANES].as_mut_ptr(), a) }
-
-        fn load_high_bits(from: &[bf16]) -> __m256 {
-            let bits = _mm_loadu_si128(from[..Self::LANES].as_ptr().cast());
-            _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(bits)))
+        fn load(from: &[f32]) -> Pair {
+            let from = halves(from);
+            each!(from => _mm256_loadu_ps(from))
         }
 
-        fn store_high_bits(to: &mut [bf16], a: __m256) {
-            _mm_storeu_si128(to[..Self::LANES].as_mut_ptr().cast(), narrow::<2>(a))
+        fn store(to: &mut [f32], a: Pair) {
+            let to = halves_mut(to);
+            each!(to, a => _mm256_storeu_ps(to, a));
         }
 
-        fn load_low_bits(from: &[i16]) -> __m256 {
-            let bits = _mm_loadu_si128(from[..Self::LANES].as_ptr().cast());
-            _mm256_castsi256_ps(_mm256_cvtepi16_epi32(bits))
+        fn load_high_bits(from: &[bf16]) -> Pair {
+            let from = halves(from);
+            let bits = each!(from => _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast())));
+            each!(bits => _mm256_castsi256_ps(_mm256_slli_epi32::<16>(bits)))
         }
 
-        fn store_low_bits(to: &mut [i16], a: __m256) {
-            _mm_storeu_si128(to[..Self::LANES].as_mut_ptr().cast(), narrow::<0>(a))
+        fn store_high_bits(to: &mut [bf16], a: Pair) {
+            let bits = narrow(each_as_bits!(a => _mm256_srli_epi32::<16>(a)));
+            _mm256_storeu_si256(to[..Self::LANES].as_mut_ptr().cast(), bits)
         }
 
-        fn load_top_bytes(from: &[u8]) -> __m256 {
-            let bytes = _mm_loadl_epi64(from[..Self::LANES].as_ptr().cast());
-            _mm256_castsi256_ps(_mm256_slli_epi32::<24>(_mm256_cvtepu8_epi32(bytes)))
+        fn load_low_bits(from: &[i16]) -> Pair {
+            let from = halves(from);
+            each!(from => _mm256_castsi256_ps(_mm256_cvtepi16_epi32(_mm_loadu_si128(from.cast()))))
         }
 
-        fn store_top_bytes(to: &mut [u8], a: __m256) {
+        fn store_low_bits(to: &mut [i16], a: Pair) {
+            let bits = narrow(each_as_bits!(a => _mm256_and_si256(a, _mm256_set1_epi32(0xffff))));
+            _mm256_storeu_si256(to[..Self::LANES].as_mut_ptr().cast(), bits)
+        }
+
+        fn load_top_bytes(from: &[u8]) -> Pair {
+            let from = halves(from);
+            let bits = each!(from => _mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast())));
+            each!(bits => _mm256_castsi256_ps(_mm256_slli_epi32::<24>(bits)))
+        }
+
+        fn store_top_bytes(to: &mut [u8], a: Pair) {
             let order = _mm256_set1_epi32(i32::from_le_bytes([3, 7, 11, 15]));
-            let halves = _mm256_shuffle_epi8(_mm256_castps_si256(a), order);
-            let upper = _mm256_extracti128_si256::<1>(halves);
-            let bytes = _mm_blend_epi32::<0b10>(_mm256_castsi256_si128(halves), upper);
-            _mm_storel_epi64(to[..Self::LANES].as_mut_ptr().cast(), bytes)
+            let [first, second] = each!(a => _mm256_shuffle_epi8(_mm256_castps_si256(a), order));
+            let both = _mm256_blend_epi32::<0b1100_1100>(first, second);
+            let upper = _mm256_extracti128_si256::<1>(both);
+            let bytes = _mm_blend_epi32::<0b1010>(_mm256_castsi256_si128(both), upper);
+            _mm_storeu_si128(to[..Self::LANES].as_mut_ptr().cast(), bytes)
         }
 
-        fn load_f16(from: &[f16]) -> __m256 {
-            _mm256_cvtph_ps(_mm_loadu_si128(from[..Self::LANES].as_ptr().cast()))
+        fn load_f16(from: &[f16]) -> Pair {
+            let from = halves(from);
+            each!(from => _mm256_cvtph_ps(_mm_loadu_si128(from.cast())))
         }
 
-        fn store_f16(to: &mut [f16], a: __m256) {
-            let bits = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a);
-            _mm_storeu_si128(to[..Self::LANES].as_mut_ptr().cast(), bits)
+        fn store_f16(to: &mut [f16], a: Pair) {
+            let to = halves_mut(to);
+            let bits = each!(a => _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a));
+            each!(to, bits => _mm_storeu_si128(to.cast(), bits));
         }
 
-        fn round_to_f16(a: __m256) -> __m256 {
-            _mm256_cvtph_ps(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a))
+        fn round_to_f16(a: Pair) -> Pair {
+            each!(a => _mm256_cvtph_ps(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a)))
         }
     }
 }
