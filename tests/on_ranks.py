@@ -8,6 +8,8 @@ import torch.distributed as dist
 from torch import nn
 
 import offramp
+import test_lion_adagrad
+import test_moments
 from parity import RANK, RANKS, Twins, config, loss_of, mlp, train
 from test_stage3 import stage3
 
@@ -27,6 +29,15 @@ def test_state_is_sharded_and_each_machine_holds_the_weights_once():
     mates = int(os.environ["LOCAL_WORLD_SIZE"])
     assert stats[RANK]["threads"] <= max(1, len(os.sched_getaffinity(0)) // mates)
     assert (engine.global_rank, engine.world_size) == (RANK, RANKS)
+
+
+@pytest.mark.parametrize("name", ["Lion", "Adagrad"])
+def test_sharded_lion_and_adagrad_match_pytorch(name, tmp_path):
+    test_lion_adagrad.test_a_configs_optimizer_matches_pytorch(name, torch.float32, False, tmp_path)
+
+
+def test_sharded_int8_moments_resume_with_the_same_bits():
+    test_moments.test_a_state_dict_resumes_with_the_same_bits("AdamW", "int8")
 
 
 def test_a_write_on_rank_0_alone_reaches_all_at_the_next_step(tmp_path):

@@ -72,7 +72,6 @@ def engine_for(name, dtype=torch.float32):
     return offramp.initialize(model=mlp(), config=settings)[0]
 
 
-@pytest.mark.usefixtures("device")
 @pytest.mark.parametrize("on_nvme", [False, True])
 @pytest.mark.parametrize("dtype", DTYPES)
 @each_optimizer
@@ -82,6 +81,7 @@ def test_a_configs_optimizer_matches_pytorch(name, dtype, on_nvme, tmp_path):
     twins.train(4)
 
 
+@pytest.mark.usefixtures("device")
 @pytest.mark.parametrize("kind", [offramp.optim.Lion, offramp.optim.Adagrad, torch.optim.Adagrad])
 def test_a_client_takes_the_place_of_the_configs_adam(kind):
     name = kind.__name__
@@ -146,11 +146,26 @@ def test_pytorchs_adagrad_continues_from_the_engines_state():
     ("saved_by", "name"),
     [("Adam", "Lion"), ("Adam", "Adagrad"), ("Lion", "Adam"), ("Adagrad", "Lion")],
 )
-def test_another_optimizers_state_dict_is_refused(saved_by, name):
-    other = engine_for(saved_by)
+def test_another_optimizers_state_is_refused(saved_by, name, tmp_path):
+    other, engine = engine_for(saved_by), engine_for(name)
     train(other, 1)
+    other.save_checkpoint(tmp_path)
     with pytest.raises(ValueError, match=f"{name}'s"):
-        engine_for(name).optimizer.load_state_dict(other.optimizer.state_dict())
+        engine.optimizer.load_state_dict(other.optimizer.state_dict())
+    with pytest.raises(ValueError, match=f"state of {saved_by.lower()}, not {name.lower()}"):
+        engine.load_checkpoint(tmp_path)
+
+
+@each_optimizer
+def test_it_starts_afresh_from_the_weights_of_adams_checkpoint(name, tmp_path):
+    adam, twins = engine_for("Adam"), Twins(mlp(), optimizer=section(name))
+    train(adam, 1)
+    adam.save_checkpoint(tmp_path)
+    train(twins.engine, 1)
+    twins.engine.load_checkpoint(tmp_path, load_optimizer_states=False)
+    twins.plain.load_state_dict(adam.module.state_dict())
+    twins.reference = reference_for(name, twins.plain)
+    twins.train(2)
 
 
 def test_only_the_moment_that_is_kept_has_a_name():

@@ -74,10 +74,29 @@ def test_a_state_dict_resumes_with_the_same_bits(name, moments):
     assert_same_bits(*(state_of(train(e, 2, first=2), KEPT[name]) for e in (second, first)))
 
 
+@pytest.mark.parametrize("moments", ["fp32", *SPACING])
+@pytest.mark.parametrize("name", KEPT)
+def test_a_checkpoint_resumes_on_another_tier_with_the_same_bits(name, moments, tmp_path):
+    first = train(start(moments, name), 2)
+    first.save_checkpoint(tmp_path / "saved")
+    second = start(moments, name, swap=tmp_path, host_memory=700_000)
+    train(second, 1, first=9).load_checkpoint(tmp_path / "saved")
+    assert_same_bits(*(state_of(train(e, 2, first=2), KEPT[name]) for e in (second, first)))
+
+
 @each_format
-def test_fp32_state_is_rounded_to_nearest(moments):
+def test_compact_moments_load_into_fp32_exactly(moments, tmp_path):
+    compact, exact = train(start(moments), 2), start("fp32")
+    compact.save_checkpoint(tmp_path)
+    exact.load_checkpoint(tmp_path)
+    assert_same_bits(state_of(exact), state_of(compact))
+
+
+@each_format
+def test_fp32_moments_load_rounded_to_nearest(moments, tmp_path):
     exact, compact = train(start("fp32"), 3), start(moments)
-    compact.optimizer.load_state_dict(exact.optimizer.state_dict())
+    exact.save_checkpoint(tmp_path)
+    compact.load_checkpoint(tmp_path)
     ours, theirs = (
         safe_get_full_optimizer_state(e.module.weights[1], "exp_avg_sq") for e in (compact, exact)
     )

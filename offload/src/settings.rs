@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use offramp_simd::{Dtype, MomentFormat};
 
 use crate::config::{Config, LossScale, Offload, OptimizerConfig, Precision};
+use crate::error::{Error, Result};
 use crate::group::Optimizer;
 use crate::machine;
 
@@ -59,6 +60,8 @@ impl SwapFolder {
 pub struct Settings {
     /// The optimizer of every [`Group`](crate::Group); by default, Adam.
     pub optimizer: Optimizer,
+    /// What Adagrad's sums start from.
+    pub initial_accumulator_value: f32,
     /// How its moments are stored. Unlike their place, this changes the result.
     pub moment_format: MomentFormat,
     /// The type that gradients add up in; by default, their parameter's.
@@ -92,6 +95,16 @@ impl Settings {
         self.threads
             .get_or_insert((machine::cores() / ranks_on_cores.max(1)).max(1));
         self
+    }
+
+    pub(crate) fn fresh_moment(&self) -> Result<f32> {
+        match (self.optimizer, self.initial_accumulator_value) {
+            (Optimizer::Adam | Optimizer::Lion, _) => Ok(0.0),
+            (Optimizer::Adagrad, value) if value.is_finite() && value >= 0.0 => Ok(value),
+            (Optimizer::Adagrad, value) => Err(Error::Invalid(format!(
+                "initial_accumulator_value is {value}; it must be finite and not negative"
+            ))),
+        }
     }
 
     pub(crate) fn folder_for_state(&self) -> Option<&SwapFolder> {
@@ -130,6 +143,13 @@ impl From<&Config> for Settings {
                 None | Some(OptimizerConfig::Adam { .. }) => Optimizer::Adam,
                 Some(OptimizerConfig::Lion { .. }) => Optimizer::Lion,
                 Some(OptimizerConfig::Adagrad { .. }) => Optimizer::Adagrad,
+            },
+            initial_accumulator_value: match config.optimizer {
+                Some(OptimizerConfig::Adagrad {
+                    initial_accumulator_value,
+                    ..
+                }) => initial_accumulator_value as f32,
+                _ => 0.0,
             },
             moment_format: config.moments,
             gradient_dtype: config.gradient_dtype.map(Dtype::from),

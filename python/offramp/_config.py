@@ -35,8 +35,9 @@ class Config:
         self.buffer_dtype: torch.dtype | None = DTYPES.get(resolved["buffer_dtype"])
         self.auto_cast_inputs: bool = resolved["auto_cast_inputs"]
         self.optimizer: dict[str, Any] | None = resolved["optimizer"]
-        #: What the engine runs. `initialize` sets it, since the script may bring the optimizer.
+        #: What the engine runs. `initialize` sets both, since the script may bring the optimizer.
         self.rule: Rule = ADAM
+        self.fresh_moment = 0.0
         self.scheduler: dict[str, Any] | None = resolved["scheduler"]
         self.stage: int = resolved["stage"]
         self.steps_per_print: int | None = resolved["steps_per_print"]

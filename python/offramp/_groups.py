@@ -23,7 +23,7 @@ class Rule:
                 raise ValueError(f"Offramp does not implement {self.name} with {option}=True")
         return self._read(group)
 
-    def first_value(self, defaults: Group) -> float:
+    def fresh_moment(self, defaults: Group) -> float:
         """What the moments start from. PyTorch takes it from the optimizer, not from a group."""
         return float(defaults["initial_accumulator_value"]) if self is ADAGRAD else 0.0
 

@@ -81,7 +81,7 @@ class HostOptimizer(Optimizer):
         if host is None or not host.is_current(state):
             _model.check_trainable(f"of shape {tuple(parameter.shape)}", parameter, parameter.dtype)
             host = self._hosts[parameter] = HostState(
-                parameter, state, self.rule, self.rule.first_value(self.defaults)
+                parameter, state, self.rule, self.rule.fresh_moment(self.defaults)
             )
             _WITH_STATE.add(self)
         return host

@@ -36,7 +36,7 @@ class HostState:
     """Moves whatever `state` holds into its own memory, and puts its tensors there instead."""
 
     def __init__(
-        self, parameter: Tensor, state: dict[str, Any], rule: Rule, first_value: float
+        self, parameter: Tensor, state: dict[str, Any], rule: Rule, fresh_moment: float
     ) -> None:
         self._parameter, self._state = parameter, state
         self._layout, self._dtype = Layout(parameter), parameter.dtype
@@ -57,8 +57,8 @@ class HostState:
         for name, moment in self._moments.items():
             if name in state:
                 moment.copy_(state[name])
-            elif first_value:
-                moment.fill_(first_value)
+            elif fresh_moment:
+                moment.fill_(fresh_moment)
         if (master := state.pop("master", None)) is not None and self._extra is not None:
             self._restore(self._layout.copy(master, "cpu", torch.float32), self._extra)
         state.update(

@@ -50,6 +50,7 @@ def initialize(
     loader = None if training_data is None else _loader(training_data, collate_fn, settings)
     if client is not None:
         settings.rule = check_client(client)
+        settings.fresh_moment = settings.rule.fresh_moment(client.defaults)
         lr_scheduler = _scheduler(lr_scheduler, client, settings)
     # Asked for now: an earlier engine may hold this optimizer's state, and is about to go.
     client_state = client.state_dict() if client else None

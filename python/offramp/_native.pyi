@@ -93,7 +93,7 @@ class Engine:
     def __init__(
         self,
         config: Config,
-        optimizer: str,
+        optimizer: tuple[str, float],
         parameters: list[tuple[str, int, str, bool]],
         cuda_ordinal: int | None,
         ranks_on_machine: int,

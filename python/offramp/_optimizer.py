@@ -78,7 +78,7 @@ class EngineOptimizer(Optimizer):
     def __init__(
         self, runtime: Runtime, client: Optimizer, client_state: dict[str, Any] | None
     ) -> None:
-        self._runtime, self.optimizer = runtime, client
+        self._runtime, self.optimizer, self.rule = runtime, client, runtime.rule
         self._on_update: Callable[[], None] | None = None
         self.__setstate__(
             {
@@ -90,8 +90,6 @@ class EngineOptimizer(Optimizer):
         internals.share_step_hooks(client, self)
         if client_state is not None:
             self.load_state_dict(client_state)
-        elif runtime.rule.first_value(self.defaults):
-            self._set_state({})
         client.state = self.state
         runtime.on_destroy.append(lambda: setattr(client, "state", defaultdict(dict)))
         for name in _REDIRECTED:
@@ -148,15 +146,10 @@ class EngineOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restores what `state_dict` gave, here or in PyTorch. Masters set the weights."""
-        saved = match_saved_state(self._runtime.rule, self.param_groups, state_dict)
-        self._runtime.shared.native.check()
+        native, rule = self._runtime.shared.native, self.rule
+        saved = match_saved_state(rule, self.param_groups, state_dict)
         restore_groups(self.param_groups, state_dict)
-        self._set_state(saved)
-
-    def _set_state(self, saved: dict[int, dict[str, Any]]) -> None:
-        """A parameter whose `id` is not in `saved` starts afresh."""
-        native, rule = self._runtime.shared.native, self._runtime.rule
-        fresh = torch.tensor(rule.first_value(self.defaults), dtype=torch.float32, device="cpu")
+        fresh = torch.tensor(rule.fresh_moment(self.defaults), dtype=torch.float32, device="cpu")
         for slot in self._runtime.trained:
             state = saved.get(id(slot.parameter), {})
             native.set_step_count(slot.index, int(state.get("step", 0)))

@@ -170,7 +170,7 @@ def _start_native(
             started.append(
                 _native.Engine(
                     config.native,
-                    config.rule.name,
+                    (config.rule.name, config.fresh_moment),
                     shapes,
                     ordinal,
                     len(ranks.mates),

@@ -57,11 +57,12 @@ fn field_named(name: &str) -> PyResult<Field> {
 
 #[pymethods]
 impl Engine {
+    /// `optimizer` is its name and what its moments start from.
     #[new]
     fn new(
         py: Python<'_>,
         config: &Config,
-        optimizer: &str,
+        optimizer: (String, f32),
         parameters: Vec<(String, usize, String, bool)>,
         cuda_ordinal: Option<usize>,
         ranks_on_machine: usize,
@@ -70,7 +71,8 @@ impl Engine {
         detached(py, || {
             let mut settings =
                 Settings::from(&config.0).shared_by(ranks_on_machine, ranks_on_cores);
-            settings.optimizer = optimizer_named(optimizer)?;
+            settings.optimizer = optimizer_named(&optimizer.0)?;
+            settings.initial_accumulator_value = optimizer.1;
             let parameters = parameters
                 .into_iter()
                 .map(|(name, elements, dtype, trainable)| {

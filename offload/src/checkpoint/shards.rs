@@ -17,9 +17,6 @@ use crate::engine::{Engine, Field};
 use crate::error::{Error, Result};
 use crate::settings::Parameter;
 
-const OPTIMIZER: &str = "adam";
-const MOMENTS: [Field; 2] = [Field::ExpAvg, Field::ExpAvgSq];
-
 /// An engine's parameter, as a run of one of the model's tensors.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Shard {
@@ -73,7 +70,7 @@ pub fn write_shards(
             stored_type(stored_dtype(spec)),
             shape,
         );
-        for role in roles(spec, shard.with_gradient) {
+        for role in roles(engine, spec, shard.with_gradient) {
             files.entry(role).or_default().push(outline.clone());
         }
     }
@@ -88,7 +85,7 @@ pub fn write_shards(
 
     let mut buffer = vec![0.0; CHUNK_ELEMENTS];
     let mut optimizer = Optimizer {
-        name: OPTIMIZER.to_owned(),
+        name: optimizer_name(engine),
         step_counts: BTreeMap::new(),
         gradients: Vec::new(),
         policy: engine.policy_state(),
@@ -97,7 +94,7 @@ pub fn write_shards(
         let (parameter, name) = (shard.parameter, &shard.tensor.name);
         // All of a chunk's fields go together, so that a page on disk is read once.
         for chunk in chunks(spec.elements) {
-            for role in roles(spec, shard.with_gradient) {
+            for role in roles(engine, spec, shard.with_gradient) {
                 let bytes = read_chunk(engine, parameter, role, &chunk, &mut buffer)?;
                 writers.get_mut(&role).expect("outlined").append(bytes)?;
                 progress(bytes.len() as u64)?;
@@ -128,10 +125,14 @@ fn stored_dtype(spec: &Parameter) -> Dtype {
     }
 }
 
-fn roles(spec: &Parameter, with_gradient: bool) -> Vec<Role> {
+fn optimizer_name(engine: &Engine) -> String {
+    engine.plan().optimizer.to_string().to_lowercase()
+}
+
+fn roles(engine: &Engine, spec: &Parameter, with_gradient: bool) -> Vec<Role> {
     let mut roles = vec![Role::Weights];
     if spec.trainable {
-        roles.extend(MOMENTS.map(Role::from));
+        roles.extend(engine.plan().moments().iter().copied().map(Role::from));
         roles.extend(with_gradient.then_some(Role::Gradients));
     }
     roles
@@ -169,11 +170,11 @@ impl Checkpoint {
         restore: Restore,
         progress: Progress<'_>,
     ) -> Result<()> {
-        let saved = &self.contents.optimizer().name;
+        let (saved, ours) = (&self.contents.optimizer().name, optimizer_name(engine));
         let trains = engine.plan().parameters().iter().any(|p| p.trainable);
-        if restore == Restore::Everything && trains && saved != OPTIMIZER {
+        if restore == Restore::Everything && trains && *saved != ours {
             let cause = format!(
-                "it holds the state of {saved}, not {OPTIMIZER}. Pass load_optimizer_states=False"
+                "it holds the state of {saved}, not {ours}. Pass load_optimizer_states=False"
             );
             return Err(Error::refusing(self.folder(), cause));
         }
@@ -255,7 +256,7 @@ impl Checkpoint {
             let has_state = restore == Restore::Everything && saved.kind == Kind::Trained;
             let roles = match restore {
                 Restore::Weights => vec![Role::Weights],
-                _ => roles(spec, has_state && gradients.contains(&saved.name)),
+                _ => roles(engine, spec, has_state && gradients.contains(&saved.name)),
             };
             // An empty shard has a gradient too, since every rank must count the same steps.
             for chunk in chunks(spec.elements).chain((spec.elements == 0).then_some(0..0)) {
@@ -265,7 +266,7 @@ impl Checkpoint {
                         let start = shard.start.saturating_add(chunk.start);
                         self.read_floats(&shard.tensor, role, start, values)?;
                     } else {
-                        values.fill(0.0);
+                        values.fill(engine.plan().fresh_moment);
                     }
                     sink(shard.parameter, role, chunk.start, values)?;
                 }

@@ -137,7 +137,7 @@ pub enum OptimizerConfig {
         eps: f64,
         /// The weight decay, which adds to the gradient.
         weight_decay: f64,
-        /// What the sums start from. An engine's start from zero until they are written.
+        /// What the sums start from.
         initial_accumulator_value: f64,
     },
 }

@@ -144,6 +144,24 @@ impl Engine {
         })
     }
 
+    /// Gives Adagrad's sums their first value. Pages start as zeros, which suits the other moments.
+    pub(super) fn fill_fresh_sums(&self) -> Result<()> {
+        let plan = self.plan();
+        if plan.fresh_moment == 0.0 {
+            return Ok(());
+        }
+        for segment in plan.segments.iter().filter(|s| !s.exp_avg_sq.is_empty()) {
+            let sums = vec![plan.fresh_moment; segment.elements.len()];
+            self.write(
+                segment.parameter,
+                Field::ExpAvgSq,
+                segment.elements.start,
+                &sums,
+            )?;
+        }
+        Ok(())
+    }
+
     fn check_kept(&self, field: Field) -> Result<()> {
         if field == Field::Master || self.plan().moments().contains(&field) {
             return Ok(());

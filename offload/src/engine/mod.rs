@@ -110,7 +110,9 @@ impl Engine {
         let plan = Plan::new(parameters, settings, device.pinned_bytes())?;
         let swap = Swap::create(&plan, settings)?;
         machine::check_memory(plan.host_bytes() * (settings.peers as u64 + 1))?;
-        Self::over(plan, settings, device, swap)
+        let engine = Self::over(plan, settings, device, swap)?;
+        engine.fill_fresh_sums()?;
+        Ok(engine)
     }
 
     pub(crate) fn over(

@@ -83,6 +83,8 @@ pub struct Plan {
     pub(crate) weights: Layout,
     pub(crate) optimizer: Optimizer,
     pub(crate) moment_format: MomentFormat,
+    /// What a moment holds before the first step.
+    pub(crate) fresh_moment: f32,
     segments_of: Vec<Range<usize>>,
     gradient_dtype: Option<Dtype>,
     overhead_bytes: usize,
@@ -117,6 +119,7 @@ impl Plan {
             parameters,
             optimizer: settings.optimizer,
             moment_format: settings.moment_format,
+            fresh_moment: settings.fresh_moment()?,
             gradient_dtype: settings.gradient_dtype,
             overhead_bytes: pinned_bytes + elements / BLOCK_ELEMENTS * size_of::<f64>(),
             ..Plan::default()

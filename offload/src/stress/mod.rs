@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use offramp_gpu::{Event, Host};
-use offramp_simd::{Dtype, Floats};
+use offramp_simd::{Adam, Dtype, Floats, Rule};
 use serde::Serialize;
 
 pub use self::latency::Latencies;
@@ -165,10 +165,15 @@ impl Test {
 
     /// Returns the bytes that the update itself moved, and its seconds.
     fn update(&mut self, parameter: usize, round: u64) -> Result<(u64, f64)> {
-        let mut group = Group::adamw(0.25);
-        (group.adam.beta1, group.adam.beta2) = (0.75, 0.875);
-        (group.adam.eps, group.adam.weight_decay) = (0.5, 0.5);
-        group.adam.bias_correction = false;
+        let group = Group::from(Rule::Adam(Adam {
+            lr: 0.25,
+            beta1: 0.75,
+            beta2: 0.875,
+            eps: 0.5,
+            weight_decay: 0.5,
+            decoupled_decay: true,
+            bias_correction: false,
+        }));
         // Whole numbers below 256, which bf16 holds exactly.
         let gradient_at = |at: usize| {
             let mixed = (at as u64 + 1).wrapping_mul(round.wrapping_mul(0x9e37_79b9) + 0x85eb_ca6b);

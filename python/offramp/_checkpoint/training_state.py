@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING, Any
 
 from offramp._checkpoint.inventory import Item
-from offramp._groups import read_group
 
 if TYPE_CHECKING:
     from offramp._engine import Engine
@@ -43,7 +42,7 @@ def difference(
     for at, (own, saved) in enumerate(zip(own_groups, state["groups"], strict=True)):
         if moved := sorted(known.intersection(saved["params"]).difference(own["params"])):
             return f"it trains '{moved[0]}' in group {at}, and this optimizer does not. {remedy}"
-        read_group(own | saved)
+        engine.optimizer.rule.read_group(own | saved)
     return None
 
 
