@@ -28,6 +28,7 @@ from parity import (
 )
 
 pytestmark = pytest.mark.usefixtures("device")
+MATES = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def stage3(swap=None, **section):
@@ -38,7 +39,7 @@ def stage3(swap=None, **section):
 
 def held_share():
     """The most that this rank holds of its machine's one copy of the weights."""
-    return math.ceil(RANKS / int(os.environ.get("LOCAL_WORLD_SIZE", 1))) / RANKS
+    return math.ceil(RANKS / MATES) / RANKS
 
 
 def random_on_this_rank(seed, *shape):
@@ -235,7 +236,7 @@ def test_every_tier_spills_in_order_and_changes_no_bit(dtype, tmp_path):
     model, results, disk_bytes = mlp(width=60_001), [], []
     weight_bytes = sum(p.numel() for p in model.parameters()) * dtype.itemsize
     for room in (None, 2.6, 1.6, 0.6):  # In copies of the weights.
-        cap = {"host_memory": int(weight_bytes * room) + RANKS * (1 << 20)} if room else {}
+        cap = {"host_memory": MATES * int(weight_bytes * room / RANKS + (1 << 20))} if room else {}
         settings = config(dtype, **stage3(tmp_path if room else None, **cap))
         engine, *_ = offramp.initialize(model=copy.deepcopy(model), config=settings)
         train(engine, 2)
