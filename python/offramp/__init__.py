@@ -5,15 +5,33 @@ from typing import TYPE_CHECKING
 
 from offramp._native import __version__
 
-__all__ = ["Engine", "__version__", "initialize", "optim", "schedulers", "utils", "zero"]
+__all__ = [
+    "Engine",
+    "__version__",
+    "add_config_arguments",
+    "init_distributed",
+    "initialize",
+    "ops",
+    "optim",
+    "schedulers",
+    "utils",
+    "zero",
+]
 
 if TYPE_CHECKING:
-    from offramp import optim, schedulers, utils, zero
+    from offramp import ops, optim, schedulers, utils, zero
+    from offramp._arguments import add_config_arguments
+    from offramp._distributed import init_distributed
     from offramp._engine import Engine
     from offramp._initialize import initialize
 else:
     # Loaded on first use, so that the command line runs without PyTorch.
-    _HOMES = {"Engine": "_engine", "initialize": "_initialize"}
+    _HOMES = {
+        "Engine": "_engine",
+        "add_config_arguments": "_arguments",
+        "init_distributed": "_distributed",
+        "initialize": "_initialize",
+    }
 
     def __getattr__(name: str) -> object:
         if name not in __all__:

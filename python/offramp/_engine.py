@@ -10,13 +10,14 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from offramp import _checkpoint
 from offramp import _torch_internals as internals
+from offramp._accessors import Accessors
 from offramp._config import Config
 from offramp._log import logger
 from offramp._optimizer import EngineOptimizer
 from offramp._runtime import Runtime
 
 
-class Engine(nn.Module):
+class Engine(Accessors):
     """A model with its optimizer. Make one with `offramp.initialize`.
 
     Attributes that the engine lacks are looked up on `module`.

@@ -43,7 +43,8 @@ def initialize(
         model = model.module
     if mpu is not None or mesh_param is not None:
         raise ValueError("Offramp has no model parallelism, so it cannot take mpu or mesh_param")
-    settings = Config(_config_source(args, config, config_params), _ranks.world_size())
+    source = _config_source(args, config, config_params)
+    settings = Config(source, _ranks.world_size())
     device = _model.choose_device(model.parameters())
     _ranks.connect(device)
     client = _client_optimizer(optimizer, model, model_parameters, settings)
@@ -61,7 +62,9 @@ def initialize(
     wrapped = client and EngineOptimizer(
         runtime, client, client_state if client_state and client_state["state"] else None
     )
-    return Engine(model, settings, runtime, wrapped, lr_scheduler), wrapped, loader, lr_scheduler
+    engine = Engine(model, settings, runtime, wrapped, lr_scheduler)
+    engine.config = source
+    return engine, wrapped, loader, lr_scheduler
 
 
 def _config_source(args: Any, config: Any, config_params: Any) -> Any:

@@ -1,7 +1,9 @@
 """Checks a model before the engine takes it, and moves the parts that the engine leaves alone."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import chain
 
 import torch
@@ -14,11 +16,24 @@ from offramp._shelf import is_shelved, take_down
 from offramp._tensors import DTYPE_NAMES
 
 _CASTABLE = (*DTYPE_NAMES, torch.float64)
+_DEVICE: ContextVar[torch.device | None] = ContextVar("device", default=None)
+
+
+@contextmanager
+def on_device(device: torch.device | None) -> Iterator[None]:
+    """Inside, `choose_device` gives `device`: the one that a trainer sends its batches to."""
+    token = _DEVICE.set(device)
+    try:
+        yield
+    finally:
+        _DEVICE.reset(token)
 
 
 def choose_device(parameters: Iterable[Tensor]) -> torch.device:
     """The GPU that the parameters are on, else this process's GPU, else the CPU."""
-    device = next((p.device for p in parameters if p.is_cuda), None)
+    device = _DEVICE.get() or next((p.device for p in parameters if p.is_cuda), None)
+    if device is not None and device.type != "cuda":
+        return torch.device("cpu")
     if device is None and (
         os.environ.get("DS_ACCELERATOR") == "cpu" or not torch.cuda.is_available()
     ):
