@@ -55,3 +55,12 @@ def device(request, monkeypatch):
     with torch.device("cuda"):
         yield "cuda"
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A temporary folder that is the same on every rank."""
+    paths = [tmp_path]
+    if parity.RANKS > 1:
+        torch.distributed.broadcast_object_list(paths)
+    return paths[0]

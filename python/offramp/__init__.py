@@ -13,6 +13,7 @@ __all__ = [
     "initialize",
     "ops",
     "optim",
+    "replace_deepspeed",
     "schedulers",
     "utils",
     "zero",
@@ -21,6 +22,7 @@ __all__ = [
 if TYPE_CHECKING:
     from offramp import ops, optim, schedulers, utils, zero
     from offramp._arguments import add_config_arguments
+    from offramp._deepspeed import replace_deepspeed
     from offramp._distributed import init_distributed
     from offramp._engine import Engine
     from offramp._initialize import initialize
@@ -31,6 +33,7 @@ else:
         "add_config_arguments": "_arguments",
         "init_distributed": "_distributed",
         "initialize": "_initialize",
+        "replace_deepspeed": "_deepspeed",
     }
 
     def __getattr__(name: str) -> object:

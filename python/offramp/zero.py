@@ -1,5 +1,6 @@
 """Builds models that fit neither the device nor RAM, with DeepSpeed's names."""
 
+import itertools
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -7,7 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from torch.utils.hooks import RemovableHandle
 
 from offramp import _model, _native, _ranks
@@ -18,6 +22,9 @@ from offramp._shelf import Shelf
 from offramp._slot import Slot
 
 __all__ = ["GatheredParameters", "Init"]
+
+#: Numbers tensors as `Init` meets them, which is in the same order on every rank.
+_SERIALS = itertools.count()
 
 
 class Init(AbstractContextManager["Init"]):
@@ -71,18 +78,19 @@ class Init(AbstractContextManager["Init"]):
 
     def __enter__(self) -> "Init":
         if self._enabled:
-            self._hooks.append(
-                register_module_parameter_registration_hook(
-                    lambda _module, _name, parameter: self._place(parameter)
-                )
-            )
+            self._hooks += [
+                register_module_parameter_registration_hook(lambda *made: self._place(made[-1])),
+                register_module_buffer_registration_hook(lambda *made: _number(made[-1])),
+            ]
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._enabled:
             self._hooks.pop().remove()
+            self._hooks.pop().remove()
 
     def _place(self, parameter: Tensor) -> None:
+        _number(parameter)
         is_plain = type(parameter).__torch_dispatch__ is Tensor.__torch_dispatch__
         if not is_plain or not _model.can_stream(parameter, self._dtype):
             return
@@ -120,16 +128,22 @@ class GatheredParameters(AbstractContextManager[None]):
         if failure is not None or self._modifier_rank is None:
             return
         managed: dict[Runtime, list[Slot]] = {}
-        for parameter in self._parameters:
+        # Transformers passes a list made from a set, whose order differs between ranks.
+        for parameter in sorted(self._parameters, key=lambda p: vars(p).get("offramp_serial", -1)):
             if runtime := runtime_of(parameter):
                 managed.setdefault(runtime, []).append(runtime.slots[id(parameter)])
             elif _ranks.world_size() > 1:
                 _broadcast(parameter, self._modifier_rank)
         for runtime, slots in managed.items():
-            runtime.share_writes(slots, self._modifier_rank)
+            runtime.share_writes(sorted(slots, key=lambda slot: slot.index), self._modifier_rank)
 
     def __enter__(self) -> None:
         return None
+
+
+def _number(tensor: Tensor | None) -> None:
+    if tensor is not None:
+        vars(tensor).setdefault("offramp_serial", next(_SERIALS))
 
 
 def _broadcast(parameter: Tensor, source: int) -> None:

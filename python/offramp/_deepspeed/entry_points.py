@@ -1,0 +1,43 @@
+"""`deepspeed.initialize` and `zero.Init`. Callers count on both to start `torch.distributed`."""
+
+import functools
+import sys
+from typing import Any
+
+import torch
+
+from offramp import _initialize, _model, _ranks, zero
+from offramp._distributed import init_distributed
+
+
+@functools.wraps(_initialize.initialize)
+def initialize(*args: Any, **kwargs: Any) -> Any:
+    with _model.on_device(_device_of_accelerate()):
+        init_distributed()
+        return _initialize.initialize(*args, **kwargs)
+
+
+class Init(zero.Init):
+    def __enter__(self) -> zero.Init:
+        if self._enabled:
+            with _model.on_device(_device_of_accelerate()):
+                init_distributed()
+        return super().__enter__()
+
+
+def _device_of_accelerate() -> torch.device | None:
+    """Where Trainer or Accelerate sends batches, if one of them is running."""
+    accelerate = sys.modules.get("accelerate.state")
+    if accelerate is None or not accelerate.PartialState._shared_state:
+        return None
+    state = accelerate.PartialState()
+    if state.num_processes != _ranks.world_size():
+        raise RuntimeError(
+            f"the job has {_ranks.world_size()} ranks, but Accelerate sees {state.num_processes} "
+            "and would give them all the same batches. Without GPUs, pass use_cpu=True to "
+            "TrainingArguments, or call accelerate.PartialState(cpu=True) before Accelerator()"
+        )
+    device: torch.device = state.device
+    if device.type == "cuda" and device.index is None:
+        return torch.device("cuda", torch.cuda.current_device())
+    return device

@@ -1,0 +1,82 @@
+"""Answers imports of `deepspeed`, and questions about its package's metadata."""
+
+import importlib.metadata
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, NoReturn
+
+from offramp._deepspeed.libraries import ADJUSTMENTS
+
+#: The release whose behaviour Offramp follows. Libraries compare it with their minimums.
+VERSION = "0.20.3+offramp"
+
+
+class Finder(importlib.metadata.DistributionFinder, Loader):
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name in ADJUSTMENTS:
+            return self._find_to_adjust(name, path)
+        if name.partition(".")[0] != "deepspeed":
+            return None
+        if name != "deepspeed" and name not in _tree():
+            # Not None, after which a later finder could supply this part from the real DeepSpeed.
+            raise ModuleNotFoundError(_missing(name))
+        return ModuleSpec(name, self, origin="offramp", is_package=True)
+
+    def exec_module(self, module: ModuleType) -> None:
+        name, tree = module.__name__, _tree()
+        vars(module).update(tree[name], __getattr__=partial(_refuse_attribute, name))
+        for child in tree:
+            if child.rpartition(".")[0] == name:
+                importlib.import_module(child)
+
+    def find_distributions(self, context: Any = None) -> Iterable[importlib.metadata.Distribution]:
+        # Only when asked by name, so that lists of installed packages stay true.
+        wanted = getattr(context, "name", None) or ""
+        return [_Distribution()] if wanted.lower() == "deepspeed" else []
+
+    def _find_to_adjust(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            if (spec := finder.find_spec(name, path)) and spec.loader:
+                spec.loader = _AdjustingLoader(spec.loader, ADJUSTMENTS[name])
+                return spec
+        return None
+
+
+class _AdjustingLoader(Loader):
+    def __init__(self, loader: Loader, adjust: Callable[[ModuleType], None]) -> None:
+        self._loader, self._adjust = loader, adjust
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ is not None
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        self._adjust(module)
+
+
+class _Distribution(importlib.metadata.Distribution):
+    def read_text(self, filename: str) -> str | None:
+        metadata = f"Metadata-Version: 2.1\nName: deepspeed\nVersion: {VERSION}\n"
+        return metadata if filename == "METADATA" else None
+
+    def locate_file(self, path: object) -> NoReturn:
+        raise FileNotFoundError(f"deepspeed is Offramp in this process, and has no file {path}")
+
+
+def _tree() -> dict[str, dict[str, Any]]:
+    from offramp._deepspeed.tree import MODULES
+
+    return MODULES
+
+
+def _missing(name: str) -> str:
+    return f"Offramp stands in for DeepSpeed in this process, and does not have {name}"
+
+
+def _refuse_attribute(module: str, name: str) -> NoReturn:
+    raise AttributeError(_missing(f"{module}.{name}"))
