@@ -80,7 +80,7 @@ impl DeviceBuffer {
     }
 
     /// The owner, if it is a `T`. This tells our own allocations from foreign memory.
-    pub(crate) fn owner<T: Any>(&self) -> Option<&T> {
+    pub fn owner<T: Any>(&self) -> Option<&T> {
         self.owner.downcast_ref()
     }
 }

@@ -6,7 +6,7 @@ use std::mem::ManuallyDrop;
 use std::sync::atomic::AtomicU64;
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
-use rustix::fs::MemfdFlags;
+use rustix::fs::{MemfdFlags, SealFlags};
 
 use crate::error::{Bytes, Error, Result};
 
@@ -36,8 +36,11 @@ impl Arena {
                     None,
                 ));
             }
-            let file = File::from(rustix::fs::memfd_create("offramp", MemfdFlags::CLOEXEC)?);
+            let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+            let file = File::from(rustix::fs::memfd_create("offramp", flags)?);
             file.set_len(len_bytes.max(1) as u64)?;
+            // A process that cut it short would crash all the others.
+            rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
             Ok(Self::over(MmapRaw::map_raw(&file)?, Some(file)))
         };
         map().map_err(|cause: io::Error| {

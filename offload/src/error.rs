@@ -68,6 +68,14 @@ pub enum Error {
     #[error("{0}")]
     Rank(String),
 
+    /// The service cannot be reached, or reports a failure.
+    #[error("{0}")]
+    Service(String),
+
+    /// The service reports the failure of a file.
+    #[error("{0}")]
+    ServiceStorage(String),
+
     /// So many steps in a row were skipped that training will not recover.
     #[error(
         "stopping: {steps} steps in a row had a non-finite gradient, this one first in \

@@ -3,12 +3,14 @@
 use std::fmt;
 
 use offramp_simd::{Adagrad, Adam, Lion, Rule, Step};
+use serde::{Deserialize, Serialize};
 
 use crate::engine::Field;
 use crate::error::{Error, Result};
 
 /// The kind of [`Rule`] that an engine follows, which decides the state that it reserves.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Optimizer {
     /// Adam and AdamW.
     #[default]
@@ -36,7 +38,7 @@ impl fmt::Display for Optimizer {
 }
 
 /// How a step treats a parameter.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Group {
     /// The optimizer and its hyperparameters.
     pub rule: Rule,

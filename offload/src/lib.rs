@@ -30,6 +30,8 @@
 
 mod arena;
 #[doc(hidden)]
+pub mod call;
+#[doc(hidden)]
 pub mod checkpoint;
 pub mod config;
 mod disk;
@@ -38,9 +40,12 @@ mod error;
 mod group;
 mod in_place;
 mod machine;
+mod meters;
 mod plan;
 mod policy;
 mod remainders;
+#[doc(hidden)]
+pub mod service;
 mod settings;
 mod shelf;
 mod store;
@@ -61,6 +66,7 @@ pub use {
     arena::Arena,
     engine::Part,
     in_place::{InPlaceOptimizer, Tensor},
+    machine::Survey,
     offramp_simd::{Weights, read_masters},
     shelf::{Shelf, Shelved},
 };

@@ -1,9 +1,39 @@
 //! What this machine offers: memory, cores and instructions.
 
+use std::path::Path;
+
 use offramp_simd::Kernels;
 use rayon::{ThreadPool, ThreadPoolBuilder};
+use serde::Serialize;
 
+use crate::disk;
 use crate::error::{Bytes, Error, Result};
+
+/// What works here, and for what does not, why.
+#[derive(Debug, Serialize)]
+pub struct Survey {
+    instruction_set: std::result::Result<&'static str, String>,
+    cores: usize,
+    memory_bytes: u64,
+    o_direct: std::result::Result<(), String>,
+    io_uring: std::result::Result<(), String>,
+}
+
+impl Survey {
+    /// Tries the disk's fast paths in `folder`.
+    pub fn take(folder: &Path) -> Self {
+        let [o_direct, io_uring] = disk::try_fast_paths(folder);
+        Self {
+            instruction_set: kernels()
+                .map(Kernels::name)
+                .map_err(|cause| cause.to_string()),
+            cores: cores(),
+            memory_bytes: memory_limit_bytes(),
+            o_direct,
+            io_uring,
+        }
+    }
+}
 
 /// Refuses a job that could not fit even if it had the machine to itself.
 pub(crate) fn check_memory(needed_bytes: u64) -> Result<()> {
@@ -20,7 +50,7 @@ pub(crate) fn check_memory(needed_bytes: u64) -> Result<()> {
     )))
 }
 
-fn memory_limit_bytes() -> u64 {
+pub(crate) fn memory_limit_bytes() -> u64 {
     let info = rustix::system::sysinfo();
     let unit = u64::from(info.mem_unit);
     let container = std::fs::read_to_string("/sys/fs/cgroup/memory.max").ok();

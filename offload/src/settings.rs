@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use offramp_simd::{Dtype, MomentFormat};
+use serde::{Deserialize, Serialize};
 
 use crate::config::{Config, LossScale, Offload, OptimizerConfig, Precision};
 use crate::error::{Error, Result};
@@ -10,7 +11,7 @@ use crate::group::Optimizer;
 use crate::machine;
 
 /// One flat tensor of the model, or one rank's shard of it.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 #[non_exhaustive]
 pub struct Parameter {
     /// Names it in messages, and seeds the rounding of compact moments.
@@ -36,7 +37,7 @@ impl Parameter {
 }
 
 /// A folder for the swap file.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
 pub struct SwapFolder {
     /// Created if it is missing.
     pub path: PathBuf,
@@ -55,7 +56,8 @@ impl SwapFolder {
 }
 
 /// How gradients are treated, and where state lives. The place never changes a result.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Settings {
     /// The optimizer of every [`Group`](crate::Group); by default, Adam.
@@ -81,6 +83,9 @@ pub struct Settings {
     pub threads: Option<usize>,
     /// The other ranks on this machine, which read this engine's weights.
     pub(crate) peers: usize,
+    /// Whether another process maps the weights even if there are no peers.
+    #[serde(skip)]
+    pub(crate) shares_weights: bool,
 }
 
 impl Settings {
@@ -158,6 +163,7 @@ impl From<&Config> for Settings {
             swap_folder: folder(&config.optimizer_offload, "offload_optimizer"),
             weights_folder: folder(&config.parameter_offload, "offload_param"),
             peers: 0,
+            shares_weights: false,
             host_memory_bytes: config.host_memory_bytes,
             threads: config.threads,
         }

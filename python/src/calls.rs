@@ -18,9 +18,10 @@ pub fn exception(error: Error) -> PyErr {
             kind: ErrorKind::NotFound,
             ..
         } => PyFileNotFoundError::new_err(message),
-        Error::SwapFolder { .. } | Error::Disk { .. } | Error::File { .. } => {
-            PyOSError::new_err(message)
-        }
+        Error::SwapFolder { .. }
+        | Error::Disk { .. }
+        | Error::File { .. }
+        | Error::ServiceStorage(_) => PyOSError::new_err(message),
         _ => PyRuntimeError::new_err(message),
     }
 }

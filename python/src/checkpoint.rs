@@ -3,12 +3,11 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use offramp::checkpoint::{self, Role, Shard, Tensor};
+use offramp::checkpoint::{self, Role, Tensor};
 use offramp::{Error, Result};
 use pyo3::prelude::*;
 
 use crate::calls::{detached, exception, from_json, to_json, with_progress};
-use crate::engine::Engine;
 use crate::memory::{Span, dtype_named};
 
 /// The folder of a save, its token, and the rank that writes.
@@ -17,26 +16,6 @@ type Place = (PathBuf, String, usize);
 /// Python ends these itself, since a traceback can keep an object alive for long.
 fn still_open<T>(value: Option<T>) -> Result<T> {
     value.ok_or_else(|| Error::Invalid("this save has ended".to_owned()))
-}
-
-#[pyfunction]
-pub fn write_shards(
-    py: Python<'_>,
-    engine: &Engine,
-    shards: &str,
-    place: Place,
-    progress: Py<PyAny>,
-) -> PyResult<String> {
-    let (engine, (folder, token, rank)) = (engine.inner()?, place);
-    with_progress(py, progress, |progress| {
-        let shards: Vec<Shard> = from_json(shards)?;
-        to_json(&checkpoint::write_shards(
-            engine,
-            &shards,
-            (&folder, &token, rank),
-            progress,
-        )?)
-    })
 }
 
 #[pyclass(module = "offramp._native")]
@@ -166,36 +145,8 @@ impl Checkpoint {
         detached(py, || self.0.read_whole(name, target.host_mut()?))
     }
 
-    fn verify(
-        &mut self,
-        py: Python<'_>,
-        engine: &Engine,
-        shards: &str,
-        restore: &str,
-        progress: Py<PyAny>,
-    ) -> PyResult<()> {
-        let engine = engine.inner()?;
-        with_progress(py, progress, |progress| {
-            let shards: Vec<Shard> = from_json(shards)?;
-            self.0
-                .verify(engine, &shards, from_json(restore)?, progress)
-        })
-    }
-
-    fn restore(
-        &mut self,
-        py: Python<'_>,
-        engine: &Engine,
-        shards: &str,
-        restore: &str,
-        progress: Py<PyAny>,
-    ) -> PyResult<()> {
-        let engine = engine.inner()?;
-        with_progress(py, progress, |progress| {
-            let shards: Vec<Shard> = from_json(shards)?;
-            self.0
-                .restore(engine, &shards, from_json(restore)?, progress)
-        })
+    fn identity(&self) -> &str {
+        self.0.identity()
     }
 
     fn export(

@@ -3,10 +3,82 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use offramp::Error;
+use offramp::gpu::{Cuda, Device};
+use offramp::service::{Control, Options, Server};
+use offramp::{Error, Plan, Settings, Survey};
 use pyo3::prelude::*;
 
-use crate::calls::{to_json, with_progress};
+use crate::calls::{SIGNAL_POLL, detached, from_json, to_json, with_progress};
+use crate::config::Config;
+use crate::start::{Shape, parameters_of, ring_bytes};
+
+/// The engine's RAM, and the RAM and disk of its weights, its gradients and its state.
+#[pyfunction]
+pub fn plan(
+    py: Python<'_>,
+    config: &Config,
+    shapes: Vec<Shape>,
+    has_gpu: bool,
+) -> PyResult<(u64, [(u64, u64); 3])> {
+    detached(py, || {
+        let settings = Settings::from(&config.0);
+        let pinned_bytes = if has_gpu { ring_bytes(&settings) } else { 0 };
+        let plan = Plan::new(parameters_of(shapes)?, &settings, pinned_bytes)?;
+        Ok((plan.host_bytes(), plan.tiers()))
+    })
+}
+
+#[pyfunction]
+pub fn survey(py: Python<'_>, folder: PathBuf) -> PyResult<String> {
+    detached(py, || to_json(&Survey::take(&folder)))
+}
+
+/// Opens the first GPU as an engine would. Returns the bytes that it pinned, and that it asked for.
+#[pyfunction]
+pub fn pin_ring(py: Python<'_>) -> PyResult<(usize, usize)> {
+    let wanted_bytes = ring_bytes(&Settings::default());
+    detached(py, || {
+        Ok((Cuda::open(0, wanted_bytes)?.pinned_bytes(), wanted_bytes))
+    })
+}
+
+/// Serves for as long as `goes_on`, which is asked many times a second.
+#[pyfunction]
+pub fn serve(
+    py: Python<'_>,
+    socket: PathBuf,
+    host_memory_bytes: Option<u64>,
+    threads: Option<usize>,
+    checkpoint_folder: Option<PathBuf>,
+    goes_on: Py<PyAny>,
+) -> PyResult<()> {
+    let options = Options {
+        host_memory_bytes,
+        threads,
+        checkpoint_folder,
+    };
+    let mut server = detached(py, || Server::bind(&socket, options))?;
+    let mut serve = || {
+        while goes_on.call0(py)?.is_truthy(py)? {
+            py.detach(|| server.accept(SIGNAL_POLL));
+        }
+        Ok(())
+    };
+    let served = serve();
+    detached(py, || server.stop()).and(served)
+}
+
+#[pyfunction]
+pub fn ask_service(
+    py: Python<'_>,
+    socket: PathBuf,
+    request: &str,
+    progress: Py<PyAny>,
+) -> PyResult<String> {
+    with_progress(py, progress, |progress| {
+        to_json(&Control::connect(&socket)?.request(&from_json(request)?, progress)?)
+    })
+}
 
 #[pyfunction]
 pub fn stress(

@@ -1,43 +1,65 @@
-//! `offramp::Engine`, method for method, with waits that Ctrl-C can end.
+//! The engine's calls, wherever it runs, with waits that Ctrl-C can end.
 
-use std::collections::HashMap;
-use std::sync::Arc;
-use std::time::Duration;
-
-use offramp::gpu::{Cuda, Device, Host};
-use offramp::{Error, Field, Milestone, Norm, Outcome, Parameter, Part, Result, Settings};
+use offramp::call::{Call, Operand, Step};
+use offramp::{Error, Field, Milestone, Norm, Part, Result};
 use pyo3::prelude::*;
+use serde::de::DeserializeOwned;
 
-use crate::calls::{SIGNAL_POLL, Unforked, detached, exception};
-use crate::config::{Config, Group, optimizer_named};
+use crate::calls::{SIGNAL_POLL, Unforked, detached, exception, from_json, to_json, with_progress};
+use crate::config::{Config, Group};
 use crate::memory::{Span, dtype_named, record};
+use crate::start::{Ranks, Shape, Started};
 
-const PINNED_RING_BYTES: u64 = 128 << 20;
-
-struct Parts {
-    engine: offramp::Engine,
-    device: Arc<dyn Device>,
+/// Where the tensor of a call is.
+enum With {
+    Nothing,
+    Device(Span),
+    Host(Span),
+    /// For a step, the stream that last used the weights.
+    Stream(usize),
 }
 
 #[pyclass(frozen, module = "offramp._native")]
-pub struct Engine(Unforked<Parts>);
+pub struct Engine(Unforked<Started>);
 
 impl Engine {
-    pub fn inner(&self) -> PyResult<&offramp::Engine> {
-        Ok(&self.0.get()?.engine)
-    }
-
-    fn call<T: Send>(
+    fn run<T: Send>(
         &self,
         py: Python<'_>,
-        work: impl FnOnce(&offramp::Engine, &dyn Device) -> Result<T> + Send,
+        work: impl FnOnce(&Started) -> Result<T> + Send,
     ) -> PyResult<T> {
-        let Parts { engine, device } = self.0.get()?;
-        detached(py, || work(engine, &**device))
+        let started = self.0.get()?;
+        detached(py, || work(started))
+    }
+
+    fn call<T: DeserializeOwned + Send>(
+        &self,
+        py: Python<'_>,
+        call: Call,
+        with: With,
+    ) -> PyResult<T> {
+        self.run(py, |started| {
+            let operand = match with {
+                With::Nothing => Operand::None,
+                With::Device(span) => Operand::Device(span.on(&*started.device)?),
+                With::Host(span) => Operand::Host(span.in_ram()?),
+                With::Stream(stream) => Operand::WeightsFree(record(&*started.device, stream)?),
+            };
+            let value = started.transport().call(call, operand, &mut |_| Ok(()))?;
+            serde_json::from_value(value).map_err(|cause| Error::Internal(cause.to_string()))
+        })
     }
 
     fn wait(&self, py: Python<'_>, milestone: Milestone) -> PyResult<()> {
-        while !self.call(py, |engine, _| engine.wait_for(milestone, SIGNAL_POLL))? {
+        let timeout_ms = SIGNAL_POLL.as_millis() as u16;
+        while !self.call::<bool>(
+            py,
+            Call::Wait {
+                milestone,
+                timeout_ms,
+            },
+            With::Nothing,
+        )? {
             py.check_signals()?;
         }
         Ok(())
@@ -45,53 +67,34 @@ impl Engine {
 }
 
 fn field_named(name: &str) -> PyResult<Field> {
-    match name {
-        "master" => Ok(Field::Master),
-        "exp_avg" => Ok(Field::ExpAvg),
-        "exp_avg_sq" => Ok(Field::ExpAvgSq),
-        _ => Err(exception(Error::Invalid(format!(
-            "unknown optimizer state '{name}'"
-        )))),
-    }
+    serde_json::from_value(name.into())
+        .map_err(|_| exception(Error::Invalid(format!("unknown optimizer state '{name}'"))))
 }
 
 #[pymethods]
 impl Engine {
-    /// `optimizer` is its name and what its moments start from.
+    /// `optimizer` is its name and what its moments start from. Only a service needs `outline`.
     #[new]
     fn new(
         py: Python<'_>,
         config: &Config,
         optimizer: (String, f32),
-        parameters: Vec<(String, usize, String, bool)>,
+        shapes: Vec<Shape>,
         cuda_ordinal: Option<usize>,
-        ranks_on_machine: usize,
-        ranks_on_cores: usize,
+        ranks: Ranks,
+        outline: Vec<String>,
     ) -> PyResult<Self> {
         detached(py, || {
-            let mut settings =
-                Settings::from(&config.0).shared_by(ranks_on_machine, ranks_on_cores);
-            settings.optimizer = optimizer_named(&optimizer.0)?;
-            settings.initial_accumulator_value = optimizer.1;
-            let parameters = parameters
-                .into_iter()
-                .map(|(name, elements, dtype, trainable)| {
-                    let mut parameter = Parameter::new(name, elements, dtype_named(&dtype)?);
-                    parameter.trainable = trainable;
-                    Ok(parameter)
-                });
-            let ring_bytes =
-                PINNED_RING_BYTES.min(settings.host_memory_bytes.unwrap_or(u64::MAX) / 8);
-            let device: Arc<dyn Device> = match cuda_ordinal {
-                Some(ordinal) => Arc::new(Cuda::open(ordinal, ring_bytes as usize)?),
-                None => Arc::new(Host),
-            };
-            let engine = offramp::Engine::new(
-                parameters.collect::<Result<_>>()?,
-                &settings,
-                device.clone(),
-            )?;
-            Ok(Self(Unforked::new(Parts { engine, device })))
+            Started::new(&config.0, optimizer, shapes, cuda_ordinal, ranks, outline)
+        })
+        .map(|started| Self(Unforked::new(started)))
+    }
+
+    /// Makes a call that is seldom made and takes no tensor, in JSON.
+    fn ask(&self, py: Python<'_>, call: &str, progress: Py<PyAny>) -> PyResult<String> {
+        let transport = self.0.get()?.transport();
+        with_progress(py, progress, |progress| {
+            to_json(&transport.call(from_json(call)?, Operand::None, progress)?)
         })
     }
 
@@ -102,6 +105,10 @@ impl Engine {
 
     fn wait_weights(&self, py: Python<'_>, parameter: usize) -> PyResult<()> {
         self.wait(py, Milestone::Weights(parameter))
+    }
+
+    fn wait_fetched(&self, py: Python<'_>, parameter: usize) -> PyResult<()> {
+        self.wait(py, Milestone::Fetched(parameter))
     }
 
     fn wait_gradients_below(&self, py: Python<'_>, bytes: usize) -> PyResult<()> {
@@ -124,24 +131,29 @@ impl Engine {
         dtype: &str,
         scale: f32,
     ) -> PyResult<()> {
-        self.call(py, |engine, device| {
-            engine.push_gradient(parameter, gradient.on(device)?, dtype_named(dtype)?, scale)
-        })
+        let dtype = dtype_named(dtype).map_err(exception)?;
+        self.call(
+            py,
+            Call::PushGradient {
+                parameter,
+                dtype,
+                scale,
+            },
+            With::Device(gradient),
+        )
     }
 
     fn fetch_gradient(&self, py: Python<'_>, parameter: usize, target: Span) -> PyResult<()> {
-        self.call(py, |engine, device| {
-            engine.fetch_gradient(parameter, &target.on(device)?)
-        })
+        self.call(py, Call::FetchGradient(parameter), With::Device(target))
     }
 
     fn clear_gradient(&self, py: Python<'_>, parameter: usize) -> PyResult<()> {
-        self.call(py, |engine, _| engine.clear_gradient(parameter))
+        self.call(py, Call::ClearGradient(parameter), With::Nothing)
     }
 
     /// This rank's sum of squares, first non-finite gradient, and whether it has any gradient.
     fn norm(&self, py: Python<'_>) -> PyResult<(f64, Option<usize>, bool)> {
-        let norm = self.call(py, |engine, _| engine.norm())?;
+        let norm: Norm = self.call(py, Call::Norm, With::Nothing)?;
         Ok((
             norm.sum_of_squares,
             norm.first_non_finite,
@@ -149,35 +161,30 @@ impl Engine {
         ))
     }
 
-    /// Returns the unscaled norm, or None if nothing was updated. Frozen parameters have no
-    /// group, and those at the end need no entry.
+    /// Returns the unscaled norm, or None if nothing was updated.
     fn step(
         &self,
         py: Python<'_>,
         norm: (f64, Option<usize>, bool),
-        groups: Vec<Option<Group>>,
+        groups: Vec<Group>,
+        group_of: Vec<Option<usize>>,
         stream: usize,
     ) -> PyResult<Option<f64>> {
         let (sum_of_squares, first_non_finite, any_gradient) = norm;
-        let norm = Norm {
-            sum_of_squares,
-            first_non_finite,
-            any_gradient,
+        let step = Step {
+            norm: Norm {
+                sum_of_squares,
+                first_non_finite,
+                any_gradient,
+            },
+            groups: groups.into_iter().map(|group| group.0).collect(),
+            group_of,
         };
-        let frozen = offramp::Group::adamw(0.0);
-        let mut groups: Vec<_> = groups
-            .into_iter()
-            .map(|group| group.map_or(frozen, |group| group.0))
-            .collect();
-        self.call(py, |engine, device| {
-            groups.resize(engine.plan().parameters().len(), frozen);
-            Ok(
-                match engine.step_with_norm(norm, &groups, record(device, stream)?)? {
-                    Outcome::Applied { norm } => Some(norm),
-                    Outcome::Skipped { .. } | Outcome::NoGradients => None,
-                },
-            )
-        })
+        self.call(py, Call::Step(step), With::Stream(stream))
+    }
+
+    fn loss_scale(&self, py: Python<'_>) -> PyResult<f64> {
+        self.call(py, Call::LossScale, With::Nothing)
     }
 
     /// Each part is a peer, or None for this engine, and the parameter there.
@@ -188,77 +195,61 @@ impl Engine {
         parts: Vec<(Option<usize>, usize)>,
         target: Span,
     ) -> PyResult<()> {
-        let parts: Vec<_> = parts
+        let parts = parts
             .into_iter()
             .map(|(peer, parameter)| Part { peer, parameter })
             .collect();
-        self.call(py, |engine, device| {
-            engine.fetch_parts(parameter, &parts, &target.on(device)?)
-        })
-    }
-
-    fn wait_fetched(&self, py: Python<'_>, parameter: usize) -> PyResult<()> {
-        self.wait(py, Milestone::Fetched(parameter))
+        self.call(py, Call::Fetch { parameter, parts }, With::Device(target))
     }
 
     fn invitation(&self, py: Python<'_>) -> PyResult<String> {
-        self.call(py, |engine, _| engine.invitation())
+        self.call(py, Call::Invitation, With::Nothing)
     }
 
     fn join(
         &self,
         py: Python<'_>,
         invitations: Vec<(usize, String)>,
-        timeout_seconds: f64,
+        timeout_seconds: u64,
     ) -> PyResult<()> {
-        self.call(py, |engine, _| {
-            engine.join(&invitations, Duration::from_secs_f64(timeout_seconds))
-        })
+        self.call(
+            py,
+            Call::Join {
+                invitations,
+                timeout_seconds,
+            },
+            With::Nothing,
+        )
     }
 
     /// Latches a failure of the ranks, and raises the first one.
     fn fail(&self, py: Python<'_>, message: String) -> PyResult<()> {
-        self.call(py, |engine, _| engine.fail(message))
-    }
-
-    fn keeps_weights_resident(&self) -> PyResult<bool> {
-        Ok(self.0.get()?.engine.plan().keeps_weights_resident())
+        self.call(py, Call::Fail(message), With::Nothing)
     }
 
     fn write_weights(&self, py: Python<'_>, parameter: usize, weights: Span) -> PyResult<()> {
-        self.call(py, |engine, _| {
-            engine.write_weights(parameter, weights.host()?)
-        })
-    }
-
-    fn loss_scale(&self, py: Python<'_>) -> PyResult<f64> {
-        self.call(py, |engine, _| Ok(engine.loss_scale()))
+        self.call(py, Call::WriteWeights(parameter), With::Host(weights))
     }
 
     fn attach_mirror(&self, py: Python<'_>, parameter: usize, mirror: Span) -> PyResult<()> {
-        self.call(py, |engine, device| {
-            engine.attach_mirror(parameter, mirror.on(device)?)
-        })
+        self.call(py, Call::AttachMirror(parameter), With::Device(mirror))
     }
 
     fn pull_weights(&self, py: Python<'_>, parameter: usize, source: Span) -> PyResult<()> {
-        self.call(py, |engine, device| {
-            engine.pull_weights(parameter, source.on(device)?)
-        })
+        self.call(py, Call::PullWeights(parameter), With::Device(source))
     }
 
     fn weights_address(&self, py: Python<'_>, parameter: usize) -> PyResult<Option<usize>> {
-        self.call(py, |engine, _| {
-            Ok(engine
-                .weights_address(parameter)?
-                .map(|address| address as usize))
-        })
+        let offset_bytes: Option<usize> =
+            self.call(py, Call::WeightsOffset(parameter), With::Nothing)?;
+        let base = self.0.get()?.transport().weights_base();
+        Ok(offset_bytes.map(|offset_bytes| base as usize + offset_bytes))
     }
 
     fn set_weights_inherited(&self, inherited: bool) -> PyResult<()> {
         self.0
             .get()
-            .map(|parts| parts.engine.set_weights_inherited(inherited))
+            .map(|started| started.transport().set_weights_inherited(inherited))
     }
 
     fn note_overwrite(
@@ -267,47 +258,66 @@ impl Engine {
         parameter: usize,
         before: Option<Span>,
     ) -> PyResult<()> {
-        self.call(py, |engine, _| {
-            engine.note_overwrite(parameter, before.as_ref().map(Span::host).transpose()?)
-        })
+        self.call(
+            py,
+            Call::NoteOverwrite(parameter),
+            before.map_or(With::Nothing, With::Host),
+        )
     }
 
-    fn read(&self, py: Python<'_>, parameter: usize, field: &str, mut out: Span) -> PyResult<()> {
+    fn read(&self, py: Python<'_>, parameter: usize, field: &str, out: Span) -> PyResult<()> {
         let field = field_named(field)?;
-        self.call(py, |engine, _| {
-            engine.read(parameter, field, 0, out.host_mut()?)
-        })
+        self.call(py, Call::Read { parameter, field }, With::Host(out))
     }
 
     fn write(&self, py: Python<'_>, parameter: usize, field: &str, values: Span) -> PyResult<()> {
         let field = field_named(field)?;
-        self.call(py, |engine, _| {
-            engine.write(parameter, field, 0, values.host()?)
-        })
+        self.call(py, Call::Write { parameter, field }, With::Host(values))
     }
 
     fn step_count(&self, py: Python<'_>, parameter: usize) -> PyResult<u64> {
-        self.call(py, |engine, _| engine.step_count(parameter))
+        self.call(py, Call::StepCount(parameter), With::Nothing)
     }
 
     fn set_step_count(&self, py: Python<'_>, parameter: usize, count: u64) -> PyResult<()> {
-        self.call(py, |engine, _| engine.set_step_count(parameter, count))
+        self.call(py, Call::SetStepCount { parameter, count }, With::Nothing)
     }
 
-    fn instruction_set(&self) -> PyResult<&'static str> {
-        Ok(self.0.get()?.engine.instruction_set())
+    fn pinned_bytes(&self) -> PyResult<usize> {
+        Ok(self.0.get()?.device.pinned_bytes())
     }
 
-    fn counts(&self, py: Python<'_>) -> PyResult<HashMap<&'static str, u64>> {
-        self.call(py, |engine, device| {
-            Ok(HashMap::from([
-                ("threads", engine.threads() as u64),
-                ("host_bytes", engine.plan().host_bytes()),
-                ("pinned_bytes", device.pinned_bytes() as u64),
-                ("disk_bytes", engine.plan().disk_bytes()),
-                ("disk_read_bytes", engine.traffic().read_bytes),
-                ("disk_written_bytes", engine.traffic().written_bytes),
-            ]))
+    /// The memo of the service's job, if this engine attached to one.
+    fn resumed(&self, py: Python<'_>) -> PyResult<Option<String>> {
+        self.run(py, |started| {
+            let memo = started
+                .client()
+                .ok()
+                .and_then(|client| client.resumed.as_ref());
+            memo.map(to_json).transpose()
         })
+    }
+
+    fn stage(&self, py: Python<'_>, memo: &str, tensors: Span) -> PyResult<()> {
+        self.run(py, |started| {
+            started.client()?.stage(from_json(memo)?, tensors.in_ram()?)
+        })
+    }
+
+    fn settle(&self, py: Python<'_>, description: &str) -> PyResult<()> {
+        self.run(py, |started| {
+            started.client()?.settle(from_json(description)?)
+        })
+    }
+
+    fn recall(&self, py: Python<'_>, tensors: Span) -> PyResult<()> {
+        self.run(py, |started| started.client()?.recall(tensors.in_ram()?))
+    }
+
+    /// Leaves a service's job, even if tensors keep this object alive.
+    fn detach(&self) {
+        if let Some(client) = self.0.get().ok().and_then(|started| started.client().ok()) {
+            client.detach();
+        }
     }
 }

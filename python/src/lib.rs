@@ -11,6 +11,7 @@ mod in_place;
 mod memory;
 mod notices;
 mod shelf;
+mod start;
 
 use pyo3::prelude::*;
 
@@ -27,7 +28,11 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<in_place::InPlaceOptimizer>()?;
     module.add_class::<memory::Arena>()?;
     module.add_class::<shelf::Shelf>()?;
-    module.add_function(wrap_pyfunction!(checkpoint::write_shards, module)?)?;
+    module.add_function(wrap_pyfunction!(commands::ask_service, module)?)?;
+    module.add_function(wrap_pyfunction!(commands::pin_ring, module)?)?;
+    module.add_function(wrap_pyfunction!(commands::plan, module)?)?;
+    module.add_function(wrap_pyfunction!(commands::serve, module)?)?;
+    module.add_function(wrap_pyfunction!(commands::survey, module)?)?;
     module.add_function(wrap_pyfunction!(commands::stress, module)?)?;
     module.add_function(wrap_pyfunction!(in_place::read_masters, module)?)?;
     module.add_function(wrap_pyfunction!(in_place::write_masters, module)?)?;

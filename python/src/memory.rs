@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use offramp::gpu::{Device, DeviceBuffer, Event, Stream};
+use offramp::gpu::{Device, DeviceBuffer, Event, Host, Stream};
 use offramp::{Dtype, Error, Result};
 use pyo3::prelude::*;
 
@@ -29,6 +29,12 @@ impl Span {
                 Arc::new(tensor),
             )
         })
+    }
+
+    /// A CPU tensor, whatever the engine's device.
+    pub fn in_ram(mut self) -> Result<DeviceBuffer> {
+        self.2 = 0;
+        self.on(&Host)
     }
 
     /// The elements of a CPU tensor.

@@ -61,6 +61,17 @@ impl Checkpoint {
         }))
     }
 
+    /// Opens the [`folder`](Self::folder) of a checkpoint that the caller has open too.
+    pub(crate) fn reopen(folder: &Path, identity: &str) -> Result<Self> {
+        let same = Self::open(folder, None, 0, 1)?.filter(|found| found.identity() == identity);
+        same.ok_or_else(|| Error::refusing(folder, "another job saved over it just now"))
+    }
+
+    /// Differs between any two saves.
+    pub fn identity(&self) -> &str {
+        self.contents.files().next().map_or("", |file| &file.name)
+    }
+
     /// The folder of its tag.
     pub fn folder(&self) -> &Path {
         &self.folder

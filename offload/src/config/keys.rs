@@ -39,13 +39,13 @@ const TABLE: &[(&str, Treatment, &str)] = &[
     ("", Section, "optimizer scheduler fp16 bf16 data_types zero_optimization tensor_parallel
         offramp"),
     ("", Honoured, "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps
-        managed_gradient_accumulation gradient_clipping steps_per_print dataloader_drop_last"),
+        managed_gradient_accumulation gradient_clipping steps_per_print wall_clock_breakdown dataloader_drop_last"),
     ("", NoEffect, "activation_checkpointing aio allgather_size autotuning checkpoint comet
         comms_logger communication_data_type compile csv_monitor data_parallel_size datastates_ckpt
         disable_allgather disable_python_gc dump_state flops_profiler gradient_predivide_factor
         graph_harvesting log_level memory_breakdown nebula pipeline prescale_gradients
         seq_parallel_communication_data_type sparse_gradients tensorboard timers
-        use_data_before_expert_parallelism vocabulary_size wall_clock_breakdown wandb
+        use_data_before_expert_parallelism vocabulary_size wandb
         zero_allow_untested_optimizer zero_force_ds_cpu_optimizer"),
     ("", Refused(On, "enable bf16 or fp16, or use torch.autocast in the script"), "amp
         torch_autocast"),
@@ -116,8 +116,9 @@ const TABLE: &[(&str, Treatment, &str)] = &[
     ("tensor_parallel.tp", Refused(AboveOne, DATA_PARALLEL_ONLY), "tp_size"),
     ("tensor_parallel.tp", NoEffect, "mpu tp_grain_size tp_group"),
 
-    ("offramp", Honoured, "host_memory device_memory threads moments"),
-    ("offramp", Refused(Present, "there is no optimizer service yet; remove it"), "service"),
+    ("offramp", Honoured, "host_memory device_memory threads moments timeline"),
+    ("offramp", Section, "service"),
+    ("offramp.service", Honoured, "socket job"),
 
     ("activation_checkpointing", NoEffect, "contiguous_memory_optimization cpu_checkpointing
         number_checkpoints partition_activations profile synchronize_checkpoint_boundary"),

@@ -36,6 +36,7 @@ use std::path::Path;
 pub use error::ConfigError;
 pub use types::{
     Batch, Config, Level, LossScale, Notice, Offload, OptimizerConfig, Precision, SchedulerConfig,
+    Service,
 };
 
 use syntax::Format;

@@ -1,11 +1,14 @@
 //! Turns the honoured keys into a [`Config`], with DeepSpeed's defaults.
 
+use std::path::PathBuf;
+
 use offramp_simd::MomentFormat;
 
 use super::entry::{Entry, MAX_COUNT};
 use super::survey::Survey;
-use super::{Batch, Config, ConfigError, LossScale, Notice, Offload, Precision};
+use super::{Batch, Config, ConfigError, LossScale, Notice, Offload, Precision, Service};
 use super::{optimizer, scheduler};
+use crate::service::check_job_name;
 
 const MAX_THREADS: u64 = 4096;
 
@@ -46,6 +49,9 @@ pub fn resolve(mut survey: Survey, world_size: u64) -> Result<Config, ConfigErro
         device_memory_bytes: survey.read("offramp.device_memory", Entry::bytes)?,
         threads: threads.map(|threads| threads as usize),
         steps_per_print: survey.read("steps_per_print", print_interval)?.flatten(),
+        wall_clock_breakdown: survey.flag("wall_clock_breakdown", false)?,
+        timeline: survey.read("offramp.timeline", |entry| path(entry, "a file's path"))?,
+        service: service(&survey)?,
         notices: survey.into_notices(),
     };
     if config.optimizer_offload == Offload::None {
@@ -222,11 +228,8 @@ fn offload(survey: &Survey, section: &str, old_switch: &str) -> Result<Offload, 
             let folder = folder.ok_or_else(|| {
                 device.error("\"nvme\" needs a folder for its swap files; set nvme_path beside it")
             })?;
-            let path = folder.value.as_str().filter(|path| !path.trim().is_empty());
             Offload::Nvme {
-                path: path
-                    .ok_or_else(|| folder.expected("a folder's path"))?
-                    .into(),
+                path: path(folder, "a folder's path")?,
             }
         }
         Some(device) => return Err(device.expected("\"none\", \"cpu\" or \"nvme\"")),
@@ -248,6 +251,32 @@ fn offload(survey: &Survey, section: &str, old_switch: &str) -> Result<Offload, 
         ))),
         _ => Ok(switched),
     }
+}
+
+fn path(entry: &Entry, what: &str) -> Result<PathBuf, ConfigError> {
+    let text = entry.value.as_str().filter(|text| !text.trim().is_empty());
+    text.map(PathBuf::from).ok_or_else(|| entry.expected(what))
+}
+
+fn service(survey: &Survey) -> Result<Option<Service>, ConfigError> {
+    let (socket, job) =
+        match ["socket", "job"].map(|key| survey.entry(&format!("offramp.service.{key}"))) {
+            [None, None] => return Ok(None),
+            [Some(socket), Some(job)] => (socket, job),
+            [Some(alone), None] | [None, Some(alone)] => {
+                return Err(alone.error("a service needs both a socket and a job"));
+            }
+        };
+    // A name such as 42 is a number to YAML.
+    let name = job
+        .value
+        .as_str()
+        .map_or_else(|| job.value.to_string(), str::to_owned);
+    check_job_name(&name).map_err(|rule| job.expected(&rule))?;
+    Ok(Some(Service {
+        socket: path(socket, "a socket's path")?,
+        job: name,
+    }))
 }
 
 /// A number of elements. Scripts compute these, so fractions and huge values are ordinary.

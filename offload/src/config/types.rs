@@ -3,10 +3,11 @@
 use std::path::PathBuf;
 
 use offramp_simd::MomentFormat;
-use serde::{Serialize, Serializer};
+use serde::{Deserialize, Serialize, Serializer};
 
 /// The settings of one engine.
 #[derive(Debug, Clone, PartialEq, Serialize)]
+#[non_exhaustive]
 pub struct Config {
     /// Batch sizes, resolved against the number of ranks.
     pub batch: Batch,
@@ -51,12 +52,27 @@ pub struct Config {
     pub threads: Option<usize>,
     /// The number of steps between progress lines, or `None` for no such lines.
     pub steps_per_print: Option<u64>,
+    /// Whether progress lines say where the time went.
+    pub wall_clock_breakdown: bool,
+    /// The file that a timeline is written to.
+    pub timeline: Option<PathBuf>,
+    /// The service that runs the engine; `None` for an engine in this process.
+    pub service: Option<Service>,
     /// What the user should be told about this config.
     pub notices: Vec<Notice>,
 }
 
 fn format_name<S: Serializer>(format: &MomentFormat, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.serialize_str(&format!("{format:?}").to_lowercase())
+}
+
+/// A job in a service.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Service {
+    /// Where the service listens.
+    pub socket: PathBuf,
+    /// The name to start the job under, or to attach to.
+    pub job: String,
 }
 
 /// Batch sizes, with `train_batch_size = micro_batch_size * accumulation_steps * world_size`.
@@ -83,7 +99,7 @@ pub enum Precision {
 }
 
 /// How the loss is scaled under fp16.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct LossScale {
     /// The first scale, and the only one unless `dynamic` is set.
     pub initial: f64,

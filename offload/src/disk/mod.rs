@@ -7,7 +7,7 @@ mod uring;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rustix::fs::{FallocateFlags, OFlags};
@@ -144,6 +144,23 @@ impl SwapFile {
             cause,
         }
     }
+}
+
+/// Whether `O_DIRECT`, and io_uring, work for a file in `folder`.
+pub(crate) fn try_fast_paths(folder: &Path) -> [std::result::Result<(), String>; 2] {
+    let attempt = |use_it: fn(&File, &mut [u8]) -> io::Result<()>| {
+        let file = tempfile::tempfile_in(folder)?;
+        file.write_all_at(&[0; SECTOR_BYTES], 0)?;
+        use_it(
+            &file,
+            Arena::new(SECTOR_BYTES)
+                .map_err(io::Error::other)?
+                .bytes_mut(),
+        )
+    };
+    let through_uring = |file: &File, sector: &mut [u8]| uring::Uring::open(file, sector).map(drop);
+    [attempt(bypass_page_cache), attempt(through_uring)]
+        .map(|tried| tried.map_err(|cause| cause.to_string()))
 }
 
 fn checksum_of(page: &[u8]) -> u64 {

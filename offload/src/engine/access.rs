@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use offramp_gpu::{DeviceBuffer, Event};
 use offramp_simd::{Dtype, Floats, Moment, Weights, read_masters};
+use serde::{Deserialize, Serialize};
 
 use super::{Engine, Milestone};
 use crate::error::{Error, Result};
@@ -11,7 +12,8 @@ use crate::plan::{Piece, Segment, in_bytes};
 use crate::store::Page;
 
 /// One of the fp32 values that the optimizer keeps for each element.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Field {
     /// The weight in full precision.
     Master,

@@ -12,6 +12,7 @@ use super::progress::Progress;
 use crate::disk::SwapFile;
 use crate::error::{Error, Result};
 use crate::machine;
+use crate::meters::Meters;
 use crate::plan::{BLOCK_ELEMENTS, Plan};
 use crate::remainders::Overwritten;
 use crate::settings::{Settings, SwapFolder};
@@ -36,7 +37,10 @@ pub(super) struct Core {
     /// The weights of the other ranks on this machine.
     pub peers: OnceLock<Vec<Peer>>,
     /// Only computes, so that it is never idle while there is a page to update.
-    pub compute: ThreadPool,
+    pub compute: Arc<ThreadPool>,
+    pub meters: Arc<Meters>,
+    /// Whether other ranks' engines update on the same pool, and must get their turns.
+    pub shares_pool: bool,
 }
 
 /// The swap files. Weights have one of their own, which may be on another drive.
@@ -84,22 +88,32 @@ impl Core {
         settings: &Settings,
         device: Arc<dyn Device>,
         swap: Swap,
+        compute: Arc<ThreadPool>,
     ) -> Result<Self> {
-        let (state_file, shared) = (swap.state_and_gradients.as_ref(), settings.peers > 0);
+        let (state_file, has_peers) = (swap.state_and_gradients.as_ref(), settings.peers > 0);
+        let (shared, meters) = (has_peers || settings.shares_weights, Arc::default());
         let blocks = plan
             .parameters
             .iter()
             .map(|p| p.elements.div_ceil(BLOCK_ELEMENTS));
         Ok(Self {
             kernels: machine::kernels()?,
-            state: Store::new(&plan.state, state_file, 0, false)?,
-            gradients: Store::new(&plan.gradients, state_file, plan.state.disk_bytes(), false)?,
-            weights: Store::new(&plan.weights, swap.weights.as_ref(), 0, shared)?,
+            state: Store::new(&plan.state, state_file, 0, false, &meters)?,
+            gradients: Store::new(
+                &plan.gradients,
+                state_file,
+                plan.state.disk_bytes(),
+                false,
+                &meters,
+            )?,
+            weights: Store::new(&plan.weights, swap.weights.as_ref(), 0, shared, &meters)?,
             squares: blocks.map(|blocks| Mutex::new(vec![0.0; blocks])).collect(),
             overwritten: plan.segments.iter().map(|_| Mutex::default()).collect(),
             mirrors: plan.parameters.iter().map(|_| Mutex::default()).collect(),
             progress: Progress::new(plan.parameters.len(), shared)?,
-            compute: machine::thread_pool(settings.threads)?,
+            compute,
+            meters,
+            shares_pool: has_peers && settings.shares_weights,
             peers: OnceLock::new(),
             plan,
             device,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use offramp_gpu::DeviceBuffer;
+use serde::{Deserialize, Serialize};
 
 use super::core::Core;
 use super::peer::Peer;
@@ -16,7 +17,7 @@ use crate::error::{Error, Result};
 const FETCHERS: usize = 4;
 
 /// One shard of a tensor.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub struct Part {
     /// Its holder, counted among those that were joined; None for this engine.
     pub peer: Option<usize>,
@@ -152,7 +153,7 @@ impl Core {
             pass,
             target,
         } = job;
-        let upload = |bytes: &[u8]| Ok(self.device.upload(&[(target, bytes)])?);
+        let upload = |bytes: &[u8]| self.upload(&[(target, bytes)]);
         // A failure is latched for whoever waits.
         let _ = self.progress.guard(|| match part.peer {
             Some(peer) => self.peer(peer)?.read(part.parameter, &run, pass, upload),

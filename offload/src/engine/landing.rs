@@ -9,6 +9,7 @@ use super::core::Core;
 use super::progress::Milestone;
 use super::worker::Worker;
 use crate::error::Result;
+use crate::meters::Resource;
 use crate::plan::BLOCK_ELEMENTS;
 
 const _: () = assert!(
@@ -68,11 +69,16 @@ impl Core {
                 true
             });
         };
+        let bytes = sources.iter().map(DeviceBuffer::len_bytes).sum();
+        let download = || Ok(self.device.download(sources, &mut land_chunk)?);
         let _ = self
-            .progress
-            .guard(|| Ok(self.device.download(sources, &mut land_chunk)?));
+            .meters
+            .time(Resource::Download, bytes, || self.progress.guard(download));
         self.progress.record(|counts| {
             counts.gradients_in_flight -= arrivals.len();
+            if counts.gradients_in_flight == 0 {
+                counts.gradient_bytes_in_flight = 0; // Some never come if a service's client dies.
+            }
             true
         });
     }

@@ -21,6 +21,8 @@ use std::time::Duration;
 use offramp_gpu::{Device, DeviceBuffer, Event};
 use offramp_simd::{Dtype, Floats, Landing};
 use parking_lot::Mutex;
+use rayon::ThreadPool;
+use serde::{Deserialize, Serialize};
 
 pub use self::access::Field;
 use self::core::Core;
@@ -35,6 +37,7 @@ use self::worker::Lanes;
 use crate::error::{Error, Result};
 use crate::group::Group;
 use crate::machine;
+use crate::meters::Meters;
 use crate::plan::Plan;
 use crate::policy::Policy;
 use crate::settings::{Parameter, Settings};
@@ -64,14 +67,28 @@ struct Ledger {
 }
 
 /// The gradients of one step, before the loss scale is divided out.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
 pub struct Norm {
     /// The sum of their squares, in a fixed order.
+    #[serde(with = "as_bits")]
     pub sum_of_squares: f64,
     /// The first parameter whose gradient holds an infinity or a NaN.
     pub first_non_finite: Option<usize>,
     /// Whether any parameter has a gradient.
     pub any_gradient: bool,
+}
+
+/// JSON has no infinity.
+mod as_bits {
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub fn serialize<S: Serializer>(value: &f64, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_u64(value.to_bits())
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<f64, D::Error> {
+        u64::deserialize(from).map(f64::from_bits)
+    }
 }
 
 /// What a step did.
@@ -110,9 +127,7 @@ impl Engine {
         let plan = Plan::new(parameters, settings, device.pinned_bytes())?;
         let swap = Swap::create(&plan, settings)?;
         machine::check_memory(plan.host_bytes() * (settings.peers as u64 + 1))?;
-        let engine = Self::over(plan, settings, device, swap)?;
-        engine.fill_fresh_sums()?;
-        Ok(engine)
+        Self::over(plan, settings, device, swap)
     }
 
     pub(crate) fn over(
@@ -121,8 +136,19 @@ impl Engine {
         device: Arc<dyn Device>,
         swap: Swap,
     ) -> Result<Self> {
+        let pool = Arc::new(machine::thread_pool(settings.threads)?);
+        Self::in_pool(plan, settings, device, swap, pool)
+    }
+
+    pub(crate) fn in_pool(
+        plan: Plan,
+        settings: &Settings,
+        device: Arc<dyn Device>,
+        swap: Swap,
+        pool: Arc<ThreadPool>,
+    ) -> Result<Self> {
         let count = plan.parameters.len();
-        let core = Arc::new(Core::new(plan, settings, device, swap)?);
+        let core = Arc::new(Core::new(plan, settings, device, swap, pool)?);
         let ledger = Ledger {
             has_gradient: vec![false; count],
             step_counts: vec![0; count],
@@ -131,7 +157,7 @@ impl Engine {
             reading_ahead: false,
             policy: Policy::new(settings.gradient_clipping, settings.loss_scale.as_ref()),
         };
-        Ok(Self {
+        let engine = Self {
             lanes: Lanes::start(
                 core.plan
                     .state
@@ -142,7 +168,8 @@ impl Engine {
             landing: Queue::start(core.clone())?,
             core,
             ledger: Mutex::new(ledger),
-        })
+        };
+        engine.fill_fresh_sums().map(|()| engine)
     }
 
     /// Where everything lives.
@@ -313,7 +340,12 @@ impl Engine {
             self.parameter(parameter)?;
             self.ledger.lock().use_order.note_use(parameter);
         }
-        self.core.progress.wait_for(milestone, timeout)
+        let wait = |timeout| self.core.progress.wait_for(milestone, timeout);
+        Ok(wait(Duration::ZERO)? || self.core.meters.stall(|| wait(timeout))?)
+    }
+
+    pub(crate) fn meters(&self) -> &Meters {
+        &self.core.meters
     }
 
     /// Waits until nothing is left to land, update, write or fetch.
@@ -349,7 +381,7 @@ impl Engine {
         })
     }
 
-    fn check_groups(&self, groups: &[Group]) -> Result<()> {
+    pub(crate) fn check_groups(&self, groups: &[Group]) -> Result<()> {
         let (given, wanted) = (groups.len(), self.plan().parameters().len());
         if given != wanted {
             return Err(Error::Invalid(format!(
@@ -384,7 +416,12 @@ impl Engine {
         }
     }
 
-    fn check_whole(&self, parameter: usize, len_bytes: usize, dtype: Dtype) -> Result<()> {
+    pub(crate) fn check_whole(
+        &self,
+        parameter: usize,
+        len_bytes: usize,
+        dtype: Dtype,
+    ) -> Result<()> {
         let Parameter { name, elements, .. } = self.parameter(parameter)?;
         if len_bytes == elements * dtype.size_bytes() {
             return Ok(());

@@ -3,12 +3,14 @@
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
+use serde::{Deserialize, Serialize};
 
 use super::peer::Board;
 use crate::error::{Error, Result};
 
 /// A point in the background work that a caller can wait for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Milestone {
     /// The last step's update of this parameter is finished, on the device too.

@@ -1,4 +1,4 @@
-//! What a checkpoint needs beyond masters and moments. Ranges are the caller's to check.
+//! What checkpoints and the service need beyond masters and moments. Ranges are the caller's to check.
 
 use offramp_gpu::Event;
 use offramp_simd::{Dtype, Floats, FloatsMut, Landing};
@@ -7,7 +7,8 @@ use super::landing::Arrival;
 use super::{Engine, Milestone};
 use crate::error::Result;
 use crate::plan::in_bytes;
-use crate::policy::PolicyState;
+use crate::policy::{Policy, PolicyState};
+use crate::settings::Settings;
 
 impl Engine {
     pub(crate) fn policy_state(&self) -> PolicyState {
@@ -16,6 +17,24 @@ impl Engine {
 
     pub(crate) fn restore_policy(&self, state: &PolicyState) {
         self.ledger.lock().policy.restore(state);
+    }
+
+    /// Takes the clipping and the loss scale of `settings`, and keeps what the scale has learnt.
+    pub(crate) fn adopt_policy(&self, settings: &Settings) {
+        let mut policy = Policy::new(settings.gradient_clipping, settings.loss_scale.as_ref());
+        policy.restore(&self.policy_state());
+        self.ledger.lock().policy = policy;
+    }
+
+    /// Finishes the update, and lets go of the gradients since and of all the caller's memory.
+    pub(crate) fn forget_client(&self) -> Result<()> {
+        self.synchronize()?;
+        self.ledger.lock().has_gradient.fill(false);
+        self.core
+            .mirrors
+            .iter()
+            .for_each(|mirror| *mirror.lock() = None);
+        Ok(())
     }
 
     pub(crate) fn read_weights(

@@ -98,7 +98,7 @@ fn run_without_hanging(schedule: &Schedule) -> Result<Vec<u32>> {
             .map(|r| r.map_err(|e| e.to_string()))
             .collect();
         drop(engine);
-        sender.send((result, later))
+        let _ = sender.send((result, later));
     });
     let ended = receiver.recv_timeout(Duration::from_secs(120));
     let (result, later) = ended.unwrap_or_else(|cause| panic!("schedule {seed} hangs: {cause}"));

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use offramp_gpu::Event;
+use offramp_gpu::{DeviceBuffer, Event};
 use offramp_simd::{Floats, Moments, Step, Weights};
 use twox_hash::XxHash3_64;
 
 use super::core::Core;
 use super::worker::Lanes;
 use crate::error::Result;
+use crate::meters::Resource;
 use crate::plan::{Segment, in_bytes};
 
 pub(super) struct Pass {
@@ -25,7 +26,8 @@ impl Core {
     /// Starts `pass` and returns. The last pass must be over.
     pub(super) fn start_update(self: &Arc<Self>, lanes: &Lanes, pass: Pass) {
         // With nothing to wait for, handing each page from a lane to a core would only cost time.
-        let waits = self.swap.files().next().is_some()
+        let waits = self.shares_pool
+            || self.swap.files().next().is_some()
             || self.mirrors.iter().any(|mirror| mirror.lock().is_some());
         self.progress.record(|counts| {
             for segment in pass
@@ -101,14 +103,16 @@ impl Core {
         let gradients = self.gradients.lock(page)?;
         let mut weights = self.weights.lock(page)?;
         let (state_bytes, gradient_bytes, weight_bytes) = (&mut *state, &*gradients, &mut *weights);
-        self.compute.install(|| {
+        let update = || {
             for (index, segment, step) in active() {
                 self.overwritten[index]
                     .lock()
                     .clear_in(&mut state_bytes[segment.master_extra.clone()]);
                 self.update_segment(segment, step, gradient_bytes, weight_bytes, state_bytes);
             }
-        });
+        };
+        self.compute
+            .install(|| self.meters.time(Resource::Update, 0, update));
         drop(gradients);
 
         self.refresh_mirrors(
@@ -184,8 +188,15 @@ impl Core {
         });
         let copies: Vec<_> = copies.collect();
         if !copies.is_empty() {
-            self.device.upload(&copies)?;
+            self.upload(&copies)?;
         }
         Ok(())
+    }
+
+    pub(super) fn upload(&self, copies: &[(DeviceBuffer, &[u8])]) -> Result<()> {
+        let bytes = copies.iter().map(|copy| copy.1.len()).sum();
+        Ok(self
+            .meters
+            .time(Resource::Upload, bytes, || self.device.upload(copies))?)
     }
 }

@@ -1,9 +1,10 @@
 //! How weights get into the engine, and how a user's writes to them are told.
 
-use offramp_gpu::DeviceBuffer;
+use offramp_gpu::{Device, DeviceBuffer};
 use offramp_simd::Dtype;
 
 use super::Engine;
+use crate::arena::Arena;
 use crate::error::Result;
 use crate::plan::in_bytes;
 
@@ -20,11 +21,20 @@ impl Engine {
     /// Takes the weights in `source`, on the device, as the parameter's. Masters keep their extra
     /// precision wherever the weight stays the same.
     pub fn pull_weights(&self, parameter: usize, source: DeviceBuffer) -> Result<()> {
+        self.pull_weights_from(&*self.core.device, parameter, source)
+    }
+
+    pub(crate) fn pull_weights_from(
+        &self,
+        device: &dyn Device,
+        parameter: usize,
+        source: DeviceBuffer,
+    ) -> Result<()> {
         self.with_finished(parameter, |dtype| {
             self.check_whole(parameter, source.len_bytes(), dtype)?;
             let has_remainders = self.has_remainders(parameter);
             let mut stored = Ok(());
-            self.core.device.download(vec![source], &mut |chunk| {
+            device.download(vec![source], &mut |chunk| {
                 let start = chunk.offset_bytes / dtype.size_bytes();
                 stored = stored.clone().and_then(|()| {
                     self.store_weights(parameter, start, chunk.bytes, has_remainders)
@@ -59,9 +69,8 @@ impl Engine {
         Ok(is_resident.then(|| store.arena().as_ptr().wrapping_add(offset_bytes)))
     }
 
-    /// Says whether children forked from now on get a copy of the weights in RAM.
-    pub fn set_weights_inherited(&self, inherited: bool) {
-        self.core.weights.arena().set_inherited(inherited);
+    pub(crate) fn weights_arena(&self) -> &Arena {
+        self.core.weights.arena()
     }
 
     /// Reports a write through [`weights_address`](Self::weights_address), with the bytes that

@@ -33,6 +33,7 @@ const MIN_RING_SLOTS: usize = 2;
 const MAX_ELEMENT_BYTES: usize = 18;
 /// Far beyond any machine, and small enough that no size computed from it overflows.
 const MAX_TOTAL_ELEMENTS: usize = 1 << 40;
+const MAX_PAGES: usize = MAX_TOTAL_ELEMENTS / MAX_PAGE_ELEMENTS;
 
 /// A run of one parameter's elements, with its byte ranges inside its page's three extents.
 #[derive(Clone, Debug)]
@@ -115,6 +116,12 @@ impl Plan {
         let page_elements = (page_blocks * BLOCK_ELEMENTS).clamp(BLOCK_ELEMENTS, MAX_PAGE_ELEMENTS);
         let ring_slots = (ring_elements / page_elements).clamp(MIN_RING_SLOTS, MAX_RING_SLOTS);
 
+        if elements / page_elements > MAX_PAGES {
+            return Err(Error::Invalid(format!(
+                "offramp.host_memory is too small even for the plan of {elements} parameters"
+            )));
+        }
+
         let mut plan = Plan {
             parameters,
             optimizer: settings.optimizer,
@@ -137,6 +144,13 @@ impl Plan {
     /// The size of its swap files.
     pub fn disk_bytes(&self) -> u64 {
         self.layouts().map(Layout::disk_bytes).sum()
+    }
+
+    /// The bytes in RAM and on disk of the weights, the gradients and the optimizer state.
+    #[doc(hidden)]
+    pub fn tiers(&self) -> [(u64, u64); 3] {
+        [&self.weights, &self.gradients, &self.state]
+            .map(|layout| (layout.ram_bytes() as u64, layout.disk_bytes()))
     }
 
     /// Whether all weights are in RAM.

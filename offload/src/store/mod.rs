@@ -10,6 +10,7 @@ use parking_lot::{Mutex, MutexGuard};
 use crate::arena::Arena;
 use crate::disk::SwapFile;
 use crate::error::Result;
+use crate::meters::Meters;
 use crate::plan::Layout;
 pub(crate) use pager::DiskPage;
 use pager::{Lease, Pager};
@@ -37,6 +38,7 @@ impl Store {
         swap: Option<&Arc<SwapFile>>,
         offset_bytes: u64,
         shared: bool,
+        meters: &Arc<Meters>,
     ) -> Result<Self> {
         let pager = swap.filter(|_| layout.resident_pages < layout.extents.len());
         Ok(Self {
@@ -44,7 +46,7 @@ impl Store {
             arena: Arena::create(layout.resident_bytes(), shared)?,
             resident_locks: (0..layout.resident_pages).map(|_| Mutex::new(())).collect(),
             pager: pager
-                .map(|swap| Pager::new(layout, swap.clone(), offset_bytes, shared))
+                .map(|swap| Pager::new(layout, swap.clone(), offset_bytes, shared, meters.clone()))
                 .transpose()?,
         })
     }

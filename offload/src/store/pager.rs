@@ -11,12 +11,14 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 use crate::arena::{Arena, Counters};
 use crate::disk::SwapFile;
 use crate::error::Result;
+use crate::meters::{Meters, Resource};
 use crate::plan::Layout;
 
 pub(crate) struct Pager {
     pub swap: Arc<SwapFile>,
     pub pages: Vec<DiskPage>,
     pub checksums: Counters,
+    meters: Arc<Meters>,
     ring: Mutex<Ring>,
     slot_released: Condvar,
 }
@@ -57,6 +59,7 @@ impl Pager {
         swap: Arc<SwapFile>,
         mut offset_bytes: u64,
         shared: bool,
+        meters: Arc<Meters>,
     ) -> Result<Self> {
         let pages = layout.swapped_page_bytes().map(|len_bytes| {
             let page = DiskPage {
@@ -77,6 +80,7 @@ impl Pager {
         });
         Ok(Self {
             swap,
+            meters,
             checksums: Counters::new(layout.extents.len() - layout.resident_pages, shared)?,
             pages: pages.collect(),
             ring: Mutex::new(Ring {
@@ -156,20 +160,26 @@ impl Lease<'_> {
     fn load(&mut self) -> Result<()> {
         let (pager, page) = (self.pager, self.page);
         let checksum = pager.checksums.at(page).load(Acquire);
-        pager
-            .swap
-            .read(self.bytes_mut(), pager.pages[page].offset_bytes, checksum)?;
+        let read = || {
+            pager
+                .swap
+                .read(self.bytes_mut(), pager.pages[page].offset_bytes, checksum)
+        };
+        pager.meters.time(Resource::Disk, 0, read)?;
         self.dirty = false;
         Ok(())
     }
 
     pub fn write_back(&mut self) -> Result<()> {
         if self.dirty {
-            let checksum = self
-                .pager
-                .swap
-                .write(self.bytes(), self.pager.pages[self.page].offset_bytes)?;
-            self.pager.checksums.at(self.page).store(checksum, Release);
+            let (pager, page) = (self.pager, self.page);
+            let write = || {
+                pager
+                    .swap
+                    .write(self.bytes(), pager.pages[page].offset_bytes)
+            };
+            let checksum = pager.meters.time(Resource::Disk, 0, write)?;
+            pager.checksums.at(page).store(checksum, Release);
             self.dirty = false;
         }
         Ok(())

@@ -81,7 +81,6 @@ fn keys_are_refused_only_for_values_that_change_the_training() {
         ("optimizer.params.max_grad_norm", "1.0", "0"),
         ("data_types.keep_in_fp32_modules", r#"["norm"]"#, "[]"),
         ("zero_optimization.zero_quantized_weights", "true", "false"),
-        ("offramp.service", r#"{"socket": "s"}"#, "null"),
         ("optimizer.type", r#""Lamb""#, r#""ADAM""#),
     ] {
         assert_fails(

@@ -27,7 +27,9 @@ fn every_field_reaches_python() {
             "stage": 3, "max_live_parameters": 0, "stage3_prefetch_bucket_size": 15099494.4,
             "cpu_offload": true, "offload_param": {"device": "nvme", "nvme_path": "swap"},
         },
-        "offramp": {"host_memory": "1.5GiB", "device_memory": "512 mb", "threads": 6, "moments": "int8"},
+        "offramp": {"host_memory": "1.5GiB", "device_memory": "512 mb", "threads": 6, "moments": "int8",
+            "timeline": "t.json", "service": {"socket": "s", "job": 42}},
+        "wall_clock_breakdown": true,
     }));
     let expected = json!({
         "batch": {"train_batch_size": 2, "micro_batch_size": 2, "accumulation_steps": 1},
@@ -50,6 +52,7 @@ fn every_field_reaches_python() {
         "parameter_offload": {"device": "nvme", "path": "swap"},
         "host_memory_bytes": 3u64 << 29, "device_memory_bytes": 512_000_000, "threads": 6,
         "moments": "int8",
+        "wall_clock_breakdown": true, "timeline": "t.json", "service": {"socket": "s", "job": "42"},
         "notices": [],
     });
     assert_eq!(serde_json::to_value(config).unwrap(), expected);

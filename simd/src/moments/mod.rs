@@ -9,6 +9,8 @@ mod dither;
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use self::codec::{Bf16, Codec, Decode, Encode, Int8};
 use self::dither::Dither;
 use crate::floats::{Floats, view, view_mut};
@@ -21,7 +23,8 @@ const TILE_BLOCKS: usize = 8;
 const TILE: usize = TILE_BLOCKS * BLOCK;
 
 /// How moments are stored. In every format, bytes that are all zero hold zeros.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum MomentFormat {
     /// Exact.
     #[default]

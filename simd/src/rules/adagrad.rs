@@ -1,11 +1,13 @@
 //! Adagrad.
 
+use serde::{Deserialize, Serialize};
+
 use super::{Formula, State};
 use crate::vector::Simd;
 
 /// Adagrad's hyperparameters, with the meanings that `torch.optim.Adagrad` gives them. It keeps
 /// only its sum of squared gradients, in the place of `exp_avg_sq`.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Adagrad {
     /// The learning rate. At 0 the sum advances and the weights are not written.
     pub lr: f64,

@@ -1,10 +1,12 @@
 //! Adam and AdamW.
 
+use serde::{Deserialize, Serialize};
+
 use super::{Formula, State};
 use crate::vector::Simd;
 
 /// Adam's hyperparameters, with the meanings that `torch.optim.Adam` gives them.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Adam {
     /// The learning rate. At 0 the moments advance and the weights are not written.
     pub lr: f64,

@@ -1,10 +1,12 @@
 //! Lion, which steps by the sign of an average.
 
+use serde::{Deserialize, Serialize};
+
 use super::{Formula, State};
 use crate::vector::Simd;
 
 /// Lion's hyperparameters. It keeps only `exp_avg`.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 pub struct Lion {
     /// The learning rate. At 0 the moment advances and the weights are not written.
     pub lr: f64,

@@ -4,6 +4,8 @@ mod adagrad;
 mod adam;
 mod lion;
 
+use serde::{Deserialize, Serialize};
+
 pub use self::adagrad::Adagrad;
 use self::adagrad::AdagradFormula;
 pub use self::adam::Adam;
@@ -13,7 +15,8 @@ use self::lion::LionFormula;
 use crate::vector::Simd;
 
 /// An optimizer with its hyperparameters.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Rule {
     /// Adam or AdamW.
     Adam(Adam),

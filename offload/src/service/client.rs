@@ -1,0 +1,238 @@
+//! A trainer's way to an engine in the service.
+
+use std::fs::File;
+use std::io;
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+use std::thread::JoinHandle;
+
+use offramp_gpu::{Device, DeviceBuffer};
+use parking_lot::Mutex;
+use serde_json::Value;
+
+use super::lender::{Lender, Purpose};
+use super::protocol::{self, Description, Memo, Opening, Request, Response, VERSION};
+use super::remote::CHANNELS;
+use super::socket::{self, PATIENCE, Quiet};
+use crate::arena::Arena;
+use crate::call::{Call, Operand, Transport};
+use crate::checkpoint::Progress;
+use crate::error::{Error, Result};
+
+/// A connection to the service.
+pub struct Control {
+    path: PathBuf,
+    stream: UnixStream,
+    /// Held from a request to its response. It says whether reads time out.
+    turn: Mutex<bool>,
+    /// Once the connection is broken, every later request fails the same way.
+    failure: OnceLock<Error>,
+}
+
+impl Control {
+    /// Connects, and agrees on the protocol.
+    pub fn connect(path: &Path) -> Result<Self> {
+        let stream = socket::connect(path).and_then(|s| socket::check_peer(&s).map(|_| s));
+        let stream = stream.map_err(|cause| {
+            let path = path.display();
+            Error::Service(format!(
+                "cannot reach the service at {path}: {cause}. Start it with `offramp serve --socket {path}`"
+            ))
+        })?;
+        let control = Self {
+            path: path.to_owned(),
+            stream,
+            turn: Mutex::new(false),
+            failure: OnceLock::new(),
+        };
+        control.request(&Request::Hello { version: VERSION }, &mut |_| Ok(()))?;
+        Ok(control)
+    }
+
+    /// Sends a request, and waits for its result.
+    pub fn request(&self, request: &Request, progress: Progress<'_>) -> Result<Value> {
+        self.exchange(request, progress).map(|(value, _)| value)
+    }
+
+    fn exchange(&self, request: &Request, progress: Progress<'_>) -> Result<(Value, Vec<u64>)> {
+        let frame = protocol::encode(request).map_err(|cause| Error::Invalid(cause.to_string()))?;
+        let mut times_out = self.turn.lock();
+        self.failure.get().cloned().map_or(Ok(()), Err)?;
+        // These take no work, so silence means that the service is frozen.
+        let is_prompt = matches!(
+            request,
+            Request::Hello { .. } | Request::List | Request::Call(Call::Wait { .. }, _)
+        );
+        let mut converse = || {
+            if std::mem::replace(&mut *times_out, is_prompt) != is_prompt {
+                self.stream
+                    .set_read_timeout(is_prompt.then_some(3 * PATIENCE))?;
+            }
+            io::Write::write_all(&mut Quiet(&self.stream), &frame)?;
+            let mut going_on = Ok(());
+            loop {
+                match protocol::receive(&self.stream)? {
+                    Response::Done(value, returned) => return Ok(Ok((value, returned))),
+                    Response::Failed(failure, message) => {
+                        return Ok(going_on.and(Err(failure.error(message))));
+                    }
+                    Response::Progress(bytes) => going_on = progress(bytes),
+                }
+                protocol::send(Quiet(&self.stream), &Request::Continue(going_on.is_ok()))?;
+            }
+        };
+        converse().unwrap_or_else(|cause| Err(self.lost(cause)))
+    }
+
+    fn lost(&self, cause: io::Error) -> Error {
+        let what = match cause.kind() {
+            io::ErrorKind::WouldBlock => "does not answer".to_owned(),
+            io::ErrorKind::InvalidData => format!("sent a {cause}"),
+            _ => "has stopped or died".to_owned(),
+        };
+        self.fail(Error::Service(format!(
+            "the service at {} {what}",
+            self.path.display()
+        )))
+    }
+
+    /// Hangs up, which detaches from a job. Returns the first failure.
+    fn fail(&self, error: Error) -> Error {
+        let first = self.failure.get_or_init(|| error).clone();
+        let _ = self.stream.shutdown(Shutdown::Both);
+        first
+    }
+}
+
+/// One rank's hold on a job. Dropping it detaches, and the job lives on.
+pub struct Client {
+    control: Arc<Control>,
+    lender: Arc<Lender>,
+    weights: Arena,
+    channels: Vec<(UnixStream, JoinHandle<()>)>,
+    /// What the job had committed, if it was there before.
+    pub resumed: Option<Memo>,
+}
+
+impl Client {
+    /// Starts the job, or attaches to it. `device` holds the tensors that calls will name.
+    pub fn open(path: &Path, opening: Opening, device: Arc<dyn Device>) -> Result<Self> {
+        let control = Arc::new(Control::connect(path)?);
+        let resumed = control.request(&Request::Open(Box::new(opening)), &mut |_| Ok(()))?;
+        let start = || {
+            let descriptors = socket::receive_descriptors(&control.stream)?;
+            let [weights, ring, channels @ ..]: [_; 2 + CHANNELS] = descriptors
+                .try_into()
+                .map_err(|_| io::ErrorKind::UnexpectedEof)?;
+            let lender = Arc::new(Lender::new(device, Arena::view(&File::from(ring))?));
+            let channels = channels
+                .into_iter()
+                .enumerate()
+                .map(|(channel, descriptor)| {
+                    start_channel(channel, descriptor.into(), lender.clone(), control.clone())
+                });
+            Ok(Self {
+                resumed: serde_json::from_value(resumed)?,
+                weights: Arena::view(&File::from(weights))?,
+                channels: channels.collect::<io::Result<_>>()?,
+                control: control.clone(),
+                lender,
+            })
+        };
+        start().map_err(|cause| control.lost(cause))
+    }
+
+    /// Hands over what the next step commits. `tensors` is in RAM.
+    pub fn stage(&self, memo: Memo, tensors: DeviceBuffer) -> Result<()> {
+        self.plain(&Request::Stage(
+            memo,
+            self.lender.lend(tensors, Purpose::InRam),
+        ))
+    }
+
+    /// Commits what is staged, without a step.
+    pub fn settle(&self, description: Description) -> Result<()> {
+        self.plain(&Request::Settle(Box::new(description)))
+    }
+
+    /// Gets the tensors of the [`resumed`](Self::resumed) memo.
+    pub fn recall(&self, tensors: DeviceBuffer) -> Result<()> {
+        self.plain(&Request::Recall(self.lender.lend(tensors, Purpose::InRam)))
+    }
+
+    /// Detaches now. The weights stay mapped, since tensors may still lie over them.
+    pub fn detach(&self) {
+        self.control.fail(Error::Service(
+            "this engine has detached from its job".to_owned(),
+        ));
+    }
+
+    fn plain(&self, request: &Request) -> Result<()> {
+        self.request(request, &mut |_| Ok(())).map(drop)
+    }
+
+    fn request(&self, request: &Request, progress: Progress<'_>) -> Result<Value> {
+        let (value, returned) = self.control.exchange(request, progress)?;
+        self.lender.take_back(&returned);
+        Ok(value)
+    }
+}
+
+fn start_channel(
+    channel: usize,
+    stream: UnixStream,
+    lender: Arc<Lender>,
+    control: Arc<Control>,
+) -> io::Result<(UnixStream, JoinHandle<()>)> {
+    let own = stream.try_clone()?;
+    let thread = std::thread::Builder::new()
+        .name("offramp-lend".to_owned())
+        .spawn(move || {
+            if let Err(error) = Error::catching(|| lender.serve(channel, &own)) {
+                control.fail(error);
+            }
+        });
+    Ok((stream, thread?))
+}
+
+impl Transport for Client {
+    fn call(&self, call: Call, operand: Operand, progress: Progress<'_>) -> Result<Value> {
+        let loan = match (&call, operand) {
+            // Losing another rank ends this process, but the job must outlive that.
+            (Call::Fail(message), _) => {
+                return Err(self.control.fail(Error::Rank(message.clone())));
+            }
+            (Call::AttachMirror(_), Operand::Device(buffer)) => {
+                Some(self.lender.lend(buffer, Purpose::Mirror))
+            }
+            (_, Operand::Device(buffer)) => Some(self.lender.lend(buffer, Purpose::OnDevice)),
+            (_, Operand::Host(buffer)) => Some(self.lender.lend(buffer, Purpose::InRam)),
+            (_, Operand::WeightsFree(event)) => {
+                self.lender.hold_mirrors_until(&event);
+                None
+            }
+            (_, Operand::None) => None,
+        };
+        self.request(&Request::Call(call, loan), progress)
+    }
+
+    fn weights_base(&self) -> *mut u8 {
+        self.weights.as_ptr()
+    }
+
+    fn set_weights_inherited(&self, inherited: bool) {
+        self.weights.set_inherited(inherited);
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        self.detach();
+        for (stream, thread) in self.channels.drain(..) {
+            let _ = stream.shutdown(Shutdown::Both);
+            let _ = thread.join();
+        }
+    }
+}

@@ -1,0 +1,281 @@
+//! Serves one client, on a thread of its own. Whatever it sends can end only this connection.
+
+use std::io;
+use std::net::Shutdown;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use offramp_gpu::{Device, Event};
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::{PidfdFlags, pidfd_open};
+use serde_json::Value;
+
+use super::note;
+use super::protocol::{self, Loan, Memo, Opening, Request, Response, VERSION};
+use super::registry::Seat;
+use super::remote::{Link, Remote};
+use super::server::Shared;
+use super::socket::{self, PATIENCE, Quiet};
+use crate::call::{Call, Operand, Step, download_whole, reply};
+use crate::checkpoint::Progress;
+use crate::error::{Bytes, Error, Result};
+
+const PROGRESS_EVERY: Duration = Duration::from_millis(100);
+const MAX_MEMO_BYTES: usize = 1 << 30;
+
+pub(super) fn serve(shared: &Shared, stream: &UnixStream) {
+    let served = converse(shared, stream);
+    if let Some(cause) = served.err().filter(|cause| !is_departure(cause)) {
+        note(format_args!("a client is refused: {cause}"));
+        let _ = protocol::send(
+            Quiet(stream),
+            &Response::failed(&Error::Service(cause.to_string())),
+        );
+    }
+    let _ = stream.shutdown(Shutdown::Both);
+}
+
+fn is_departure(cause: &io::Error) -> bool {
+    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof, WouldBlock};
+    matches!(
+        cause.kind(),
+        UnexpectedEof | BrokenPipe | ConnectionReset | WouldBlock
+    )
+}
+
+fn converse(shared: &Shared, stream: &UnixStream) -> io::Result<()> {
+    stream.set_read_timeout(Some(PATIENCE))?;
+    stream.set_write_timeout(Some(PATIENCE))?;
+    let pid = socket::check_peer(stream)?;
+    match protocol::receive(stream)? {
+        Request::Hello { version: VERSION } => respond(stream, Ok(Value::Null), Vec::new())?,
+        Request::Hello { version } => {
+            let cause = format!(
+                "the client speaks protocol {version}, and this service {VERSION}. Upgrade the service"
+            );
+            return Err(io::Error::other(cause));
+        }
+        _ => return Err(io::Error::other("the first message must be a hello")),
+    }
+    loop {
+        let result = match protocol::receive(stream)? {
+            Request::List => Ok(shared
+                .registry
+                .jobs()
+                .iter()
+                .map(|job| job.summary())
+                .collect()),
+            Request::Drop(job) => reply(shared.registry.drop_job(&job)),
+            Request::Checkpoint { job, folder } => with_progress(stream, |progress| {
+                reply(shared.checkpoint(&job, folder, progress))
+            }),
+            Request::Open(opening) => {
+                let process = pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+                return attend(shared, stream, *opening, process);
+            }
+            _ => Err(Error::Invalid("this request needs an open job".to_owned())),
+        };
+        respond(stream, result, Vec::new())?;
+    }
+}
+
+fn respond(stream: &UnixStream, result: Result<Value>, returned: Vec<u64>) -> io::Result<()> {
+    let response = result.map_or_else(
+        |error| Response::failed(&error),
+        |value| Response::Done(value, returned),
+    );
+    protocol::send(Quiet(stream), &response)
+}
+
+/// Runs `work`, which the client hears of now and then, and may call off.
+fn with_progress(
+    stream: &UnixStream,
+    work: impl FnOnce(Progress<'_>) -> Result<Value>,
+) -> Result<Value> {
+    let (mut untold_bytes, mut told_at) = (0, Instant::now());
+    work(&mut |bytes| {
+        untold_bytes += bytes;
+        if told_at.elapsed() < PROGRESS_EVERY {
+            return Ok(());
+        }
+        told_at = Instant::now();
+        let told = protocol::send(
+            Quiet(stream),
+            &Response::Progress(std::mem::take(&mut untold_bytes)),
+        );
+        match told.and_then(|()| protocol::receive(stream)) {
+            Ok(Request::Continue(true)) => Ok(()),
+            _ => Err(Error::Invalid("it was called off".to_owned())),
+        }
+    })
+}
+
+/// Serves a trainer from its `Open` until it goes.
+fn attend(
+    shared: &Shared,
+    stream: &UnixStream,
+    opening: Opening,
+    process: Option<OwnedFd>,
+) -> io::Result<()> {
+    // A trainer may think for as long as it likes.
+    stream.set_read_timeout(None)?;
+    let (link, client_ends) = Link::new()?;
+    let seat = match shared.registry.open(opening) {
+        Ok(seat) => seat,
+        Err(error) => return respond(stream, Err(error), Vec::new()),
+    };
+    let mut trainer = Trainer {
+        seat: &seat,
+        link: &link,
+        staged: None,
+    };
+    let served = std::thread::scope(|scope| {
+        let watch = || {
+            wait_for_departure(stream, process.as_ref());
+            let _ = stream.shutdown(Shutdown::Read);
+            link.close();
+            seat.job.lose(seat.rank, seat.generation);
+        };
+        std::thread::Builder::new().spawn_scoped(scope, watch)?;
+        let served = trainer.serve(stream, client_ends);
+        let _ = stream.shutdown(Shutdown::Read); // Ends the watch.
+        served
+    });
+    shared.registry.leave(seat);
+    served
+}
+
+/// A dead trainer's forked workers may keep its socket open, so its process is watched too.
+fn wait_for_departure(stream: &UnixStream, process: Option<&OwnedFd>) {
+    let mut watched = vec![PollFd::new(stream, PollFlags::RDHUP)];
+    watched.extend(process.map(|process| PollFd::new(process, PollFlags::IN)));
+    let _ = rustix::io::retry_on_intr(|| poll(&mut watched, None));
+}
+
+struct Trainer<'a> {
+    seat: &'a Seat,
+    link: &'a Arc<Link>,
+    staged: Option<Arc<(Memo, Vec<u8>)>>,
+}
+
+impl Trainer<'_> {
+    fn serve(&mut self, stream: &UnixStream, client_ends: [UnixStream; 2]) -> io::Result<()> {
+        let Seat {
+            job, rank, engine, ..
+        } = self.seat;
+        let memo = self.committed();
+        match &memo {
+            Some(memo) => note(format_args!(
+                "job '{}': rank {rank} attaches at step {}",
+                job.name, memo.0.step
+            )),
+            None => note(format_args!("job '{}': rank {rank} starts", job.name)),
+        }
+        respond(
+            stream,
+            reply(Ok(memo.as_ref().map(|memo| &memo.0))),
+            Vec::new(),
+        )?;
+        let arenas = [engine.session.engine.weights_arena(), &self.link.ring];
+        let arenas = arenas
+            .into_iter()
+            .filter_map(|arena| Some(arena.file()?.as_fd()));
+        let descriptors: Vec<_> = arenas.chain(client_ends.iter().map(AsFd::as_fd)).collect();
+        socket::send_descriptors(stream, &descriptors)?;
+        drop(client_ends);
+        loop {
+            let request = protocol::receive(stream)?;
+            let result = with_progress(stream, |progress| {
+                Error::catching(|| self.handle(request, progress))
+            });
+            let returned = if result.is_ok() {
+                self.link.take_returned()
+            } else {
+                Vec::new()
+            };
+            respond(stream, result, returned)?;
+        }
+    }
+
+    fn handle(&mut self, request: Request, progress: Progress<'_>) -> Result<Value> {
+        match request {
+            Request::Call(Call::Step(step), _) => reply(self.step(&step)),
+            Request::Call(call, loan) => {
+                if matches!(call, Call::Restore { .. }) {
+                    self.commit(None);
+                }
+                let operand = match loan {
+                    None => Operand::None,
+                    Some(loan) if loan.on_device => Operand::Device(self.link.borrow(loan)),
+                    Some(loan) => Operand::Host(self.link.borrow(loan)),
+                };
+                self.seat
+                    .engine
+                    .session
+                    .execute(call, operand, &Remote, progress)
+            }
+            Request::Stage(memo, loan) => reply(self.stage(memo, loan)),
+            Request::Settle(description) => {
+                self.seat.job.state.lock().ranks[self.seat.rank].description =
+                    Some(description.into());
+                let staged = self.staged.take();
+                self.commit(staged);
+                Ok(Value::Null)
+            }
+            Request::Recall(loan) => {
+                let memo = self
+                    .committed()
+                    .filter(|memo| memo.1.len() == loan.len_bytes);
+                let memo =
+                    memo.ok_or_else(|| Error::Invalid("there is no such memo".to_owned()))?;
+                reply(Ok(Remote.upload(&[(self.link.borrow(loan), &memo.1)])?))
+            }
+            _ => Err(Error::Invalid(
+                "this request needs a connection of its own".to_owned(),
+            )),
+        }
+    }
+
+    fn stage(&mut self, memo: Memo, loan: Loan) -> Result<()> {
+        if loan.len_bytes > MAX_MEMO_BYTES {
+            let (given, limit) = (Bytes(loan.len_bytes as u64), Bytes(MAX_MEMO_BYTES as u64));
+            return Err(Error::Invalid(format!(
+                "the model has {given} of buffers; the service keeps {limit}"
+            )));
+        }
+        self.staged = Some(Arc::new((
+            memo,
+            download_whole(&Remote, self.link.borrow(loan))?,
+        )));
+        Ok(())
+    }
+
+    fn step(&mut self, step: &Step) -> Result<Option<f64>> {
+        let session = &self.seat.engine.session;
+        let groups = step.groups_for(&session.engine)?;
+        let memo = self
+            .staged
+            .take()
+            .ok_or_else(|| Error::Invalid("a step needs a staged memo".to_owned()))?;
+        // Gradients that were still on their way when the client went must not be stepped on.
+        session.engine.synchronize()?;
+        if self.link.is_closed() {
+            return Err(Error::Service("the client has gone".to_owned()));
+        }
+        self.seat.job.commit_step(self.seat.generation)?;
+        self.commit(Some(memo));
+        session.step(step.norm, &groups, Event::done())
+    }
+
+    fn committed(&self) -> Option<Arc<(Memo, Vec<u8>)>> {
+        self.seat.job.state.lock().ranks[self.seat.rank]
+            .memo
+            .clone()
+    }
+
+    fn commit(&self, memo: Option<Arc<(Memo, Vec<u8>)>>) {
+        self.seat.job.state.lock().ranks[self.seat.rank].memo = memo;
+    }
+}

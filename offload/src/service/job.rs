@@ -1,0 +1,167 @@
+//! One job: its ranks' engines, who holds each, and the commit that keeps them at one step.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use parking_lot::{Condvar, Mutex};
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+
+use super::protocol::{Description, Memo};
+use super::registry::Reservation;
+use crate::call::Session;
+use crate::checkpoint::{Progress, Role, Save, TensorWriter, write_shards};
+use crate::error::{Error, Result};
+
+pub(super) struct Job {
+    pub name: String,
+    pub outline: Vec<String>,
+    pub state: Mutex<State>,
+    pub changed: Condvar,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    pub ranks: Vec<Rank>,
+    /// Clients that attached since a rank was last lost. Only they can commit a step together.
+    pub generation: u64,
+    /// No client may attach: the job is being saved.
+    pub is_busy: bool,
+    /// It has left the registry.
+    pub is_dropped: bool,
+    proposals: usize,
+    commits: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Rank {
+    pub holder: Holder,
+    pub engine: Option<Arc<ReservedEngine>>,
+    /// None while the engine's state is being set, and so is not that of any step.
+    pub memo: Option<Arc<(Memo, Vec<u8>)>>,
+    pub description: Option<Arc<Description>>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Holder {
+    #[default]
+    Nobody,
+    Client,
+    /// Its client has gone, and its last update may still be running.
+    Leaving,
+}
+
+pub(super) struct ReservedEngine {
+    pub session: Session,
+    pub _reservation: Reservation,
+}
+
+impl State {
+    pub fn is_settled(&self) -> bool {
+        self.ranks
+            .iter()
+            .all(|rank| rank.memo.is_some() && rank.description.is_some())
+    }
+
+    pub fn any_held_by(&self, holder: Holder) -> bool {
+        self.ranks.iter().any(|rank| rank.holder == holder)
+    }
+}
+
+impl Job {
+    pub fn new(name: String, outline: Vec<String>, ranks: usize) -> Self {
+        let state = State {
+            ranks: (0..ranks).map(|_| Rank::default()).collect(),
+            ..State::default()
+        };
+        Self {
+            name,
+            outline,
+            state: Mutex::new(state),
+            changed: Condvar::new(),
+        }
+    }
+
+    /// Returns once every rank has asked for the step, from when on all must take it. Fails if one
+    /// is lost first, and then none takes it.
+    pub fn commit_step(&self, generation: u64) -> Result<()> {
+        let mut state = self.state.lock();
+        let commit = state.commits + 1;
+        if state.generation == generation {
+            state.proposals += 1;
+            if state.proposals == state.ranks.len() {
+                (state.proposals, state.commits) = (0, commit);
+                self.changed.notify_all();
+            }
+        }
+        // No later generation can commit meanwhile, since this rank is not free to attach to.
+        self.changed.wait_while(&mut state, |s| {
+            s.commits < commit && s.generation == generation
+        });
+        match state.commits >= commit {
+            true => Ok(()),
+            false => Err(Error::Rank(format!(
+                "job '{}' lost another rank, so this step is not taken",
+                self.name
+            ))),
+        }
+    }
+
+    /// Hears that the client of `rank` has gone.
+    pub fn lose(&self, rank: usize, generation: u64) {
+        let mut state = self.state.lock();
+        state.ranks[rank].holder = Holder::Leaving;
+        if state.generation == generation {
+            (state.generation, state.proposals) = (generation + 1, 0);
+        }
+        self.changed.notify_all();
+    }
+
+    pub fn summary(&self) -> Value {
+        let state = self.state.lock();
+        let plans = || {
+            state
+                .ranks
+                .iter()
+                .filter_map(|rank| Some(rank.engine.as_ref()?.session.engine.plan()))
+        };
+        json!({
+            "job": self.name,
+            "step": state.ranks[0].memo.as_ref().map(|memo| memo.0.step),
+            "ranks": state.ranks.len(),
+            "attached": state.any_held_by(Holder::Client),
+            "host_bytes": plans().map(|plan| plan.host_bytes()).sum::<u64>(),
+            "disk_bytes": plans().map(|plan| plan.disk_bytes()).sum::<u64>(),
+        })
+    }
+
+    /// Writes what `save_checkpoint` would, and returns its folder. The job must be busy.
+    pub fn save(&self, root: &Path, progress: Progress<'_>) -> Result<PathBuf> {
+        let parts = |rank: &Rank| {
+            Some((
+                rank.engine.clone()?,
+                rank.memo.clone()?,
+                rank.description.clone()?,
+            ))
+        };
+        let ranks: Option<Vec<_>> = self.state.lock().ranks.iter().map(parts).collect();
+        let ranks =
+            ranks.ok_or_else(|| Error::Invalid(format!("job '{}' has no state yet", self.name)))?;
+        let save = Save::begin(root, &format!("global_step{}", ranks[0].1.0.step), true)?;
+        let (folder, mut shares) = (save.folder(), Vec::new());
+        for (rank, (engine, memo, description)) in ranks.iter().enumerate() {
+            let (place, (memo, bytes)) = ((&*folder, save.token(), rank), &**memo);
+            let mut share =
+                write_shards(&engine.session.engine, &description.shards, place, progress)?;
+            let path = folder.join(Role::Local.file_name(rank, save.token()));
+            let mut local = TensorWriter::create(&path, memo.tensors.clone())?;
+            local.append(bytes)?;
+            share.files.insert(Role::Local, local.finish()?);
+            share.state = RawValue::from_string(memo.state.clone())
+                .map_err(|cause| Error::Invalid(cause.to_string()))?;
+            shares.push(share);
+        }
+        save.commit(ranks[0].2.model.clone(), shares)
+            .map(|()| folder)
+    }
+}

@@ -1,0 +1,207 @@
+//! The messages, and their frames: a little-endian `u32` length, then that much JSON.
+//!
+//! Later releases keep serving this version, so a change to any type here needs a new one.
+
+use std::io::{self, Read, Write};
+use std::path::PathBuf;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::call::Call;
+use crate::checkpoint::{Model, Outline, Shard};
+use crate::error::{Error, Result};
+use crate::settings::{Parameter, Settings};
+
+pub(super) const VERSION: u32 = 1;
+pub(super) const MAX_MESSAGE_BYTES: usize = 32 << 20;
+const MAX_NAME_BYTES: usize = 64;
+
+/// From a client. Each gets one [`Response::Done`] or [`Response::Failed`].
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    /// Comes first.
+    Hello {
+        /// The protocol that the client speaks.
+        version: u32,
+    },
+    /// Lists the jobs.
+    List,
+    /// Saves a detached job, by default under the service's own folder.
+    Checkpoint {
+        /// Its name.
+        job: String,
+        /// The `save_dir`.
+        folder: Option<PathBuf>,
+    },
+    /// Frees a detached job.
+    Drop(String),
+    /// Starts or attaches to a rank of a job. The reply is the job's [`Memo`] if it was there
+    /// before, and descriptors follow it.
+    Open(Box<Opening>),
+    /// Calls the engine, with a tensor if the call takes one.
+    Call(Call, Option<Loan>),
+    /// Hands over a memo and its tensors, for the next step or `Settle` to commit.
+    Stage(Memo, Loan),
+    /// Commits the staged memo without a step. Until then a job, or a load, dies with its client.
+    Settle(Box<Description>),
+    /// Gets the tensors of the committed memo.
+    Recall(Loan),
+    /// Answers [`Response::Progress`]: whether to go on.
+    Continue(bool),
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Response {
+    /// The result, and the loans that the service has let go of since the last.
+    Done(Value, Vec<u64>),
+    Failed(Failure, String),
+    Progress(u64),
+}
+
+/// What kind of exception a failure becomes.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Failure {
+    Invalid,
+    Storage,
+    Other,
+}
+
+/// One rank of a job.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Opening {
+    /// The job's name.
+    pub job: String,
+    /// This rank.
+    pub rank: usize,
+    /// All of them.
+    pub ranks: usize,
+    /// What must stay the same for a client to attach: a line for each tensor and setting.
+    pub outline: Vec<String>,
+    /// This rank's shards.
+    pub parameters: Vec<Parameter>,
+    /// The engine's. On attaching, only the clipping and the loss scale are taken.
+    pub settings: Settings,
+}
+
+/// What the trainer keeps outside the engine, as of a step.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Memo {
+    /// The steps so far.
+    pub step: u64,
+    /// As in a checkpoint: JSON of the counters, groups and scheduler.
+    pub state: String,
+    /// Buffers and the state's tensors, whose bytes lie back to back in a loan.
+    pub tensors: Vec<Outline>,
+}
+
+/// What the service needs to checkpoint a rank by itself.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Description {
+    pub(super) model: Model,
+    pub(super) shards: Vec<Shard>,
+}
+
+/// A tensor of the client's, which the service may copy from and to until it lets go of it.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub struct Loan {
+    pub(super) id: u64,
+    pub(super) len_bytes: usize,
+    pub(super) on_device: bool,
+}
+
+impl Response {
+    pub fn failed(error: &Error) -> Self {
+        let failure = match error {
+            Error::Invalid(_) | Error::Checkpoint { .. } => Failure::Invalid,
+            Error::SwapFolder { .. } | Error::Disk { .. } | Error::File { .. } => Failure::Storage,
+            _ => Failure::Other,
+        };
+        Self::Failed(failure, error.to_string())
+    }
+}
+
+impl Failure {
+    pub fn error(self, message: String) -> Error {
+        match self {
+            Self::Invalid => Error::Invalid(message),
+            Self::Storage => Error::ServiceStorage(message),
+            Self::Other => Error::Service(message),
+        }
+    }
+}
+
+pub(super) fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
+    let mut frame = vec![0; size_of::<u32>()];
+    serde_json::to_writer(&mut frame, message)?;
+    let len_bytes = checked_length(frame.len() - size_of::<u32>())?;
+    frame[..size_of::<u32>()].copy_from_slice(&(len_bytes as u32).to_le_bytes());
+    Ok(frame)
+}
+
+pub(super) fn send(mut to: impl Write, message: &impl Serialize) -> io::Result<()> {
+    to.write_all(&encode(message)?)
+}
+
+pub(super) fn receive<T: DeserializeOwned>(mut from: impl Read) -> io::Result<T> {
+    let mut prefix = [0; size_of::<u32>()];
+    from.read_exact(&mut prefix)?;
+    let len_bytes = checked_length(u32::from_le_bytes(prefix) as usize)?;
+    // A length costs its sender nothing, so memory is only taken as the bytes arrive.
+    let mut body = Vec::with_capacity(len_bytes.min(4096));
+    if from.take(len_bytes as u64).read_to_end(&mut body)? < len_bytes {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    serde_json::from_slice(&body).map_err(|cause| malformed(cause.to_string()))
+}
+
+fn checked_length(len_bytes: usize) -> io::Result<usize> {
+    match len_bytes <= MAX_MESSAGE_BYTES {
+        true => Ok(len_bytes),
+        false => Err(malformed(format!(
+            "{len_bytes} bytes are over the limit of {MAX_MESSAGE_BYTES}"
+        ))),
+    }
+}
+
+fn malformed(cause: String) -> io::Error {
+    io::Error::new(
+        io::ErrorKind::InvalidData,
+        format!("malformed message: {cause:.200}"),
+    )
+}
+
+/// A name becomes a folder's, and appears in the log.
+pub(crate) fn check_job_name(name: &str) -> std::result::Result<(), String> {
+    let is_plain = |letter: u8| letter.is_ascii_alphanumeric() || b"._-".contains(&letter);
+    let starts_well = name.starts_with(|first: char| first.is_ascii_alphanumeric());
+    match starts_well && name.len() <= MAX_NAME_BYTES && name.bytes().all(is_plain) {
+        true => Ok(()),
+        false => Err(format!(
+            "a job name of up to {MAX_NAME_BYTES} letters, digits, '.', '_' and '-' that starts with a letter or a digit"
+        )),
+    }
+}
+
+impl Opening {
+    pub(super) fn check(&self) -> Result<()> {
+        const MAX_RANKS: usize = 1024;
+        let name = &self.job;
+        check_job_name(name)
+            .map_err(|rule| Error::Invalid(format!("{:?} is not {rule}", format!("{name:.80}"))))?;
+        if self.rank < self.ranks
+            && self.ranks <= MAX_RANKS
+            && self.settings.peers == self.ranks - 1
+        {
+            return Ok(());
+        }
+        Err(Error::Invalid(format!(
+            "rank {} of {} cannot be served: all ranks of a job must be on the service's machine",
+            self.rank, self.ranks
+        )))
+    }
+}

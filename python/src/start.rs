@@ -1,0 +1,108 @@
+//! Starts an engine, in this process or in the service.
+
+use std::sync::Arc;
+
+use offramp::call::{Session, Transport};
+use offramp::config::Config;
+use offramp::gpu::{Cuda, Device, Host};
+use offramp::service::{Client, Opening};
+use offramp::{Engine, Error, Parameter, Result, Settings};
+
+use crate::config::optimizer_named;
+use crate::memory::dtype_named;
+
+const PINNED_RING_BYTES: u64 = 128 << 20;
+
+/// A parameter's name, elements and type, and whether it is trained.
+pub type Shape = (String, usize, String, bool);
+/// This rank, and the number of ranks: in all, on this machine, and on this one's cores.
+pub type Ranks = (usize, usize, usize, usize);
+
+pub enum Home {
+    Embedded(Box<Session>),
+    Service(Box<Client>),
+}
+
+pub struct Started {
+    pub home: Home,
+    pub device: Arc<dyn Device>,
+}
+
+impl Started {
+    pub fn new(
+        config: &Config,
+        (optimizer, fresh_moment): (String, f32),
+        shapes: Vec<Shape>,
+        cuda_ordinal: Option<usize>,
+        (rank, ranks, on_machine, on_cores): Ranks,
+        outline: Vec<String>,
+    ) -> Result<Self> {
+        let mut settings = Settings::from(config).shared_by(on_machine, on_cores);
+        settings.optimizer = optimizer_named(&optimizer)?;
+        settings.initial_accumulator_value = fresh_moment;
+        let parameters = parameters_of(shapes)?;
+        let device: Arc<dyn Device> = match cuda_ordinal {
+            Some(ordinal) => Arc::new(Cuda::open(ordinal, ring_bytes(&settings))?),
+            None => Arc::new(Host),
+        };
+        let Some(service) = &config.service else {
+            let session = Engine::new(parameters, &settings, device.clone())?.into();
+            return Ok(Self {
+                home: Home::Embedded(Box::new(session)),
+                device,
+            });
+        };
+        // The service has another working directory.
+        for folder in settings
+            .swap_folder
+            .iter_mut()
+            .chain(&mut settings.weights_folder)
+        {
+            folder.path = std::path::absolute(&folder.path)
+                .map_err(|cause| Error::Invalid(format!("{}: {cause}", folder.key)))?;
+        }
+        let job = service.job.clone();
+        let opening = Opening {
+            job,
+            rank,
+            ranks,
+            outline,
+            parameters,
+            settings,
+        };
+        let client = Client::open(&service.socket, opening, device.clone())?;
+        Ok(Self {
+            home: Home::Service(Box::new(client)),
+            device,
+        })
+    }
+
+    pub fn transport(&self) -> &dyn Transport {
+        match &self.home {
+            Home::Embedded(session) => &**session,
+            Home::Service(client) => &**client,
+        }
+    }
+
+    pub fn client(&self) -> Result<&Client> {
+        match &self.home {
+            Home::Embedded(_) => Err(Error::Invalid("this engine is in no service".to_owned())),
+            Home::Service(client) => Ok(client),
+        }
+    }
+}
+
+pub fn ring_bytes(settings: &Settings) -> usize {
+    PINNED_RING_BYTES.min(settings.host_memory_bytes.unwrap_or(u64::MAX) / 8) as usize
+}
+
+pub fn parameters_of(shapes: Vec<Shape>) -> Result<Vec<Parameter>> {
+    let parameters = shapes
+        .into_iter()
+        .map(|(name, elements, dtype, trainable)| {
+            let mut parameter = Parameter::new(name, elements, dtype_named(&dtype)?);
+            parameter.trainable = trainable;
+            Ok(parameter)
+        });
+    parameters.collect()
+}
