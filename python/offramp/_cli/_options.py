@@ -15,6 +15,12 @@ def size(text: str) -> int:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 8GiB or 500MB") from None
 
 
+def count(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) <= 1_000_000:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to a million")
+    return int(text)
+
+
 def shown(size_bytes: float) -> str:
     for shift, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB")):
         if size_bytes >= 1 << shift:

@@ -1,0 +1,91 @@
+"""Report what this machine offers the engine, and the remedy for what it lacks.
+
+Only a fault that would stop training makes it exit with 1.
+"""
+
+import argparse
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+from offramp import _native
+from offramp._cli._machine import first_gpu
+from offramp._cli._options import add_json_flag, shown
+
+
+class _Finding(NamedTuple):
+    ok: bool
+    found: str
+    remedy: str
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--path", type=Path, default=Path(), help="a folder on the drive for swap")
+    add_json_flag(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if not arguments.path.is_dir():
+        raise ValueError(f"--path {arguments.path} is not a folder")
+    machine = json.loads(_native.survey(arguments.path))
+
+    def fast_path(name: str, remedy: str) -> _Finding:
+        refusal = machine[name].get("Err")
+        return _Finding(not refusal, refusal or f"works in {arguments.path.absolute()}", remedy)
+
+    instructions, cores = machine["instruction_set"], machine["cores"]
+    findings = {
+        "instruction_set": _Finding(
+            instructions.get("Ok", "scalar") != "scalar",
+            instructions.get("Ok") or instructions["Err"],
+            "unset OFFRAMP_SIMD; in a virtual machine, pass the host's processor through",
+        ),
+        "cores": _Finding(
+            cores > 1,
+            str(cores),
+            "the update overlaps training only with a core to spare; widen taskset or --cpus",
+        ),
+        "memory": _Finding(True, shown(machine["memory_bytes"]), ""),
+        **_examine_gpu(),
+        "io_uring": fast_path(
+            "io_uring",
+            "swap uses plain threads meanwhile; allow io_uring in the container's seccomp profile, "
+            "or set the sysctl kernel.io_uring_disabled to 0",
+        ),
+        "o_direct": fast_path(
+            "o_direct", "swap fills the page cache meanwhile; use a writable folder on ext4 or XFS"
+        ),
+    }
+    if arguments.json:
+        report = {
+            name: {"ok": ok, "found": found, "remedy": None if ok else remedy}
+            for name, (ok, found, remedy) in findings.items()
+        }
+        print(json.dumps(report, indent=2))
+    else:
+        for name, (ok, found, remedy) in findings.items():
+            label = {"cuda": "CUDA", "o_direct": "O_DIRECT", "instruction_set": "instruction set"}
+            print(f"{'ok' if ok else '!!'}  {label.get(name, name):<16} {found}")
+            if not ok:
+                print(f"{'':<20} remedy: {remedy}")
+    return 1 if "Err" in instructions else 0
+
+
+def _examine_gpu() -> dict[str, _Finding]:
+    try:
+        pinned_bytes, wanted_bytes = _native.pin_ring()
+    except RuntimeError as cause:
+        remedy = "training runs on the CPU meanwhile; install the NVIDIA driver for CUDA 12 or 13"
+        return {
+            "cuda": _Finding(False, str(cause), remedy),
+            "pinning": _Finding(False, "not tried without CUDA", "mend CUDA first"),
+        }
+    gpu = first_gpu()
+    return {
+        "cuda": _Finding(True, f"{gpu[0]}, {shown(gpu[1])}" if gpu else "device 0 opens", ""),
+        "pinning": _Finding(
+            2 * pinned_bytes > wanted_bytes,
+            f"{shown(pinned_bytes)} of {shown(wanted_bytes)}",
+            "copies use a smaller ring meanwhile; under WSL2, raise `memory` in .wslconfig",
+        ),
+    }
