@@ -1,12 +1,16 @@
+import contextlib
 import datetime
 import os
+import uuid
 
 import pytest
 import torch
 
+import offramp._initialize
 import offramp._takeover
 import offramp._weights
 import parity
+from serving import Service
 
 # The models are tiny, and PyTorch's threads would only spin against those of other tests.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -19,6 +23,8 @@ DEVICES = [
     "mirrored",
     # The smallest cache of weights: each is evicted as soon as another is needed.
     "streamed",
+    # The engine in a service, in another process.
+    "served",
     pytest.param("cuda", marks=NEEDS_CUDA),
     pytest.param("cuda-streamed", marks=NEEDS_CUDA),
 ]
@@ -36,8 +42,35 @@ def _seeded_on_cpu(monkeypatch):
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
 
 
+@pytest.fixture(scope="session")
+def service():
+    with Service() as running:
+        yield running
+
+
+@pytest.fixture
+def _a_job_for_each_engine(service, monkeypatch):
+    read, jobs = offramp._initialize.Config, []
+
+    def read_with_a_job(source, ranks):
+        jobs.append(uuid.uuid4().hex)
+        return read(source | {"offramp": source["offramp"] | service.section(jobs[-1])}, ranks)
+
+    monkeypatch.setattr(offramp._initialize, "Config", read_with_a_job)
+    yield
+    for runtime in list(offramp._runtime._LIVE):
+        if runtime._job in jobs and not runtime.shared.is_closed:
+            runtime.shared.close()
+    for job in service.ask("list"):
+        if job["job"] in jobs:
+            with contextlib.suppress(ValueError):  # One that had failed is going by itself.
+                service.ask({"drop": job["job"]})
+
+
 @pytest.fixture(params=DEVICES)
 def device(request, monkeypatch):
+    if request.param == "served":
+        request.getfixturevalue("_a_job_for_each_engine")
     if request.param == "mirrored":
         monkeypatch.setattr(
             offramp._takeover, "resident_class", lambda _: offramp._weights.MirroredWeights

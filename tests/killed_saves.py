@@ -1,49 +1,29 @@
-"""killed_saves.py FOLDER RANKS KILLS: kills jobs as they save, and checks what each leaves.
+"""killed_saves.py FOLDER RANKS KILLS: kills jobs as they save, and checks what each leaves."""
 
-The jobs are forks of this process, which spares each the seconds of importing PyTorch.
-"""
-
-import os
 import random
-import signal
 import sys
 import time
-import traceback
+from functools import partial
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
+from forked_jobs import fork_job, kill
 from parity import assert_same_bits
 from resume_anywhere import result, start, step
 
 STARTED, SAVED = b"<", b">"
 
 
-def save_for_ever(folder, rank, ranks, store, pipe):
-    if ranks > 1:
-        dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=ranks)
+def save_for_ever(folder, tell):
     engine = start(seed=1)
     engine.load_checkpoint(folder)
     while True:
         step(engine)
-        os.write(pipe, STARTED * (rank == 0))
+        tell(STARTED)
         # Two saves in three go onto the tag that is the latest.
         engine.save_checkpoint(folder, f"tag{engine.global_steps // 3 % 2}")
-        os.write(pipe, SAVED * (rank == 0))
-
-
-def fork(*arguments):
-    if pid := os.fork():
-        return pid
-    try:
-        save_for_ever(*arguments)
-    except RuntimeError as failure:
-        if "lost another rank" not in str(failure):
-            traceback.print_exc()
-    except BaseException:
-        traceback.print_exc()
-    os._exit(1)
+        tell(SAVED)
 
 
 def main(folder, ranks, kills):
@@ -52,10 +32,8 @@ def main(folder, ranks, kills):
     unbroken.save_checkpoint(folder, "tag0")
     outcomes = {"old": 0, "new": 0}
     while sum(outcomes.values()) < kills:
-        store, (reader, writer) = folder / f"store{draw.random()}", os.pipe()
-        pids = [fork(folder, rank, ranks, store, writer) for rank in range(ranks)]
-        os.close(writer)
-        with open(reader, "rb", buffering=0) as pipe:
+        pids, pipe = fork_job(partial(save_for_ever, folder), ranks, folder)
+        with pipe:
             # One whole save, to learn how long the next will take.
             assert pipe.read(1) == STARTED
             began = time.monotonic()
@@ -63,9 +41,7 @@ def main(folder, ranks, kills):
             seconds = time.monotonic() - began
             assert pipe.read(1) == STARTED
             time.sleep(draw.random() * seconds)
-            for pid in draw.sample(pids, ranks):
-                os.kill(pid, signal.SIGKILL)
-                os.waitpid(pid, 0)
+            kill(draw.sample(pids, ranks))
             marks = STARTED + SAVED + STARTED + pipe.read()
         old, new = (unbroken.global_steps + marks.count(mark) for mark in (SAVED, STARTED))
         loaded.load_checkpoint(folder)

@@ -19,15 +19,6 @@ from parity import DTYPES, RANK, RANKS, assert_same_bits, config, loss_of, mlp, 
 from test_stage3 import stage3
 
 
-@pytest.fixture
-def folder(tmp_path):
-    """One folder for all ranks."""
-    chosen = [tmp_path / "checkpoints"]
-    if RANKS > 1:
-        dist.broadcast_object_list(chosen)
-    return chosen[0]
-
-
 @contextmanager
 def between_barriers():
     """Gives whether this is the rank that should touch the files."""

@@ -74,7 +74,7 @@ def test_parity_on_several_ranks(ranks_on_machines, tmp_path):
         "-p",
         "no:cacheprovider",
         "-k",
-        f"({selected}) and not cuda",
+        f"({selected}) and not cuda and not served",
     ]
     commands = [
         [*launcher, f"--node-rank={machine}", f"--nproc-per-node={ranks}", *suite]

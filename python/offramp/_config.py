@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from offramp import _native
+from offramp._cache_size import streams_weights
 from offramp._groups import ADAM, Rule
 from offramp._log import logger, warn
 from offramp._tensors import DTYPES
@@ -22,7 +23,7 @@ class Config:
             self.native = _native.Config.from_json(json.dumps(_plain(source, "config")), world_size)
         else:
             raise TypeError(f"config must be a path or a dict, not {type(source).__name__}")
-        resolved = json.loads(self.native.to_json())
+        self.resolved = resolved = json.loads(self.native.to_json())
         batch = resolved["batch"]
         self.accumulation_steps: int = batch["accumulation_steps"]
         self.micro_batch_size: int | None = batch["micro_batch_size"]
@@ -41,13 +42,12 @@ class Config:
         self.scheduler: dict[str, Any] | None = resolved["scheduler"]
         self.stage: int = resolved["stage"]
         self.steps_per_print: int | None = resolved["steps_per_print"]
-        self.device_memory_bytes: int | None = resolved["device_memory_bytes"]
-        self.max_live_parameters: int | None = resolved["max_live_parameters"]
+        self.wall_clock_breakdown: bool = resolved["wall_clock_breakdown"]
+        self.timeline: str | None = resolved["timeline"]
+        #: The job's name, if the engine runs in the service.
+        self.job: str | None = resolved["service"] and resolved["service"]["job"]
         self.prefetch_parameters: int | None = resolved["prefetch_parameters"]
-        self.streams_weights: bool = (
-            resolved["parameter_offload"]["device"] != "none"
-            or self.device_memory_bytes is not None
-        )
+        self.streams_weights = streams_weights(resolved)
         self._moment_format: str = resolved["moments"]
         self._loss_scale: dict[str, Any] | None = resolved["loss_scale"]
         self._notices: list[dict[str, str]] = resolved["notices"]
@@ -62,7 +62,16 @@ class Config:
             self.gradient_dtype,
             self._loss_scale,
             self.streams_weights,
+            self.job,
         )
+
+    def what_a_job_keeps(self) -> list[str]:
+        """The settings that a client may not change when it attaches, in words."""
+        return [
+            f"the optimizer {self.rule.name}",
+            f"{self._moment_format} moments",
+            f"gradients in {self.gradient_dtype or 'their own type'}",
+        ]
 
     def announce(self) -> None:
         for notice in self._notices:

@@ -11,10 +11,13 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from offramp import _checkpoint
 from offramp import _torch_internals as internals
 from offramp._accessors import Accessors
+from offramp._calls import ask
 from offramp._config import Config
+from offramp._job import Job
 from offramp._log import logger
 from offramp._optimizer import EngineOptimizer
 from offramp._runtime import Runtime
+from offramp._timing import Timing
 
 
 class Engine(Accessors):
@@ -44,6 +47,13 @@ class Engine(Accessors):
         self._config, self._runtime = config, runtime
         self._boundary_by_hand: bool | None = None
         self._step_applied = False
+        #: Inside `step()`, the micro-steps that it will leave and the scheduler's arguments.
+        self._step_under_way: tuple[int, dict[str, Any] | None] | None = None
+        self._timing = Timing(runtime.shared, config.timeline)
+        self._job = None if config.job is None else Job(self, runtime, config.job)
+        if self._job is not None:
+            runtime.before_step = self._stage_step
+            self._job.start()
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -63,7 +73,8 @@ class Engine(Accessors):
             inputs = internals.map_tensors(
                 lambda t: t.half() if t.is_floating_point() else t, inputs
             )
-        return self.module(*inputs, **kwargs)
+        with self._timing.phase("forward"):
+            return self.module(*inputs, **kwargs)
 
     def backward(
         self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
@@ -77,7 +88,8 @@ class Engine(Accessors):
             raise ValueError(f"backward needs the loss as a tensor of one element, not {found}")
         if scale_wrt_gas and self._config.accumulation_steps > 1:
             loss = loss / self._config.accumulation_steps
-        self._runtime.shared.backward(loss, retain_graph=retain_graph)
+        with self._timing.phase("backward"):
+            self._runtime.shared.backward(loss, retain_graph=retain_graph)
         return loss
 
     def scale(self, loss: Tensor) -> Tensor:
@@ -97,28 +109,28 @@ class Engine(Accessors):
         optimizer = self._require_optimizer("step")
         self._step_applied = False
         counted = self.micro_steps + 1
+        # This one needs a metric, so without `lr_kwargs` the script steps it itself.
+        waits = isinstance(self.lr_scheduler, ReduceLROnPlateau) and not lr_kwargs
+        scheduler_step = None if waits or self.lr_scheduler is None else lr_kwargs or {}
 
         def on_update() -> None:
             self.micro_steps, self._step_applied = counted, not optimizer.overflow
-            # This one needs a metric, so without `lr_kwargs` the script steps it itself.
-            waits = isinstance(self.lr_scheduler, ReduceLROnPlateau) and not lr_kwargs
-            if self._step_applied and self.lr_scheduler is not None and not waits:
-                self.lr_scheduler.step(**(lr_kwargs or {}))
-            every = self._config.steps_per_print
-            if every and self.global_steps % every == 0 and self.global_rank == 0:
-                logger.info(
-                    "step %d: lr %s, gradient norm %.4g, %d skipped",
-                    self.global_steps,
-                    self.get_lr(),
-                    self._runtime.norm,
-                    self.skipped_steps,
-                )
+            if self._step_applied and scheduler_step is not None:
+                self.lr_scheduler.step(**scheduler_step)
+            self._report_step()
 
-        if self.is_gradient_accumulation_boundary():
-            optimizer.step_then(on_update)
-        else:
+        if not self.is_gradient_accumulation_boundary():
             self._runtime.count_micro_batch()
+            self.micro_steps = counted
+            return
+        self._step_under_way = counted, scheduler_step
+        try:
+            with self._timing.phase("step"):
+                optimizer.step_then(on_update)
+        finally:
+            self._step_under_way = None
         self.micro_steps = counted
+        self._timing.flush(steps=1)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clears the gradients, except micro-batches that `step()` has counted."""
@@ -128,6 +140,7 @@ class Engine(Accessors):
     def synchronize(self) -> None:
         """Waits until the last step's update is finished, on the disk and the device too."""
         self._runtime.shared.native.synchronize()
+        self._timing.flush()
 
     def save_checkpoint(
         self,
@@ -176,7 +189,10 @@ class Engine(Accessors):
             load_module_strict, load_optimizer_states, load_lr_scheduler_states, load_module_only
         )
         name = None if tag is None else str(tag)
-        return _checkpoint.load(self, self._runtime, load_dir, name, wanted)
+        loaded = _checkpoint.load(self, self._runtime, load_dir, name, wanted)
+        if self._job is not None and loaded[0] is not None:
+            self._job.settle()
+        return loaded
 
     def save_16bit_model(
         self,
@@ -192,18 +208,24 @@ class Engine(Accessors):
         return True
 
     def destroy(self) -> None:
-        """Frees the optimizer state and the swap file, and leaves an ordinary PyTorch model."""
+        """Frees the optimizer state and the swap file, and leaves an ordinary PyTorch model.
+
+        In the service it only detaches, and the job lives on.
+        """
         self._runtime.destroy()
 
-    def stats(self) -> dict[str, int | str]:
-        """The instruction set, this rank's RAM, disk and weight cache, and their traffic."""
+    def stats(self) -> dict[str, Any]:
+        """What this rank holds, the bytes that it has moved, and where its time has gone."""
         native, cache = self._runtime.shared.native, self._runtime.cache
+        stats = ask(native, "stats")
+        del stats["usage"], stats["keeps_weights_resident"]
         return {
-            "instruction_set": native.instruction_set(),
-            **native.counts(),
+            **stats,
+            "pinned_bytes": native.pinned_bytes(),
             "cache_peak_bytes": cache.peak_bytes if cache else 0,
             "cache_misses": cache.misses if cache else 0,
             "cache_prefetches": cache.prefetches if cache else 0,
+            **self._timing.totals(),
         }
 
     @property
@@ -265,6 +287,23 @@ class Engine(Accessors):
 
     def bfloat16_enabled(self) -> bool:
         return self._config.precision == torch.bfloat16
+
+    def _report_step(self) -> None:
+        breaks_down = self._config.wall_clock_breakdown
+        every = self._config.steps_per_print or int(breaks_down)
+        if every and self.global_steps % every == 0 and self.global_rank == 0:
+            logger.info(
+                "step %d: lr %s, gradient norm %.4g, %d skipped%s",
+                self.global_steps,
+                self.get_lr(),
+                self._runtime.norm,
+                self.skipped_steps,
+                f"; {self._timing.breakdown()}" if breaks_down else "",
+            )
+
+    def _stage_step(self, is_skipped: bool) -> None:
+        assert self._job is not None
+        self._job.stage_step(is_skipped, *(self._step_under_way or (self.micro_steps, None)))
 
     def _require_optimizer(self, method: str) -> EngineOptimizer:
         if self.optimizer is None:

@@ -13,6 +13,7 @@ from offramp._config import Config
 from offramp._engine import Engine
 from offramp._optimizer import EngineOptimizer, check_client
 from offramp._runtime import Runtime
+from offramp._timing import check_timeline
 from offramp.schedulers import build_scheduler
 
 
@@ -57,11 +58,11 @@ def initialize(
     client_state = client.state_dict() if client else None
     if _ranks.world_size() == 1 or torch.distributed.get_rank() == 0:
         settings.announce()
+    check_timeline(settings.timeline)
 
     runtime = Runtime(model, client.param_groups if client else [], settings, device)
-    wrapped = client and EngineOptimizer(
-        runtime, client, client_state if client_state and client_state["state"] else None
-    )
+    has_state = client_state and client_state["state"] and not runtime.shared.is_resumed
+    wrapped = client and EngineOptimizer(runtime, client, client_state if has_state else None)
     engine = Engine(model, settings, runtime, wrapped, lr_scheduler)
     engine.config = source
     return engine, wrapped, loader, lr_scheduler

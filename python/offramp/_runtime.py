@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import gc
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -19,6 +20,8 @@ from offramp._slot import STATE_REQUESTS, Slot, TrainedSlot
 from offramp._tensors import current_stream
 
 Groups = list[dict[str, Any]]
+#: Each group's, and for each parameter the index of its group.
+_Hyperparameters = tuple[list[_native.Group], list[int | None]]
 
 
 class Runtime:
@@ -32,13 +35,18 @@ class Runtime:
         self.norm: float | None = None
         self.overflow = False
         self.on_destroy: list[Callable[[], None]] = []
+        #: Hears whether a step will be skipped, just before it is taken.
+        self.before_step: Callable[[bool], None] = lambda _: None
         self._noted_exposure = False
+        self._job = config.job
 
         ranks, trained = Ranks(device), _takeover.name_trained(model, groups)
         _takeover.check(model, trained, config, ranks)
         for earlier in dict.fromkeys(filter(None, map(runtime_of, trained.values()))):
             logger.info("these parameters belonged to an earlier engine, which is now destroyed")
             earlier.destroy()
+        if config.job and any(runtime._job == config.job for runtime in _LIVE):
+            gc.collect()  # An engine that the script has dropped must not count as a live client.
         self.shared, self._managed, self.cache = _takeover.take_over(
             model, trained, config, device, ranks
         )
@@ -99,6 +107,7 @@ class Runtime:
                 "between backward and step: call it before backward, or not at all"
             )
         else:
+            self.before_step(norm[1] is not None)
             with uninterrupted():
                 self._start_update(norm, hyperparameters, updated)
                 if not self.overflow:
@@ -168,7 +177,7 @@ class Runtime:
     def _start_update(
         self,
         norm: _agreement.Norm,
-        hyperparameters: list[_native.Group | None],
+        hyperparameters: _Hyperparameters,
         updated: list[TrainedSlot],
     ) -> None:
         shared, (squares, culprit, _) = self.shared, norm
@@ -177,7 +186,7 @@ class Runtime:
             for slot in updated:
                 slot.weights.invalidate()
         try:
-            unscaled = shared.native.step(norm, hyperparameters, current_stream(shared.device))
+            unscaled = shared.native.step(norm, *hyperparameters, current_stream(shared.device))
         finally:
             for slot in updated:
                 slot.gradient.consume()
@@ -205,13 +214,12 @@ class Runtime:
         else:
             slot.gather_state(field)
 
-    def _read_groups(self, groups: Groups) -> list[_native.Group | None]:
-        found: list[_native.Group | None] = [None] * len(self._managed)
-        for group in groups:
-            hyperparameters = self.rule.read_group(group)
+    def _read_groups(self, groups: Groups) -> _Hyperparameters:
+        found: list[int | None] = [None] * len(self._managed)
+        for at, group in enumerate(groups):
             for parameter in group["params"]:
                 if slot := self.trained_slot(parameter):
-                    found[slot.index] = hyperparameters
+                    found[slot.index] = at
                 elif parameter.grad is not None:
                     names = (name for name, p in self._model.named_parameters() if p is parameter)
                     raise RuntimeError(
@@ -225,7 +233,7 @@ class Runtime:
                     f"parameter '{slot.name}' was removed from the optimizer; set its "
                     "requires_grad to False instead"
                 )
-        return found
+        return [self.rule.read_group(group) for group in groups], found
 
     def _check_members(self) -> None:
         current = dict(self._model.named_parameters(remove_duplicate=False))

@@ -31,6 +31,8 @@ class Shared:
     ) -> None:
         self._native: _native.Engine | None = native
         self.device, self.ranks = device, ranks
+        #: Whether the engine is a job of the service that had its weights already.
+        self.is_resumed = native.resumed() is not None
         ranks.on_failure = native.fail
         #: Set if there are several ranks.
         self.reduction: Reduction | None = None
@@ -65,6 +67,7 @@ class Shared:
         return self._native is None
 
     def close(self) -> None:
+        self.native.detach()
         self._native = None
         self.ranks.close()
 

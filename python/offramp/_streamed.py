@@ -159,7 +159,8 @@ class StreamedWeights(WeightSlot):
             self._store(flat, rank)
 
     def _place(self, values: Tensor) -> None:
-        self._store_from(self._layout.copy(values, "cpu", self._dtype), writer=0)
+        if not self._shared.is_resumed:
+            self._store_from(self._layout.copy(values, "cpu", self._dtype), writer=0)
 
     def _surrender(self) -> Tensor:
         flat = self._current().cpu()

@@ -1,7 +1,7 @@
 """Checks a model, plans it, and puts its parameters behind the gate."""
 
 import hashlib
-import sys
+import math
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from offramp import _model, _native
 from offramp import _torch_internals as internals
 from offramp._cache import WeightCache
+from offramp._cache_size import cache_limit_bytes
+from offramp._calls import ask
 from offramp._config import Config
 from offramp._gradients import GradientSlot
 from offramp._log import logger
@@ -22,10 +24,8 @@ from offramp._streamed import Holders, Stream, StreamedWeights
 from offramp._tensors import DTYPE_NAMES, Layout
 from offramp._weights import expose_state_dict, resident_class
 
-# DeepSpeed's defaults for stage3_max_live_parameters and stage3_prefetch_bucket_size.
-_LIVE_PARAMETERS, _PREFETCH_PARAMETERS = 1_000_000_000, 50_000_000
-#: On the CPU the cache is RAM too, which a job whose weights had to spill is short of.
-_SPILLED_CPU_CACHE_BYTES = 256 << 20
+#: DeepSpeed's default for stage3_prefetch_bucket_size.
+_PREFETCH_PARAMETERS = 50_000_000
 
 
 def name_trained(model: nn.Module, groups: list[dict[str, Any]]) -> dict[str, Tensor]:
@@ -55,18 +55,7 @@ def check(model: nn.Module, trained: dict[str, Tensor], config: Config, ranks: R
             )
         _model.check_not_scripted(model)
         _model.check_unshared(trained, model)
-        tensors = [*named.items(), *model.named_buffers()]
-        outline = [
-            (
-                name,
-                t.shape,
-                _model.dtype_after_cast(t, config.precision),
-                Layout(t).strides,
-                name in trained,
-            )
-            for name, t in tensors
-            if t.layout == torch.strided
-        ]
+        outline = _outline(model, trained, config) if ranks.size > 1 else None
         return hashlib.sha256(repr((outline, config.what_ranks_share())).encode()).hexdigest()
 
     outlines = ranks.together(check_here)
@@ -77,12 +66,26 @@ def check(model: nn.Module, trained: dict[str, Tensor], config: Config, ranks: R
             )
 
 
+def _outline(model: nn.Module, trained: dict[str, Tensor], config: Config) -> list[str]:
+    """What makes two models the same one, in words for a message."""
+    lines = []
+    for name, p in (dict(model.named_parameters()) | trained).items():
+        is_row_major = p.layout != torch.strided or p.is_contiguous()
+        order = "" if is_row_major else f" and strides {Layout(p).strides}"
+        role = "trained" if name in trained else "frozen"
+        dtype = _model.dtype_after_cast(p, config.precision)
+        lines.append(f"the {role} '{name}' of shape {tuple(p.shape)}{order} in {dtype}")
+    for name, buffer in model.named_buffers():
+        lines.append(f"the buffer '{name}' of shape {tuple(buffer.shape)}")
+    return lines + config.what_a_job_keeps()
+
+
 def take_over(
     model: nn.Module, trained: dict[str, Tensor], config: Config, device: torch.device, ranks: Ranks
 ) -> tuple[Shared, list[Slot], WeightCache | None]:
     """Everything that can be refused is refused before the model changes."""
     managed = dict(trained)
-    if config.streams_weights:
+    if config.streams_weights or config.job:  # A job gives back its frozen weights too.
         in_order = {
             name: p
             for name, p in model.named_parameters()
@@ -101,8 +104,9 @@ def take_over(
         for rank in (ranks.rank, *holders.copied)
         for (name, p), dtype in zip(managed.items(), dtypes, strict=True)
     ]
+    outline = _outline(model, trained, config) if config.job else []
     shared = Shared(
-        _start_native(shapes, config, device, ranks, holders),
+        _start_native(shapes, outline, config, device, ranks, holders),
         device,
         ranks,
         config.accumulation_steps,
@@ -157,25 +161,21 @@ def copy_from_rank(tensor: Tensor, ranks: Ranks, source: int) -> None:
 
 def _start_native(
     shapes: list[tuple[str, int, str, bool]],
+    outline: list[str],
     config: Config,
     device: torch.device,
     ranks: Ranks,
     holders: Holders,
 ) -> _native.Engine:
     started: list[_native.Engine] = []
+    optimizer = config.rule.name, config.fresh_moment
+    counts = ranks.rank, ranks.size, len(ranks.mates), ranks.ranks_on_cores
 
     def start() -> str:
         ordinal = device.index if device.type == "cuda" else None
         try:
             started.append(
-                _native.Engine(
-                    config.native,
-                    (config.rule.name, config.fresh_moment),
-                    shapes,
-                    ordinal,
-                    len(ranks.mates),
-                    ranks.ranks_on_cores,
-                )
+                _native.Engine(config.native, optimizer, shapes, ordinal, counts, outline)
             )
         finally:
             for notice in dict.fromkeys(_native.take_notices()):
@@ -183,9 +183,9 @@ def _start_native(
         return started[0].invitation() if holders.peers else ""
 
     invitations = ranks.together(start)
-    if ranks.size > 1:
+    if ranks.size > 1 and started[0].resumed() is None:
         peers = [(rank, invitations[rank]) for rank in holders.peers]
-        ranks.together(lambda: started[0].join(peers, ranks.timeout.total_seconds()))
+        ranks.together(lambda: started[0].join(peers, math.ceil(ranks.timeout.total_seconds())))
     return started[0]
 
 
@@ -193,16 +193,15 @@ def _cache_for(
     shared: Shared, config: Config, total_bytes: int, element_bytes: int
 ) -> WeightCache | None:
     """The device's cache, or None if it can simply keep all of one rank's weights."""
-    spilled_on_cpu = shared.device.type == "cpu" and not shared.native.keeps_weights_resident()
-    if config.device_memory_bytes is not None:
-        limit_bytes = config.device_memory_bytes
-    elif config.streams_weights and config.max_live_parameters is not None:
-        limit_bytes = config.max_live_parameters * element_bytes
-    elif spilled_on_cpu:
-        limit_bytes = _SPILLED_CPU_CACHE_BYTES
-    else:
-        limit_bytes = _LIVE_PARAMETERS * element_bytes if config.streams_weights else sys.maxsize
-    if total_bytes <= limit_bytes and shared.ranks.size == 1 and not spilled_on_cpu:
+    spills = not ask(shared.native, "stats")["keeps_weights_resident"]
+    limit_bytes = cache_limit_bytes(
+        config.resolved,
+        total_bytes,
+        element_bytes,
+        shared.ranks.size,
+        spills and shared.device.type == "cpu",
+    )
+    if limit_bytes is None:
         return None
     prefetch = (
         _PREFETCH_PARAMETERS if config.prefetch_parameters is None else config.prefetch_parameters

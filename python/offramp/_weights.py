@@ -25,7 +25,7 @@ class WeightSlot(ParameterSource):
         note_freed(layout.elements * dtype.itemsize)
 
     def _place(self, values: Tensor) -> None:
-        """Gives the engine its first weights."""
+        """Gives the engine its first weights, unless it is resumed."""
         raise NotImplementedError
 
     def _surrender(self) -> Tensor:
@@ -107,7 +107,8 @@ class InPlaceWeights(ResidentWeights):
         address = native.weights_address(self._index)
         assert address is not None
         self._alias = ArenaAlias(native, self._index, address, self._layout.elements, self._dtype)
-        self._layout.shaped(self._alias.flat).copy_(values)
+        if not self._shared.is_resumed:
+            self._layout.shaped(self._alias.flat).copy_(values)
         self._alias.take_write()
 
     def begin_write(self, only_scales: bool) -> Tensor:
@@ -131,9 +132,16 @@ class MirroredWeights(ResidentWeights):
     """The device computes on a copy, which the workers refresh."""
 
     def _place(self, values: Tensor) -> None:
-        self._alias = Alias(self._layout.copy(values, self._shared.device, self._dtype))
-        self._is_written = True
-        self.commit()
+        native, device = self._shared.native, self._shared.device
+        if not self._shared.is_resumed:
+            self._alias = Alias(self._layout.copy(values, device, self._dtype))
+            self._is_written = True
+            self.commit()
+            return
+        self._alias = Alias(torch.empty(self._layout.elements, dtype=self._dtype, device=device))
+        native.fetch(self._index, [(None, self._index)], span(self._alias.flat))
+        native.wait_fetched(self._index)
+        native.attach_mirror(self._index, span(self._alias.flat))
 
     def expose(self, raw: bool = False) -> Tensor:
         flat = super().expose(raw)

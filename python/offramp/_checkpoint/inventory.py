@@ -1,6 +1,5 @@
 """A model's tensors as a checkpoint lists them: each once, under all of its names."""
 
-import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,6 +28,7 @@ STORED_TYPES = {
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }
+DTYPES_BY_NAME = {stored: dtype for dtype, stored in STORED_TYPES.items()}
 _CHUNK_BYTES = 8 << 20
 
 
@@ -90,8 +90,8 @@ def take_inventory(model: nn.Module, runtime: Runtime) -> tuple[list[Item], dict
     return list(items.values()), extra_state
 
 
-def describe_shards(items: Iterable[Item]) -> str:
-    shards = [
+def describe_shards(items: Iterable[Item]) -> list[dict[str, Any]]:
+    return [
         {
             "parameter": item.slot.index,
             "tensor": item.describe(),
@@ -101,7 +101,6 @@ def describe_shards(items: Iterable[Item]) -> str:
         for item in items
         if item.slot is not None
     ]
-    return json.dumps(shards)
 
 
 def shard_bytes(items: Iterable[Item]) -> int:
@@ -112,6 +111,12 @@ def shard_bytes(items: Iterable[Item]) -> int:
         for item in items
         if item.slot is not None
     )
+
+
+def outlines_of(tensors: dict[str, Tensor]) -> list[tuple[str, str, list[int]]]:
+    """Widest types first, which keeps each aligned when they lie back to back."""
+    widest_first = sorted(tensors.items(), key=lambda entry: -entry[1].itemsize)
+    return [(name, STORED_TYPES[t.dtype], list(t.shape)) for name, t in widest_first]
 
 
 def runs(tensor: Tensor) -> Iterator[Tensor]:

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from offramp import _native
+from offramp._calls import ask
 from offramp._checkpoint import plain_data, training_state
 from offramp._checkpoint.inventory import (
-    STORED_TYPES,
+    DTYPES_BY_NAME,
     Item,
     describe_shards,
     runs,
@@ -30,8 +31,6 @@ from offramp._tensors import span
 if TYPE_CHECKING:
     from offramp._engine import Engine
 
-_DTYPES = {stored: dtype for dtype, stored in STORED_TYPES.items()}
-
 
 @dataclass(frozen=True)
 class Wanted:
@@ -43,8 +42,8 @@ class Wanted:
     @property
     def restore(self) -> str:
         if self.module_only:
-            return json.dumps("weights")
-        return json.dumps("everything" if self.optimizer else "weights_and_fresh_optimizer")
+            return "weights"
+        return "everything" if self.optimizer else "weights_and_fresh_optimizer"
 
 
 def load(
@@ -85,8 +84,7 @@ class _Load:
         self._items = self._match(everything)
         checkpoint.check_fit(json.dumps([item.describe() for item in self._items]))
         try:
-            encoded = json.loads(checkpoint.state())
-            self._state = {k: plain_data.decode(v, self._read_tensor) for k, v in encoded.items()}
+            self._state = plain_data.decode_each(json.loads(checkpoint.state()), self._read_tensor)
             self._client_state = dict(self._state["client_state"])
             self._extra_state = dict(self._state["extra_state"])
             difference = (
@@ -97,10 +95,11 @@ class _Load:
                 )
             )
         except (AttributeError, LookupError, RecursionError, TypeError) as cause:
-            difference = f"its training state is malformed ({cause!r})"
+            raise self._refusal(f"its training state is malformed ({cause!r})") from cause
         if difference is not None:
-            raise self._refusal(difference)
-        self._read("verifying", checkpoint.verify, lambda *_: None)
+            raise self._refusal("{}. Pass {}=False".format(*difference))
+        folder = os.path.abspath(checkpoint.folder())
+        self._read("verify", lambda *_: None, folder=folder, identity=checkpoint.identity())
 
     def apply(self) -> tuple[str, dict[Any, Any]]:
         runtime, wanted, shared = self._runtime, self._wanted, self._runtime.shared
@@ -115,9 +114,7 @@ class _Load:
                 item.tensor = torch.empty_like(item.tensor)
                 self._extra_state |= dict.fromkeys(item.keys, item.tensor)
         with runtime.rewriting(slots), torch.no_grad():
-            shared.ranks.together(
-                lambda: self._read("loading", self._checkpoint.restore, Tensor.copy_)
-            )
+            shared.ranks.together(lambda: self._read("restore", Tensor.copy_))
         torch.autograd.graph.increment_version([slot.parameter for slot in slots])
         if self._extra_state:
             self._engine.module.load_state_dict(self._extra_state, strict=False)
@@ -150,15 +147,16 @@ class _Load:
 
     def _read(
         self,
-        label: str,
-        for_engine: Callable[[_native.Engine, str, str, Callable[[int], object]], None],
+        call: str,
         for_others: Callable[[Tensor, Tensor], object],
+        **arguments: str,
     ) -> None:
         """One pass over everything that is wanted."""
         shared, others = self._runtime.shared, [item for item in self._items if item.slot is None]
         total_bytes = shard_bytes(self._items) + sum(item.tensor.nbytes for item in others)
-        with byte_progress(label, total_bytes, shared.ranks.rank == 0) as progress:
-            for_engine(shared.native, describe_shards(self._items), self._wanted.restore, progress)
+        with byte_progress(call, total_bytes, shared.ranks.rank == 0) as progress:
+            shards, restore = describe_shards(self._items), self._wanted.restore
+            ask(shared.native, call, progress, shards=shards, restore=restore, **arguments)
             for item in others:
                 description, start = json.dumps(item.describe()), 0
                 for run in runs(item.tensor):
@@ -180,7 +178,7 @@ class _Load:
 
     def _read_tensor(self, name: str) -> Tensor:
         _, stored, shape = json.loads(self._checkpoint.outline(name))
-        tensor = torch.empty(shape, dtype=_DTYPES[stored], device="cpu")
+        tensor = torch.empty(shape, dtype=DTYPES_BY_NAME[stored], device="cpu")
         self._checkpoint.read_whole(name, span(tensor))
         return tensor
 

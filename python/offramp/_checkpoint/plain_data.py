@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offramp._checkpoint.inventory import STORED_TYPES
+from offramp._checkpoint.inventory import DTYPES_BY_NAME, STORED_TYPES
 
 _MAX_DEPTH = 64
 _COLLECTIONS: dict[str, Any] = {
@@ -27,11 +27,19 @@ _COLLECTIONS: dict[str, Any] = {
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered_dict": OrderedDict, "dict": dict}
 
 
-def encode(value: Any, path: str, tensors: dict[str, Tensor], depth: int = 0) -> Any:
+def encode_each(parts: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, Any]:
+    return {name: _encode(part, name, tensors) for name, part in parts.items()}
+
+
+def decode_each(parts: dict[str, Any], read_tensor: Callable[[str], Tensor]) -> dict[str, Any]:
+    return {name: _decode(part, read_tensor) for name, part in parts.items()}
+
+
+def _encode(value: Any, path: str, tensors: dict[str, Tensor], depth: int = 0) -> Any:
     """`value` as JSON. Its tensors go into `tensors`, and errors call it `path`."""
 
     def inner(item: Any, step: str = "") -> Any:
-        return encode(item, path + step, tensors, depth + 1)
+        return _encode(item, path + step, tensors, depth + 1)
 
     numpy = sys.modules.get("numpy")
     if depth > _MAX_DEPTH:
@@ -70,9 +78,9 @@ def encode(value: Any, path: str, tensors: dict[str, Tensor], depth: int = 0) ->
     )
 
 
-def decode(encoded: Any, read_tensor: Callable[[str], Tensor]) -> Any:
+def _decode(encoded: Any, read_tensor: Callable[[str], Tensor]) -> Any:
     if isinstance(encoded, list):
-        return [decode(item, read_tensor) for item in encoded]
+        return [_decode(item, read_tensor) for item in encoded]
     if not isinstance(encoded, dict):
         return encoded
     ((name, content),) = encoded.items()
@@ -86,7 +94,7 @@ def decode(encoded: Any, read_tensor: Callable[[str], Tensor]) -> Any:
         "namespace": lambda attributes: argparse.Namespace(**attributes),
         "path": Path,
         "device": torch.device,
-        "dtype": {stored: dtype for dtype, stored in STORED_TYPES.items()}.__getitem__,
+        "dtype": DTYPES_BY_NAME.__getitem__,
     }
-    content = decode(content, read_tensor)
+    content = _decode(content, read_tensor)
     return _MAPPINGS[name](dict(content)) if name in _MAPPINGS else builders[name](content)

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, nn
 
 from offramp import _agreement, _native
+from offramp._calls import ask
 from offramp._checkpoint import plain_data, training_state
 from offramp._checkpoint.inventory import (
-    STORED_TYPES,
     Item,
     describe_shards,
+    outlines_of,
     runs,
     shard_bytes,
     take_inventory,
@@ -63,29 +64,26 @@ def save(
         def write() -> Any:
             everything, extra_state = take_inventory(engine.module, runtime)
             items.extend(item for item in everything if not (without_frozen and item.is_frozen))
-            local = local_tensors(items, ranks.rank)
+            kinds = ("buffer", "unmanaged") if ranks.rank == 0 else ("buffer",)
+            local = {item.name: item.tensor for item in items if item.kind in kinds}
             state = training_state.capture(engine, everything, extra_state)
             state["client_state"] = dict(client_state or {})
-            encoded = {key: plain_data.encode(part, key, local) for key, part in state.items()}
+            encoded = plain_data.encode_each(state, local)
             total_bytes = shard_bytes(items) + sum(tensor.nbytes for tensor in local.values())
             with byte_progress(f"saving {tag}", total_bytes, ranks.rank == 0) as progress:
                 shards = describe_shards(items)
-                share = json.loads(_native.write_shards(shared.native, shards, place, progress))
+                where = dict(zip(("folder", "token", "rank"), place, strict=True))
+                share = ask(shared.native, "write_shards", progress, shards=shards, **where)
                 record = _write_file(partial(_native.TensorWriter.local, place), local, progress)
             share["files"]["local"] = json.loads(record)
             return share | {"state": encoded}
 
         shares = json.dumps(ranks.together(write))
-        model = describe_model(engine.module, items, without_frozen)
+        model = json.dumps(describe_model(engine.module, items, without_frozen))
         ranks.together(lambda: saves[0].commit(model, shares) if saves else None)
 
 
-def local_tensors(items: list[Item], rank: int) -> dict[str, Tensor]:
-    kinds = ("buffer", "unmanaged") if rank == 0 else ("buffer",)
-    return {item.name: item.tensor for item in items if item.kind in kinds}
-
-
-def describe_model(model: nn.Module, items: list[Item], without_frozen: bool) -> str:
+def describe_model(model: nn.Module, items: list[Item], without_frozen: bool) -> dict[str, Any]:
     to_json = getattr(getattr(model, "config", None), "to_json_string", None)
     config = None
     # A wrapper passes the attribute on, but its own keys are not the ones that the config implies.
@@ -93,7 +91,7 @@ def describe_model(model: nn.Module, items: list[Item], without_frozen: bool) ->
         config = json.loads(to_json(), parse_constant=lambda name: {"__float__": name})
         config["architectures"] = [type(model).__name__]
     tensors = [item.describe() for item in items]
-    return json.dumps({"tensors": tensors, "without_frozen": without_frozen, "config": config})
+    return {"tensors": tensors, "without_frozen": without_frozen, "config": config}
 
 
 def save_weights(model: nn.Module, runtime: Runtime, path: str, without_frozen: bool) -> None:
@@ -136,11 +134,10 @@ def _write_file(
     tensors: dict[str, Tensor],
     progress: Callable[[int], object],
 ) -> str:
-    widest_first = sorted(tensors.items(), key=lambda entry: -entry[1].itemsize)
-    outlines = [(name, STORED_TYPES[t.dtype], list(t.shape)) for name, t in widest_first]
+    outlines = outlines_of(tensors)
     with closing(create(json.dumps(outlines))) as writer:
-        for _, tensor in widest_first:
-            for run in runs(tensor):
+        for name, _, _ in outlines:
+            for run in runs(tensors[name]):
                 writer.append(
                     span(torch.empty(run.shape, dtype=run.dtype, device="cpu").copy_(run))
                 )

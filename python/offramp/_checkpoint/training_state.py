@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from offramp import _torch_internals as internals
 from offramp._checkpoint.inventory import Item
 
 if TYPE_CHECKING:
@@ -25,23 +26,23 @@ def capture(engine: "Engine", items: list[Item], extra_state: dict[str, Any]) ->
 
 def difference(
     engine: "Engine", items: list[Item], state: dict[str, Any], groups: bool, scheduler: bool
-) -> str | None:
-    """Why the saved `groups` or `scheduler` do not fit this engine, if they do not."""
+) -> tuple[str, str] | None:
+    """Why the saved `groups` or `scheduler` do not fit, and the flag that leaves them out."""
     if not all(isinstance(state["counters"][name], int) for name in _COUNTERS):
-        return "its step counts are not whole numbers"
+        raise TypeError("a step count is no whole number")
     if scheduler and state["scheduler"] is not None and engine.lr_scheduler is not None:
         saved, ours = state["scheduler"][0], type(engine.lr_scheduler).__name__
         if saved != ours:
-            return f"its scheduler is {saved}, not {ours}. Pass load_lr_scheduler_states=False"
+            return f"its scheduler is {saved}, not {ours}", "load_lr_scheduler_states"
     if not groups or engine.optimizer is None:
         return None
-    own_groups, remedy = _groups_by_name(engine, items), "Pass load_optimizer_states=False"
+    own_groups, flag = _groups_by_name(engine, items), "load_optimizer_states"
     if len(own_groups) != len(state["groups"]):
-        return f"it has {len(state['groups'])} parameter groups, not {len(own_groups)}. {remedy}"
+        return f"it has {len(state['groups'])} parameter groups, not {len(own_groups)}", flag
     known = {item.name for item in items} & {name for g in state["groups"] for name in g["params"]}
     for at, (own, saved) in enumerate(zip(own_groups, state["groups"], strict=True)):
         if moved := sorted(known.intersection(saved["params"]).difference(own["params"])):
-            return f"it trains '{moved[0]}' in group {at}, and this optimizer does not. {remedy}"
+            return f"it trains '{moved[0]}' in group {at}, and this optimizer does not", flag
         engine.optimizer.rule.read_group(own | saved)
     return None
 
@@ -53,14 +54,19 @@ def restore(engine: "Engine", state: dict[str, Any], groups: bool, scheduler: bo
     loads_scheduler = scheduler and has_scheduler and state["scheduler"] is not None
     if loads_scheduler:
         engine.lr_scheduler.load_state_dict(state["scheduler"][1])
-    if engine.optimizer is None or len(state["groups"]) != len(engine.optimizer.param_groups):
+    if engine.optimizer is None:
         return
-    for group, saved in zip(engine.optimizer.param_groups, state["groups"], strict=True):
+    fits = len(state["groups"]) == len(engine.optimizer.param_groups)
+    for group, saved in zip(engine.optimizer.param_groups, state["groups"] * fits, strict=False):
         # A schedule's rates belong to it: they come with it, or stay with the one that is kept.
         takes_rates = loads_scheduler if has_scheduler else groups
         for key in saved.keys() - {"params", "param_names"}:
             if takes_rates if key in _RATES else groups:
                 group[key] = saved[key]
+    # The service commits a step before the scheduler has followed it.
+    if loads_scheduler and (lr_kwargs := state.get("scheduler_step")) is not None:
+        internals.mark_stepped(engine.optimizer.optimizer)
+        engine.lr_scheduler.step(**lr_kwargs)
 
 
 def _groups_by_name(engine: "Engine", items: list[Item]) -> list[dict[str, Any]]:

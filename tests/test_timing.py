@@ -1,0 +1,67 @@
+"""Where the time goes. These check the bookkeeping, never a speed."""
+
+import json
+import re
+import time
+
+import pytest
+
+import offramp
+from parity import config, loss_of, mlp, train
+from test_process import large_engine
+from test_stage3 import stage3
+
+
+def test_stats_count_the_bytes_and_name_the_limit(tmp_path):
+    engine = large_engine(tmp_path)
+    assert engine.stats()["seconds"] == 0
+    for _ in range(3):
+        engine.backward(engine.module.large.sum())
+        engine.step()
+        engine.synchronize()
+    stats = engine.stats()
+    assert stats["download_bytes"] == 3 * engine.module.large.nbytes
+    for part in ("stalled", "update", "disk", "download"):
+        assert 0 < stats[f"{part}_seconds"] <= stats["seconds"]
+    assert stats["upload_seconds"] == stats["upload_bytes"] == 0
+
+    def limit_with(stalls):
+        usage = {name: {"busy_seconds": 0, "stalled_seconds": 0, "bytes": 0} for name in stalls}
+        later = {name: usage[name] | {"stalled_seconds": stalls[name]} for name in stalls}
+        return offramp._timing._summary(usage, later, seconds=1)["limit"]
+
+    assert limit_with({"disk": 0.3, "update": 0.1, "download": 0, "upload": 0}) == "disk"
+    assert limit_with({"disk": 0.03, "update": 0.01, "download": 0, "upload": 0}) == "compute"
+
+
+def test_the_breakdown_is_logged(caplog):
+    settings = config(wall_clock_breakdown=True, steps_per_print=2)
+    train(offramp.initialize(model=mlp(), config=settings)[0], 5)
+    lines = re.findall(r"step (\d): .* stalled; busy: update .* limited by \w+", caplog.text)
+    assert lines == ["2", "4"]
+
+
+def test_the_timeline_has_a_track_for_each_kind_of_work(device, tmp_path):
+    path = tmp_path / "new" / "timeline.json"
+    settings = config(**stage3(tmp_path, timeline=path, host_memory="2MiB"))
+    engine, *_ = offramp.initialize(model=mlp(60_000), config=settings)
+    began = time.monotonic()
+    engine.backward(loss_of(engine, 0))
+    engine.step()
+    train(engine, 1)
+    engine.synchronize()
+    events, ended = json.loads(path.read_text()), time.monotonic()
+    names = {event["tid"]: event["args"]["name"] for event in events if event["ph"] == "M"}
+    tracks = {}
+    for event in (event for event in events if event["ph"] == "X"):
+        tracks.setdefault(names[event["tid"]], []).append((event["ts"], event["ts"] + event["dur"]))
+    assert tracks.keys() >= {"forward", "backward", "download", "update", "disk", "upload"}
+    assert len(tracks["backward"]) == 2
+    for spans in tracks.values():
+        moments = [began * 1e6, *(moment for span in spans for moment in span), ended * 1e6]
+        assert moments == sorted(moments), "one clock, and no overlap within a track"
+
+
+def test_a_timeline_that_cannot_be_written_is_refused_first(tmp_path):
+    with pytest.raises(OSError, match=r"offramp\.timeline: cannot write"):
+        offramp.initialize(model=mlp(), config=config(offramp={"timeline": tmp_path}))
