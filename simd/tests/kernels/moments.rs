@@ -154,7 +154,8 @@ proptest! {
 
     #[test]
     fn int8_errs_by_a_sixteenth_at_most_and_loses_no_denominator(rows in rows()) {
-        let values: Vec<_> = rows.iter().map(|row| row[0].abs().min(1e38)).collect();
+        let magnitudes = rows.iter().map(|row| row[0].abs());
+        let values: Vec<_> = magnitudes.filter(|&value| value < 1e38).collect();
         for kernels in backends() {
             let stored = Packed::new(kernels, Int8, Second, &values).values();
             for (values, stored) in values.chunks(32).zip(stored.chunks(32)) {
