@@ -48,9 +48,11 @@ test-neon:
 	simd/emulate/neon.sh
 
 bench: build
-	$(BIN)/python benches/update.py
+	$(BIN)/offramp bench
 	$(BIN)/python benches/overlap.py
 	$(BIN)/python benches/gate.py
+	$(BIN)/python benches/service.py
+	$(BIN)/python benches/moments.py
 	$(BIN)/python benches/beyond_ram.py
 
 gpu-bundle: wheel

@@ -149,3 +149,14 @@ def test_the_plans_ram_is_within_a_tenth_of_the_resident_memory(tmp_path, monkey
             del engine
     """
     print(run_script(script, tmp_path).stdout)
+
+
+def test_bench_runs_a_contender_beside_its_limit_and_cleans_up(command, tmp_path):
+    code, report = command(
+        "bench", "disk", "--layers", 1, "--rounds", 1, "--path", tmp_path, "--json"
+    )
+    ours, limit = report["sections"]["disk"]["rows"]
+    assert (code, ours["ratio"], limit["name"]) == (0, [1, 1, 1], "the drive")
+    assert limit["ratio"][1] == pytest.approx(limit["seconds"][1] / ours["seconds"][1])
+    assert not list(tmp_path.iterdir())
+    assert command("bench", "gpu")[0] == 2

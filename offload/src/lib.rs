@@ -67,6 +67,6 @@ pub use {
     engine::Part,
     in_place::{InPlaceOptimizer, Tensor},
     machine::Survey,
-    offramp_simd::{Weights, read_masters},
+    offramp_simd::{Weights, move_bytes, read_masters},
     shelf::{Shelf, Shelved},
 };

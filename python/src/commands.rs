@@ -10,6 +10,7 @@ use pyo3::prelude::*;
 
 use crate::calls::{SIGNAL_POLL, detached, from_json, to_json, with_progress};
 use crate::config::Config;
+use crate::memory::Span;
 use crate::start::{Shape, parameters_of, ring_bytes};
 
 /// The engine's RAM, and the RAM and disk of its weights, its gradients and its state.
@@ -25,6 +26,23 @@ pub fn plan(
         let pinned_bytes = if has_gpu { ring_bytes(&settings) } else { 0 };
         let plan = Plan::new(parameters_of(shapes)?, &settings, pinned_bytes)?;
         Ok((plan.host_bytes(), plan.tiers()))
+    })
+}
+
+#[pyfunction]
+pub fn move_bytes(
+    py: Python<'_>,
+    read: Span,
+    mut written: Vec<Span>,
+    turns: usize,
+) -> PyResult<()> {
+    detached(py, || {
+        let written = written
+            .iter_mut()
+            .map(Span::host_mut)
+            .collect::<Result<_, _>>()?;
+        offramp::move_bytes(read.host()?, written, turns);
+        Ok(())
     })
 }
 

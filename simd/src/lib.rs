@@ -38,6 +38,7 @@ mod cache;
 mod element;
 mod floats;
 mod kernels;
+mod limit;
 mod masters;
 mod moments;
 mod rules;
@@ -50,6 +51,8 @@ pub use accumulate::Landing;
 pub use floats::{Dtype, Floats, FloatsMut};
 pub use half::{bf16, f16};
 pub use kernels::{IsaError, Kernels};
+#[doc(hidden)]
+pub use limit::move_bytes;
 pub use moments::{Moment, MomentFormat, Moments};
 pub use rules::{Adagrad, Adam, Lion, Rule, Step};
 pub use weights::{Weights, read_masters};

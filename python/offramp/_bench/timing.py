@@ -3,10 +3,9 @@
 import os
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from importlib import metadata
 from pathlib import Path
-
-import torch
 
 
 def interleaved(
@@ -23,17 +22,21 @@ def interleaved(
     return seconds
 
 
-def summary(values: list[float]) -> str:
+def quartiles(values: Sequence[float]) -> list[float]:
+    return statistics.quantiles(values, n=4, method="inclusive") if values[1:] else [values[0]] * 3
+
+
+def summary(values: Sequence[float]) -> str:
     """The median, and the range of the middle half."""
-    low, median, high = statistics.quantiles(values, n=4)
+    low, median, high = quartiles(values)
     return f"{median:.3f} ({low:.3f} to {high:.3f})"
 
 
-def ratios(numerators: list[float], denominators: list[float]) -> list[float]:
+def ratios(numerators: Sequence[float], denominators: Sequence[float]) -> list[float]:
     return [above / below for above, below in zip(numerators, denominators, strict=True)]
 
 
 def describe_machine() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     name = next((line.split(": ")[1] for line in lines if line.startswith("model name")), "CPU")
-    return f"{name}, {len(os.sched_getaffinity(0))} cores, PyTorch {torch.__version__}"
+    return f"{name}, {len(os.sched_getaffinity(0))} cores, PyTorch {metadata.version('torch')}"

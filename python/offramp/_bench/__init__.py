@@ -1,0 +1,1 @@
+"""What `offramp bench` runs. Each contender has a process of its own."""

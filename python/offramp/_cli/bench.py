@@ -1,0 +1,57 @@
+"""Measure the update, the disk and whole steps, each beside its limit and its peers.
+
+Everything runs on the CPU, so DeepSpeed, if it is installed, also does work that a GPU would do for
+it. At the default size that takes about 18 GB of RAM and 8 GB of disk; without it, 9 and 6.
+"""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from offramp._bench.suite import SECTIONS, run_section
+from offramp._bench.timing import describe_machine
+from offramp._cli._options import add_json_flag, count
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; default: all")
+    parser.add_argument("--path", type=Path, default=Path(), help="a folder on the drive to use")
+    parser.add_argument("--layers", type=count, default=48, help="of 4M parameters (default: 48)")
+    parser.add_argument("--rounds", type=count, default=7, help="after one to warm up (default: 7)")
+    add_json_flag(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    for name in set(arguments.sections) - SECTIONS.keys():
+        raise ValueError(f"there is no section {name!r}; the choices are {', '.join(SECTIONS)}")
+    if not arguments.path.is_dir():
+        raise ValueError(f"--path {arguments.path} is not a folder")
+    report: dict[str, Any] = {"machine": describe_machine(), "sections": {}}
+    if not arguments.json:
+        print(f"{report['machine']}. Medians, with the range of the middle half.", flush=True)
+    for name in arguments.sections or SECTIONS:
+        rows = run_section(name, arguments.layers, arguments.rounds, arguments.path)
+        report["sections"][name] = {"title": SECTIONS[name].title, "rows": rows}
+        if not arguments.json:
+            print("", SECTIONS[name].title, *map(_as_text, rows), sep="\n", flush=True)
+    if arguments.json:
+        print(json.dumps(report, indent=2))
+    return 1 if any("failure" in part["rows"][0] for part in report["sections"].values()) else 0
+
+
+def _as_text(row: dict[str, Any]) -> str:
+    name = f"  {row['name']:<32}"
+    if "failure" in row:
+        return f"{name}did not run: {row['failure']}"
+    if sizes := row.get("bytes_a_parameter"):
+        return (
+            name
+            + "{peak_bytes:5.1f} of RAM, {disk_bytes:5.1f} of traffic".format(**sizes)
+            + " bytes a parameter"
+        )
+    rate = f"{row['parameters'] / row['seconds'][1] / 1e9:5.2f} G/s" if "parameters" in row else ""
+    seconds = "{1:.3f} s ({0:.3f} to {2:.3f})".format(*row["seconds"])
+    return f"{name}{seconds}  {rate}  " + "{1:.2f} ({0:.2f} to {2:.2f}) times as long".format(
+        *row["ratio"]
+    )
