@@ -25,7 +25,7 @@ test: build
 
 test-long: build
 	OFFRAMP_SCHEDULES=10000 cargo test --locked -p offramp --lib fault_schedule -- --nocapture
-	OFFRAMP_LONG=1 $(BIN)/pytest -s -k killed
+	OFFRAMP_LONG=1 $(BIN)/pytest -s -k 'killed or several_ranks'
 
 lint: $(VENV)/.ready
 	cargo fmt --all --check

@@ -93,9 +93,17 @@ def main() -> None:
 
     loss_before = probe_loss()
     engine.train()
-    start = time.perf_counter()
+    begun_at = engine.micro_steps  # Not 0 if it has attached to a job in the service.
+    torch.manual_seed(torch.initial_seed() + engine.world_size * (1 + begun_at))
+    start, steps_left = time.perf_counter(), arguments.steps - begun_at
     for done in (
-        progress := tqdm(range(1, arguments.steps + 1), unit="step", disable=not is_first_rank)
+        progress := tqdm(
+            range(1, steps_left + 1),
+            unit="step",
+            disable=not is_first_rank,
+            initial=begun_at,
+            total=arguments.steps,
+        )
     ):
         batch = draw(batch_size)
         loss = engine(batch, labels=batch, use_cache=False).loss

@@ -1,5 +1,6 @@
 import contextlib
 import datetime
+import json
 import os
 import uuid
 
@@ -54,7 +55,9 @@ def _a_job_for_each_engine(service, monkeypatch):
 
     def read_with_a_job(source, ranks):
         jobs.append(uuid.uuid4().hex)
-        return read(source | {"offramp": source["offramp"] | service.section(jobs[-1])}, ranks)
+        source = source if isinstance(source, dict) else json.loads(source.read_text())
+        section = source.get("offramp", {}) | service.section(jobs[-1])
+        return read(source | {"offramp": section}, ranks)
 
     monkeypatch.setattr(offramp._initialize, "Config", read_with_a_job)
     yield

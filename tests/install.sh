@@ -36,5 +36,7 @@ for _ in range(100):
     engine.step()
 assert loss < 0.1, loss
 PYTHON
+    echo 'import deepspeed; assert "offramp" in deepspeed.__version__' >script.py
+    PATH='' PYTHONPATH=site "$python" site/bin/offramp run script.py
     echo "trained after pip install $source"
 done

@@ -171,6 +171,37 @@ def test_the_flags_choose_what_is_loaded(folder):
     assert loaded(load_lr_scheduler_states=False) == ("saved", 3, 1, 0.01)
 
 
+def test_a_kept_scheduler_keeps_its_own_bounds_and_one_that_does_not_fit_is_refused(folder):
+    schedulers = torch.optim.lr_scheduler
+
+    def begin(make):
+        return offramp.initialize(model=Awkward(), lr_scheduler=make, config=config())[0]
+
+    def chained(count):
+        return lambda o: schedulers.ChainedScheduler(
+            [schedulers.StepLR(o, 2) for _ in range(count)]
+        )
+
+    begin(lambda o: schedulers.OneCycleLR(o, 1.0, total_steps=9)).save_checkpoint(folder)
+    engine = begin(lambda o: schedulers.OneCycleLR(o, 1e-3, total_steps=9))
+    engine.load_checkpoint(folder, load_lr_scheduler_states=False)
+    train(engine, 2)
+    assert engine.get_lr()[0] <= 1e-3
+    begin(chained(3)).save_checkpoint(folder)
+    assert_refused(begin(chained(2)), folder, "its ChainedScheduler does not fit")
+
+
+def test_another_accumulation_length_starts_with_a_whole_window(folder):
+    saved, engine = (start(0, gradient_accumulation_steps=length) for length in (3, 4))
+    train(saved, 3)
+    saved.save_checkpoint(folder)
+    engine.load_checkpoint(folder)
+    train(engine, 3)
+    assert engine.global_steps == 1
+    train(engine, 1)
+    assert (engine.global_steps, engine.micro_steps) == (2, 7)
+
+
 def test_frozen_parameters_can_be_left_out(folder):
     saved, other = start(0), start(1)
     saved.save_checkpoint(folder, exclude_frozen_parameters=True)

@@ -1,6 +1,7 @@
 """Runs the parity tests under torchrun, over loopback."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -21,16 +22,23 @@ SHARED = [
     "test_gradients.py",
     "test_gate.py",
 ]
-# Of the last two files, the cases whose reference holds for any number of ranks.
-SELECTED = [
+ALWAYS = [
     "on_ranks",
+    "streamed and (do_not_divide or every_stage[streamed-1] or outside_its_module)",
+    "streamed and (founding_gan or (adapters and True) or (experts and engine-True))",
+    "streamed and (only_rank_0 or an_infinity or ranks_start or gathered_parameters)",
+    "cpu and ((unbroken_one and disk-ram-dtype1) or full_disk)",
+]
+# OFFRAMP_LONG=1 adds the other cases whose reference holds for any number of ranks.
+LONG = [
     "test_stage3 and streamed",
     "generated_job",
-    "test_checkpoints and not (mirrored or streamed or dtype0 or damaged)",
+    "test_checkpoints and not (mirrored or streamed)",
     "cpu and (any_backward or zero_grad_ or kept_gradient or boundaries)",
     "cpu and dtype0 and (edits_reach or micro_batches or written_weights)",
     "cpu and (every_reader or kept_view or loaded_after or set_master or swapped_out)",
 ]
+SELECTED = ALWAYS + LONG * bool(os.environ.get("OFFRAMP_LONG"))
 
 
 def free_port():
@@ -60,6 +68,7 @@ def started(commands, folder, environments=None):
             process.wait()
 
 
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize("ranks_on_machines", [[2], [3], [2, 1]], ids=str)
 def test_parity_on_several_ranks(ranks_on_machines, tmp_path):
     selected = " or ".join(f"({expression})" for expression in SELECTED)
@@ -146,6 +155,6 @@ def test_a_dead_rank_ends_the_others_and_leaves_nothing_behind(moment, tmp_path)
     with on_ranks(3, DOOMED, swap, moment, folder=tmp_path) as (ranks, output):
         assert [rank.wait(timeout=90) for rank in ranks] == [1, -9, 1]
         for survivor in (0, 2):
-            assert "lost another rank" in output(survivor) or "rank 1 died" in output(survivor)
+            assert re.search(r"lost another rank|rank 1 died|rank \d failed", output(survivor))
     assert set(Path("/dev/shm").iterdir()) <= shared_memory
     assert not list(swap.iterdir())

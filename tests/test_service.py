@@ -21,7 +21,7 @@ from test_checkpoints import everything, start
 from test_stage3 import stage3
 from test_swap import swap_files
 
-KILLS = 100 if os.environ.get("OFFRAMP_LONG") else 8
+KILLS = 100 if os.environ.get("OFFRAMP_LONG") else 4
 
 
 @pytest.mark.timeout(1800)
@@ -56,6 +56,57 @@ def test_a_loaded_checkpoint_becomes_the_jobs_state(service, tmp_path):
     first.load_checkpoint(tmp_path)
     first.destroy()
     assert_same_bits(everything(start(2, **job)), everything(saved))
+
+
+def test_a_load_inside_a_window_is_kept_up_to_that_window_and_a_step_back_warns(service, tmp_path):
+    job = {"gradient_accumulation_steps": 2, "offramp": service.section("back")}
+    first = start(0, **job)
+    train(first, 3)
+    first.save_checkpoint(tmp_path)
+    train(first, 3)
+    first.destroy()
+    second = start(1, **job)
+    with pytest.warns(UserWarning, match="back from step 3 to step 1"):
+        second.load_checkpoint(tmp_path)
+    second.destroy()
+    third = start(2, **job)
+    assert (third.global_steps, third.micro_steps) == (1, 2)
+
+
+def test_a_scheduler_that_the_script_steps_and_a_buffer_that_grows_come_back(service, tmp_path):
+    job = {"offramp": service.section("by-hand")}
+    first = start(0, **job)
+    for step in range(1, 3):
+        first.module.register_buffer("seen", torch.arange(step))
+        first.backward(loss_of(first, step))
+        first.optimizer.step()
+        first.lr_scheduler.step()
+    before = everything(first)
+    first.destroy()
+    service.ask({"checkpoint": {"job": "by-hand", "folder": str(tmp_path)}})
+    assert main(["export", str(tmp_path), str(tmp_path / "out")]) == 0
+    assert_same_bits(everything(start(1, **job)), before)
+
+
+def test_writes_after_the_last_step_are_told_of(service):
+    job = {"offramp": service.section("written")}
+    first = start(0, **job)
+    train(first, 1)
+    for p in first.parameters():
+        p.data.zero_()
+    first.destroy()
+    with pytest.warns(UserWarning, match="wrote to weights or optimizer state after step 1"):
+        start(1, **job)
+
+
+def test_a_trainer_that_counts_for_itself_must_resume_from_a_checkpoint(service, monkeypatch):
+    monkeypatch.setitem(offramp._job._TRAINERS, __name__, "This test")
+    job = {"offramp": service.section("counted")}
+    first = start(0, **job)
+    train(first, 1)
+    first.destroy()
+    with pytest.raises(RuntimeError, match="at step 1, but This test would start its data"):
+        train(start(1, **job), 1)
 
 
 def test_another_model_and_a_second_client_are_refused(service):

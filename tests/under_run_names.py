@@ -70,3 +70,18 @@ def test_clones_for_saving_are_copies_that_stay_tied():
     assert clones["a"] is clones["tied"]
     assert clones["a"].untyped_storage().nbytes() == 8
     assert (clones["a"].tolist(), clones["b"][0].tolist()) == ([0, 1], [2, 3, 4, 5])
+
+
+def test_lion_and_adagrad_take_deepspeeds_arguments():
+    from deepspeed.ops.adagrad import DeepSpeedCPUAdagrad
+    from deepspeed.ops.lion import DeepSpeedCPULion
+
+    # Both first steps move a weight by the rate, less what epsilon takes from Adagrad's.
+    for make, moved in (
+        (lambda weights: DeepSpeedCPULion(weights, 0.5, (0.9, 0.99)), 0.5),
+        (lambda weights: DeepSpeedCPUAdagrad(weights, 0.5, 3.0), 0.125),
+    ):
+        weight = torch.zeros(1, requires_grad=True)
+        weight.grad = torch.ones(1)
+        make([weight]).step()
+        assert weight.item() == -moved

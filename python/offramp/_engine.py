@@ -18,6 +18,7 @@ from offramp._log import logger
 from offramp._optimizer import EngineOptimizer
 from offramp._runtime import Runtime
 from offramp._timing import Timing
+from offramp._window import Window
 
 
 class Engine(Accessors):
@@ -45,6 +46,7 @@ class Engine(Accessors):
         #: The calls of `step()`, whether or not they ended a window.
         self.micro_steps = 0
         self._config, self._runtime = config, runtime
+        self._window = Window(config.accumulation_steps if config.managed_accumulation else 1)
         self._boundary_by_hand: bool | None = None
         self._step_applied = False
         #: Inside `step()`, the micro-steps that it will leave and the scheduler's arguments.
@@ -191,7 +193,7 @@ class Engine(Accessors):
         name = None if tag is None else str(tag)
         loaded = _checkpoint.load(self, self._runtime, load_dir, name, wanted)
         if self._job is not None and loaded[0] is not None:
-            self._job.settle()
+            self._job.after_load()
         return loaded
 
     def save_16bit_model(
@@ -254,8 +256,7 @@ class Engine(Accessors):
         """Whether the next `step()` updates."""
         if self._boundary_by_hand is not None:
             return self._boundary_by_hand
-        window = self._config.accumulation_steps if self._config.managed_accumulation else 1
-        return (self.micro_steps + 1) % window == 0
+        return self._window.position(self.micro_steps + 1) == 0
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
         """Decides that by hand from now on; None returns to counting."""
@@ -303,7 +304,7 @@ class Engine(Accessors):
 
     def _stage_step(self, is_skipped: bool) -> None:
         assert self._job is not None
-        self._job.stage_step(is_skipped, *(self._step_under_way or (self.micro_steps, None)))
+        self._job.stage_step(is_skipped, self._step_under_way)
 
     def _require_optimizer(self, method: str) -> EngineOptimizer:
         if self.optimizer is None:

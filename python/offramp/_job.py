@@ -5,10 +5,12 @@ Buffers, counters, groups and the scheduler travel with each step, and are commi
 
 import json
 import math
+import traceback
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from offramp._checkpoint import plain_data, training_state
 from offramp._checkpoint.inventory import (
@@ -19,7 +21,7 @@ from offramp._checkpoint.inventory import (
     take_inventory,
 )
 from offramp._checkpoint.saving import describe_model
-from offramp._log import logger
+from offramp._log import logger, warn
 from offramp._runtime import Runtime
 from offramp._tensors import span
 
@@ -27,80 +29,151 @@ if TYPE_CHECKING:
     from offramp._engine import Engine
 
 
+#: They count steps themselves, and take that count only from a checkpoint.
+_TRAINERS = {"transformers.trainer": "Trainer", "lightning.pytorch.trainer.trainer": "Lightning"}
+
+
 class Job:
     def __init__(self, engine: "Engine", runtime: Runtime, name: str) -> None:
         self._engine, self._runtime, self._name = engine, runtime, name
+        #: The step that it attached at, until a step or a load.
+        self._attached_at = 0
+        modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+        self._trainer = next((_TRAINERS[name] for name in modules if name in _TRAINERS), None)
 
     def start(self) -> None:
         """Takes the job's state if it has one, and otherwise gives it this engine's."""
         shared = self._runtime.shared
-        if (memo := shared.native.resumed()) is None:
-            self.settle()
-            logger.info("started the job '%s' in the service", self._name)
-            return
         try:
+            if (memo := shared.native.resumed()) is None:
+                self._settle()
+                logger.info("started the job '%s' in the service", self._name)
+                return
             shared.ranks.together(lambda: self._resume(json.loads(memo)))
         except BaseException:
             self._runtime.destroy()
             raise
-        logger.info("attached to the job '%s' at step %d", self._name, self._engine.global_steps)
+        self._attached_at = self._engine.global_steps
+        logger.info("attached to the job '%s' at step %d", self._name, self._attached_at)
 
-    def settle(self) -> None:
-        """Commits the state as it is. Gradients would not outlive the trainer, so a job that was
-        loaded with some stays unsettled until its step."""
-        shared = self._runtime.shared
-        if shared.counted:
-            return
-        items = self._stage({})
-        kept = [item for item in items if item.kind != "unmanaged"]
-        model = describe_model(self._engine.module, kept, without_frozen=len(kept) < len(items))
-        description = json.dumps({"model": model, "shards": describe_shards(kept)})
-        shared.ranks.together(lambda: shared.native.settle(description))
+    def after_load(self) -> None:
+        attached_at, self._attached_at = self._attached_at, 0
+        self._settle()
+        if attached_at > self._engine.global_steps:
+            warn(
+                f"load_checkpoint took the job '{self._name}' back from step {attached_at} to step "
+                f"{self._engine.global_steps}. To keep its steps, load only if global_steps is 0"
+            )
 
-    def stage_step(self, is_skipped: bool, micro_steps: int, lr_kwargs: Any) -> None:
-        """Hands over the state as the coming step will leave it. The scheduler's own step, if
-        `lr_kwargs` is not None, cannot be foreseen, so whoever restores the state takes it."""
-        counters = {
-            "global_steps": self._engine.global_steps + 1,
-            "skipped_steps": self._engine.skipped_steps + is_skipped,
-            "micro_steps": micro_steps,
+    def stage_step(self, is_skipped: bool, engines_own: tuple[int, Any] | None) -> None:
+        """Hands over the state as the coming step will leave it. `engines_own` is the micro-steps
+        and the scheduler's arguments of an `engine.step()`. The scheduler's step cannot be
+        foreseen, so whoever restores the state takes it."""
+        engine = self._engine
+        if self._trainer and self._attached_at:
+            raise RuntimeError(
+                f"the job '{self._name}' is at step {self._attached_at}, but {self._trainer} would "
+                "start its data and its schedule anew. Resume from a checkpoint, or drop the job "
+                "with `offramp serve drop`"
+            )
+        self._attached_at = 0
+        micro_steps, lr_kwargs = engines_own or (engine.micro_steps, self._scripts_own_step())
+        changes = {
+            "counters": {
+                "global_steps": engine.global_steps + 1,
+                "skipped_steps": engine.skipped_steps + is_skipped,
+                "micro_steps": micro_steps,
+            },
+            "window_position": engine._window.position(micro_steps),
+            "scheduler_step": None if is_skipped and engines_own else lr_kwargs,
         }
-        self._stage({"counters": counters, "scheduler_step": None if is_skipped else lr_kwargs})
+        # Together, or a rank that fails here would leave the others waiting in the service.
+        self._runtime.shared.ranks.together(lambda: len(self._stage(changes)))
+
+    def _scripts_own_step(self) -> dict[str, Any] | None:
+        """No arguments if the script has stepped the scheduler after every step; else None."""
+        scheduler = self._engine.lr_scheduler
+        taken = getattr(scheduler, "last_epoch", getattr(scheduler, "last_batch_iteration", -2) + 1)
+        is_in_step = taken == self._engine.global_steps
+        return {} if is_in_step and not isinstance(scheduler, ReduceLROnPlateau) else None
+
+    def _settle(self) -> None:
+        """Commits the state as it is, less an open window: no gradient outlives the trainer."""
+        engine, shared = self._engine, self._runtime.shared
+
+        def settle() -> None:
+            counters = training_state.counters(engine)
+            counters["micro_steps"] -= engine._window.position(engine.micro_steps)
+            items = self._stage({"counters": counters, "window_position": 0})
+            held = [item for item in items if item.slot is not None]
+            lacks_some = any(item.kind == "unmanaged" for item in items)
+            description = {
+                "model": describe_model(engine.module, held, without_frozen=lacks_some),
+                "shards": [shard | {"with_gradient": False} for shard in describe_shards(held)],
+            }
+            shared.native.settle(json.dumps(description))
+
+        shared.ranks.together(settle)
 
     def _stage(self, changes: dict[str, Any]) -> list[Item]:
         items, extra_state = take_inventory(self._engine.module, self._runtime)
         state = training_state.capture(self._engine, items, extra_state) | changes
-        tensors = {item.name: item.tensor for item in items if item.kind == "buffer"}
+        buffers = [item for item in items if item.kind == "buffer"]
+        tensors = {item.name: item.tensor for item in buffers}
         encoded = plain_data.encode_each(state | {"client_state": {}}, tensors)
         outlines = outlines_of(tensors)
         packed, views = _packed(outlines)
         with torch.no_grad():
             for name, view in views.items():
                 view.copy_(tensors[name])
-        step = state["counters"]["global_steps"]
-        memo = {"step": step, "state": json.dumps(encoded), "tensors": outlines}
+        memo = {
+            "step": state["counters"]["global_steps"],
+            "state": json.dumps(encoded),
+            "tensors": outlines,
+            "buffers": [item.describe() for item in buffers],
+        }
         self._runtime.shared.native.stage(json.dumps(memo), span(packed))
         return items
 
     def _resume(self, memo: dict[str, Any]) -> None:
-        packed, views = _packed(memo["tensors"])
+        engine, (packed, views) = self._engine, _packed(memo["tensors"])
         self._runtime.shared.native.recall(span(packed))
         state = plain_data.decode_each(json.loads(memo["state"]), lambda name: views[name].clone())
-        items, _ = take_inventory(self._engine.module, self._runtime)
-        if difference := training_state.difference(self._engine, items, state, True, True):
+        items, _ = take_inventory(engine.module, self._runtime)
+        if difference := training_state.difference(engine, items, state, True, True):
             raise ValueError(
                 f"job '{self._name}' is another model's: {difference[0]}. Choose another name, or "
                 "drop that job"
             )
-        for_model = state["extra_state"]
-        for item in items:
-            if item.kind == "buffer" and item.is_registered:
-                item.tensor.detach().copy_(views[item.name])
-            elif item.kind == "buffer":
-                for_model |= dict.fromkeys(item.keys, views[item.name])
+        for_model, own = state["extra_state"], {item.name: item for item in items}
+        for buffer in memo["buffers"]:
+            item, values = own.get(buffer["name"]), views[buffer["name"]]
+            if item is not None and not item.is_registered:
+                for_model |= dict.fromkeys(item.keys, values)
+            elif item is not None and item.tensor.shape == values.shape:
+                item.tensor.detach().copy_(values)
+            else:  # Training has made it, or changed its size.
+                values = values.to(engine.device, copy=True)
+                for owner, _, name in (key.rpartition(".") for key in buffer["keys"]):
+                    engine.module.get_submodule(owner).register_buffer(name, values)
         if for_model:
-            self._engine.module.load_state_dict(for_model, strict=False)
-        training_state.restore(self._engine, state, True, True)
+            engine.module.load_state_dict(for_model, strict=False)
+        training_state.restore(engine, state, True, True)
+        self._warn_of_gaps(memo, state)
+
+    def _warn_of_gaps(self, memo: dict[str, Any], state: dict[str, Any]) -> None:
+        if memo.get("written_since"):
+            warn(
+                f"the last trainer of job '{self._name}' wrote to weights or optimizer state after "
+                f"step {memo['step']}, and those writes are kept. If it died with other weights "
+                "swapped in, load a checkpoint"
+            )
+        has_schedule = any("initial_lr" in group for group in state["groups"])
+        if has_schedule and state["scheduler"] is None and memo["step"] and not self._trainer:
+            warn(
+                f"the job '{self._name}' cannot restore a scheduler that initialize was not given, "
+                "so that starts anew. Pass it as lr_scheduler"
+            )
 
 
 def _packed(outlines: list[tuple[str, str, list[int]]]) -> tuple[Tensor, dict[str, Tensor]]:

@@ -71,7 +71,7 @@ impl Checkpoint {
     }
 
     fn export_config(&self, path: &Path, dtype: Option<Dtype>) -> Result<()> {
-        let Some(mut config) = self.model().config.clone().filter(|_| !path.exists()) else {
+        let Some(mut config) = self.model().config.clone() else {
             return Ok(());
         };
         let trained = self

@@ -165,19 +165,19 @@ impl Trainer<'_> {
         let Seat {
             job, rank, engine, ..
         } = self.seat;
-        let memo = self.committed();
+        let written_since = job.state.lock().ranks[*rank].written_since_memo;
+        let memo = self.committed().map(|memo| Memo {
+            written_since,
+            ..memo.0.clone()
+        });
         match &memo {
             Some(memo) => note(format_args!(
                 "job '{}': rank {rank} attaches at step {}",
-                job.name, memo.0.step
+                job.name, memo.step
             )),
             None => note(format_args!("job '{}': rank {rank} starts", job.name)),
         }
-        respond(
-            stream,
-            reply(Ok(memo.as_ref().map(|memo| &memo.0))),
-            Vec::new(),
-        )?;
+        respond(stream, reply(Ok(memo)), Vec::new())?;
         let arenas = [engine.session.engine.weights_arena(), &self.link.ring];
         let arenas = arenas
             .into_iter()
@@ -203,8 +203,15 @@ impl Trainer<'_> {
         match request {
             Request::Call(Call::Step(step), _) => reply(self.step(&step)),
             Request::Call(call, loan) => {
-                if matches!(call, Call::Restore { .. }) {
-                    self.commit(None);
+                match call {
+                    Call::Restore { .. } => self.commit(None),
+                    Call::WriteWeights(_)
+                    | Call::PullWeights(_)
+                    | Call::NoteOverwrite(_)
+                    | Call::Write { .. } => {
+                        self.seat.job.state.lock().ranks[self.seat.rank].written_since_memo = true;
+                    }
+                    _ => {}
                 }
                 let operand = match loan {
                     None => Operand::None,
@@ -276,6 +283,7 @@ impl Trainer<'_> {
     }
 
     fn commit(&self, memo: Option<Arc<(Memo, Vec<u8>)>>) {
-        self.seat.job.state.lock().ranks[self.seat.rank].memo = memo;
+        let rank = &mut self.seat.job.state.lock().ranks[self.seat.rank];
+        (rank.memo, rank.written_since_memo) = (memo, false);
     }
 }

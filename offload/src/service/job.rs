@@ -40,6 +40,7 @@ pub(super) struct Rank {
     /// None while the engine's state is being set, and so is not that of any step.
     pub memo: Option<Arc<(Memo, Vec<u8>)>>,
     pub description: Option<Arc<Description>>,
+    pub written_since_memo: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -161,7 +162,8 @@ impl Job {
                 .map_err(|cause| Error::Invalid(cause.to_string()))?;
             shares.push(share);
         }
-        save.commit(ranks[0].2.model.clone(), shares)
-            .map(|()| folder)
+        let mut model = ranks[0].2.model.clone();
+        model.tensors.extend_from_slice(&ranks[0].1.0.buffers);
+        save.commit(model, shares).map(|()| folder)
     }
 }

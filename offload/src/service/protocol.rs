@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::call::Call;
-use crate::checkpoint::{Model, Outline, Shard};
+use crate::checkpoint::{Model, Outline, Shard, Tensor};
 use crate::error::{Error, Result};
 use crate::settings::{Parameter, Settings};
 
@@ -97,9 +97,14 @@ pub struct Memo {
     pub state: String,
     /// Buffers and the state's tensors, whose bytes lie back to back in a loan.
     pub tensors: Vec<Outline>,
+    /// Those of them that are the model's. Training may add some, or change their sizes.
+    pub buffers: Vec<Tensor>,
+    /// Set by the service: whether the client went on to write weights or state.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub written_since: bool,
 }
 
-/// What the service needs to checkpoint a rank by itself.
+/// What the service needs to checkpoint a rank by itself, beside its memo.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Description {
     pub(super) model: Model,

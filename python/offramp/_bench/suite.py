@@ -16,6 +16,11 @@ from offramp._bench.timing import quartiles, ratios
 
 LAYER_ELEMENTS = 4_000_000
 _SMALL_ELEMENTS, _SMALL_TENSORS_A_LAYER = 1024, 10_000 / 48
+#: As a GPU's allocator does. Page faults on each new gradient would otherwise outweigh the model.
+_KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
+}
 _LIMITS = ("memory, side by side", "memory, one by one")
 _IN_RAM = ("PyTorch", "DeepSpeed stage 2", "DeepSpeed stage 3")
 
@@ -113,7 +118,7 @@ def run_section(name: str, layers: int, rounds: int, folder: Path) -> list[dict[
     names = [one for one in section.contenders if "DeepSpeed" not in one or find_spec("deepspeed")]
     if name == "memory":
         return [_footprint(one, section, layers, folder) for one in names]
-    with _started(names, section, layers, folder, {}) as workers:
+    with _started(names, section, layers, folder, _KEEP_FREED_MEMORY) as workers:
         for _ in range(1 + rounds):
             for worker in workers:
                 if worker.failure is None:

@@ -119,7 +119,18 @@ def outlines_of(tensors: dict[str, Tensor]) -> list[tuple[str, str, list[int]]]:
     return [(name, STORED_TYPES[t.dtype], list(t.shape)) for name, t in widest_first]
 
 
-def runs(tensor: Tensor) -> Iterator[Tensor]:
+def staged_runs(tensors: Iterable[Tensor]) -> Iterator[tuple[int, int, Tensor, Tensor]]:
+    """For each part of each tensor: the tensor's index, the part's first element, a view of it, and
+    CPU memory like it. That memory is reused, since a new block each time would litter the heap."""
+    staging = torch.empty(_CHUNK_BYTES, dtype=torch.uint8, device="cpu")
+    for index, tensor in enumerate(tensors):
+        start = 0
+        for run in _runs(tensor):
+            yield index, start, run, staging[: run.nbytes].view(run.dtype).view(run.shape)
+            start += run.numel()
+
+
+def _runs(tensor: Tensor) -> Iterator[Tensor]:
     """Views of bounded size that make up `tensor` in row-major order."""
     tensor = tensor.detach()
     if tensor.nbytes <= _CHUNK_BYTES:
@@ -128,4 +139,4 @@ def runs(tensor: Tensor) -> Iterator[Tensor]:
         yield from tensor.split(_CHUNK_BYTES // row_bytes)
     else:
         for row in tensor:
-            yield from runs(row)
+            yield from _runs(row)

@@ -16,8 +16,8 @@ from offramp._checkpoint.inventory import (
     DTYPES_BY_NAME,
     Item,
     describe_shards,
-    runs,
     shard_bytes,
+    staged_runs,
     take_inventory,
 )
 from offramp._interrupts import uninterrupted
@@ -157,14 +157,11 @@ class _Load:
         with byte_progress(call, total_bytes, shared.ranks.rank == 0) as progress:
             shards, restore = describe_shards(self._items), self._wanted.restore
             ask(shared.native, call, progress, shards=shards, restore=restore, **arguments)
-            for item in others:
-                description, start = json.dumps(item.describe()), 0
-                for run in runs(item.tensor):
-                    values = torch.empty(run.shape, dtype=run.dtype, device="cpu")
-                    self._checkpoint.read_weights(description, start, span(values))
-                    for_others(run, values)
-                    start += run.numel()
-                    progress(run.nbytes)
+            for index, start, run, staging in staged_runs(item.tensor for item in others):
+                description = json.dumps(others[index].describe())
+                self._checkpoint.read_weights(description, start, span(staging))
+                for_others(run, staging)
+                progress(run.nbytes)
 
     def _adopt_gradients(self) -> None:
         names = set(self._checkpoint.gradients() if self._wanted.optimizer else ())

@@ -18,8 +18,8 @@ from offramp._checkpoint.inventory import (
     Item,
     describe_shards,
     outlines_of,
-    runs,
     shard_bytes,
+    staged_runs,
     take_inventory,
 )
 from offramp._log import warn
@@ -136,10 +136,7 @@ def _write_file(
 ) -> str:
     outlines = outlines_of(tensors)
     with closing(create(json.dumps(outlines))) as writer:
-        for name, _, _ in outlines:
-            for run in runs(tensors[name]):
-                writer.append(
-                    span(torch.empty(run.shape, dtype=run.dtype, device="cpu").copy_(run))
-                )
-                progress(run.nbytes)
+        for _, _, run, staging in staged_runs(tensors[name] for name, _, _ in outlines):
+            writer.append(span(staging.copy_(run)))
+            progress(run.nbytes)
         return writer.finish()

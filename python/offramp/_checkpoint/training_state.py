@@ -1,21 +1,28 @@
 """What training keeps outside the engine: counters, groups and the scheduler."""
 
+import copy
 from typing import TYPE_CHECKING, Any
 
 from offramp import _torch_internals as internals
 from offramp._checkpoint.inventory import Item
+from offramp._log import warn
 
 if TYPE_CHECKING:
     from offramp._engine import Engine
 
 _COUNTERS = ("global_steps", "micro_steps", "skipped_steps")
-_RATES = ("lr", "initial_lr")
+_RATES = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr", "max_momentum", "base_momentum")
+
+
+def counters(engine: "Engine") -> dict[str, int]:
+    return {name: getattr(engine, name) for name in _COUNTERS}
 
 
 def capture(engine: "Engine", items: list[Item], extra_state: dict[str, Any]) -> dict[str, Any]:
     scheduler = engine.lr_scheduler
     return {
-        "counters": {name: getattr(engine, name) for name in _COUNTERS},
+        "counters": counters(engine),
+        "window_position": engine._window.position(engine.micro_steps),
         "groups": _groups_by_name(engine, items),
         "scheduler": (type(scheduler).__name__, scheduler.state_dict())
         if hasattr(scheduler, "state_dict")
@@ -34,6 +41,8 @@ def difference(
         saved, ours = state["scheduler"][0], type(engine.lr_scheduler).__name__
         if saved != ours:
             return f"its scheduler is {saved}, not {ours}", "load_lr_scheduler_states"
+        if failure := _try_scheduler(engine, state["scheduler"][1]):
+            return f"its {saved} does not fit this one ({failure!r})", "load_lr_scheduler_states"
     if not groups or engine.optimizer is None:
         return None
     own_groups, flag = _groups_by_name(engine, items), "load_optimizer_states"
@@ -50,6 +59,9 @@ def difference(
 def restore(engine: "Engine", state: dict[str, Any], groups: bool, scheduler: bool) -> None:
     for name in _COUNTERS:
         setattr(engine, name, state["counters"][name])
+    # Without its gradients, a window starts afresh.
+    position = state.get("window_position", engine.micro_steps % engine._window.length)
+    engine._window.resume(engine.micro_steps, position if groups else 0)
     has_scheduler = engine.lr_scheduler is not None
     loads_scheduler = scheduler and has_scheduler and state["scheduler"] is not None
     if loads_scheduler:
@@ -66,7 +78,28 @@ def restore(engine: "Engine", state: dict[str, Any], groups: bool, scheduler: bo
     # The service commits a step before the scheduler has followed it.
     if loads_scheduler and (lr_kwargs := state.get("scheduler_step")) is not None:
         internals.mark_stepped(engine.optimizer.optimizer)
-        engine.lr_scheduler.step(**lr_kwargs)
+        try:
+            engine.lr_scheduler.step(**lr_kwargs)
+        except Exception as failure:  # It may be what ended the trainer.
+            warn(f"the scheduler could not follow the last step: {failure!r}")
+
+
+def _try_scheduler(engine: "Engine", saved: dict[str, Any]) -> Exception | None:
+    """What loading `saved` would raise. The scheduler and its rates are left as they are."""
+    scheduler, groups = (
+        engine.lr_scheduler,
+        engine.optimizer.param_groups if engine.optimizer else [],
+    )
+    own, own_groups = scheduler.state_dict(), [dict(group) for group in groups]
+    try:
+        scheduler.load_state_dict(copy.deepcopy(saved))
+    except Exception as failure:
+        return failure
+    finally:
+        scheduler.load_state_dict(own)
+        for group, own_group in zip(groups, own_groups, strict=True):
+            group.update(own_group)
+    return None
 
 
 def _groups_by_name(engine: "Engine", items: list[Item]) -> list[dict[str, Any]]:

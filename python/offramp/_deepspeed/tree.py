@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from offramp import schedulers, utils, zero
 from offramp._arguments import add_config_arguments
-from offramp._deepspeed import entry_points
+from offramp._deepspeed import entry_points, optimizers
 from offramp._deepspeed.accelerator import Accelerator
 from offramp._deepspeed.finder import VERSION
 from offramp._distributed import init_distributed
@@ -114,6 +114,8 @@ MODULES: dict[str, dict[str, Any]] = {
     | {"get_local_rank": get_local_rank, "init_distributed": init_distributed},
     "deepspeed.ops": {},
     "deepspeed.ops.adam": _names(adam, adam.__all__),
+    "deepspeed.ops.adagrad": {"DeepSpeedCPUAdagrad": optimizers.DeepSpeedCPUAdagrad},
+    "deepspeed.ops.lion": {"DeepSpeedCPULion": optimizers.DeepSpeedCPULion},
     "deepspeed.runtime": {},
     "deepspeed.runtime.engine": {"DeepSpeedEngine": Engine},
     "deepspeed.runtime.lr_schedules": _names(schedulers, _SCHEDULERS)
