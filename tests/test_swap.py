@@ -61,7 +61,7 @@ def test_a_drive_that_is_too_small_is_refused_before_any_large_allocation(tmp_pa
 
 def test_a_damaged_page_is_caught_and_the_failure_latches(tmp_path):
     model = nn.Sequential(*mlp(), nn.Linear(3, 1))
-    model.large = nn.Parameter(torch.ones(10 << 20))  # More pages than the ring holds.
+    model.large = nn.Parameter(torch.ones(18 << 20))  # More pages than the ring holds.
     engine, optimizer, _, _ = offramp.initialize(model=model, config=config(swap=tmp_path))
 
     def step():

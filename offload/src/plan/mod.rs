@@ -27,7 +27,10 @@ pub(crate) const SECTOR_BYTES: usize = 4096;
 const MAX_PAGE_ELEMENTS: usize = 512 << 10;
 /// Bounds what is rewritten when one small tensor of a page on disk changes.
 const MAX_PAGE_SEGMENTS: usize = 256;
-pub(crate) const MAX_RING_SLOTS: usize = 16;
+/// Half as many left the drive idle for another twentieth of the time.
+pub(crate) const MAX_RING_SLOTS: usize = 32;
+/// Small pages cost more than few slots do, so a cap leaves only this many before pages shrink.
+const AMPLE_RING_SLOTS: usize = 16;
 const MIN_RING_SLOTS: usize = 2;
 /// Weight, gradient, master and moments at their widest.
 const MAX_ELEMENT_BYTES: usize = 18;
@@ -110,9 +113,9 @@ impl Plan {
             )));
         }
         let budget = settings.host_memory_bytes.map(|bytes| bytes as usize);
-        // Under a tight cap the rings shrink to about an eighth of it: first pages, then slots.
+        // Under a tight cap the rings shrink to about an eighth of it.
         let ring_elements = budget.unwrap_or(usize::MAX) / 8 / MAX_ELEMENT_BYTES;
-        let page_blocks = ring_elements / MAX_RING_SLOTS / BLOCK_ELEMENTS;
+        let page_blocks = ring_elements / AMPLE_RING_SLOTS / BLOCK_ELEMENTS;
         let page_elements = (page_blocks * BLOCK_ELEMENTS).clamp(BLOCK_ELEMENTS, MAX_PAGE_ELEMENTS);
         let ring_slots = (ring_elements / page_elements).clamp(MIN_RING_SLOTS, MAX_RING_SLOTS);
 
