@@ -14,7 +14,7 @@ fi
 
 for source in "$wheel" "git+file://$root"; do
     rm -rf site
-    CARGO_TARGET_DIR=$root/target/install "$python" -m pip install --quiet --no-deps --target site "$source"
+    CARGO_TARGET_DIR=$root/target "$python" -m pip install --quiet --no-deps --target site "$source"
     # Without a PATH there is no compiler for the package to lean on.
     PATH='' PYTHONPATH=site "$python" - <<'PYTHON'
 import os

@@ -31,6 +31,7 @@ use self::fetch::Fetchers;
 pub use self::fetch::Part;
 use self::landing::{Arrival, Queue};
 use self::order::UseOrder;
+pub(crate) use self::peer::Board;
 pub use self::progress::Milestone;
 use self::update::Pass;
 use self::worker::Lanes;

@@ -24,20 +24,30 @@ use crate::store::DiskPage;
 const FIRST_POLL: Duration = Duration::from_micros(50);
 const LONGEST_POLL: Duration = Duration::from_millis(2);
 
-/// Whether an engine has failed, then the last update that each of its parameters has finished.
-pub(super) struct Board(Counters);
+/// Whether an engine has failed, the updates that it has started, and the last one that each of its
+/// parameters has finished.
+pub(crate) struct Board(pub Counters);
 
 impl Board {
     pub fn new(parameters: usize, shared: bool) -> Result<Self> {
-        Counters::new(1 + parameters, shared).map(Self)
+        Counters::new(2 + parameters, shared).map(Self)
     }
 
     pub fn post_failure(&self) {
         self.0.at(0).store(1, Release);
     }
 
+    pub fn post_started(&self, pass: u64) {
+        self.0.at(1).store(pass, Release);
+    }
+
+    /// Whether a wait for the parameter's weights would succeed at once.
+    pub fn has_weights(&self, parameter: usize) -> bool {
+        !self.has_failed() && self.has_finished(parameter, self.0.at(1).load(Acquire))
+    }
+
     pub fn post_finished(&self, parameter: usize, pass: u64) {
-        self.0.at(1 + parameter).store(pass, Release);
+        self.0.at(2 + parameter).store(pass, Release);
     }
 
     fn has_failed(&self) -> bool {
@@ -45,7 +55,7 @@ impl Board {
     }
 
     fn has_finished(&self, parameter: usize, pass: u64) -> bool {
-        self.0.at(1 + parameter).load(Acquire) >= pass
+        self.0.at(2 + parameter).load(Acquire) >= pass
     }
 }
 
@@ -80,6 +90,10 @@ pub(super) struct Peer {
 }
 
 impl Engine {
+    pub(crate) fn board(&self) -> &Board {
+        &self.core.progress.board
+    }
+
     /// What the other ranks on this machine pass to [`join`](Self::join).
     #[doc(hidden)]
     pub fn invitation(&self) -> Result<String> {

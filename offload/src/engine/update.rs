@@ -38,6 +38,7 @@ impl Core {
                 counts.pending_pages[segment.parameter] += 1;
             }
             counts.passes += 1;
+            self.progress.board.post_started(counts.passes);
             for (parameter, _) in counts
                 .pending_pages
                 .iter()

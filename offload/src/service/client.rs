@@ -5,28 +5,39 @@ use std::io;
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 
 use offramp_gpu::{Device, DeviceBuffer};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use serde_json::Value;
 
 use super::lender::{Lender, Purpose};
 use super::protocol::{self, Description, Memo, Opening, Request, Response, VERSION};
 use super::remote::CHANNELS;
 use super::socket::{self, PATIENCE, Quiet};
-use crate::arena::Arena;
+use crate::arena::{Arena, Counters};
 use crate::call::{Call, Operand, Transport};
 use crate::checkpoint::Progress;
+use crate::engine::{Board, Milestone};
 use crate::error::{Error, Result};
+
+/// Few enough for their responses to fit the socket's buffer.
+const MAX_UNANSWERED: usize = 32;
+
+#[derive(Default)]
+struct Turn {
+    times_out: bool,
+    unanswered: usize,
+}
 
 /// A connection to the service.
 pub struct Control {
     path: PathBuf,
     stream: UnixStream,
-    /// Held from a request to its response. It says whether reads time out.
-    turn: Mutex<bool>,
+    /// Held from a request to its response.
+    turn: Mutex<Turn>,
     /// Once the connection is broken, every later request fails the same way.
     failure: OnceLock<Error>,
 }
@@ -44,7 +55,7 @@ impl Control {
         let control = Self {
             path: path.to_owned(),
             stream,
-            turn: Mutex::new(false),
+            turn: Mutex::default(),
             failure: OnceLock::new(),
         };
         control.request(&Request::Hello { version: VERSION }, &mut |_| Ok(()))?;
@@ -56,34 +67,61 @@ impl Control {
         self.exchange(request, progress).map(|(value, _)| value)
     }
 
+    /// Also returns the loans that have ended.
     fn exchange(&self, request: &Request, progress: Progress<'_>) -> Result<(Value, Vec<u64>)> {
-        let frame = protocol::encode(request).map_err(|cause| Error::Invalid(cause.to_string()))?;
-        let mut times_out = self.turn.lock();
-        self.failure.get().cloned().map_or(Ok(()), Err)?;
         // These take no work, so silence means that the service is frozen.
         let is_prompt = matches!(
             request,
             Request::Hello { .. } | Request::List | Request::Call(Call::Wait { .. }, _)
         );
+        let mut turn = self.send(request)?;
         let mut converse = || {
-            if std::mem::replace(&mut *times_out, is_prompt) != is_prompt {
+            if std::mem::replace(&mut turn.times_out, is_prompt) != is_prompt {
                 self.stream
                     .set_read_timeout(is_prompt.then_some(3 * PATIENCE))?;
             }
-            io::Write::write_all(&mut Quiet(&self.stream), &frame)?;
-            let mut going_on = Ok(());
+            let (mut going_on, mut ended) = (Ok(()), Vec::new());
             loop {
                 match protocol::receive(&self.stream)? {
-                    Response::Done(value, returned) => return Ok(Ok((value, returned))),
+                    Response::Done(value, loans) => {
+                        ended.extend(loans);
+                        match turn.unanswered.checked_sub(1) {
+                            Some(fewer) => turn.unanswered = fewer,
+                            None => return Ok(Ok((value, ended))),
+                        }
+                    }
+                    // Its caller has gone on as if it had worked.
+                    Response::Failed(failure, message) if turn.unanswered > 0 => {
+                        return Ok(Err(self.fail(failure.error(message))));
+                    }
                     Response::Failed(failure, message) => {
                         return Ok(going_on.and(Err(failure.error(message))));
                     }
-                    Response::Progress(bytes) => going_on = progress(bytes),
+                    Response::Progress(bytes) => {
+                        going_on = progress(bytes);
+                        protocol::send(Quiet(&self.stream), &Request::Continue(going_on.is_ok()))?;
+                    }
                 }
-                protocol::send(Quiet(&self.stream), &Request::Continue(going_on.is_ok()))?;
             }
         };
         converse().unwrap_or_else(|cause| Err(self.lost(cause)))
+    }
+
+    /// Sends a request whose result is known, and leaves its response to the next exchange.
+    fn post(&self, request: &Request) -> Result<()> {
+        self.send(request).map(|mut turn| turn.unanswered += 1)
+    }
+
+    fn can_post(&self) -> bool {
+        self.turn.lock().unanswered < MAX_UNANSWERED
+    }
+
+    fn send(&self, request: &Request) -> Result<MutexGuard<'_, Turn>> {
+        let frame = protocol::encode(request).map_err(|cause| Error::Invalid(cause.to_string()))?;
+        let turn = self.turn.lock();
+        self.failure.get().cloned().map_or(Ok(()), Err)?;
+        let sent = io::Write::write_all(&mut Quiet(&self.stream), &frame);
+        sent.map(|()| turn).map_err(|cause| self.lost(cause))
     }
 
     fn lost(&self, cause: io::Error) -> Error {
@@ -111,6 +149,7 @@ pub struct Client {
     control: Arc<Control>,
     lender: Arc<Lender>,
     weights: Arena,
+    board: Board,
     channels: Vec<(UnixStream, JoinHandle<()>)>,
     /// What the job had committed, if it was there before.
     pub resumed: Option<Memo>,
@@ -123,9 +162,10 @@ impl Client {
         let resumed = control.request(&Request::Open(Box::new(opening)), &mut |_| Ok(()))?;
         let start = || {
             let descriptors = socket::receive_descriptors(&control.stream)?;
-            let [weights, ring, channels @ ..]: [_; 2 + CHANNELS] = descriptors
-                .try_into()
-                .map_err(|_| io::ErrorKind::UnexpectedEof)?;
+            let [weights, board, ring, channels @ ..]: [_; 3 + CHANNELS] =
+                descriptors
+                    .try_into()
+                    .map_err(|_| io::ErrorKind::UnexpectedEof)?;
             let lender = Arc::new(Lender::new(device, Arena::view(&File::from(ring))?));
             let channels = channels
                 .into_iter()
@@ -136,6 +176,7 @@ impl Client {
             Ok(Self {
                 resumed: serde_json::from_value(resumed)?,
                 weights: Arena::view(&File::from(weights))?,
+                board: Board(Counters(Arena::view(&File::from(board))?)),
                 channels: channels.collect::<io::Result<_>>()?,
                 control: control.clone(),
                 lender,
@@ -169,6 +210,23 @@ impl Client {
         ));
     }
 
+    /// The calls that come for each tensor mostly need no answer. Waiting for one would stall the
+    /// trainer just when the update has all the cores.
+    fn known_result(&self, call: &Call) -> Option<Value> {
+        let is_reached = |milestone| match milestone {
+            Milestone::Weights(parameter) => self.board.has_weights(parameter),
+            // A bound that holds nothing back is how a caller asks whether all is well.
+            Milestone::GradientsBelow(usize::MAX) => false,
+            Milestone::GradientsBelow(bytes) => self.lender.gradient_bytes.load(Relaxed) <= bytes,
+            _ => false,
+        };
+        match *call {
+            Call::PushGradient { .. } | Call::ClearGradient(_) => Some(Value::Null),
+            Call::Wait { milestone, .. } => is_reached(milestone).then_some(Value::Bool(true)),
+            _ => None,
+        }
+    }
+
     fn plain(&self, request: &Request) -> Result<()> {
         self.request(request, &mut |_| Ok(())).map(drop)
     }
@@ -199,6 +257,7 @@ fn start_channel(
 
 impl Transport for Client {
     fn call(&self, call: Call, operand: Operand, progress: Progress<'_>) -> Result<Value> {
+        let known = self.known_result(&call).filter(|_| self.control.can_post());
         let loan = match (&call, operand) {
             // Losing another rank ends this process, but the job must outlive that.
             (Call::Fail(message), _) => {
@@ -206,6 +265,9 @@ impl Transport for Client {
             }
             (Call::AttachMirror(_), Operand::Device(buffer)) => {
                 Some(self.lender.lend(buffer, Purpose::Mirror))
+            }
+            (Call::PushGradient { .. }, Operand::Device(buffer)) => {
+                Some(self.lender.lend(buffer, Purpose::Gradient))
             }
             (_, Operand::Device(buffer)) => Some(self.lender.lend(buffer, Purpose::OnDevice)),
             (_, Operand::Host(buffer)) => Some(self.lender.lend(buffer, Purpose::InRam)),
@@ -215,7 +277,11 @@ impl Transport for Client {
             }
             (_, Operand::None) => None,
         };
-        self.request(&Request::Call(call, loan), progress)
+        let request = Request::Call(call, loan);
+        match known {
+            Some(result) => self.control.post(&request).map(|()| result),
+            None => self.request(&request, progress),
+        }
     }
 
     fn weights_base(&self) -> *mut u8 {

@@ -178,7 +178,8 @@ impl Trainer<'_> {
             None => note(format_args!("job '{}': rank {rank} starts", job.name)),
         }
         respond(stream, reply(Ok(memo)), Vec::new())?;
-        let arenas = [engine.session.engine.weights_arena(), &self.link.ring];
+        let engine = &engine.session.engine;
+        let arenas = [engine.weights_arena(), &engine.board().0.0, &self.link.ring];
         let arenas = arenas
             .into_iter()
             .filter_map(|arena| Some(arena.file()?.as_fd()));

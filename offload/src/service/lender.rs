@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io::Write;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use offramp_gpu::{Device, DeviceBuffer, Event, Host};
 use parking_lot::Mutex;
@@ -19,6 +19,8 @@ use crate::error::{Error, Result};
 pub(super) enum Purpose {
     InRam,
     OnDevice,
+    /// On the device, until it has landed.
+    Gradient,
     /// On the device, and written by each step behind that step's event.
     Mirror,
 }
@@ -28,6 +30,8 @@ pub(super) struct Lender {
     ring: Arena,
     loans: Mutex<HashMap<u64, (DeviceBuffer, Purpose)>>,
     next_id: AtomicU64,
+    /// Of the gradients on loan.
+    pub gradient_bytes: AtomicUsize,
 }
 
 impl Lender {
@@ -37,6 +41,7 @@ impl Lender {
             ring,
             loans: Mutex::default(),
             next_id: AtomicU64::new(0),
+            gradient_bytes: AtomicUsize::new(0),
         }
     }
 
@@ -46,13 +51,18 @@ impl Lender {
             len_bytes: buffer.len_bytes(),
             on_device: purpose != Purpose::InRam,
         };
+        if purpose == Purpose::Gradient {
+            self.gradient_bytes.fetch_add(loan.len_bytes, Relaxed);
+        }
         self.loans.lock().insert(loan.id, (buffer, purpose));
         loan
     }
 
     pub fn take_back(&self, ids: &[u64]) {
         for id in ids {
-            self.loans.lock().remove(id);
+            if let Some((buffer, Purpose::Gradient)) = self.loans.lock().remove(id) {
+                self.gradient_bytes.fetch_sub(buffer.len_bytes(), Relaxed);
+            }
         }
     }
 
