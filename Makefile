@@ -5,7 +5,10 @@ BIN := $(VENV)/bin
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PYO3_PYTHON := $(abspath $(BIN)/python)
 
-.PHONY: build demo test test-long lint wheel test-install test-avx512 test-neon bench gpu-bundle
+# The binding has no tests of its own.
+CARGO_TEST := cargo test --workspace --exclude offramp-python --locked
+
+.PHONY: build rust-tests demo test test-long lint wheel test-install test-avx512 test-neon bench gpu-bundle
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -16,11 +19,14 @@ $(VENV)/.ready: pyproject.toml
 build: $(VENV)/.ready
 	$(BIN)/maturin develop --release --locked --quiet >/dev/null
 
+rust-tests:
+	$(CARGO_TEST) --no-run
+
 demo: build
 	$(BIN)/python examples/finetune.py --config configs/nvme.json
 
-test: build
-	cargo test --workspace --locked
+test: build rust-tests
+	$(CARGO_TEST)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 test-long: build
@@ -52,7 +58,6 @@ bench: build
 	$(BIN)/python benches/overlap.py
 	$(BIN)/python benches/gate.py
 	$(BIN)/python benches/service.py
-	$(BIN)/python benches/moments.py
 	$(BIN)/python benches/beyond_ram.py
 
 gpu-bundle: wheel
