@@ -28,6 +28,7 @@ DEVICES = [
     "served",
     pytest.param("cuda", marks=NEEDS_CUDA),
     pytest.param("cuda-streamed", marks=NEEDS_CUDA),
+    pytest.param("cuda-served", marks=NEEDS_CUDA),
 ]
 
 
@@ -72,7 +73,7 @@ def _a_job_for_each_engine(service, monkeypatch):
 
 @pytest.fixture(params=DEVICES)
 def device(request, monkeypatch):
-    if request.param == "served":
+    if request.param.endswith("served"):
         request.getfixturevalue("_a_job_for_each_engine")
     if request.param == "mirrored":
         monkeypatch.setattr(

@@ -105,7 +105,7 @@ def test_fp32_moments_load_rounded_to_nearest(moments, tmp_path):
 
 @pytest.mark.parametrize(("moments", "limit"), [("fp32", 20.5), ("bf16", 12.5), ("int8", 8.7)])
 def test_disk_traffic(moments, limit, tmp_path):
-    elements = 20 << 19  # More pages than the ring holds.
+    elements = 36 << 19  # More pages than the ring holds.
     engine = start(moments, model=Flat([elements]), swap=tmp_path)
     moved = []
     for _ in range(3):

@@ -14,7 +14,7 @@ from test_stage3 import stage3
 
 def test_stats_count_the_bytes_and_name_the_limit(tmp_path):
     engine = large_engine(tmp_path)
-    assert engine.stats()["seconds"] == 0
+    assert engine.stats()["update_seconds"] == 0
     for _ in range(3):
         engine.backward(engine.module.large.sum())
         engine.step()

@@ -20,17 +20,17 @@ _TRACKS = ["forward", "backward", "step", "stalled", "download", "update", "disk
 class Timing:
     def __init__(self, shared: Shared, timeline: str | None) -> None:
         self._shared = shared
-        self._first = self._latest = self._reported_at = 0.0
-        self._at_first: dict[str, Any] = {}
-        self._reported: dict[str, Any] = {}
+        self._restart()
+        #: A script that calls only the module and the optimizer is timed from here until now.
+        self._has_phases = False
         self._timeline = None if timeline is None else _Timeline(Path(timeline), shared)
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         start = time.monotonic()
-        if not self._first:
-            self._first = self._reported_at = start
-            self._reported = self._at_first = self._usage()
+        if not self._has_phases:
+            self._has_phases = True
+            self._restart()
         yield
         self._latest = time.monotonic()
         if self._timeline is not None:
@@ -44,9 +44,8 @@ class Timing:
 
     def totals(self) -> dict[str, Any]:
         now = self._usage()
-        if not self._first:
-            return _summary(now, now, 0)
-        return _summary(self._at_first, now, self._latest - self._first)
+        end = self._latest if self._has_phases else time.monotonic()
+        return _summary(self._at_first, now, end - self._first)
 
     def breakdown(self) -> str:
         """What happened since the last call."""
@@ -64,6 +63,10 @@ class Timing:
             found["upload_bytes"] / 1e6,
             **found,
         )
+
+    def _restart(self) -> None:
+        self._first = self._latest = self._reported_at = time.monotonic()
+        self._at_first = self._reported = self._usage()
 
     def _usage(self) -> dict[str, Any]:
         stats = ask(self._shared.native, "stats")

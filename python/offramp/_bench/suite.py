@@ -2,6 +2,7 @@
 
 import json
 import os
+import select
 import subprocess
 import sys
 import tempfile
@@ -21,6 +22,8 @@ _KEEP_FREED_MEMORY = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
 }
+#: Enough for DeepSpeed to compile its kernels.
+_PATIENCE_SECONDS = 300
 _LIMITS = ("memory, side by side", "memory, one by one")
 _IN_RAM = ("PyTorch", "DeepSpeed stage 2", "DeepSpeed stage 3")
 
@@ -104,6 +107,10 @@ class _Worker:
         assert self._process.stdout is not None
         try:
             self._process.stdin.write(b"\n")
+            if not select.select([self._process.stdout], [], [], _PATIENCE_SECONDS)[0]:
+                self._process.kill()
+                self.failure = f"a run took over {_PATIENCE_SECONDS} s"
+                return
             self.answers.append(json.loads(self._process.stdout.readline()))
         except (OSError, ValueError):
             code = self._process.wait()
