@@ -18,6 +18,9 @@ _TRACKS = ["forward", "backward", "step", "stalled", "download", "update", "disk
 
 
 class Timing:
+    _reported: dict[str, Any]
+    _reported_at: float
+
     def __init__(self, shared: Shared, timeline: str | None) -> None:
         self._shared = shared
         self._restart()
