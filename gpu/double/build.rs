@@ -1,18 +1,23 @@
-//! Builds `shim.rs` into one shared library for each name that the double answers to.
+//! Builds a shared library for each name that the double answers to in the Rust tests.
 
 use std::env;
 use std::process::Command;
 
 fn main() {
     println!("cargo::rerun-if-changed=shim.rs");
+    println!("cargo::rerun-if-changed=stub.rs");
     println!("cargo::rerun-if-changed=src/symbols.rs");
     let variable = |name| env::var(name).expect("Cargo sets this for build scripts");
-    // The loader prefers a loaded library of the requested soname to any file. These are the names
-    // that cudarc and we ask for first, so the double wins even where the real ones are installed.
-    for soname in ["libcuda.so", "libnccl.so.2"] {
+    // The loader prefers a loaded library of the requested soname to any file, so the
+    // double wins even where the real ones are installed.
+    for (source, soname) in [
+        ("shim.rs", "libcuda.so.1"),
+        ("shim.rs", "libnccl.so.2"),
+        ("stub.rs", "libcuda.so"),
+    ] {
         let mut rustc = Command::new(variable("RUSTC"));
         rustc.args([
-            "shim.rs",
+            source,
             "--edition=2024",
             "--crate-type=cdylib",
             "-Cstrip=debuginfo",
@@ -27,6 +32,6 @@ fn main() {
             rustc.arg(format!("-Clinker={linker}"));
         }
         let status = rustc.status().expect("rustc starts");
-        assert!(status.success(), "the shim for {soname} does not build");
+        assert!(status.success(), "{soname} does not build");
     }
 }

@@ -1,4 +1,4 @@
-//! The shared library that cudarc loads. It forwards every call to the double inside the test
+//! The shared library that the Rust tests load. It forwards every call to the double inside the test
 //! binary, so that tests and driver see one state.
 
 use std::sync::OnceLock;

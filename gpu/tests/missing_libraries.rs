@@ -10,7 +10,7 @@ fn is_installed(library: &str) -> bool {
 #[test]
 fn cuda_without_a_driver_or_the_device_is_an_error() {
     let error = Cuda::open(usize::MAX, 1 << 20).unwrap_err();
-    let has_driver = is_installed("libcuda.so.1") || is_installed("libcuda.so");
+    let has_driver = is_installed("libcuda.so.1");
     assert_eq!(
         matches!(error, Error::Unavailable { .. }),
         !has_driver,

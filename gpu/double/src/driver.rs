@@ -38,7 +38,8 @@ pub unsafe extern "C" fn cuGetErrorString(status: u32, text: *mut *const c_char)
         2 => c"out of memory",
         101 => c"invalid device ordinal",
         999 => c"injected failure",
-        _ => c"a rule was broken",
+        1 => c"a rule was broken",
+        _ => return 1,
     };
     // SAFETY: the program passed a valid output.
     unsafe { text.write(description.as_ptr()) };

@@ -40,7 +40,8 @@ impl Double {
         static CONNECTED: Once = Once::new();
         let turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
         CONNECTED.call_once(|| {
-            connect(concat!(env!("OUT_DIR"), "/double-libcuda.so"));
+            open(concat!(env!("OUT_DIR"), "/double-libcuda.so"));
+            connect(concat!(env!("OUT_DIR"), "/double-libcuda.so.1"));
             connect(concat!(env!("OUT_DIR"), "/double-libnccl.so.2"));
         });
         *lock() = Machine {
@@ -66,6 +67,11 @@ impl Double {
     pub fn fail_all_calls(&self, countdown: usize) {
         let mut machine = lock();
         machine.failing_calls = machine.calls.len() + countdown..usize::MAX;
+    }
+
+    /// Makes the calls that are told to fail return `status`.
+    pub fn fail_with(&self, status: u32) {
+        lock().failure_status = Some(status);
     }
 
     /// Cancels any failure that is still due.
@@ -151,12 +157,15 @@ fn leaks(machine: &Machine) -> Vec<(&'static str, usize)> {
     counts.into_iter().filter(|&(_, count)| count > 0).collect()
 }
 
+/// Loads one of the build script's libraries for good.
+fn open(path: &str) -> &'static libloading::Library {
+    // SAFETY: these libraries have no initializers of their own.
+    let library = unsafe { libloading::Library::new(path) };
+    Box::leak(Box::new(library.expect("the build script made it")))
+}
+
 fn connect(shim_path: &str) {
     // SAFETY: the build script made this library from `shim.rs`, which has this function.
-    unsafe {
-        let shim = libloading::Library::new(shim_path).expect("the build script made the shim");
-        shim.get::<extern "C" fn(&'static Table)>("connect_double")
-            .expect("the shim exports it")(&TABLE);
-        std::mem::forget(shim);
-    }
+    let connect = unsafe { open(shim_path).get::<extern "C" fn(&'static Table)>("connect_double") };
+    connect.expect("the shim exports it")(&TABLE);
 }

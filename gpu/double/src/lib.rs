@@ -1,4 +1,4 @@
-//! A strict stand-in for the CUDA driver and NCCL, which the real cudarc path loads.
+//! A strict stand-in for the CUDA driver and NCCL, which the real CUDA path loads.
 //!
 //! Queued work runs as late as stream and event order allow, or earlier as a seed decides, so a
 //! missing wait yields wrong bytes. Fresh memory holds garbage and freed memory poison. Whatever

@@ -38,6 +38,7 @@ pub struct Machine {
     pub calls: Vec<&'static str>,
     /// Indices into `calls`.
     pub failing_calls: Range<usize>,
+    pub failure_status: Option<u32>,
     pub wait_sites: BTreeSet<WaitSite>,
     pub ignored_wait: Option<WaitSite>,
     pub violations: Vec<String>,
@@ -157,7 +158,7 @@ pub fn enter(call: &'static str, body: impl FnOnce(&mut Locked) -> Outcome) -> u
     let is_failing = machine.failing_calls.contains(&machine.calls.len());
     machine.calls.push(call);
     if is_failing {
-        return injected;
+        return machine.failure_status.unwrap_or(injected);
     }
     machine.run_some_work();
     match body(&mut machine) {

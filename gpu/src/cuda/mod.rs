@@ -3,6 +3,7 @@
 mod context;
 mod event;
 mod in_flight;
+mod library;
 mod memory;
 mod packing;
 mod ring;

@@ -1,7 +1,8 @@
-//! The CUDA device and NCCL, through cudarc, against the double.
+//! The CUDA device and NCCL, against the double.
 
 mod collectives;
 mod failures;
+mod loading;
 mod pinning;
 mod strictness;
 mod support;

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::ptr;
 
-use cudarc::driver::sys;
 use offramp_gpu::{Cuda, Device, Dtype};
 use offramp_gpu_double::{Double, WaitSite};
 
 use crate::support::*;
 use crate::{collectives, failures, transfers};
+
+const DRIVER: &str = "libcuda.so.1";
 
 const SCENARIOS: [fn(&Double); 5] = [
     |double| transfers::download_waits_for_each_producer(double, RING_BYTES),
@@ -46,16 +46,17 @@ fn cuda_every_wait_is_missed_when_it_is_ignored() {
 
 /// Makes a context current, as PyTorch does for the device that a thread has chosen.
 fn with_context(device: i32, work: impl FnOnce()) {
-    let (mut context, mut popped) = (ptr::null_mut(), ptr::null_mut());
-    // SAFETY: the driver is the double, and the outputs are locals.
+    let (mut context, mut popped) = (0, 0);
+    // SAFETY: these are the signatures in `cuda.h`, with handles as numbers.
     unsafe {
-        sys::cuDevicePrimaryCtxRetain(&mut context, device)
-            .result()
-            .unwrap();
-        sys::cuCtxPushCurrent_v2(context).result().unwrap();
+        let retain: extern "C" fn(&mut usize, i32) -> u32 =
+            function(DRIVER, "cuDevicePrimaryCtxRetain");
+        let push: extern "C" fn(usize) -> u32 = function(DRIVER, "cuCtxPushCurrent_v2");
+        let pop: extern "C" fn(&mut usize) -> u32 = function(DRIVER, "cuCtxPopCurrent_v2");
+        let release: extern "C" fn(i32) -> u32 = function(DRIVER, "cuDevicePrimaryCtxRelease_v2");
+        assert_eq!((retain(&mut context, device), push(context)), (0, 0));
         work();
-        sys::cuCtxPopCurrent_v2(&mut popped).result().unwrap();
-        sys::cuDevicePrimaryCtxRelease_v2(device).result().unwrap();
+        assert_eq!((pop(&mut popped), release(device)), (0, 0));
     }
     assert_eq!(popped, context);
 }
@@ -73,13 +74,11 @@ fn cuda_leaves_the_callers_own_context_current() {
 fn cuda_double_reports_a_wrong_context_pageable_memory_and_use_after_free() {
     let double = Double::load(0);
     let (tensor, mut pageable) = (double.tensor(0, 4), [0_u8; 4]);
-    let address = tensor.address() as u64;
-    let mut copy = || {
-        // SAFETY: the driver is the double, which checks every range before it touches any.
-        unsafe {
-            sys::cuMemcpyDtoHAsync_v2(pageable.as_mut_ptr().cast(), address, 4, ptr::null_mut())
-        };
-    };
+    let address = tensor.address();
+    // SAFETY: this is the signature in `cuda.h`. The double checks every range before it touches any.
+    let download: extern "C" fn(*mut u8, usize, usize, usize) -> u32 =
+        unsafe { function(DRIVER, "cuMemcpyDtoHAsync_v2") };
+    let mut copy = || assert_ne!(download(pageable.as_mut_ptr(), address, 4, 0), 0);
     copy();
     with_context(1, &mut copy);
     with_context(0, &mut copy);

@@ -80,6 +80,21 @@ pub fn assert_round_trip(double: &Double, cuda: &Cuda, lengths: &[usize], salt: 
     assert!(fetch(cuda, tensors).unwrap() == contents);
 }
 
+/// A function of a library that the double has loaded.
+///
+/// # Safety
+///
+/// `F` must be the function's type.
+pub unsafe fn function<F: Copy>(library: &str, name: &str) -> F {
+    // SAFETY: the library is loaded already and stays so, and the caller vouches for the type.
+    unsafe {
+        *libloading::Library::new(library)
+            .unwrap()
+            .get(name)
+            .unwrap()
+    }
+}
+
 pub fn count_calls(double: &Double, call: &str) -> usize {
     double.calls().iter().filter(|&&made| made == call).count()
 }
