@@ -4,6 +4,7 @@ import contextlib
 import os
 import platform
 import re
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,14 @@ def test_a_missing_folder_is_created_and_left_empty(tmp_path):
     assert not list(folder.iterdir())
     engine.destroy()
     assert not swap_files(folder)
+
+
+def test_a_folder_on_tmpfs_gets_one_warning(caplog):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        train(offramp.initialize(model=mlp(), config=config(swap=folder))[0], 1)
+    (warning,) = [line for line in caplog.messages if "tmpfs" in line]
+    assert f"{KEY}: {folder} " in warning
+    assert "Choose a folder on a drive" in warning
 
 
 def refusal(model, folder):

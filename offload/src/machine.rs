@@ -1,5 +1,7 @@
 //! What this machine offers: memory, cores and instructions.
 
+mod cgroup;
+
 use std::path::Path;
 
 use offramp_simd::Kernels;
@@ -15,6 +17,7 @@ pub struct Survey {
     instruction_set: std::result::Result<&'static str, String>,
     cores: usize,
     memory_bytes: u64,
+    folder_is_in_ram: bool,
     o_direct: std::result::Result<(), String>,
     io_uring: std::result::Result<(), String>,
 }
@@ -29,6 +32,7 @@ impl Survey {
                 .map_err(|cause| cause.to_string()),
             cores: cores(),
             memory_bytes: memory_limit_bytes(),
+            folder_is_in_ram: disk::is_in_ram(folder),
             o_direct,
             io_uring,
         }
@@ -50,14 +54,11 @@ pub(crate) fn check_memory(needed_bytes: u64) -> Result<()> {
     )))
 }
 
+/// The RAM that this process may have. Swap does not count, since a step touches all the state.
 pub(crate) fn memory_limit_bytes() -> u64 {
     let info = rustix::system::sysinfo();
-    let unit = u64::from(info.mem_unit);
-    let container = std::fs::read_to_string("/sys/fs/cgroup/memory.max").ok();
-    let container = container
-        .and_then(|text| text.trim().parse().ok())
-        .unwrap_or(u64::MAX);
-    container.min(info.totalram * unit) + info.totalswap * unit
+    let installed_bytes = info.totalram * u64::from(info.mem_unit);
+    installed_bytes.min(cgroup::memory_limit_bytes(Path::new("/")).unwrap_or(u64::MAX))
 }
 
 pub(crate) fn kernels() -> Result<Kernels> {

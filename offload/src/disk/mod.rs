@@ -1,5 +1,6 @@
 //! The swap file: reserved at start-up, nameless, and read and written in whole sectors.
 
+mod retry;
 #[cfg(test)]
 pub(crate) mod simulated;
 mod uring;
@@ -14,6 +15,7 @@ use rustix::fs::{FallocateFlags, OFlags};
 use rustix::io::Errno;
 use twox_hash::XxHash3_64;
 
+use self::retry::{PATIENCE, repeat};
 use crate::arena::Arena;
 use crate::error::{Bytes, Error, Result};
 use crate::plan::SECTOR_BYTES;
@@ -57,7 +59,15 @@ impl SwapFile {
         let file = reserve(folder, needed_bytes).map_err(refuse)?;
         let mut probe = Arena::new(SECTOR_BYTES)?;
         let mut fallbacks = Vec::new();
-        if let Err(cause) = bypass_page_cache(&file, probe.bytes_mut()) {
+        let bypassed = bypass_page_cache(&file, probe.bytes_mut());
+        if is_in_ram(&folder.path) {
+            log::warn!(
+                "{}: {} is on tmpfs or ramfs, so what is swapped there still takes RAM. Choose a \
+                 folder on a drive",
+                folder.key,
+                folder.path.display()
+            );
+        } else if let Err(cause) = bypassed {
             fallbacks.push(format!(
                 "O_DIRECT is refused ({cause}), so swap uses the page cache"
             ));
@@ -113,7 +123,7 @@ impl SwapFile {
             return Ok(());
         }
         self.read_bytes.fetch_add(page.len() as u64, Relaxed);
-        repeat(page.len(), |done| {
+        repeat(page.len(), PATIENCE, |done| {
             self.storage
                 .read(&mut page[done..], offset_bytes + done as u64)
         })
@@ -129,7 +139,7 @@ impl SwapFile {
     pub fn write(&self, page: &[u8], offset_bytes: u64) -> Result<u64> {
         let checksum = checksum_of(page);
         self.written_bytes.fetch_add(page.len() as u64, Relaxed);
-        repeat(page.len(), |done| {
+        repeat(page.len(), PATIENCE, |done| {
             self.storage
                 .write(&page[done..], offset_bytes + done as u64)
         })
@@ -163,26 +173,20 @@ pub(crate) fn try_fast_paths(folder: &Path) -> [std::result::Result<(), String>;
         .map(|tried| tried.map_err(|cause| cause.to_string()))
 }
 
-fn checksum_of(page: &[u8]) -> u64 {
-    XxHash3_64::oneshot(page).max(1)
+/// Whether `folder`, or the nearest of its ancestors that exists, is on tmpfs or ramfs.
+pub(crate) fn is_in_ram(folder: &Path) -> bool {
+    const TMPFS_MAGIC: u32 = 0x0102_1994;
+    const RAMFS_MAGIC: u32 = 0x8584_58f6;
+    // The ancestors of a relative path must end at the working folder, not at "".
+    let folder = Path::new(".").join(folder);
+    let mut volumes = folder.ancestors().flat_map(rustix::fs::statfs);
+    volumes
+        .next()
+        .is_some_and(|volume| matches!(volume.f_type as u32, TMPFS_MAGIC | RAMFS_MAGIC))
 }
 
-/// Calls `transfer` with the bytes done so far until `len_bytes` are.
-fn repeat(
-    len_bytes: usize,
-    mut transfer: impl FnMut(usize) -> io::Result<usize>,
-) -> io::Result<()> {
-    let mut done = 0;
-    while done < len_bytes {
-        match transfer(done) {
-            // Resuming inside a sector would break O_DIRECT's alignment.
-            Ok(moved) if moved >= SECTOR_BYTES => done += moved - moved % SECTOR_BYTES,
-            Ok(_) => return Err(io::Error::other("the file ends early")),
-            Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
-            Err(cause) => return Err(cause),
-        }
-    }
-    Ok(())
+fn checksum_of(page: &[u8]) -> u64 {
+    XxHash3_64::oneshot(page).max(1)
 }
 
 fn reserve(folder: &SwapFolder, needed_bytes: u64) -> io::Result<File> {
@@ -221,4 +225,16 @@ fn bypass_page_cache(file: &File, sector: &mut [u8]) -> io::Result<()> {
         rustix::fs::fcntl_setfl(file, flags)?;
         Err(cause)
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_folder_is_in_ram_if_its_nearest_ancestor_is() {
+        assert!(is_in_ram(Path::new("/dev/shm")));
+        assert!(is_in_ram(Path::new("/dev/shm/not/yet/made")));
+        assert!(!is_in_ram(Path::new("/proc/not/yet/made")));
+    }
 }

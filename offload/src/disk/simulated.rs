@@ -15,7 +15,7 @@ use rustix::io::Errno;
 use super::{Storage, SwapFile};
 use crate::plan::SECTOR_BYTES;
 
-/// What a drive may do beyond delays, short transfers and `EINTR`, which all must be harmless.
+/// What a drive may do beyond delays, short transfers and "try again", which must be harmless.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Fault {
     ReadError,
@@ -104,7 +104,7 @@ impl Drive {
             _ => {}
         }
         let len_bytes = match random.u8(..8) {
-            0 => return Err(Errno::INTR.into()),
+            0 => return Err([Errno::INTR, Errno::AGAIN, Errno::BUSY][random.usize(..3)].into()),
             1 => random.usize(SECTOR_BYTES..=len_bytes),
             _ => len_bytes,
         };

@@ -71,18 +71,23 @@ impl Uring {
             }
         }
         self.idle_rings.lock().push(ring);
-
-        let mut moved = 0;
-        for (block, &result) in results[..blocks].iter().enumerate() {
-            let bytes =
-                usize::try_from(result).map_err(|_| io::Error::from_raw_os_error(-result))?;
-            moved += bytes;
-            if bytes < block_len(block) {
-                break;
-            }
-        }
-        Ok(moved)
+        moved_prefix(&results[..blocks])
     }
+}
+
+/// The bytes that consecutive blocks moved without a gap. An error counts only in the first, so that
+/// a kernel with room for a few requests makes progress. The next call meets one that lasts.
+fn moved_prefix(results: &[i32]) -> io::Result<usize> {
+    let mut moved = 0;
+    for &result in results {
+        match usize::try_from(result) {
+            Ok(BLOCK_BYTES) => moved += BLOCK_BYTES,
+            Ok(bytes) => return Ok(moved + bytes),
+            Err(_) if moved > 0 => break,
+            Err(_) => return Err(io::Error::from_raw_os_error(-result)),
+        }
+    }
+    Ok(moved)
 }
 
 fn new_ring() -> io::Result<IoUring> {
@@ -117,5 +122,19 @@ impl Storage for Uring {
         };
         // SAFETY: each request only reads from `buffer`, which is borrowed for this call.
         unsafe { self.run(ring, buffer.len(), request) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_blocks_before_a_refusal_count() {
+        let (whole, again) = (BLOCK_BYTES as i32, -rustix::io::Errno::AGAIN.raw_os_error());
+        assert_eq!(moved_prefix(&[whole, again, whole]).unwrap(), BLOCK_BYTES);
+        assert_eq!(moved_prefix(&[whole, 5, whole]).unwrap(), BLOCK_BYTES + 5);
+        let refusal = moved_prefix(&[again, whole]).unwrap_err();
+        assert_eq!(refusal.kind(), io::ErrorKind::WouldBlock);
     }
 }
