@@ -44,6 +44,7 @@ mod meters;
 mod plan;
 mod policy;
 mod remainders;
+mod scratch;
 #[doc(hidden)]
 pub mod service;
 mod settings;
@@ -68,5 +69,7 @@ pub use {
     in_place::{InPlaceOptimizer, Tensor},
     machine::Survey,
     offramp_simd::{Weights, move_bytes, read_masters},
+    plan::Ram,
+    scratch::Scratch,
     shelf::{Shelf, Shelved},
 };

@@ -9,7 +9,7 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 use serde::Serialize;
 
 use crate::disk;
-use crate::error::{Bytes, Error, Result};
+use crate::error::{Error, Result};
 
 /// What works here, and for what does not, why.
 #[derive(Debug, Serialize)]
@@ -37,21 +37,6 @@ impl Survey {
             io_uring,
         }
     }
-}
-
-/// Refuses a job that could not fit even if it had the machine to itself.
-pub(crate) fn check_memory(needed_bytes: u64) -> Result<()> {
-    let limit_bytes = memory_limit_bytes();
-    if needed_bytes <= limit_bytes {
-        return Ok(());
-    }
-    Err(Error::Invalid(format!(
-        "this job needs {} of RAM, and the machine has {}. Set \
-         zero_optimization.offload_optimizer.device to \"nvme\", and offramp.host_memory to what \
-         the engine may use",
-        Bytes(needed_bytes),
-        Bytes(limit_bytes),
-    )))
 }
 
 /// The RAM that this process may have. Swap does not count, since a step touches all the state.

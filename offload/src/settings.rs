@@ -9,6 +9,7 @@ use crate::config::{Config, LossScale, Offload, OptimizerConfig, Precision};
 use crate::error::{Error, Result};
 use crate::group::Optimizer;
 use crate::machine;
+use crate::plan::Ram;
 
 /// One flat tensor of the model, or one rank's shard of it.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -77,7 +78,8 @@ pub struct Settings {
     /// Where weights go, and whatever else spills if there is no `swap_folder`.
     pub weights_folder: Option<SwapFolder>,
     /// Caps the engine's RAM. Under it, optimizer state spills first, then gradients, then weights.
-    /// Without it, a folder gets all of what it is for, and the rest stays in RAM.
+    /// Without it, a folder gets all of what it is for, and the rest stays in RAM as far as
+    /// the machine has any.
     pub host_memory_bytes: Option<u64>,
     /// Threads that update; by default, one for each core.
     pub threads: Option<usize>,
@@ -86,6 +88,10 @@ pub struct Settings {
     /// Whether another process maps the weights even if there are no peers.
     #[serde(skip)]
     pub(crate) shares_weights: bool,
+    /// The RAM around the engine. [`Engine::new`](crate::Engine::new) looks up the machine's.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub ram: Ram,
 }
 
 impl Settings {
@@ -116,7 +122,7 @@ impl Settings {
         self.swap_folder.as_ref().or(self.weights_folder.as_ref())
     }
 
-    /// Where weights go if they leave RAM, if they can.
+    /// Where weights wait before there is a plan, if the settings expect them to leave RAM.
     pub(crate) fn folder_for_weights(&self) -> Option<&SwapFolder> {
         self.weights_folder
             .as_ref()
@@ -164,6 +170,7 @@ impl From<&Config> for Settings {
             weights_folder: folder(&config.parameter_offload, "offload_param"),
             peers: 0,
             shares_weights: false,
+            ram: Ram::default(),
             host_memory_bytes: config.host_memory_bytes,
             threads: config.threads,
         }

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from offramp._config import Config
 from offramp._optimizer import EngineOptimizer
 from offramp._runtime import Runtime
+from offramp._state_dict import copy_for_saving, sync_buffer_copies
 
 
 class Accessors(nn.Module):
@@ -72,9 +73,10 @@ class Accessors(nn.Module):
     def _zero3_consolidated_16bit_state_dict(
         self, exclude_frozen_parameters: bool = False
     ) -> dict[str, Any] | None:
-        """A copy of the weights in RAM, on rank 0. Trainer and Accelerate save through this."""
+        """A copy of the weights on the CPU, on rank 0. Trainer and Accelerate save through this."""
         if self.global_rank != 0:
             return None
+        sync_buffer_copies()
         state: dict[str, Any] = {}
         copies: dict[int, Tensor] = {}  # Tied weights stay one tensor.
         for name, entry in self.module.state_dict(keep_vars=True).items():
@@ -83,6 +85,6 @@ class Accessors(nn.Module):
                 state[name] = entry
             elif not (is_frozen and exclude_frozen_parameters):
                 if id(entry) not in copies:
-                    copies[id(entry)] = entry.detach().to("cpu", copy=True)
+                    copies[id(entry)] = copy_for_saving(entry, self._runtime.shared.memory)
                 state[name] = copies[id(entry)]
         return state

@@ -5,10 +5,13 @@ nothing else, since the gate fetches whatever an operator turns out to need.
 """
 
 from collections import OrderedDict, deque
-from typing import TYPE_CHECKING
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
 
+import torch
 from torch import Tensor
 
+from offramp import _card
 from offramp import _torch_internals as internals
 from offramp._heap import note_freed
 from offramp._shared import Shared
@@ -24,13 +27,21 @@ _Place = tuple["StreamedWeights | None", "StreamedWeights | None", bool]
 _START: _Place = (None, None, False)
 
 
+class _Entry(NamedTuple):
+    flat: Tensor
+    #: The stream that it was allocated on.
+    home: torch.cuda.Stream | None
+
+
 class WeightCache:
-    def __init__(self, shared: Shared, limit_bytes: int, prefetch_bytes: int) -> None:
-        self._shared, self._limit_bytes, self._prefetch_bytes = shared, limit_bytes, prefetch_bytes
+    """One engine's entries in the firm part of its pool, and its way to the pool's spare."""
+
+    def __init__(self, shared: Shared, prefetch_bytes: int) -> None:
+        self._shared, self._pool, self._prefetch_bytes = shared, shared.pool, prefetch_bytes
         #: Least recently used first.
-        self._entries: OrderedDict[StreamedWeights, Tensor] = OrderedDict()
+        self._entries: OrderedDict[StreamedWeights, _Entry] = OrderedDict()
         self._on_their_way: set[StreamedWeights] = set()
-        self._held_bytes = self.peak_bytes = 0
+        self.held_bytes = self.peak_bytes = self._limit_bytes = 0
         #: Weights that an operator had to ask for, and those that were fetched ahead of one.
         self.misses = self.prefetches = 0
         self._epoch = shared.epoch
@@ -38,43 +49,84 @@ class WeightCache:
         self._next_place: dict[_Place, _Place] = {}
         self._ahead: deque[_Place] = deque()
         self._ahead_bytes = 0
+        self._pool.members.add(self)
 
     def get(self, weights: "StreamedWeights") -> Tensor:
+        with self._pool.lock:
+            self._begin_use(weights)
+            entry, spare = self._touch(weights, is_needed=True), self._pool.spare
+            is_fresh = weights in self._on_their_way
+            if weights is not self._place[1]:
+                self._advance(weights)
+            if is_fresh:
+                weights.wait_fetched()
+                self._on_their_way.discard(weights)
+            if _card.use_here(entry.flat, entry.home):
+                _card.follow(entry.home)  # It may be filling the entry from the spare.
+            if is_fresh and spare is not None:
+                spare.offer(weights, entry.flat)
+            return entry.flat
+
+    def note_use(self, weights: "StreamedWeights") -> None:
+        """Keeps fetching ahead of weights that come from elsewhere."""
+        with self._pool.lock:
+            self._begin_use(weights)
+            if weights is not self._place[1]:
+                self._advance(weights)
+
+    def drop(self, weights: "StreamedWeights") -> None:
+        """Forgets weights that are changing."""
+        with self._pool.lock:
+            if self._pool.spare is not None:
+                self._pool.spare.forget(weights)
+            if weights in self._entries:
+                self._remove(weights)
+
+    def evict_one(self) -> None:
+        self._remove(evicted := self._least_wanted())
+        if self._shared.device.type == "cpu":
+            note_freed(evicted.size_bytes)
+
+    def _begin_use(self, weights: "StreamedWeights") -> None:
         if self._epoch != self._shared.epoch:
             self._shared.native.check()
             self._epoch, self._place = self._shared.epoch, _START
-        self.misses += weights not in self._entries
-        flat = self._touch(weights)
         if weights is not self._place[1]:
-            self._advance(weights)
-        self._await(weights)
-        return flat
+            self._limit_bytes = self._pool.firm_bytes()
 
-    def drop(self, weights: "StreamedWeights") -> None:
-        if weights in self._entries:
-            self._await(weights)  # Until then its memory is not free.
-            del self._entries[weights]
-            self._held_bytes -= weights.size_bytes
-
-    def _await(self, weights: "StreamedWeights") -> None:
+    def _remove(self, weights: "StreamedWeights") -> None:
         if weights in self._on_their_way:
-            weights.wait_fetched()
+            # Until then its memory is not free. A failure stays latched for this engine's next
+            # call, and must not reach another engine that is making room.
+            with suppress(OSError, RuntimeError):
+                weights.wait_fetched()
             self._on_their_way.discard(weights)
+        del self._entries[weights]
+        self.held_bytes -= weights.size_bytes
 
-    def _touch(self, weights: "StreamedWeights") -> Tensor:
-        if (flat := self._entries.get(weights)) is not None:
+    def _touch(self, weights: "StreamedWeights", is_needed: bool) -> _Entry:
+        if (entry := self._entries.get(weights)) is not None:
             self._entries.move_to_end(weights)
-            return flat
+            return entry
         # The running operator keeps its own weights alive, so they always fit.
-        while self._entries and self._held_bytes + weights.size_bytes > self._limit_bytes:
-            self.drop(evicted := self._least_wanted())
-            if self._shared.device.type == "cpu":
-                note_freed(evicted.size_bytes)
-        self._on_their_way.add(weights)
-        flat = self._entries[weights] = weights.start_fetch()
-        self._held_bytes += weights.size_bytes
-        self.peak_bytes = max(self.peak_bytes, self._held_bytes)
-        return flat
+        self._pool.make_room(self, weights.size_bytes, self._limit_bytes)
+        try:
+            flat = weights.allocate()
+        except torch.OutOfMemoryError:
+            if not is_needed:
+                raise
+            self._pool.make_room(self, 0, 0)
+            flat = weights.allocate()
+        spare = self._pool.spare
+        if spare is None or not spare.recall(weights, flat):
+            self.misses += is_needed
+            self.prefetches += not is_needed
+            self._on_their_way.add(weights)
+            weights.start_fetch(flat)
+        entry = self._entries[weights] = _Entry(flat, _card.stream_of(flat.device))
+        self.held_bytes += weights.size_bytes
+        self.peak_bytes = max(self.peak_bytes, self.held_bytes + (spare.used_bytes if spare else 0))
+        return entry
 
     def _least_wanted(self) -> "StreamedWeights":
         # What was fetched ahead has not been used yet, so by age alone it would go first.
@@ -97,7 +149,10 @@ class WeightCache:
                 break
             if weights.size_bytes + self._ahead_bytes + wanted.size_bytes > self._limit_bytes:
                 break
-            self.prefetches += wanted not in self._entries
-            self._touch(wanted)
+            if not wanted.needs_no_fetch:
+                try:
+                    self._touch(wanted, is_needed=False)
+                except torch.OutOfMemoryError:
+                    break
             self._ahead.append(coming)
             self._ahead_bytes += wanted.size_bytes

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from offramp import _native
-from offramp._cache_size import streams_weights
+from offramp._device_plan import streams_weights
 from offramp._groups import ADAM, Rule
 from offramp._log import logger, warn
 from offramp._tensors import DTYPES
@@ -47,7 +47,18 @@ class Config:
         #: The job's name, if the engine runs in the service.
         self.job: str | None = resolved["service"] and resolved["service"]["job"]
         self.prefetch_parameters: int | None = resolved["prefetch_parameters"]
-        self.streams_weights = streams_weights(resolved)
+        self.streams_weights = streams_weights(resolved, world_size)
+        #: Engines that have the same share the room for weights; None if it sets no bound.
+        self.cache_bound = (
+            (resolved["device_memory_bytes"], resolved["max_live_parameters"])
+            if self.streams_weights
+            else None
+        )
+        self.host_memory_bytes: int | None = resolved["host_memory_bytes"]
+        offloads = (resolved["parameter_offload"], resolved["optimizer_offload"])
+        self.swap_folder: str | None = next(
+            (one["path"] for one in offloads if "path" in one), None
+        )
         self._moment_format: str = resolved["moments"]
         self._loss_scale: dict[str, Any] | None = resolved["loss_scale"]
         self._notices: list[dict[str, str]] = resolved["notices"]

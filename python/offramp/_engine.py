@@ -223,6 +223,7 @@ class Engine(Accessors):
         del stats["usage"], stats["keeps_weights_resident"]
         return {
             **stats,
+            "device_bytes": self._runtime.shared.plan.total_bytes,
             "pinned_bytes": native.pinned_bytes(),
             "cache_peak_bytes": cache.peak_bytes if cache else 0,
             "cache_misses": cache.misses if cache else 0,

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from offramp import _torch_internals as internals
+from offramp._host_memory import HostMemory
 from offramp._tensors import Layout
 from offramp._torch_internals import Operator
 
@@ -49,8 +50,21 @@ class Source:
         tensor.check_assignable(value)
         tensor.detach().copy_(value)
 
-    def adopt(self, copy: Tensor) -> None:
+    def copy_into(self, flat: Tensor) -> None:
+        """Like `read`, into the caller's own memory on the CPU."""
+        flat.copy_(self.read())
+
+    def cast(self, dtype: torch.dtype) -> "Source | None":
+        """What stands for a copy in `dtype`; None if an ordinary tensor will do."""
+        return None
+
+    def adopt(self, copy: Tensor) -> Tensor:
         """Hears of a deep copy, which is an ordinary tensor unless this makes it something else."""
+        return copy
+
+    def stash(self, values: Tensor, memory: HostMemory) -> "Source":
+        """A copy of `values` on the host, in the kind of place that this source is."""
+        return Snapshot(memory.copy(values))
 
 
 class Snapshot(Source):
@@ -76,9 +90,10 @@ class Link:
         return self.view(like, cls)
 
     def view(self, like: Tensor, cls: "type[LazyTensor] | None" = None) -> "LazyTensor":
-        lazy = internals.make_wrapper(
-            cls or _LazyView, like, self.device, self.elements * self.dtype.itemsize
-        )
+        # Before any dispatch, cuDNN's RNNs look whether a parameter's storage holds all their
+        # weights. An empty one tells them no, and only views need a size, to check their bounds.
+        storage_bytes = 0 if cls else self.elements * self.dtype.itemsize
+        lazy = internals.make_wrapper(cls or _LazyView, like, self.device, storage_bytes)
         lazy.offramp_link = self
         return lazy
 
@@ -112,8 +127,12 @@ class LazyTensor(Tensor):
             return _view(operator, args, kwargs)
         if traits.changes_shape:
             return _change_shape(operator, args, kwargs)
+        if traits.is_foreach and len(args[0]) > 1:
+            return _one_by_one(operator, args, kwargs)
         if traits.written:
             return _write(operator, args, kwargs, traits.written)
+        if operator is aten._to_copy.default and (cast := _autocast(args[0], **kwargs)) is not None:
+            return cast
         return operator(*_read(args), **{name: _read(value) for name, value in kwargs.items()})
 
     def over(self, flat: Tensor) -> Tensor:
@@ -123,6 +142,12 @@ class LazyTensor(Tensor):
                 self.dtype
             )
         return flat.as_strided(self.shape, self.stride(), self.storage_offset())
+
+    def is_whole(self) -> bool:
+        """Whether it shows each of the real values once."""
+        link = self.offramp_link
+        is_as_large = (self.numel(), self.dtype) == (link.elements, link.dtype)
+        return is_as_large and internals.is_dense(self)
 
     def exposed(self, raw: bool = False) -> Tensor:
         """An ordinary tensor over the real memory."""
@@ -157,9 +182,9 @@ class LazyTensor(Tensor):
         return plain.__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        plain = memo[id(self)] = self._plain(_read(self).clone())
+        plain = self._plain(_read(self).clone())
+        plain = memo[id(self)] = self.offramp_link.source.adopt(plain)
         vars(plain).update(copy.deepcopy(self._user_attributes(), memo))
-        self.offramp_link.source.adopt(plain)
         return plain
 
     @property
@@ -256,6 +281,31 @@ def _wrap(link: Link, shapes: Any) -> Any:
     return link.view(shapes) if isinstance(shapes, Tensor) else [link.view(one) for one in shapes]
 
 
+def _one_by_one(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """All of a model's weights or gradients may not fit the device at once."""
+    if any(isinstance(arg, list) and len(arg) != len(args[0]) for arg in args):
+        raise RuntimeError(f"the lists that {operator} was given differ in length")
+    parts = internals.split_foreach(operator, args, kwargs)
+    results = [operator(*own_args, **own_kwargs) for own_args, own_kwargs in parts]
+    return None if results[0] is None else [tensor for (tensor,) in results]
+
+
+def _autocast(
+    tensor: LazyTensor, dtype: torch.dtype | None = None, **options: Any
+) -> LazyTensor | None:
+    link = tensor.offramp_link
+    only_casts = (
+        dtype not in (None, tensor.dtype)
+        and options.get("device") in (None, link.device)
+        and options.get("layout") in (None, torch.strided)
+        and options.get("memory_format") in (None, torch.preserve_format)
+    )
+    if dtype is None or not (only_casts and internals.is_autocasting() and tensor.is_whole()):
+        return None
+    source = link.source.cast(dtype)
+    return source and Link(source, dtype, link.device, link.elements).tensor(Layout(tensor))
+
+
 def _change_shape(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     target = args[0]
     if not isinstance(target, LazyTensor):
@@ -277,8 +327,7 @@ def _write(
     written: tuple[tuple[int, str], ...],
 ) -> Any:
     if operator is aten._foreach_zero_.default:
-        for tensor in args[0]:
-            tensor.zero_()
+        args[0][0].zero_()
         return None
     targets: list[LazyTensor] = []
     _map_lazy(

@@ -8,8 +8,10 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from offramp import _torch_internals as internals
-from offramp._gate import LazyTensor, Link, Snapshot, freeze
+from offramp._gate import LazyTensor, Link, Snapshot, Source, freeze
+from offramp._host_memory import HostMemory
 from offramp._log import warn
+from offramp._off_device import on_device
 from offramp._ranks import Ranks, Request
 from offramp._shared import ParameterSource, Shared
 from offramp._tensors import DTYPE_NAMES, Layout, same_bits, span
@@ -24,6 +26,8 @@ class GradientSlot(ParameterSource):
         super().__init__(shared, index, parameter, layout, parameter.dtype)
         self.host_dtype, self.elements = host_dtype, layout.elements
         self._edits = 0
+        #: A copy for those who keep `.grad` past the step, made before the step begins.
+        self._kept: Source | None = None
         #: Set while the host holds a gradient. Weak, to tell whether the user kept a reference.
         self._link: weakref.ref[Link] | None = None
         self._loss_scale = 1.0
@@ -96,24 +100,33 @@ class GradientSlot(ParameterSource):
 
     def let_go(self) -> None:
         """Empties `.grad`. A reference that the user kept gets a copy of the values."""
-        link, self._link = self._link, None
         self._parameter.grad = None
+        if self._link is not None:
+            freeze(self._link, lambda: self._kept or self._snapshot())
+        self._link = self._kept = self._raw = None
         self._edits = 0
-        if link is not None:
-            freeze(link, self._snapshot)
-        self._raw = None
+
+    def prepare_to_consume(self) -> None:
+        """Does the part of `consume` that can fail. `keep_after_all` undoes it."""
+        self._parameter.grad = None
+        if self._link is not None and self._link() is not None:
+            self._kept = self._snapshot()
+
+    def keep_after_all(self) -> None:
+        self._kept = None
+        self._show_placeholder()
 
     def consume(self) -> None:
         self.let_go()
         self.count()
 
     def release(self, keep: bool) -> Tensor | None:
-        """Stops managing the gradient. With `keep`, returns it as an ordinary tensor."""
+        """Stops managing the gradient. With `keep`, returns a tensor that still has its values."""
         for hook in self._hooks:
             hook.remove()
-        gradient = self._parameter.grad
-        gradient = gradient.detach().clone() if keep and gradient is not None else None
+        gradient = self._parameter.grad if keep else None
         if keep:
+            self._take_back_raw()
             self.let_go()
         self._parameter.grad = None
         return gradient
@@ -202,12 +215,13 @@ class GradientSlot(ParameterSource):
         self._shared.native.fetch_gradient(self._index, span(shard))
         return shard
 
-    def _snapshot(self) -> Snapshot:
-        shard, ranks = self._visible(self._fetch_shard()), self._shared.ranks
-        return (
-            Snapshot(shard)
-            if ranks.size == 1
-            else _KeptShard(shard, ranks, self._index, self.elements)
+    def _snapshot(self) -> Source:
+        ranks, device, memory = self._shared.ranks, self._shared.device, self._shared.memory
+        shard = memory.copy(self._visible(self._fetch_shard()))
+        if ranks.size == 1:
+            return on_device(Snapshot(shard), device, memory)
+        return on_device(
+            _KeptShard(shard, ranks, self._index, self.elements, memory), device, memory
         )
 
     def _visible(self, stored: Tensor) -> Tensor:
@@ -290,13 +304,16 @@ class GradientSlot(ParameterSource):
 class _KeptShard(Snapshot):
     """One rank's part of a gradient that the user kept. They are joined if it is used."""
 
-    def __init__(self, shard: Tensor, ranks: Ranks, index: int, elements: int) -> None:
+    def __init__(
+        self, shard: Tensor, ranks: Ranks, index: int, elements: int, memory: HostMemory
+    ) -> None:
         super().__init__(shard)
         self._ranks, self._index, self._elements = ranks, index, elements
-        self._is_whole = False
+        self._memory, self._is_whole = memory, False
 
     def read(self) -> Tensor:
         if not self._is_whole:
             self._ranks.meet(Request.KEPT_GRADIENT, self._index)
-            self._flat, self._is_whole = self._ranks.gather(self._flat, self._elements), True
+            whole = self._ranks.gather(self._flat, self._elements)
+            self._flat, self._is_whole = self._memory.copy(whole), True
         return self._flat

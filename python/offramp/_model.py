@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from offramp import _torch_internals as internals
-from offramp._gate import LazyTensor
+from offramp._gate import LazyTensor, take_from_gate
 from offramp._log import warn
-from offramp._shelf import is_shelved, take_down
+from offramp._off_device import is_parked
+from offramp._shelf import is_shelved
 from offramp._tensors import DTYPE_NAMES
 
 _CASTABLE = (*DTYPE_NAMES, torch.float64)
@@ -31,24 +32,44 @@ def on_device(device: torch.device | None) -> Iterator[None]:
 
 def choose_device(parameters: Iterable[Tensor]) -> torch.device:
     """The GPU that the parameters are on, else this process's GPU, else the CPU."""
-    device = _DEVICE.get() or next((p.device for p in parameters if p.is_cuda), None)
-    if device is not None and device.type != "cuda":
+    device = _DEVICE.get()
+    if device is None:
+        device = next((p.device for p in parameters if p.is_cuda), None)
+        if device is None and (
+            os.environ.get("DS_ACCELERATOR") == "cpu" or not torch.cuda.is_available()
+        ):
+            return torch.device("cpu")
+        # A bare `model.cuda()` gives the first GPU on every rank.
+        if device is None or device.index == 0:
+            device = _own_gpu(torch.cuda.current_device() if device is None else 0)
+    if device.type != "cuda":
         return torch.device("cpu")
-    if device is None and (
-        os.environ.get("DS_ACCELERATOR") == "cpu" or not torch.cuda.is_available()
-    ):
-        return torch.device("cpu")
-    device = device or torch.device(
-        "cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
-    )
     torch.cuda.set_device(device)
     return device
+
+
+def _own_gpu(otherwise: int) -> torch.device:
+    # Some launchers show each rank only its own.
+    is_choice = torch.cuda.device_count() > 1
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", otherwise)) if is_choice else 0)
+
+
+def is_waiting(parameter: Tensor) -> bool:
+    """Whether it is behind the gate although no engine has it."""
+    return is_shelved(parameter) or is_parked(parameter)
+
+
+def values_of(parameter: Tensor) -> Tensor:
+    """Its values, without a detour over the GPU if they are on the host."""
+    if isinstance(parameter, LazyTensor) and is_parked(parameter):
+        return parameter.exposed()
+    return parameter.detach()
 
 
 def can_stream(parameter: Tensor, precision: torch.dtype | None) -> bool:
     """Whether an engine can hold these weights, and no other one does."""
     return (
-        (type(parameter).__torch_dispatch__ is Tensor.__torch_dispatch__ or is_shelved(parameter))
+        (type(parameter).__torch_dispatch__ is Tensor.__torch_dispatch__ or is_waiting(parameter))
         and not nn.parameter.is_lazy(parameter)
         and dtype_after_cast(parameter, precision) in DTYPE_NAMES
         and parameter.layout == torch.strided
@@ -96,7 +117,7 @@ def check_values(
             and parameter.dtype in _CASTABLE
             and parameter.layout == torch.strided
         ):
-            extremes = torch.stack(parameter.detach().aminmax()).to(
+            extremes = torch.stack(values_of(parameter).aminmax()).to(
                 dtype_after_cast(parameter, precision)
             )
             if extremes.isnan().any():
@@ -159,8 +180,8 @@ def place_rest(
     """Casts and moves what no engine manages, and returns it. Buffers keep their dtype."""
     rest: list[tuple[Tensor, torch.dtype | None]] = []
     for parameter in model.parameters():
-        if is_shelved(parameter):
-            take_down(parameter)
+        if isinstance(parameter, LazyTensor) and is_waiting(parameter):
+            take_from_gate(parameter, parameter.offramp_link.source.expose())
         if not isinstance(parameter, LazyTensor):
             rest.append((parameter, precision))
     for module in model.modules():
@@ -168,7 +189,17 @@ def place_rest(
         rest.extend((buffer, wanted) for buffer in module.buffers(recurse=False))
     for tensor, wanted in rest:
         tensor.data = tensor.data.to(device, dtype_after_cast(tensor, wanted))
+    move_rest(model, device)
     return [tensor for tensor, _ in rest]
+
+
+def move_rest(model: nn.Module, device: torch.device) -> None:
+    """Moves what no engine manages, with the tensors that only its module knows of, such as a
+    metric's state. Parameters and buffers stay the objects that they are."""
+    for tensor in chain(model.parameters(), model.buffers()):
+        if not isinstance(tensor, LazyTensor) and tensor.device != device:
+            tensor.data = tensor.data.to(device)
+    internals.convert_tensors(model, lambda t: t if isinstance(t, LazyTensor) else t.to(device))
 
 
 def _listed(names: list[str]) -> str:

@@ -5,15 +5,11 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from offramp import _native
-from offramp._cache_size import cache_limit_bytes
+from offramp._device_plan import ModelBytes, plan_device
 
 Sizes = list[tuple[str, int]]
 
 _ELEMENT_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
-#: What the system, Python and PyTorch take of the RAM; on a small machine, a quarter.
-_RESERVED_RAM_BYTES = 6 << 30
-#: The gradients that wait for their copy, as `Shared` bounds them.
-_GRADIENT_BYTES_IN_FLIGHT = 256 << 20
 _TYPICAL_TENSOR_ELEMENTS = 50_000_000
 
 
@@ -24,7 +20,7 @@ class Machine:
 
     @property
     def usable_ram_bytes(self) -> int:
-        return self.ram_bytes - min(_RESERVED_RAM_BYTES, self.ram_bytes // 4)
+        return _native.usable_ram_bytes(self.ram_bytes)
 
 
 def sizes_of_count(parameters: int) -> Sizes:
@@ -91,7 +87,9 @@ def plan_job(sizes: Sizes, machine: Machine, config: _native.Config) -> dict[str
     }
     shapes = [(name, elements, dtype, True) for name, elements in sizes]
     try:
-        engine_bytes, tiers = _native.plan(config, shapes, bool(machine.gpu_bytes))
+        engine_bytes, tiers = _native.plan(
+            config, shapes, bool(machine.gpu_bytes), machine.ram_bytes
+        )
     except ValueError as refusal:
         totals = ("gpu_bytes", "ram_bytes", "disk_bytes")
         traffic = ("disk_read_bytes_per_step", "disk_written_bytes_per_step")
@@ -111,26 +109,24 @@ def plan_job(sizes: Sizes, machine: Machine, config: _native.Config) -> dict[str
     weight_bytes = report["parameters"] * element_bytes
     largest_bytes = max((elements for _, elements in sizes), default=0) * element_bytes
     spills_on_cpu = weights_disk > 0 and not machine.gpu_bytes
-    limit_bytes = cache_limit_bytes(resolved, weight_bytes, element_bytes, 1, spills_on_cpu)
-    held_bytes = min(weight_bytes, max(limit_bytes or weight_bytes, largest_bytes))
+    model = ModelBytes(weight_bytes, element_bytes, largest_bytes, largest_bytes)
+    device = plan_device(resolved, model, machine.gpu_bytes or None, spills_on_cpu=spills_on_cpu)
     if machine.gpu_bytes:
-        places["weights"]["gpu_bytes"] = held_bytes
-        places["gradients"]["gpu_bytes"] = min(
-            weight_bytes, largest_bytes + _GRADIENT_BYTES_IN_FLIGHT
-        )
-    elif limit_bytes is not None:
-        places["weights"]["ram_bytes"] += held_bytes
+        places["weights"]["gpu_bytes"] = device.weight_bytes
+        places["gradients"]["gpu_bytes"] = device.gradient_bytes
+    elif device.cache_bytes is not None:
+        places["weights"]["ram_bytes"] += device.weight_bytes
     report["places"] = places
     report |= {tier: sum(place[tier] for place in places.values()) for tier in places["buffers"]}
 
     # Streamed weights are read for each forward and each backward, and once more to be updated.
     window = resolved["batch"]["accumulation_steps"]
-    fetches = 0 if limit_bytes is None else 2 * window
+    fetches = 0 if device.cache_bytes is None else 2 * window
     both_ways = state_disk + weights_disk + gradients_disk * window
     report["disk_read_bytes_per_step"] = both_ways + weights_disk * fetches
     report["disk_written_bytes_per_step"] = both_ways
-    if machine.gpu_bytes and report["gpu_bytes"] > machine.gpu_bytes:
-        report["problems"].append("the GPU is too small; lower offramp.device_memory")
+    if not device.fits:
+        report["problems"].append(device.refusal())
     if report["ram_bytes"] > machine.usable_ram_bytes:
         report["problems"].append(
             f"it leaves the system and PyTorch too little RAM; set offramp.host_memory to "

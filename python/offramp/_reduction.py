@@ -18,6 +18,7 @@ from offramp._ranks import Ranks, Request
 if TYPE_CHECKING:
     from offramp._gradients import GradientSlot
 
+#: On a small GPU, both shrink with the room for gradients in flight.
 BUCKET_BYTES = 32 << 20
 WAITING_BYTES = 8 * BUCKET_BYTES
 _BUCKETS_IN_FLIGHT = 2
@@ -28,9 +29,12 @@ Bucket = list["GradientSlot"]
 class Reduction:
     """A *round* is one backward on every rank."""
 
-    def __init__(self, ranks: Ranks, device: torch.device, slots: Bucket) -> None:
+    def __init__(self, ranks: Ranks, device: torch.device, slots: Bucket, room_bytes: int) -> None:
+        """`room_bytes` is the same on all ranks."""
         self._ranks, self._device, self._slots = ranks, device, slots
-        self._buckets = _pack(slots)
+        self._bucket_bytes = min(BUCKET_BYTES, room_bytes // 4)
+        self._waiting_limit_bytes = min(WAITING_BYTES, room_bytes)
+        self._buckets = _pack(slots, self._bucket_bytes)
         self._bucket_of = {slot: at for at, bucket in enumerate(self._buckets) for slot in bucket}
         self._in_flight: deque[tuple[Bucket, Callable[[], Tensor]]] = deque()
         self.is_open = False
@@ -57,7 +61,7 @@ class Reduction:
             self._waiting_bytes += flat.nbytes
             self._missing[at] -= 1
         while self._sent < len(self._buckets) and (
-            self._missing[self._sent] == 0 or self._waiting_bytes > WAITING_BYTES
+            self._missing[self._sent] == 0 or self._waiting_bytes > self._waiting_limit_bytes
         ):
             self._send_next()
 
@@ -72,9 +76,8 @@ class Reduction:
             [(slot in self._used) + (slot in self._late) for slot in self._slots]
         )
         anywhere = [max(column) for column in zip(*flags, strict=True)]
-        for bucket in _pack(
-            [slot for slot, flag in zip(self._slots, anywhere, strict=True) if flag == 2]
-        ):
+        late = [slot for slot, flag in zip(self._slots, anywhere, strict=True) if flag == 2]
+        for bucket in _pack(late, self._bucket_bytes):
             self._send(bucket, self._late)
         while self._in_flight:
             self._land_oldest()
@@ -139,7 +142,7 @@ class Reduction:
             start += self._ranks.shard_elements(slot.elements)
 
 
-def _pack(slots: Bucket) -> list[Bucket]:
+def _pack(slots: Bucket, bucket_bytes: int) -> list[Bucket]:
     """Buckets of one dtype each, in the order that backward tends to fill them."""
     buckets: list[Bucket] = []
     latest: dict[torch.dtype, tuple[Bucket, int]] = {}
@@ -149,7 +152,7 @@ def _pack(slots: Bucket) -> list[Bucket]:
         # Another dtype's buckets wait behind this one, so it may not stay open for long either.
         if (
             not bucket
-            or held_bytes + size_bytes > BUCKET_BYTES
+            or held_bytes + size_bytes > bucket_bytes
             or not any(bucket is b for b in buckets[-2:])
         ):
             buckets.append(bucket := [])

@@ -11,12 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from offramp import _agreement, _native, _takeover
+from offramp import _agreement, _card, _model, _native, _takeover
 from offramp._config import Config
+from offramp._gate import LazyTensor
 from offramp._interrupts import uninterrupted
+from offramp._loans import end_loans
 from offramp._log import logger, warn
 from offramp._ranks import Ranks, Request
 from offramp._slot import STATE_REQUESTS, Slot, TrainedSlot
+from offramp._state_dict import sync_buffer_copies
 from offramp._tensors import current_stream
 
 Groups = list[dict[str, Any]]
@@ -95,6 +98,7 @@ class Runtime:
         hyperparameters = self._read_groups(groups)
         for slot in self.trained:
             slot.gradient.reconcile()
+        self._prepare_for_change([slot for slot in self.trained if slot.gradient.is_present])
         self.shared.ranks.meet(Request.STEP)
         _agreement.publish_writes(self.shared, self._managed)
         norm = _agreement.global_norm(self.shared, self.trained)
@@ -107,8 +111,8 @@ class Runtime:
                 "between backward and step: call it before backward, or not at all"
             )
         else:
-            self.before_step(norm[1] is not None)
             with uninterrupted():
+                self._prepare_gradients(updated, is_skipped=norm[1] is not None)
                 self._start_update(norm, hyperparameters, updated)
                 if not self.overflow:
                     _agreement.copy_between_machines(self.shared, updated)
@@ -135,6 +139,7 @@ class Runtime:
     @contextlib.contextmanager
     def rewriting(self, slots: Sequence[Slot]) -> Iterator[None]:
         """A block, on all ranks, in which each may set its own shards of these weights."""
+        self._prepare_for_change(slots)
         if slots:
             self.share_writes(slots)
         if self.shared.device.type == "cuda":  # Kernels may still be reading the old weights.
@@ -161,18 +166,39 @@ class Runtime:
         with uninterrupted():
             # Other ranks may be gone, so their shards of a gradient cannot be asked for.
             keep = healthy and self.shared.ranks.size == 1
+            if healthy:
+                self._prepare_for_change(self._managed)
+            self.shared.memory.lift_cap()
             gradients = {slot: slot.gradient.release(keep) for slot in self.trained}
             for slot in self._managed:
                 del vars(slot.parameter)["offramp_runtime"]
                 if healthy or self.cache is None:  # A failed engine cannot fetch them.
                     slot.weights.release()
-            for slot, gradient in gradients.items():
-                slot.parameter.grad = (
-                    None if gradient is None else gradient.to(slot.parameter.device)
-                )
+            if healthy and self.cache is not None and self.shared.plan.offloads:
+                _model.move_rest(self._model, torch.device("cpu"))
+            _return_gradients(gradients, self.shared.device)
             self.shared.close()
             for callback in self.on_destroy:
                 callback()
+
+    def _prepare_for_change(self, slots: Sequence[Slot]) -> None:
+        """Collects what was written past the gate, and gives copies their own values."""
+        end_loans(self.shared.device)
+        sync_buffer_copies()
+        torch.clear_autocast_cache()  # Its casts are of the old weights.
+        for slot in slots:
+            slot.weights.prepare_for_change()
+
+    def _prepare_gradients(self, updated: list[TrainedSlot], is_skipped: bool) -> None:
+        """If this raises, the step has not begun, and can be taken again."""
+        try:
+            for slot in updated:
+                slot.gradient.prepare_to_consume()
+            self.before_step(is_skipped)
+        except BaseException:
+            for slot in updated:
+                slot.gradient.keep_after_all()
+            raise
 
     def _start_update(
         self,
@@ -252,6 +278,18 @@ def runtime_of(parameter: Tensor) -> Runtime | None:
     """The engine that manages `parameter`, if any does."""
     runtime: Runtime | None = vars(parameter).get("offramp_runtime")
     return runtime
+
+
+def _return_gradients(gradients: dict[TrainedSlot, Tensor | None], device: torch.device) -> None:
+    """Makes them ordinary tensors beside their weights. On a full GPU they stay parked."""
+    size_bytes = sum(gradient.nbytes for gradient in gradients.values() if gradient is not None)
+    has_room = device.type == "cpu" or size_bytes <= _card.room_bytes(device) // 2
+    for slot, gradient in gradients.items():
+        if isinstance(gradient, LazyTensor) and slot.parameter.is_cpu:
+            gradient = gradient.exposed()
+        elif isinstance(gradient, LazyTensor) and has_room:
+            gradient = gradient.clone()
+        slot.parameter.grad = None if gradient is None else gradient.to(slot.parameter.device)
 
 
 def _refresh_aliases(slots: Sequence[Slot]) -> None:

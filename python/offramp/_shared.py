@@ -10,8 +10,11 @@ import torch
 
 from offramp import _native
 from offramp import _torch_internals as internals
+from offramp._device_plan import DevicePlan
 from offramp._gate import Link, Source
+from offramp._host_memory import HostMemory
 from offramp._log import warn
+from offramp._pool import Pool
 from offramp._ranks import Ranks
 from offramp._reduction import Reduction
 from offramp._tensors import Layout
@@ -27,10 +30,19 @@ _IN_BACKWARD: dict[int, "Shared"] = {}
 
 class Shared:
     def __init__(
-        self, native: _native.Engine, device: torch.device, ranks: Ranks, accumulation_steps: int
+        self,
+        native: _native.Engine,
+        device: torch.device,
+        ranks: Ranks,
+        accumulation_steps: int,
+        plan: DevicePlan,
+        pool: Pool,
+        memory: HostMemory,
     ) -> None:
         self._native: _native.Engine | None = native
         self.device, self.ranks = device, ranks
+        #: Its part in the job's budget, on the device and in RAM.
+        self.plan, self.pool, self.memory = plan, pool, memory
         #: Whether the engine is a job of the service that had its weights already.
         self.is_resumed = native.resumed() is not None
         ranks.on_failure = native.fail
@@ -50,8 +62,6 @@ class Shared:
         #: Lives as long as the backward of a loss that came from `engine.scale`, however it ends.
         self._scaled_backward: Callable[[], object] = lambda: None
         self._watched_backward: int | None = None
-        # Enough for copies to run behind compute; the CPU has no queue of kernels to keep full.
-        self._gradient_bytes_in_flight = (256 if device.type == "cuda" else 32) << 20
         _LIVE.add(self)
 
     @property
@@ -69,6 +79,8 @@ class Shared:
     def close(self) -> None:
         self.native.detach()
         self._native = None
+        self.pool.leave(self)
+        self.memory.release(self)
         self.ranks.close()
 
     def settle(self) -> None:
@@ -123,7 +135,7 @@ class Shared:
         if self._watched_backward != (running := internals.backward_id()):
             self._watched_backward = running
             internals.after_backward(self._end_backward)
-        self.native.wait_gradients_below(self._gradient_bytes_in_flight)
+        self.native.wait_gradients_below(self.plan.gradient_bytes_in_flight)
 
     def _end_backward(self) -> None:
         self.settle()

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from offramp import _native
-from offramp._gate import LazyTensor, Link, Source, put_behind_gate, take_from_gate
+from offramp._gate import LazyTensor, Link, Source, put_behind_gate
 from offramp._heap import note_freed
+from offramp._host_memory import HostMemory
 from offramp._tensors import Layout, span
 
 _AT_HAND_BYTES = 64 << 20
@@ -23,11 +24,14 @@ class Shelf:
 
     def put(self, parameter: Tensor, values: Tensor, dtype: torch.dtype) -> None:
         """Makes `parameter` stand for a copy of `values` on this shelf."""
-        layout = Layout(values)
-        flat = layout.copy(values, "cpu", dtype)
+        link = Link(self.store(values, dtype), dtype, torch.device("cpu"), values.numel())
+        put_behind_gate(parameter, link, Layout(values))
+
+    def store(self, values: Tensor, dtype: torch.dtype) -> "ShelvedWeights":
+        flat = Layout(values).copy(values, "cpu", dtype)
         weights = ShelvedWeights(self, flat)
         weights.end_write(flat)
-        put_behind_gate(parameter, Link(weights, dtype, flat.device, layout.elements), layout)
+        return weights
 
     def at_hand(self, weights: "ShelvedWeights") -> Tensor | None:
         return self._at_hand.get(weights)
@@ -77,17 +81,16 @@ class ShelvedWeights(Source):
         # Nothing is planned yet, so any shape and dtype will do.
         return self._shelf.put(tensor, value, value.dtype)
 
-    def adopt(self, copy: Tensor) -> None:
+    def adopt(self, copy: Tensor) -> Tensor:
         if isinstance(copy, torch.nn.Parameter):
             self._shelf.put(copy, copy.detach(), copy.dtype)
+        return copy
+
+    def stash(self, values: Tensor, memory: HostMemory) -> Source:
+        return self._shelf.store(values, values.dtype)
 
 
 def is_shelved(parameter: Tensor) -> bool:
     return isinstance(parameter, LazyTensor) and isinstance(
         parameter.offramp_link.source, ShelvedWeights
     )
-
-
-def take_down(parameter: Tensor) -> None:
-    assert isinstance(parameter, LazyTensor)
-    take_from_gate(parameter, parameter.offramp_link.source.read())

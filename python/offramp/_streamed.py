@@ -1,19 +1,17 @@
 """Weights that the device fetches when it needs them, from this rank's engine and its peers'."""
 
-from collections import deque
-
 import torch
 from torch import Tensor
 
+from offramp import _card
 from offramp._aliases import Alias, ArenaAlias
 from offramp._cache import WeightCache
+from offramp._gate import Snapshot, Source
+from offramp._off_device import OffDevice, park, park_copy
 from offramp._ranks import Ranks
 from offramp._shared import Shared
 from offramp._tensors import Layout, same_bits, span
 from offramp._weights import WeightSlot
-
-#: More than one kernel has arguments, so that no address goes stale before its launch.
-_RAW_WEIGHTS_KEPT = 16
 
 
 class Holders:
@@ -47,10 +45,9 @@ class Stream:
 
     def __init__(self, cache: WeightCache, holders: Holders, parameters: int) -> None:
         self.cache, self.holders, self.parameters = cache, holders, parameters
-        self.raw: deque[StreamedWeights] = deque()
 
 
-class StreamedWeights(WeightSlot):
+class StreamedWeights(WeightSlot, OffDevice):
     def __init__(
         self,
         stream: Stream,
@@ -61,6 +58,7 @@ class StreamedWeights(WeightSlot):
         dtype: torch.dtype,
     ) -> None:
         self._stream, self._ranks = stream, shared.ranks
+        self.device, self.memory = shared.device, shared.memory
         self.size_bytes = layout.elements * dtype.itemsize
         self._parts = stream.holders.parts(index, stream.parameters)
         #: A copy with the user's writes in it. With several ranks it stays private until they
@@ -75,8 +73,17 @@ class StreamedWeights(WeightSlot):
     def is_written(self) -> bool:
         return self._written is not None
 
-    def start_fetch(self) -> Tensor:
-        return self._start(self._parts, self._layout.elements)
+    @property
+    def needs_no_fetch(self) -> bool:
+        return self._loan is not None or self._written is not None
+
+    def allocate(self, elements: int | None = None) -> Tensor:
+        elements = self._layout.elements if elements is None else elements
+        with torch.inference_mode(False):  # It may stay cached, and be written, after the block.
+            return torch.empty(elements, dtype=self._dtype, device=self.device)
+
+    def start_fetch(self, flat: Tensor) -> None:
+        self._shared.native.fetch(self._index, self._parts, span(flat))
 
     def wait_fetched(self) -> None:
         self._shared.native.wait_fetched(self._index)
@@ -84,14 +91,25 @@ class StreamedWeights(WeightSlot):
     def read(self) -> Tensor:
         if self._alias is not None:
             self._take_alias_write()
+        if (lent := self._read_loan()) is not None:
+            self._stream.cache.note_use(self)
+            return lent
         if self._written is not None:
-            return self._written.to(self._shared.device)
+            _card.follow(self._writer)
+            if self._written.is_cuda:
+                _card.use_here(self._written, self._writer)
+            return self._written.to(self.device)
+        if self._alias is not None and self._alias_is_current and self._alias.flat.is_cuda:
+            return self._alias.flat  # Or the GPU would hold the weights twice.
         return self._stream.cache.get(self)
 
+    def copy_into(self, flat: Tensor) -> None:
+        self.commit()
+        self._copy_current(flat)
+
     def begin_write(self, only_scales: bool) -> Tensor:
-        flat = self.read()
-        self.invalidate()
-        self._written = flat
+        flat = self._begin_gated_write()
+        self._note_write(flat)
         return flat
 
     def end_write(self, flat: Tensor) -> None:
@@ -102,7 +120,7 @@ class StreamedWeights(WeightSlot):
 
     def expose(self, raw: bool = False) -> Tensor:
         if raw:
-            return self._expose_on_device()
+            return self._lend()
         self.commit()
         if self._alias is None:
             self._alias = self._new_alias()
@@ -110,29 +128,36 @@ class StreamedWeights(WeightSlot):
             self._shared.native.wait_weights(self._index)
             self.invalidate()  # The holder may write through `.data`, which nothing records.
         else:
-            self._alias.flat.copy_(self._current())
+            self._copy_current(self._alias.flat)
             self._alias.take_write()
             self._alias_is_current = True
         return self._alias.hand_out()
+
+    def adopt(self, copy: Tensor) -> Tensor:
+        if copy.is_cuda and not self._shared.plan.parks_copies:
+            return copy
+        host = self.memory.copy(copy)
+        if copy.is_cuda:
+            return park_copy(copy, Snapshot(host), self.memory)
+        copy.data = Layout(copy).shaped(host)
+        return copy
 
     def is_exposed(self) -> bool:
         return self._alias is not None and self._alias.is_held()
 
     def commit(self) -> None:
+        self._collect_raw_write()
         if self._alias is not None:
             self._take_alias_write(compare=True)
-        if self._written is None:
-            return
-        self._written = self._written.cpu()
-        if self._ranks.size == 1:
-            self._store(self._written, self._ranks.rank)
-            self._written = None
-        elif same_bits(self._written, self._stored()):
-            self._written = None
+        self._commit_written()
+
+    def prepare_for_change(self) -> None:
+        self.detach_casts()
 
     def invalidate(self) -> None:
-        self._alias_is_current = False
-        self._stream.cache.drop(self)
+        self.detach_casts()
+        self._loan = None
+        self._forget_copies()
 
     def overlay_writes(self, masters: Tensor) -> None:
         if self._written is not None:
@@ -143,7 +168,8 @@ class StreamedWeights(WeightSlot):
     def publish(self, writer: int | None) -> None:
         """Makes one rank's writes everyone's, and drops the others'. All ranks must be idle."""
         written, self._written = self._written, None
-        self._alias_is_current &= written is None
+        if written is not None:
+            self.invalidate()
         if writer is not None:
             if written is None:
                 written = torch.empty(self._layout.elements, dtype=self._dtype, device="cpu")
@@ -152,7 +178,8 @@ class StreamedWeights(WeightSlot):
 
     def copy_between_machines(self) -> None:
         """Brings this machine's copies of other machines' shards up to date. All ranks call it."""
-        own = self._start([(None, self._index)], self._ranks.shard_length(self._layout.elements))
+        own = self.allocate(self._ranks.shard_length(self._layout.elements))
+        self._shared.native.fetch(self._index, [(None, self._index)], span(own))
         self.wait_fetched()
         flat = self._ranks.gather(own, self._layout.elements)
         for rank in self._stream.holders.copied:
@@ -163,23 +190,58 @@ class StreamedWeights(WeightSlot):
             self._store_from(self._layout.copy(values, "cpu", self._dtype), writer=0)
 
     def _surrender(self) -> Tensor:
-        flat = self._current().cpu()
+        self.detach_casts()
+        if self._shared.plan.offloads:
+            self._copy_current(flat := self.memory.empty(self._layout.elements, self._dtype))
+        else:
+            self._forget_copies()
+            flat = self._current().to(self.device)
         self.invalidate()
         self._written = self._alias = None
         return flat
 
-    def _start(self, parts: list[tuple[int | None, int]], elements: int) -> Tensor:
-        with torch.inference_mode(False):  # It may stay cached, and be written, after the block.
-            flat = torch.empty(elements, dtype=self._dtype, device=self._shared.device)
-        self._shared.native.fetch(self._index, parts, span(flat))
-        return flat
+    def _copy(self) -> Source:
+        return park(self.read(), self.memory)
+
+    def _read_unlent(self) -> Tensor:
+        return self._current()
+
+    def _take_raw_write(self, flat: Tensor) -> None:
+        self._note_write(flat)
+        self._commit_written()
+
+    def _note_write(self, flat: Tensor) -> None:
+        self._forget_copies()
+        self._written = flat
+
+    def _forget_copies(self) -> None:
+        self._alias_is_current = False
+        self._stream.cache.drop(self)
+
+    def _commit_written(self) -> None:
+        if self._written is None:
+            return
+        _card.follow(self._writer)
+        self._written = self._written.cpu()
+        if self._ranks.size == 1:
+            self._store(self._written, self._ranks.rank)
+            self._written = None
+        elif same_bits(self._stored(), self._written):
+            self._written = None
 
     def _current(self) -> Tensor:
         """The weights, without a place in the cache or in its record of the order."""
         return self._stored() if self._written is None else self._written
 
+    def _copy_current(self, flat: Tensor) -> None:
+        if self._written is None and flat.device == self.device:
+            self.start_fetch(flat)
+            self.wait_fetched()
+        else:
+            flat.copy_(self._current())
+
     def _stored(self) -> Tensor:
-        flat = self.start_fetch()
+        self.start_fetch(flat := self.allocate())
         self.wait_fetched()
         return flat
 
@@ -195,10 +257,13 @@ class StreamedWeights(WeightSlot):
     def _new_alias(self) -> Alias:
         native, elements = self._shared.native, self._layout.elements
         address = native.weights_address(self._index) if self._ranks.size == 1 else None
-        with torch.inference_mode(False):
-            if address is not None:
+        if address is not None:
+            with torch.inference_mode(False):
                 return ArenaAlias(native, self._index, address, elements, self._dtype)
-            return Alias(torch.empty(elements, dtype=self._dtype, device="cpu"))
+        if self.device.type == "cuda" and not self._shared.plan.offloads:
+            self._forget_copies()
+            return Alias(self.allocate())
+        return Alias(self.memory.empty_in_file(elements, self._dtype))
 
     def _take_alias_write(self, compare: bool = False) -> None:
         assert self._alias is not None
@@ -213,18 +278,9 @@ class StreamedWeights(WeightSlot):
         if self._alias.take_write() or (
             (compare or not is_held)
             and self._alias_is_current
-            and not same_bits(self._alias.flat, self._current())
+            and not same_bits(self._current(), self._alias.flat)
         ):
             self.invalidate()
             self._written = self._alias.flat.clone()
         if not is_held:
             self._alias = None
-
-    def _expose_on_device(self) -> Tensor:
-        # Nothing records a write through a raw pointer, so assume one.
-        flat, recent = self.begin_write(only_scales=False), self._stream.raw
-        if self not in recent:
-            recent.append(self)
-            if len(recent) > _RAW_WEIGHTS_KEPT:
-                recent.popleft().commit()
-        return flat

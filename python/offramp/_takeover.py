@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import sys
 from functools import partial
 from typing import Any
 
@@ -10,9 +11,8 @@ from torch import Tensor, nn
 
 from offramp import _model, _native
 from offramp import _torch_internals as internals
+from offramp._budget import Budget
 from offramp._cache import WeightCache
-from offramp._cache_size import cache_limit_bytes
-from offramp._calls import ask
 from offramp._config import Config
 from offramp._gradients import GradientSlot
 from offramp._log import logger
@@ -20,9 +20,11 @@ from offramp._ranks import Ranks
 from offramp._reduction import Reduction
 from offramp._shared import Shared
 from offramp._slot import Slot, TrainedSlot
+from offramp._state_dict import add_state_dict_hooks
 from offramp._streamed import Holders, Stream, StreamedWeights
 from offramp._tensors import DTYPE_NAMES, Layout
-from offramp._weights import expose_state_dict, resident_class
+from offramp._waiting import stop_waiting
+from offramp._weights import resident_class
 
 #: DeepSpeed's default for stage3_prefetch_bucket_size.
 _PREFETCH_PARAMETERS = 50_000_000
@@ -105,18 +107,14 @@ def take_over(
         for (name, p), dtype in zip(managed.items(), dtypes, strict=True)
     ]
     outline = _outline(model, trained, config) if config.job else []
-    shared = Shared(
-        _start_native(shapes, outline, config, device, ranks, holders),
-        device,
-        ranks,
-        config.accumulation_steps,
-    )
-    total_bytes = sum(
-        p.numel() * dtype.itemsize for p, dtype in zip(managed.values(), dtypes, strict=True)
-    )
-    cache = _cache_for(
-        shared, config, total_bytes, min((dtype.itemsize for dtype in dtypes), default=4)
-    )
+    budget = Budget(model, managed, trained, config, device, ranks)
+    native = _start_native(shapes, outline, config, device, ranks, holders, budget)
+    shared, cache = budget.admit(native), None
+    stop_waiting(model)
+    if shared.plan.cache_bytes is not None:
+        prefetch = config.prefetch_parameters
+        prefetch = _PREFETCH_PARAMETERS if prefetch is None else prefetch
+        cache = WeightCache(shared, prefetch * shared.plan.model.element)
     make_weights = (
         resident_class(device)
         if cache is None
@@ -136,18 +134,17 @@ def take_over(
             slots.append(Slot(shared, index, name, parameter, layout, weights))
         if earlier_gradient is not None:
             parameter.grad = earlier_gradient.to(device, dtype)
+            if name in trained and ranks.size == 1:
+                gradient.reconcile()  # All of them together may not fit the device.
     if ranks.size > 1:
-        shared.reduction = Reduction(
-            ranks, device, [slot.gradient for slot in slots if isinstance(slot, TrainedSlot)]
-        )
+        gradients = [slot.gradient for slot in slots if isinstance(slot, TrainedSlot)]
+        room_bytes = shared.plan.gradient_bytes_in_flight if device.type == "cuda" else sys.maxsize
+        shared.reduction = Reduction(ranks, device, gradients, room_bytes)
 
     for tensor in _model.place_rest(model, device, config.precision, config.buffer_dtype):
         copy_from_rank(tensor, ranks, 0)
     ranks.barrier()
-    ids = {id(parameter) for parameter in managed.values()}
-    for module in model.modules():
-        if any(id(parameter) in ids for parameter in module.parameters(recurse=False)):
-            internals.add_state_dict_hook(module, expose_state_dict)
+    add_state_dict_hooks(model, {id(parameter) for parameter in managed.values()})
     return shared, slots, cache
 
 
@@ -166,6 +163,7 @@ def _start_native(
     device: torch.device,
     ranks: Ranks,
     holders: Holders,
+    budget: Budget,
 ) -> _native.Engine:
     started: list[_native.Engine] = []
     optimizer = config.rule.name, config.fresh_moment
@@ -173,9 +171,10 @@ def _start_native(
 
     def start() -> str:
         ordinal = device.index if device.type == "cuda" else None
+        held = budget.memory.held_by_others()
         try:
             started.append(
-                _native.Engine(config.native, optimizer, shapes, ordinal, counts, outline)
+                _native.Engine(config.native, optimizer, shapes, ordinal, counts, held, outline)
             )
         finally:
             for notice in dict.fromkeys(_native.take_notices()):
@@ -187,23 +186,3 @@ def _start_native(
         peers = [(rank, invitations[rank]) for rank in holders.peers]
         ranks.together(lambda: started[0].join(peers, math.ceil(ranks.timeout.total_seconds())))
     return started[0]
-
-
-def _cache_for(
-    shared: Shared, config: Config, total_bytes: int, element_bytes: int
-) -> WeightCache | None:
-    """The device's cache, or None if it can simply keep all of one rank's weights."""
-    spills = not ask(shared.native, "stats")["keeps_weights_resident"]
-    limit_bytes = cache_limit_bytes(
-        config.resolved,
-        total_bytes,
-        element_bytes,
-        shared.ranks.size,
-        spills and shared.device.type == "cpu",
-    )
-    if limit_bytes is None:
-        return None
-    prefetch = (
-        _PREFETCH_PARAMETERS if config.prefetch_parameters is None else config.prefetch_parameters
-    )
-    return WeightCache(shared, limit_bytes, prefetch * element_bytes)

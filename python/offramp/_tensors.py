@@ -10,6 +10,7 @@ from offramp import _torch_internals as internals
 
 DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 def current_stream(device: torch.device) -> int:
@@ -61,6 +62,8 @@ class Layout:
 
 
 def same_bits(first: Tensor, second: Tensor) -> bool:
+    """Of two flat tensors, on the device of the first."""
+    integers = _INTEGERS.get(first.itemsize, torch.int64)
     return not first.numel() or torch.equal(
-        first.cpu().view(torch.uint8), second.cpu().view(torch.uint8)
+        first.view(integers), second.to(first.device).view(integers)
     )

@@ -1,9 +1,9 @@
 """Every private PyTorch call, so that a new release has one file to break."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cache
+from functools import cache, wraps
 from typing import Any, TypeVar
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.hooks import RemovableHandle
 
 _C: Any = torch._C
@@ -31,6 +31,8 @@ class OperatorTraits:
     decomposes: bool
     changes_shape: bool
     written: tuple[tuple[int, str], ...]
+    #: It does the same to each tensor of its lists.
+    is_foreach: bool
 
 
 @cache
@@ -40,16 +42,35 @@ def traits_of(operator: Operator) -> OperatorTraits:
         operator.name(), _C.DispatchKey.CompositeImplicitAutograd
     )
     is_collective = operator.namespace == "c10d"  # Their schemas do not say what they write.
+    only_marks = operator is torch.ops.aten.record_stream.default
     return OperatorTraits(
         is_view=operator.is_view,
         decomposes=operator.is_view and composite,
+        is_foreach=operator.name().startswith(("aten::_foreach_", "aten::_amp_foreach_")),
         changes_shape=torch.Tag.inplace_view in operator.tags,
         written=tuple(
             (at, a.name)
             for at, a in arguments
-            if is_collective or (a.alias_info and a.alias_info.is_write)
+            if is_collective or (a.alias_info and a.alias_info.is_write and not only_marks)
         ),
     )
+
+
+def split_foreach(
+    operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Iterator[tuple[list[Any], dict[str, Any]]]:
+    """The arguments of a `_foreach` operator for each of its tensors alone."""
+    names = [argument.name for argument in operator._schema.arguments]
+
+    def part(name: str, value: Any, at: int) -> Any:
+        is_listed = isinstance(value, list | tuple) or name == "scalars"
+        return value[at : at + 1] if is_listed else value
+
+    for at in range(len(args[0])):
+        yield (
+            [part(name, value, at) for name, value in zip(names, args, strict=False)],
+            {name: part(name, value, at) for name, value in kwargs.items()},
+        )
 
 
 def finish_collective(operator: Operator, result: Any) -> None:
@@ -132,6 +153,40 @@ def is_dense(tensor: Tensor) -> bool:
 
 def map_tensors(change: Callable[[Tensor], Tensor], nested: Any) -> Any:
     return tree_map_only(Tensor, change, nested)
+
+
+def leaves_of(nested: Any) -> list[Any]:
+    return list(tree_leaves(nested))
+
+
+def is_same_view(first: Tensor, second: Tensor) -> bool:
+    is_strided = first.layout == second.layout == torch.strided
+    return is_strided and first.dtype == second.dtype and first.is_set_to(second)
+
+
+def is_autocasting() -> bool:
+    """`torch.is_autocast_enabled` is false while autocast itself is casting."""
+    nesting: int = _C.autocast_increment_nesting()
+    _C.autocast_decrement_nesting()
+    return nesting > 1
+
+
+def convert_tensors(model: torch.nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """Like `model.to`, which modules override to move tensors that they have not registered."""
+    model._apply(convert)
+
+
+@cache
+def before_conversions(hook: Callable[[torch.nn.Module, Callable[[Tensor], Tensor]], None]) -> None:
+    """From now on, calls `hook` as `.to()` and its kin reach a module. PyTorch has no such hook."""
+    original = torch.nn.Module._apply
+
+    @wraps(original)
+    def apply(module: torch.nn.Module, fn: Any, *args: Any, **kwargs: Any) -> Any:
+        hook(module, fn)
+        return original(module, fn, *args, **kwargs)
+
+    torch.nn.Module._apply = apply  # type: ignore[method-assign, assignment]
 
 
 def version_of(tensor: Tensor) -> int:

@@ -1,14 +1,15 @@
 """One parameter's weights: behind the gate, with the user's writes reported to the engine."""
 
 import weakref
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from offramp import _card
 from offramp._aliases import Alias, ArenaAlias
-from offramp._gate import LazyTensor, Snapshot, freeze, put_behind_gate, take_from_gate
+from offramp._gate import LazyTensor, Snapshot, Source, freeze, put_behind_gate, take_from_gate
 from offramp._heap import note_freed
+from offramp._model import values_of
 from offramp._shared import ParameterSource, Shared
 from offramp._tensors import Layout, span
 
@@ -16,11 +17,14 @@ from offramp._tensors import Layout, span
 class WeightSlot(ParameterSource):
     """Takes over `parameter`, cast to `dtype`. Subclasses say where the real values are."""
 
+    #: The stream of a write that the engine has not been told of.
+    _writer: torch.cuda.Stream | None = None
+
     def __init__(
         self, shared: Shared, index: int, parameter: Tensor, layout: Layout, dtype: torch.dtype
     ) -> None:
         super().__init__(shared, index, parameter, layout, dtype)
-        self._place(parameter.detach())
+        self._place(values_of(parameter))
         put_behind_gate(parameter, self._new_link(), layout)
         note_freed(layout.elements * dtype.itemsize)
 
@@ -40,13 +44,20 @@ class WeightSlot(ParameterSource):
         """Whether a tensor outside the gate, such as a `state_dict()` entry, shares the memory."""
         raise NotImplementedError
 
+    def prepare_for_change(self) -> None:
+        """Does all that could fail before the engine changes the weights, on any rank."""
+
     def invalidate(self) -> None:
         """Hears that the engine is changing the weights."""
 
     def overlay_writes(self, masters: Tensor) -> None:
         """Shows in `masters` any writes that `commit` could not give the engine yet."""
 
+    def _copy(self) -> Source:
+        return Snapshot(self.read().clone())
+
     def end_write(self, flat: Tensor) -> None:
+        self._writer = _card.stream_of(flat.device)
         previous, self._shared.last_written = self._shared.last_written, self
         if previous is not None and previous is not self:
             previous.commit()
@@ -63,7 +74,7 @@ class WeightSlot(ParameterSource):
             # In PyTorch an earlier `p.data` keeps the old values, and scripts restore from it.
             old_link = weakref.ref(tensor.offramp_link)
             tensor.offramp_link = self._new_link()
-            freeze(old_link, lambda: Snapshot(self.read().clone()))
+            freeze(old_link, self._copy)
         tensor.data.copy_(value)
 
     def release(self) -> None:
@@ -150,6 +161,7 @@ class MirroredWeights(ResidentWeights):
 
     def commit(self) -> None:
         if self._is_written:
+            _card.follow(self._writer)
             self._shared.native.pull_weights(self._index, span(self._alias.flat))
             # Each time, since whoever held the memory may also have moved it.
             self._shared.native.attach_mirror(self._index, span(self._alias.flat))
@@ -161,13 +173,3 @@ class MirroredWeights(ResidentWeights):
 
 def resident_class(device: torch.device) -> type[WeightSlot]:
     return InPlaceWeights if device.type == "cpu" else MirroredWeights
-
-
-def expose_state_dict(
-    module: torch.nn.Module, state: dict[str, Any], prefix: str, _: object
-) -> None:
-    """A state-dict hook: entries are ordinary tensors, which any program can save and load."""
-    for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-        entry = state.get(prefix + name)
-        if isinstance(entry, LazyTensor) and id(entry) != id(parameter):
-            state[prefix + name] = entry.exposed()

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
@@ -12,14 +12,15 @@ from torch.nn.modules.module import (
     register_module_buffer_registration_hook,
     register_module_parameter_registration_hook,
 )
-from torch.utils.hooks import RemovableHandle
 
 from offramp import _model, _native, _ranks
+from offramp._buffer_types import BufferTypes
 from offramp._config import Config
 from offramp._log import logger
 from offramp._runtime import Runtime, runtime_of
 from offramp._shelf import Shelf
 from offramp._slot import Slot
+from offramp._waiting import keep_off_the_gpu
 
 __all__ = ["GatheredParameters", "Init"]
 
@@ -30,7 +31,8 @@ _SERIALS = itertools.count()
 class Init(AbstractContextManager["Init"]):
     """Inside, each new parameter is cast, and goes straight to where the config keeps weights.
 
-    With an NVMe folder for weights, the model is never whole in RAM. It is never on the GPU.
+    With an NVMe folder for weights, the model is never whole in RAM. It is never on the GPU,
+    even after `.to("cuda")`. Buffers get the same dtype, unless the model asks for another.
     `module` gives an existing model the same treatment. `dtype` overrides the config's precision.
     DeepSpeed's other arguments tune its own partitioning, and have no effect.
     """
@@ -56,7 +58,8 @@ class Init(AbstractContextManager["Init"]):
     ) -> None:
         self._enabled, self._dtype = enabled, dtype
         self._shelf: Shelf | None = None
-        self._hooks: list[RemovableHandle] = []
+        self._casts_buffers = True
+        self._blocks: list[ExitStack] = []
         if not enabled:
             return
         if mpu is not None or zero_quantized_weights or zero_quantized_nontrainable_weights:
@@ -65,6 +68,7 @@ class Init(AbstractContextManager["Init"]):
         if source is not None:
             settings = Config(source, _ranks.world_size())
             self._dtype = dtype or settings.precision
+            self._casts_buffers = settings.buffer_dtype is None  # Else `initialize` casts them.
             native = _native.Shelf.open(settings.native)
             self._shelf = None if native is None else Shelf(native)
             for notice in _native.take_notices():
@@ -73,23 +77,28 @@ class Init(AbstractContextManager["Init"]):
             raise ValueError(
                 'remote_device="nvme" needs a config with zero_optimization.offload_param.nvme_path'
             )
-        for parameter in module.parameters() if module is not None else ():
-            self._place(parameter)
+        for owner in module.modules() if module is not None else ():
+            for parameter in owner.parameters(recurse=False):
+                self._place(owner, "", parameter)
 
     def __enter__(self) -> "Init":
-        if self._enabled:
-            self._hooks += [
-                register_module_parameter_registration_hook(lambda *made: self._place(made[-1])),
-                register_module_buffer_registration_hook(lambda *made: _number(made[-1])),
-            ]
+        self._blocks.append(block := ExitStack())
+        if not self._enabled:
+            return self
+        block.enter_context(register_module_parameter_registration_hook(self._place))
+        block.enter_context(register_module_buffer_registration_hook(lambda *b: _number(b[-1])))
+        if self._casts_buffers and self._dtype in (torch.bfloat16, torch.float16):
+            types = BufferTypes(self._dtype)
+            block.callback(types.cast_buffers)
+            block.enter_context(types)
+            block.enter_context(register_module_buffer_registration_hook(types.note_buffer))
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._enabled:
-            self._hooks.pop().remove()
-            self._hooks.pop().remove()
+        self._blocks.pop().close()
 
-    def _place(self, parameter: Tensor) -> None:
+    def _place(self, owner: nn.Module, _: str, parameter: Tensor) -> None:
+        keep_off_the_gpu(owner)
         _number(parameter)
         is_plain = type(parameter).__torch_dispatch__ is Tensor.__torch_dispatch__
         if not is_plain or not _model.can_stream(parameter, self._dtype):

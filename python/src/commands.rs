@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use offramp::gpu::{Cuda, Device};
 use offramp::service::{Control, Options, Server};
-use offramp::{Error, Plan, Settings, Survey};
+use offramp::{Error, Plan, Ram, Settings, Survey};
 use pyo3::prelude::*;
 
 use crate::calls::{SIGNAL_POLL, detached, from_json, to_json, with_progress};
 use crate::config::Config;
 use crate::memory::Span;
-use crate::start::{Shape, parameters_of, ring_bytes};
+use crate::start::{Shape, parameters_of};
 
 /// The engine's RAM, and the RAM and disk of its weights, its gradients and its state.
 #[pyfunction]
@@ -20,13 +20,22 @@ pub fn plan(
     config: &Config,
     shapes: Vec<Shape>,
     has_gpu: bool,
+    machine_bytes: u64,
 ) -> PyResult<(u64, [(u64, u64); 3])> {
     detached(py, || {
-        let settings = Settings::from(&config.0);
-        let pinned_bytes = if has_gpu { ring_bytes(&settings) } else { 0 };
+        let mut settings = Settings::from(&config.0);
+        settings.ram.machine_bytes = Some(machine_bytes);
+        let pinned_bytes = usize::from(has_gpu) * settings.pinned_ring_bytes();
         let plan = Plan::new(parameters_of(shapes)?, &settings, pinned_bytes)?;
         Ok((plan.host_bytes(), plan.tiers()))
     })
+}
+
+/// What is left for training of `machine_bytes` of RAM; by default, of this machine's.
+#[pyfunction]
+#[pyo3(signature = (machine_bytes=None))]
+pub fn usable_ram_bytes(machine_bytes: Option<u64>) -> u64 {
+    Ram::usable_bytes(machine_bytes.unwrap_or_else(Ram::of_this_machine))
 }
 
 #[pyfunction]
@@ -54,7 +63,7 @@ pub fn survey(py: Python<'_>, folder: PathBuf) -> PyResult<String> {
 /// Opens the first GPU as an engine would. Returns the bytes that it pinned, and that it asked for.
 #[pyfunction]
 pub fn pin_ring(py: Python<'_>) -> PyResult<(usize, usize)> {
-    let wanted_bytes = ring_bytes(&Settings::default());
+    let wanted_bytes = Settings::default().pinned_ring_bytes();
     detached(py, || {
         Ok((Cuda::open(0, wanted_bytes)?.pinned_bytes(), wanted_bytes))
     })

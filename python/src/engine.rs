@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use crate::calls::{SIGNAL_POLL, Unforked, detached, exception, from_json, to_json, with_progress};
 use crate::config::{Config, Group};
 use crate::memory::{Span, dtype_named, record};
-use crate::start::{Ranks, Shape, Started};
+use crate::start::{Held, Ranks, Shape, Started};
 
 /// Where the tensor of a call is.
 enum With {
@@ -75,6 +75,7 @@ fn field_named(name: &str) -> PyResult<Field> {
 impl Engine {
     /// `optimizer` is its name and what its moments start from. Only a service needs `outline`.
     #[new]
+    #[expect(clippy::too_many_arguments, reason = "Python's own call")]
     fn new(
         py: Python<'_>,
         config: &Config,
@@ -82,10 +83,19 @@ impl Engine {
         shapes: Vec<Shape>,
         cuda_ordinal: Option<usize>,
         ranks: Ranks,
+        held: Held,
         outline: Vec<String>,
     ) -> PyResult<Self> {
         detached(py, || {
-            Started::new(&config.0, optimizer, shapes, cuda_ordinal, ranks, outline)
+            Started::new(
+                &config.0,
+                optimizer,
+                shapes,
+                cuda_ordinal,
+                ranks,
+                held,
+                outline,
+            )
         })
         .map(|started| Self(Unforked::new(started)))
     }

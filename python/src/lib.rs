@@ -27,6 +27,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<engine::Engine>()?;
     module.add_class::<in_place::InPlaceOptimizer>()?;
     module.add_class::<memory::Arena>()?;
+    module.add_class::<memory::Scratch>()?;
     module.add_class::<shelf::Shelf>()?;
     module.add_function(wrap_pyfunction!(commands::ask_service, module)?)?;
     module.add_function(wrap_pyfunction!(commands::move_bytes, module)?)?;
@@ -35,6 +36,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(commands::serve, module)?)?;
     module.add_function(wrap_pyfunction!(commands::survey, module)?)?;
     module.add_function(wrap_pyfunction!(commands::stress, module)?)?;
+    module.add_function(wrap_pyfunction!(commands::usable_ram_bytes, module)?)?;
     module.add_function(wrap_pyfunction!(in_place::read_masters, module)?)?;
     module.add_function(wrap_pyfunction!(in_place::write_masters, module)?)?;
     module.add_function(wrap_pyfunction!(notices::take_notices, module)?)

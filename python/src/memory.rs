@@ -3,13 +3,14 @@
 //! The package makes every [`Span`] from a live, dense tensor, and touches that tensor only when
 //! the engine is done with it. All the binding's `unsafe` rests on that.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use offramp::gpu::{Device, DeviceBuffer, Event, Host, Stream};
 use offramp::{Dtype, Error, Result};
 use pyo3::prelude::*;
 
-use crate::calls::exception;
+use crate::calls::{detached, exception};
 
 /// A tensor's address, its length in bytes, the CUDA stream that last used it, and the tensor.
 #[derive(FromPyObject)]
@@ -99,5 +100,20 @@ impl Arena {
 
     fn set_inherited(&self, inherited: bool) {
         self.0.set_inherited(inherited);
+    }
+}
+
+#[pyclass(frozen, module = "offramp._native")]
+pub struct Scratch(offramp::Scratch);
+
+#[pymethods]
+impl Scratch {
+    #[new]
+    fn new(py: Python<'_>, folder: PathBuf, len_bytes: usize) -> PyResult<Self> {
+        detached(py, || offramp::Scratch::new(&folder, len_bytes).map(Self))
+    }
+
+    fn address(&self) -> usize {
+        self.0.as_ptr() as usize
     }
 }

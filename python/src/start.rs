@@ -11,12 +11,12 @@ use offramp::{Engine, Error, Parameter, Result, Settings};
 use crate::config::optimizer_named;
 use crate::memory::dtype_named;
 
-const PINNED_RING_BYTES: u64 = 128 << 20;
-
 /// A parameter's name, elements and type, and whether it is trained.
 pub type Shape = (String, usize, String, bool);
 /// This rank, and the number of ranks: in all, on this machine, and on this one's cores.
 pub type Ranks = (usize, usize, usize, usize);
+/// The RAM that the other engines of the process hold: in all, and under the same `host_memory`.
+pub type Held = (u64, u64);
 
 pub enum Home {
     Embedded(Box<Session>),
@@ -35,14 +35,16 @@ impl Started {
         shapes: Vec<Shape>,
         cuda_ordinal: Option<usize>,
         (rank, ranks, on_machine, on_cores): Ranks,
+        held: Held,
         outline: Vec<String>,
     ) -> Result<Self> {
         let mut settings = Settings::from(config).shared_by(on_machine, on_cores);
         settings.optimizer = optimizer_named(&optimizer)?;
         settings.initial_accumulator_value = fresh_moment;
+        (settings.ram.held_bytes, settings.ram.held_under_cap_bytes) = held;
         let parameters = parameters_of(shapes)?;
         let device: Arc<dyn Device> = match cuda_ordinal {
-            Some(ordinal) => Arc::new(Cuda::open(ordinal, ring_bytes(&settings))?),
+            Some(ordinal) => Arc::new(Cuda::open(ordinal, settings.pinned_ring_bytes())?),
             None => Arc::new(Host),
         };
         let Some(service) = &config.service else {
@@ -90,10 +92,6 @@ impl Started {
             Home::Service(client) => Ok(client),
         }
     }
-}
-
-pub fn ring_bytes(settings: &Settings) -> usize {
-    PINNED_RING_BYTES.min(settings.host_memory_bytes.unwrap_or(u64::MAX) / 8) as usize
 }
 
 pub fn parameters_of(shapes: Vec<Shape>) -> Result<Vec<Parameter>> {

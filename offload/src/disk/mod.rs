@@ -189,7 +189,7 @@ fn checksum_of(page: &[u8]) -> u64 {
     XxHash3_64::oneshot(page).max(1)
 }
 
-fn reserve(folder: &SwapFolder, needed_bytes: u64) -> io::Result<File> {
+pub(crate) fn reserve(folder: &SwapFolder, needed_bytes: u64) -> io::Result<File> {
     if folder.path.exists() && !folder.path.is_dir() {
         return Err(io::Error::other("it is a file, not a folder"));
     }

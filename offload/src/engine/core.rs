@@ -70,7 +70,7 @@ impl Swap {
         let weights_folder = settings
             .weights_folder
             .as_ref()
-            .or(settings.folder_for_weights().filter(|_| weight_bytes > 0));
+            .or(settings.swap_folder.as_ref().filter(|_| weight_bytes > 0));
         Ok(Self {
             state_and_gradients: create(state_folder, state_bytes)?,
             weights: create(weights_folder, weight_bytes)?,

@@ -125,9 +125,11 @@ impl Engine {
         settings: &Settings,
         device: Arc<dyn Device>,
     ) -> Result<Self> {
+        let settings = &mut settings.clone();
+        settings.ram.machine_bytes = Some(machine::memory_limit_bytes());
         let plan = Plan::new(parameters, settings, device.pinned_bytes())?;
         let swap = Swap::create(&plan, settings)?;
-        machine::check_memory(plan.host_bytes() * (settings.peers as u64 + 1))?;
+        settings.admit(&plan)?;
         Self::over(plan, settings, device, swap)
     }
 

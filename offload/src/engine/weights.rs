@@ -118,8 +118,11 @@ impl Engine {
             .pieces(parameter, start, bytes.len() / element_bytes)
         {
             let mut page = self.core.weights.lock(piece.segment.page)?;
-            let old = &mut page[piece.narrow(&piece.segment.weights)];
             let new = &bytes[in_bytes(&piece.in_range, element_bytes)];
+            if page[piece.narrow(&piece.segment.weights)] == *new {
+                continue; // Writing it would only wear the drive.
+            }
+            let old = &mut page[piece.narrow(&piece.segment.weights)];
             if has_remainders {
                 self.core.overwritten[piece.index].lock().note(
                     piece.in_segment.start,

@@ -64,9 +64,13 @@ impl Layout {
         (self.resident_pages, self.ring_slots) = (0, ring_slots.min(self.extents.len()));
     }
 
+    pub(super) fn fits_in_ram_with(&self, spare_bytes: usize) -> bool {
+        self.total_bytes() <= self.ram_bytes() + spare_bytes
+    }
+
     /// Spends up to `spare_bytes` more on keeping pages of a swapped-out layout in RAM.
     pub(super) fn grow(&mut self, spare_bytes: usize) {
-        if self.total_bytes() <= self.ram_bytes() + spare_bytes {
+        if self.fits_in_ram_with(spare_bytes) {
             self.keep_resident();
         } else {
             self.resident_pages = self.extents.partition_point(|page| page.end <= spare_bytes);

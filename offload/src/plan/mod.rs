@@ -4,6 +4,7 @@
 //! extent in three layouts: optimizer state, gradients and weights. A layout keeps its first pages
 //! in RAM and the rest in the swap file, behind a ring of page-sized slots.
 
+mod budget;
 mod layout;
 #[cfg(test)]
 mod tests;
@@ -12,6 +13,7 @@ use std::ops::Range;
 
 use offramp_simd::{Dtype, MomentFormat};
 
+pub use self::budget::Ram;
 pub(crate) use self::layout::Layout;
 use crate::engine::Field;
 use crate::error::{Bytes, Error, Result};
@@ -112,7 +114,7 @@ impl Plan {
                 "{elements} parameters are too many for one engine"
             )));
         }
-        let budget = settings.host_memory_bytes.map(|bytes| bytes as usize);
+        let budget = settings.cap_bytes().map(|bytes| bytes as usize);
         // Under a tight cap the rings shrink to about an eighth of it.
         let ring_elements = budget.unwrap_or(usize::MAX) / 8 / MAX_ELEMENT_BYTES;
         let page_blocks = ring_elements / AMPLE_RING_SLOTS / BLOCK_ELEMENTS;
@@ -285,52 +287,86 @@ impl Plan {
     }
 
     fn choose_tiers(&mut self, settings: &Settings, ring_slots: usize) -> Result<()> {
-        let can_spill =
-            settings.host_memory_bytes.is_some() && settings.folder_for_state().is_some();
-        let on_disk = [
+        let asked_on_disk = [
             settings.weights_folder.is_some(),
             false,
             settings.swap_folder.is_some(),
         ];
-        for (layout, on_disk) in self.layouts_mut().into_iter().zip(on_disk) {
-            match on_disk || can_spill {
+        for (layout, on_disk) in self.layouts_mut().into_iter().zip(asked_on_disk) {
+            match on_disk {
                 true => layout.swap_out(ring_slots),
                 false => layout.keep_resident(),
             }
         }
-        let Some(budget) = settings.host_memory_bytes else {
+        let can_spill = settings.folder_for_state().is_some();
+        let Some(cap_bytes) = settings.cap_bytes() else {
+            let exceeded = settings.default_budget_bytes();
+            let exceeded = exceeded.filter(|&budget| can_spill && budget < self.host_bytes());
+            if let Some(budget_bytes) = exceeded {
+                self.spill(budget_bytes, 0, asked_on_disk, ring_slots);
+            }
             return Ok(());
         };
         if can_spill {
-            // A layout no larger than its ring gains nothing on disk.
-            self.layouts_mut()
-                .into_iter()
-                .for_each(|layout| layout.grow(0));
-            for rank in 0..on_disk.len() {
-                let spare_bytes = budget.saturating_sub(self.host_bytes()) as usize;
-                self.layouts_mut()[rank].grow(spare_bytes);
+            self.spill(cap_bytes, settings.headroom_bytes(), [false; 3], ring_slots);
+        }
+        match self.host_bytes() <= cap_bytes {
+            true => Ok(()),
+            false => Err(self.refusal(settings, cap_bytes)),
+        }
+    }
+
+    /// Keeps in RAM what `budget_bytes` allow of the layouts that need not `stay_on_disk`. Optimizer
+    /// state, and any layout that has to spill anyway, leaves `headroom_bytes` unspent.
+    fn spill(
+        &mut self,
+        budget_bytes: u64,
+        headroom_bytes: u64,
+        stay_on_disk: [bool; 3],
+        ring_slots: usize,
+    ) {
+        for (layout, stays) in self.layouts_mut().into_iter().zip(stay_on_disk) {
+            layout.swap_out(ring_slots);
+            if !stays {
+                layout.grow(0); // One no larger than its ring gains nothing on disk.
             }
         }
-        if self.host_bytes() <= budget {
-            return Ok(());
+        for claim in (0..stay_on_disk.len()).filter(|&claim| !stay_on_disk[claim]) {
+            let spare_bytes = budget_bytes.saturating_sub(self.host_bytes()) as usize;
+            let is_state = claim == stay_on_disk.len() - 1;
+            let layout = &mut self.layouts_mut()[claim];
+            match !is_state && layout.fits_in_ram_with(spare_bytes) {
+                true => layout.keep_resident(),
+                false => layout.grow(spare_bytes.saturating_sub(headroom_bytes as usize)),
+            }
         }
+    }
+
+    fn refusal(&self, settings: &Settings, cap_bytes: u64) -> Error {
         let share = match settings.peers {
             0 => String::new(),
             peers => format!(" for each of this machine's {} ranks", peers + 1),
         };
-        let remedy = match can_spill {
-            true => "Raise it",
-            false => "Raise it, or set zero_optimization.offload_optimizer.device to \"nvme\"",
+        let others = match settings.ram.held_under_cap_bytes {
+            0 => String::new(),
+            held => format!(
+                " beside the {} of this process's other engines",
+                Bytes(held)
+            ),
         };
-        Err(Error::Invalid(format!(
-            "offramp.host_memory allows {}{share}, but this job needs {}: {} for weights, {} for \
-             gradients and {} for optimizer state. {remedy}",
-            Bytes(budget),
+        let remedy = match settings.folder_for_state() {
+            Some(_) => "Raise it",
+            None => "Raise it, or set zero_optimization.offload_optimizer.device to \"nvme\"",
+        };
+        Error::Invalid(format!(
+            "offramp.host_memory allows {}{share}{others}, but this job needs {}: {} for weights, \
+             {} for gradients and {} for optimizer state. {remedy}",
+            Bytes(cap_bytes),
             Bytes(self.host_bytes()),
             Bytes(self.weights.ram_bytes() as u64),
             Bytes(self.gradients.ram_bytes() as u64),
             Bytes(self.state.ram_bytes() as u64),
-        )))
+        ))
     }
 
     /// In the order of their claim on RAM.

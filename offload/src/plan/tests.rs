@@ -96,3 +96,54 @@ fn compact_moments_take_6_and_4_and_an_eighth_bytes_of_disk() {
         );
     }
 }
+
+const GIB: u64 = 1 << 30;
+
+fn seven_billion(trainable: bool) -> Vec<Parameter> {
+    let mut layer = Parameter::new("", 50_000_000, Dtype::Bf16);
+    layer.trainable = trainable;
+    vec![layer; 140]
+}
+
+fn on_machine(machine_bytes: u64, mut settings: Settings) -> Settings {
+    settings.ram.machine_bytes = Some(machine_bytes);
+    settings
+}
+
+#[test]
+fn without_a_cap_only_a_small_machine_moves_anything() {
+    let plan =
+        |bytes| Plan::new(seven_billion(true), &on_machine(bytes, on_nvme(None)), 0).unwrap();
+    let [large, middle, small] = [256 * GIB, 24 * GIB, 12 * GIB].map(plan);
+    for plan in [&large, &middle, &small] {
+        assert_eq!(plan.state.resident_pages, 0);
+    }
+    assert_eq!(large.disk_bytes(), large.state.disk_bytes());
+    assert!(middle.keeps_weights_resident() && middle.gradients.disk_bytes() > 0);
+    assert!((17 * GIB..=18 * GIB).contains(&middle.host_bytes()));
+    assert!((8 * GIB..=9 * GIB).contains(&small.host_bytes()));
+    assert!(!small.keeps_weights_resident());
+}
+
+#[test]
+fn the_machine_refuses_what_the_engines_need_together() {
+    let mut settings = on_machine(32 * GIB, Settings::default());
+    let plan = Plan::new(seven_billion(false), &settings, 0).unwrap();
+    settings.admit(&plan).unwrap();
+    settings.ram.held_bytes = 20 * GIB;
+    let refusal = settings.admit(&plan).unwrap_err().to_string();
+    assert!(refusal.contains("with the engines that it already has"));
+}
+
+#[test]
+fn a_policy_and_its_reference_share_one_cap_in_either_order() {
+    for (cap_bytes, is_policy_first) in [(20 * GIB, true), (40 * GIB, true), (26 * GIB, false)] {
+        let mut settings = on_nvme(Some(cap_bytes));
+        for trainable in [is_policy_first, !is_policy_first] {
+            let pinned_bytes = settings.pinned_ring_bytes();
+            let plan = Plan::new(seven_billion(trainable), &settings, pinned_bytes).unwrap();
+            settings.ram.held_under_cap_bytes += plan.host_bytes();
+        }
+        assert!((cap_bytes - GIB..=cap_bytes).contains(&settings.ram.held_under_cap_bytes));
+    }
+}

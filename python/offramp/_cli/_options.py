@@ -21,12 +21,5 @@ def count(text: str) -> int:
     return int(text)
 
 
-def shown(size_bytes: float) -> str:
-    for shift, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB")):
-        if size_bytes >= 1 << shift:
-            return f"{size_bytes / (1 << shift):.1f} {unit}"
-    return f"{size_bytes / 1024:.1f} KiB"
-
-
 def add_json_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")

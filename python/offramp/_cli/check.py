@@ -8,7 +8,8 @@ import json
 from typing import Any
 
 from offramp import _native
-from offramp._cli._options import add_json_flag, count, shown
+from offramp._cli._options import add_json_flag, count
+from offramp._device_plan import shown
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

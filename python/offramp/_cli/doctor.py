@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from offramp import _native
 from offramp._cli._machine import first_gpu
-from offramp._cli._options import add_json_flag, shown
+from offramp._cli._options import add_json_flag
+from offramp._device_plan import shown
 
 
 class _Finding(NamedTuple):

@@ -13,7 +13,8 @@ from typing import Any
 
 from offramp import _native
 from offramp._cli._machine import first_gpu
-from offramp._cli._options import add_json_flag, count, shown, size
+from offramp._cli._options import add_json_flag, count, size
+from offramp._device_plan import shown
 from offramp._planner import Machine, choose_config, plan_job, sizes_of_count, sizes_of_model
 
 

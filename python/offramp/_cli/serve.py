@@ -11,7 +11,8 @@ import sys
 from typing import Any
 
 from offramp import _native
-from offramp._cli._options import add_json_flag, count, shown, size
+from offramp._cli._options import add_json_flag, count, size
+from offramp._device_plan import shown
 from offramp._progress import byte_progress
 
 

@@ -16,7 +16,9 @@ from offramp._deepspeed.accelerator import Accelerator
 from offramp._deepspeed.finder import VERSION
 from offramp._distributed import init_distributed
 from offramp._engine import Engine
+from offramp._host_memory import HostMemory
 from offramp._log import logger
+from offramp._state_dict import copy_for_saving
 from offramp.ops import adam
 
 _SCHEDULERS = ["LRRangeTest", "OneCycle", "WarmupLR", "WarmupDecayLR", "WarmupCosineLR"]
@@ -68,6 +70,7 @@ def set_z3_leaf_modules(
 def clone_tensors_for_torch_save(item: Any, device: torch.device | str = "cpu") -> Any:
     """`item` with copies of its tensors on `device`. Tied weights stay one tensor."""
     copies: dict[object, Tensor] = {}
+    memory = HostMemory.of_latest_engine()
 
     def clone(value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -80,7 +83,11 @@ def clone_tensors_for_torch_save(item: Any, device: torch.device | str = "cpu") 
         if type(value) is Tensor and value.layout == torch.strided:
             place = value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
         if place not in copies:
-            copies[place] = value.detach().to(device, copy=True)
+            copies[place] = (
+                copy_for_saving(value, memory)
+                if torch.device(device).type == "cpu"
+                else value.detach().to(device, copy=True)
+            )
         return copies[place]
 
     return clone(item)

@@ -1,0 +1,114 @@
+//! The RAM that one engine may take, of what its job and its machine have.
+
+use super::Plan;
+use crate::error::{Bytes, Error, Result};
+use crate::machine;
+use crate::settings::Settings;
+
+/// What the system, Python and PyTorch take; on a small machine, a quarter.
+const SYSTEM_BYTES: u64 = 6 << 30;
+/// Enough for the rings of an engine whose pages are all on disk to keep a drive busy.
+const LATECOMER_BYTES: u64 = 256 << 20;
+/// Enough for the smallest rings.
+const MIN_LATECOMER_BYTES: u64 = 1 << 20;
+const PINNED_RING_BYTES: u64 = 128 << 20;
+const MIN_PINNED_RING_BYTES: u64 = 128 << 10;
+
+/// The machine's RAM, and what the other engines of this process hold of it.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Ram {
+    /// What the process may have, without swap. None plans for a machine without a limit.
+    pub machine_bytes: Option<u64>,
+    /// Held by all the other engines.
+    pub held_bytes: u64,
+    /// Held by those with the same `host_memory`, which is one budget for them all.
+    pub held_under_cap_bytes: u64,
+}
+
+impl Ram {
+    /// The bytes that this process may have.
+    pub fn of_this_machine() -> u64 {
+        machine::memory_limit_bytes()
+    }
+
+    /// What is left for training of a machine's RAM.
+    pub fn usable_bytes(machine_bytes: u64) -> u64 {
+        machine_bytes - SYSTEM_BYTES.min(machine_bytes / 4)
+    }
+}
+
+impl Settings {
+    /// What the other engines have left of `host_memory`. One that can spill always gets enough to
+    /// start, since they may have taken the rest before anyone knew of it.
+    pub(crate) fn cap_bytes(&self) -> Option<u64> {
+        let cap_bytes = self.host_memory_bytes?;
+        let left_bytes = cap_bytes.saturating_sub(self.ram.held_under_cap_bytes);
+        Some(match self.folder_for_state() {
+            Some(_) => left_bytes.max(latecomer_bytes(cap_bytes).min(cap_bytes)),
+            None => left_bytes,
+        })
+    }
+
+    /// What an engine that spills leaves of its cap, for another that may start later.
+    pub(super) fn headroom_bytes(&self) -> u64 {
+        let both = self.host_memory_bytes.zip(self.cap_bytes());
+        both.map_or(0, |(whole, left)| latecomer_bytes(whole).min(left / 2))
+    }
+
+    /// This rank's share of the machine, past which an engine without a cap spills.
+    pub(super) fn default_budget_bytes(&self) -> Option<u64> {
+        let share_bytes = Ram::usable_bytes(self.ram.machine_bytes?) / self.ranks_on_machine();
+        Some(share_bytes.saturating_sub(self.ram.held_bytes))
+    }
+
+    /// The pinned memory that a GPU's copies pass through.
+    #[doc(hidden)]
+    pub fn pinned_ring_bytes(&self) -> usize {
+        let share_bytes = self.cap_bytes().unwrap_or(u64::MAX) / 8;
+        share_bytes.clamp(MIN_PINNED_RING_BYTES, PINNED_RING_BYTES) as usize
+    }
+
+    /// Refuses an engine that the machine cannot hold, and tells of a budget that it overdraws.
+    pub(crate) fn admit(&self, plan: &Plan) -> Result<()> {
+        let host_bytes = plan.host_bytes();
+        let needed_bytes = (host_bytes + self.ram.held_bytes) * self.ranks_on_machine();
+        if let Some(machine_bytes) = self.ram.machine_bytes.filter(|&has| has < needed_bytes) {
+            let others = match self.ram.held_bytes {
+                0 => "",
+                _ => " with the engines that it already has",
+            };
+            return Err(Error::Invalid(format!(
+                "this job needs {} of RAM{others}, and the machine has {}. Set \
+                 zero_optimization.offload_optimizer.device to \"nvme\", and offramp.host_memory to \
+                 what the job may use",
+                Bytes(needed_bytes),
+                Bytes(machine_bytes),
+            )));
+        }
+        if self.host_memory_bytes.is_none() && plan.gradients.disk_bytes() > 0 {
+            log::warn!(
+                "the machine's RAM is too small for all gradients, so {} of them are on disk, and \
+                 are rewritten for each micro-batch. Set offramp.host_memory to use more of it",
+                Bytes(plan.gradients.disk_bytes()),
+            );
+        }
+        let held_bytes = host_bytes + self.ram.held_under_cap_bytes;
+        if let Some(cap_bytes) = self.host_memory_bytes.filter(|&cap| cap < held_bytes) {
+            log::warn!(
+                "the engines of this process share offramp.host_memory, which allows {}, but need \
+                 {} even with all of the newest on disk. Raise it",
+                Bytes(cap_bytes),
+                Bytes(held_bytes),
+            );
+        }
+        Ok(())
+    }
+
+    fn ranks_on_machine(&self) -> u64 {
+        self.peers as u64 + 1
+    }
+}
+
+fn latecomer_bytes(cap_bytes: u64) -> u64 {
+    (cap_bytes / 16).clamp(MIN_LATECOMER_BYTES, LATECOMER_BYTES)
+}

@@ -1,0 +1,116 @@
+"""The RAM that the engines of this process hold, and the place of any further copy of a tensor."""
+
+import gc
+import os
+import weakref
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from offramp import _native
+from offramp._log import logger
+from offramp._tensors import Layout, tensor_at
+
+#: A tensor below the first, or of a model below the second, is not worth a file.
+_SMALL_TENSOR_BYTES, _SMALL_MODEL_BYTES = 64 << 10, 16 << 20
+
+
+class _Claim(NamedTuple):
+    memory: "HostMemory"
+    size_bytes: int
+
+
+#: By their engines, oldest first.
+_CLAIMS: "weakref.WeakKeyDictionary[object, _Claim]" = weakref.WeakKeyDictionary()
+
+
+class HostMemory:
+    """One engine's view of the budget. Engines with the same `cap_bytes` share it."""
+
+    #: The copies in RAM, of all engines.
+    _copied_bytes = 0
+
+    def __init__(
+        self,
+        cap_bytes: int | None = None,
+        folder: str | None = None,
+        model_bytes: int = _SMALL_MODEL_BYTES,
+        ranks_on_machine: int = 1,
+    ) -> None:
+        self._cap_bytes, self._ranks = cap_bytes, ranks_on_machine
+        # Not /tmp, which is RAM on many systems.
+        self._folder = os.path.abspath(folder or os.environ.get("TMPDIR") or "/var/tmp")
+        self._is_small = model_bytes < _SMALL_MODEL_BYTES
+        self._machine_bytes = _native.usable_ram_bytes() // ranks_on_machine
+        self._has_warned = False
+
+    @classmethod
+    def of_latest_engine(cls) -> "HostMemory":
+        """For a copy of a tensor whose engine is not known."""
+        return next((claim.memory for claim in reversed(list(_CLAIMS.values()))), None) or cls()
+
+    def held_by_others(self) -> tuple[int, int]:
+        """The bytes of the engines so far: of all, and of those with this cap."""
+        all_bytes, under_cap_bytes = self._held()
+        if under_cap_bytes or all_bytes > self._machine_bytes // 16:
+            gc.collect()  # An engine that the script has dropped must not count.
+        return self._held()
+
+    def claim(self, engine: object, size_bytes: int) -> None:
+        _CLAIMS[engine] = _Claim(self, size_bytes)
+
+    def release(self, engine: object) -> None:
+        _CLAIMS.pop(engine, None)
+
+    def lift_cap(self) -> None:
+        """The cap ends with its engine, and then only the machine limits copies."""
+        self._cap_bytes = None
+
+    def empty(self, elements: int, dtype: torch.dtype) -> Tensor:
+        """For a copy that will be used again: in RAM while the budget has room, else in a file."""
+        all_bytes, under_cap_bytes = self._held()
+        room_bytes = self._machine_bytes - all_bytes
+        if self._cap_bytes is not None:
+            room_bytes = self._cap_bytes // self._ranks - under_cap_bytes
+        if HostMemory._copied_bytes + elements * dtype.itemsize > room_bytes:
+            return self.empty_in_file(elements, dtype)
+        return _in_ram(elements, dtype)
+
+    def copy(self, values: Tensor) -> Tensor:
+        """Their elements, flat and in their own order, in memory from `empty`."""
+        flat = self.empty(values.numel(), values.dtype)
+        Layout(values).shaped(flat).copy_(values.detach())
+        return flat
+
+    def empty_in_file(self, elements: int, dtype: torch.dtype) -> Tensor:
+        """For a copy that is about to be saved, and so gains nothing from RAM."""
+        size_bytes = elements * dtype.itemsize
+        if self._is_small or size_bytes < _SMALL_TENSOR_BYTES:
+            return _in_ram(elements, dtype)
+        try:
+            scratch = _native.Scratch(self._folder, size_bytes)
+        except OSError as cause:
+            if not self._has_warned:
+                self._has_warned = True
+                logger.warning("a copy of the model goes to RAM, beyond the budget: %s", cause)
+            return _in_ram(elements, dtype)
+        with torch.inference_mode(False):
+            return tensor_at(scratch.address(), elements, dtype, scratch)
+
+    def _held(self) -> tuple[int, int]:
+        claims = list(_CLAIMS.values())
+        sharing = [c for c in claims if self._cap_bytes and c.memory._cap_bytes == self._cap_bytes]
+        return sum(c.size_bytes for c in claims), sum(c.size_bytes for c in sharing)
+
+
+def _in_ram(elements: int, dtype: torch.dtype) -> Tensor:
+    with torch.inference_mode(False):
+        flat = torch.empty(elements, dtype=dtype, device="cpu")
+    _count_copied(flat.nbytes)
+    weakref.finalize(flat.untyped_storage(), _count_copied, -flat.nbytes)
+    return flat
+
+
+def _count_copied(size_bytes: int) -> None:
+    HostMemory._copied_bytes += size_bytes

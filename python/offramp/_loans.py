@@ -1,0 +1,115 @@
+"""Memory whose address was handed out, as to a Triton kernel, which may or may not write to it.
+
+The device keeps the memory for a while, and a copy beside it. Comparing the two there shows a write
+without moving a byte across the bus.
+"""
+
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from weakref import WeakMethod
+
+import torch
+from torch import Tensor
+
+from offramp import _card
+from offramp._tensors import same_bits
+
+#: More than one kernel has arguments, so that no address goes stale before its launch.
+_KEPT = 16
+#: A launcher asks for a kernel's addresses in one *run*, with no allocation in between. On a card
+#: that is short of room, only the latest runs are kept.
+_RUNS_KEPT = 3
+
+
+@dataclass(eq=False)
+class Loan:
+    flat: Tensor
+    #: None if there was no room for it.
+    before: Tensor | None
+    #: Called as the loan ends. Weak, so that it keeps no engine alive.
+    on_end: "WeakMethod[Callable[[Loan], None]]"
+    stream: torch.cuda.Stream | None = None
+    run: int = 0
+
+    @property
+    def size_bytes(self) -> int:
+        return self.flat.nbytes * (1 if self.before is None else 2)
+
+    def take_write(self, read_unwritten: Callable[[], Tensor]) -> bool:
+        """Whether a kernel has changed the memory since the last call."""
+        _card.follow(self.stream)
+        if same_bits(self.flat, read_unwritten() if self.before is None else self.before):
+            return False
+        if self.before is not None:
+            self.before.copy_(self.flat)
+        return True
+
+
+class Loans:
+    """The latest loans on one device, oldest first."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._open: deque[Loan] = deque()
+        self._capacity_bytes = (
+            _card.capacity_bytes(device) if device.type == "cuda" else sys.maxsize
+        )
+        self._run = self._allocations = 0
+
+    def lend(
+        self, loan: Loan | None, read: Callable[[], Tensor], on_end: Callable[[Loan], None]
+    ) -> Loan:
+        """Renews `loan`, or makes one of what `read` gives."""
+        with _LOCK:
+            self._run += _card.counts(self._device).allocations != self._allocations
+            if loan in self._open:
+                self._open.remove(loan)
+            self._end_old_ones()
+            if loan is None:
+                flat = read()
+                has_room = self._size_bytes() + 2 * flat.nbytes <= self._capacity_bytes // 3
+                loan = Loan(flat, flat.clone() if has_room else None, WeakMethod(on_end))
+            _card.follow(loan.stream)
+            loan.stream, loan.run = _card.stream_of(self._device), self._run
+            self._open.append(loan)
+            self._allocations = _card.counts(self._device).allocations
+            return loan
+
+    def end_all(self) -> None:
+        while self._open:
+            self._end_oldest()
+
+    def _end_old_ones(self) -> None:
+        while self._open:
+            is_launched = self._open[0].run <= self._run - _RUNS_KEPT
+            share = 16 if is_launched else 2
+            if len(self._open) < _KEPT and self._size_bytes() <= self._capacity_bytes // share:
+                return
+            self._end_oldest()
+
+    def _end_oldest(self) -> None:
+        if (on_end := self._open[0].on_end()) is not None:
+            on_end(self._open[0])
+        self._open.popleft()
+
+    def _size_bytes(self) -> int:
+        return sum(loan.size_bytes for loan in self._open)
+
+
+_LOCK = threading.RLock()
+_BY_DEVICE: dict[torch.device, Loans] = {}
+
+
+def loans_on(device: torch.device) -> Loans:
+    return _BY_DEVICE.get(device) or _BY_DEVICE.setdefault(device, Loans(device))
+
+
+def end_loans(device: torch.device) -> None:
+    """For a moment at which no launch can be under way."""
+    with _LOCK:
+        if device in _BY_DEVICE:
+            _BY_DEVICE[device].end_all()
+            del _BY_DEVICE[device]

@@ -1,0 +1,53 @@
+"""Keeps a model that `zero.Init` built off the GPU, even if the script moves it there.
+
+Until `initialize`, its parameters are ordinary CPU tensors, so that any code can build them. When
+`.to("cuda")` comes, each is parked: it says that it is on the GPU, and its values stay put.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from offramp import _torch_internals as internals
+from offramp._gate import LazyTensor, Snapshot
+from offramp._host_memory import HostMemory
+from offramp._model import can_stream, is_waiting
+from offramp._off_device import park_parameter
+from offramp._state_dict import add_state_dict_hooks
+from offramp._tensors import Layout
+
+#: On the module, where a deep copy keeps it.
+_MARK = "offramp_waits"
+
+
+def keep_off_the_gpu(module: nn.Module) -> None:
+    if torch.cuda.is_available():
+        vars(module)[_MARK] = True
+        internals.before_conversions(_park_what_would_move)
+
+
+def stop_waiting(model: nn.Module) -> None:
+    for module in model.modules():
+        vars(module).pop(_MARK, None)
+
+
+def _park_what_would_move(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    if _MARK not in vars(module):
+        return
+    for parameter in module.parameters(recurse=False):
+        if not parameter.is_cpu or not can_stream(parameter, None):
+            continue
+        target = convert(torch.empty(0, dtype=parameter.dtype, device="cpu")).device
+        if target.type != "cuda":
+            return
+        if is_waiting(parameter):
+            assert isinstance(parameter, LazyTensor)
+            host = parameter.offramp_link.source
+        else:
+            layout = Layout(parameter)
+            dense = layout.dense(parameter.detach())
+            dense = dense.clone() if dense.storage_offset() else dense
+            host = Snapshot(dense.as_strided((layout.elements,), (1,)))
+        park_parameter(parameter, host, parameter, HostMemory.of_latest_engine(), target)
+        add_state_dict_hooks(module, {id(parameter)})
