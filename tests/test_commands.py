@@ -63,7 +63,9 @@ def test_doctor_gives_a_remedy_for_each_lack(command, tmp_path, monkeypatch):
     assert code == 0
     assert {"instruction_set", "cores", "cuda", "pinning", "io_uring", "o_direct"} <= report.keys()
     assert all(finding["ok"] != bool(finding["remedy"]) for finding in report.values())
-    assert not command("doctor", "--path", "/sys/kernel", "--json")[1]["o_direct"]["ok"]
+    read_only = command("doctor", "--path", "/sys/kernel", "--json")[1]
+    assert (read_only["o_direct"]["ok"], read_only["drive"]["ok"]) == (False, True)
+    assert "nvme_path" in command("doctor", "--path", "/dev/shm", "--json")[1]["drive"]["remedy"]
     monkeypatch.setenv("OFFRAMP_SIMD", "mmx")
     code, output = command("doctor")
     assert code == 1

@@ -35,6 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
         return _Finding(not refusal, refusal or f"works in {arguments.path.absolute()}", remedy)
 
     instructions, cores = machine["instruction_set"], machine["cores"]
+    in_ram = machine["folder_is_in_ram"]
     findings = {
         "instruction_set": _Finding(
             instructions.get("Ok", "scalar") != "scalar",
@@ -48,6 +49,11 @@ def run(arguments: argparse.Namespace) -> int:
         ),
         "memory": _Finding(True, shown(machine["memory_bytes"]), ""),
         **_examine_gpu(),
+        "drive": _Finding(
+            not in_ram,
+            f"{arguments.path.absolute()} is {'on' if in_ram else 'not on'} tmpfs or ramfs",
+            "what is swapped there still takes RAM; set nvme_path to a folder on a drive",
+        ),
         "io_uring": fast_path(
             "io_uring",
             "swap uses plain threads meanwhile; allow io_uring in the container's seccomp profile, "
