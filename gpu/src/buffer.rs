@@ -50,6 +50,11 @@ impl DeviceBuffer {
         self.len_bytes
     }
 
+    /// The event that must precede any access.
+    pub fn ready(&self) -> &Event {
+        &self.ready
+    }
+
     /// A part of this buffer, with the same owner and event.
     ///
     /// # Panics

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::Error;
 use crate::cuda::CudaEvent;
 
 /// A caller's CUDA stream, borrowed. The default is CUDA's default stream. The host ignores it.
@@ -27,5 +28,15 @@ impl Event {
     /// An event that is already complete, on every kind of device.
     pub fn done() -> Self {
         Self(None)
+    }
+
+    /// False for an event that was complete from the start, as all the host's are.
+    pub fn may_be_pending(&self) -> bool {
+        self.0.is_some()
+    }
+
+    /// Puts this thread to sleep until the event has completed.
+    pub fn wait(&self) -> Result<(), Error> {
+        self.0.as_ref().map_or(Ok(()), |event| event.synchronize())
     }
 }

@@ -40,7 +40,7 @@ impl CudaEvent {
     }
 
     /// Puts this thread to sleep until the event has completed.
-    pub(super) fn synchronize(&self) -> Result<(), Error> {
+    pub(crate) fn synchronize(&self) -> Result<(), Error> {
         // SAFETY: `self` owns the event.
         unsafe { driver!(self.context, cuEventSynchronize(self.handle())) }
     }

@@ -1,6 +1,7 @@
 //! Brings gradients from the device to the host, adding them up and squaring them as they land.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use offramp_gpu::{CHUNK_ALIGN_BYTES, Chunk, DeviceBuffer};
 use offramp_simd::{Dtype, Floats, FloatsMut, Landing};
@@ -26,28 +27,56 @@ pub(super) struct Arrival {
     pub landing: Landing,
 }
 
-/// The one thread that lands gradients, in the order that they were pushed.
-pub(super) struct Queue(Worker<(Arrival, DeviceBuffer)>);
+/// Lands gradients in the order that they were pushed.
+///
+/// One thread waits for the device to finish each, and another downloads those that are finished.
+/// So no gradient is held up by a later one, and the device's own time is not the download's.
+pub(super) struct Queue {
+    unfinished: Worker<(Arrival, DeviceBuffer)>,
+    unfinished_count: Arc<AtomicUsize>,
+    finished: Arc<Worker<(Arrival, DeviceBuffer)>>,
+}
 
 impl Queue {
     pub fn start(core: Arc<Core>) -> Result<Self> {
-        let worker = Worker::start("landing", move |queue| {
+        let lander = core.clone();
+        let finished = Arc::new(Worker::start("landing", move |queue| {
             while let Ok(first) = queue.recv() {
                 // Whatever has piled up travels together, so small gradients share a bucket.
                 let (arrivals, sources) = std::iter::once(first).chain(queue.try_iter()).unzip();
-                core.land_batch(arrivals, sources);
+                lander.land_batch(arrivals, sources);
             }
-        });
-        worker.map(Self)
+        })?);
+        let unfinished_count = Arc::new(AtomicUsize::new(0));
+        let (next, count) = (finished.clone(), unfinished_count.clone());
+        let unfinished = Worker::<(Arrival, DeviceBuffer)>::start("backward", move |queue| {
+            for (arrival, source) in queue {
+                // A failure is latched, and the next thread drops the gradient.
+                let _ = core.progress.guard(|| core.await_device(source.ready()));
+                next.send((arrival, source));
+                count.fetch_sub(1, SeqCst);
+            }
+        })?;
+        Ok(Self {
+            unfinished,
+            unfinished_count,
+            finished,
+        })
     }
 
+    /// One caller at a time.
     pub fn push(&self, core: &Core, arrival: Arrival, source: DeviceBuffer) {
         core.progress.record(|counts| {
             counts.gradients_in_flight += 1;
             counts.gradient_bytes_in_flight += source.len_bytes();
             false
         });
-        self.0.send((arrival, source));
+        if source.ready().may_be_pending() || self.unfinished_count.load(SeqCst) > 0 {
+            self.unfinished_count.fetch_add(1, SeqCst);
+            self.unfinished.send((arrival, source));
+        } else {
+            self.finished.send((arrival, source));
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod access;
 mod core;
+mod device_work;
 mod fetch;
 mod landing;
 mod order;
@@ -27,6 +28,7 @@ use serde::{Deserialize, Serialize};
 pub use self::access::Field;
 use self::core::Core;
 pub(crate) use self::core::Swap;
+use self::device_work::Lookout;
 use self::fetch::Fetchers;
 pub use self::fetch::Part;
 use self::landing::{Arrival, Queue};
@@ -53,6 +55,7 @@ pub struct Engine {
     landing: Queue,
     lanes: Lanes,
     fetchers: Fetchers,
+    lookout: Lookout,
     ledger: Mutex<Ledger>,
 }
 
@@ -168,6 +171,7 @@ impl Engine {
                     .max(2 * core.compute.current_num_threads()),
             )?,
             fetchers: Fetchers::start(&core)?,
+            lookout: Lookout::start(core.clone())?,
             landing: Queue::start(core.clone())?,
             core,
             ledger: Mutex::new(ledger),
@@ -344,7 +348,7 @@ impl Engine {
             self.ledger.lock().use_order.note_use(parameter);
         }
         let wait = |timeout| self.core.progress.wait_for(milestone, timeout);
-        Ok(wait(Duration::ZERO)? || self.core.meters.stall(|| wait(timeout))?)
+        Ok(wait(Duration::ZERO)? || self.lookout.stall(&self.core, || wait(timeout))?)
     }
 
     pub(crate) fn meters(&self) -> &Meters {

@@ -195,6 +195,9 @@ impl Core {
     }
 
     pub(super) fn upload(&self, copies: &[(DeviceBuffer, &[u8])]) -> Result<()> {
+        for (target, _) in copies {
+            self.await_device(target.ready())?;
+        }
         let bytes = copies.iter().map(|copy| copy.1.len()).sum();
         Ok(self
             .meters
