@@ -80,6 +80,11 @@ def assert_same_bits(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
+def assert_same_state(actual, expected):
+    """Of two state dicts. Those of streamed weights are on the CPU, wherever the model runs."""
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, check_device=False)
+
+
 def average_gradients(*models):
     """Data parallelism in plain PyTorch. A gradient that no rank has stays None."""
     for p in (p for model in models for p in model.parameters()) if RANKS > 1 else ():

@@ -12,7 +12,17 @@ from torch import nn
 
 import offramp
 from offramp.utils import safe_get_full_fp32_param, safe_set_full_fp32_param
-from parity import DTYPES, Twins, assert_same_bits, config, loss_of, mlp, state_of, train
+from parity import (
+    DTYPES,
+    Twins,
+    assert_same_bits,
+    assert_same_state,
+    config,
+    loss_of,
+    mlp,
+    state_of,
+    train,
+)
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -103,7 +113,7 @@ def test_a_saved_state_dict_holds_whole_ordinary_tensors():
     assert {type(tensor) for tensor in saved.values()} == {torch.Tensor}
     assert saved["0.weight"].data_ptr() == saved["1.weight"].data_ptr()
     assert saved["0.bias"].untyped_storage().nbytes() == 14
-    assert_same_bits(saved, twins.plain.state_dict())
+    assert_same_state(saved, twins.plain.state_dict())
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -116,7 +126,7 @@ def test_weights_loaded_after_initialize_stay_at_rate_zero(dtype, tmp_path):
         engine.module.load_state_dict(other.state_dict())
         optimizer.param_groups[0]["lr"] = 0
         train(engine, 2)
-        assert_same_bits(engine.module.state_dict(), other.state_dict())
+        assert_same_state(engine.module.state_dict(), other.state_dict())
         assert_same_bits(
             [safe_get_full_fp32_param(p) for p in engine.parameters()],
             [p.detach().float() for p in other.parameters()],
@@ -301,7 +311,7 @@ def test_destroy_leaves_an_ordinary_model_and_a_new_engine_can_take_it():
     twins.engine.destroy()
     assert {type(p) for p in twins.model.parameters()} == {nn.Parameter}
     assert vars(twins.model[0].weight) == {"note": "kept"}
-    assert_same_bits(twins.model.state_dict(), twins.plain.state_dict())
+    assert_same_state(twins.model.state_dict(), twins.plain.state_dict())
 
     second = Twins(twins.model, torch.bfloat16)
     second.train(2)

@@ -19,6 +19,7 @@ from parity import (
     Reference,
     Twins,
     assert_same_bits,
+    assert_same_state,
     average_gradients,
     config,
     loss_of,
@@ -136,7 +137,7 @@ def test_adapters_on_a_frozen_base_under_checkpointing(reentrant, tmp_path):
     twins = Twins(nn.ModuleList(Adapted() for _ in range(3)), **stage3(tmp_path))
     twins.train(3, loss)
     assert safe_get_full_optimizer_state(twins.model[0].base.weight, "exp_avg") is None
-    assert_same_bits(twins.model[0].base.state_dict(), twins.plain[0].base.state_dict())
+    assert_same_state(twins.model[0].base.state_dict(), twins.plain[0].base.state_dict())
 
 
 def test_a_frozen_tensor_takes_room_for_its_weights_only(tmp_path):

@@ -302,8 +302,9 @@ def _autocast(
     )
     if dtype is None or not (only_casts and internals.is_autocasting() and tensor.is_whole()):
         return None
-    source = link.source.cast(dtype)
-    return source and Link(source, dtype, link.device, link.elements).tensor(Layout(tensor))
+    if (source := link.source.cast(dtype)) is None:
+        return None
+    return Link(source, dtype, link.device, link.elements).tensor(Layout(tensor))
 
 
 def _change_shape(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -65,7 +65,7 @@ class Loans:
         """Renews `loan`, or makes one of what `read` gives."""
         with _LOCK:
             self._run += _card.counts(self._device).allocations != self._allocations
-            if loan in self._open:
+            if loan is not None and loan in self._open:
                 self._open.remove(loan)
             self._end_old_ones()
             if loan is None:

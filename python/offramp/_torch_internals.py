@@ -179,7 +179,7 @@ def convert_tensors(model: torch.nn.Module, convert: Callable[[Tensor], Tensor])
 @cache
 def before_conversions(hook: Callable[[torch.nn.Module, Callable[[Tensor], Tensor]], None]) -> None:
     """From now on, calls `hook` as `.to()` and its kin reach a module. PyTorch has no such hook."""
-    original = torch.nn.Module._apply
+    original: Any = torch.nn.Module._apply
 
     @wraps(original)
     def apply(module: torch.nn.Module, fn: Any, *args: Any, **kwargs: Any) -> Any:

@@ -43,42 +43,45 @@ pub(super) struct Core {
     pub shares_pool: bool,
 }
 
-/// The swap files. Weights have one of their own, which may be on another drive.
+/// The swap files, one for each layout. That of the weights may be on another drive.
 #[derive(Default)]
 pub(crate) struct Swap {
-    pub state_and_gradients: Option<Arc<SwapFile>>,
+    pub state: Option<Arc<SwapFile>>,
+    pub gradients: Option<Arc<SwapFile>>,
     pub weights: Option<Arc<SwapFile>>,
 }
 
 impl Swap {
     pub fn create(plan: &Plan, settings: &Settings) -> Result<Self> {
-        let create = |folder: Option<&SwapFolder>, bytes| {
+        let (for_state, for_weights) = (&settings.swap_folder, &settings.weights_folder);
+        let create = |own: &Option<SwapFolder>, other: &Option<SwapFolder>, bytes| {
             // A bad folder is refused even by a job that would not need it.
-            let file = folder
-                .map(|folder| SwapFile::create(folder, bytes))
-                .transpose()?;
+            let folder = own.as_ref().or(other.as_ref().filter(|_| bytes > 0));
+            let file = folder.map(|folder| SwapFile::create(folder, bytes));
+            let file = file.transpose().map_err(|mut error| {
+                if let Error::SwapFolder { cause, .. } = &mut error
+                    && plan.disk_bytes() > bytes
+                {
+                    let all_gib = plan.disk_bytes() as f64 / f64::from(1 << 30);
+                    *cause += &format!(". All of the job's swap takes {all_gib:.1} GiB");
+                }
+                error
+            })?;
             Ok::<_, Error>(file.filter(|_| bytes > 0).map(Arc::new))
         };
-        let (state_bytes, weight_bytes) = (
-            plan.state.disk_bytes() + plan.gradients.disk_bytes(),
-            plan.weights.disk_bytes(),
-        );
-        let state_folder = settings
-            .swap_folder
-            .as_ref()
-            .or(settings.folder_for_state().filter(|_| state_bytes > 0));
-        let weights_folder = settings
-            .weights_folder
-            .as_ref()
-            .or(settings.swap_folder.as_ref().filter(|_| weight_bytes > 0));
+        let spill_folder = settings.folder_for_state().cloned();
         Ok(Self {
-            state_and_gradients: create(state_folder, state_bytes)?,
-            weights: create(weights_folder, weight_bytes)?,
+            state: create(for_state, for_weights, plan.state.disk_bytes())?,
+            gradients: create(&None, &spill_folder, plan.gradients.disk_bytes())?,
+            weights: create(for_weights, for_state, plan.weights.disk_bytes())?,
         })
     }
 
     pub fn files(&self) -> impl Iterator<Item = &Arc<SwapFile>> {
-        self.state_and_gradients.iter().chain(&self.weights)
+        self.state
+            .iter()
+            .chain(&self.gradients)
+            .chain(&self.weights)
     }
 }
 
@@ -90,7 +93,7 @@ impl Core {
         swap: Swap,
         compute: Arc<ThreadPool>,
     ) -> Result<Self> {
-        let (state_file, has_peers) = (swap.state_and_gradients.as_ref(), settings.peers > 0);
+        let has_peers = settings.peers > 0;
         let (shared, meters) = (has_peers || settings.shares_weights, Arc::default());
         let blocks = plan
             .parameters
@@ -98,15 +101,9 @@ impl Core {
             .map(|p| p.elements.div_ceil(BLOCK_ELEMENTS));
         Ok(Self {
             kernels: machine::kernels()?,
-            state: Store::new(&plan.state, state_file, 0, false, &meters)?,
-            gradients: Store::new(
-                &plan.gradients,
-                state_file,
-                plan.state.disk_bytes(),
-                false,
-                &meters,
-            )?,
-            weights: Store::new(&plan.weights, swap.weights.as_ref(), 0, shared, &meters)?,
+            state: Store::new(&plan.state, swap.state.as_ref(), false, &meters)?,
+            gradients: Store::new(&plan.gradients, swap.gradients.as_ref(), false, &meters)?,
+            weights: Store::new(&plan.weights, swap.weights.as_ref(), shared, &meters)?,
             squares: blocks.map(|blocks| Mutex::new(vec![0.0; blocks])).collect(),
             overwritten: plan.segments.iter().map(|_| Mutex::default()).collect(),
             mirrors: plan.parameters.iter().map(|_| Mutex::default()).collect(),

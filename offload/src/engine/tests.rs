@@ -38,9 +38,9 @@ fn engine_on(schedule: &Schedule, ring_slots: usize) -> Engine {
     let mut plan = Plan::new(parameters(), &settings, 0).unwrap();
     assert!(plan.pages.len() > ring_slots + 2);
     plan.swap_everything(ring_slots);
-    let state_bytes = plan.state.disk_bytes() + plan.gradients.disk_bytes();
     let swap = Swap {
-        state_and_gradients: schedule.swap_file("drive/state", state_bytes),
+        state: schedule.swap_file("drive/state", plan.state.disk_bytes()),
+        gradients: schedule.swap_file("drive/gradients", plan.gradients.disk_bytes()),
         weights: schedule.swap_file("drive/weights", plan.weights.disk_bytes()),
     };
     Engine::over(plan, &settings, Arc::new(Host), swap).unwrap()

@@ -32,11 +32,10 @@ pub(crate) enum Page<'a> {
 }
 
 impl Store {
-    /// Its swapped pages start at `offset_bytes` of `swap`. If `shared`, other ranks can read it.
+    /// Its swapped pages fill `swap`. If `shared`, other ranks can read it.
     pub fn new(
         layout: &Layout,
         swap: Option<&Arc<SwapFile>>,
-        offset_bytes: u64,
         shared: bool,
         meters: &Arc<Meters>,
     ) -> Result<Self> {
@@ -46,7 +45,7 @@ impl Store {
             arena: Arena::create(layout.resident_bytes(), shared)?,
             resident_locks: (0..layout.resident_pages).map(|_| Mutex::new(())).collect(),
             pager: pager
-                .map(|swap| Pager::new(layout, swap.clone(), offset_bytes, shared, meters.clone()))
+                .map(|swap| Pager::new(layout, swap.clone(), shared, meters.clone()))
                 .transpose()?,
         })
     }

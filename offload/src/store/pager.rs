@@ -57,10 +57,10 @@ impl Pager {
     pub fn new(
         layout: &Layout,
         swap: Arc<SwapFile>,
-        mut offset_bytes: u64,
         shared: bool,
         meters: Arc<Meters>,
     ) -> Result<Self> {
+        let mut offset_bytes = 0;
         let pages = layout.swapped_page_bytes().map(|len_bytes| {
             let page = DiskPage {
                 offset_bytes,

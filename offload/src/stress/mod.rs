@@ -106,7 +106,8 @@ impl Test {
         };
         let swap = Swap::create(&plan, &settings)?;
         let swap = Swap {
-            state_and_gradients: timed(swap.state_and_gradients),
+            state: timed(swap.state),
+            gradients: timed(swap.gradients),
             weights: timed(swap.weights),
         };
         Ok(Self {

@@ -1,0 +1,270 @@
+"""Ordinary scripts, with a model that is larger than the card. Each has a ceiling on its VRAM."""
+
+import copy
+import gc
+
+import pytest
+import torch
+from torch import nn
+
+import offramp
+from large_model import (
+    DEPTH,
+    LAYER_BYTES,
+    MIB,
+    WEIGHT_BYTES,
+    WIDTH,
+    assert_trained_like_pytorch,
+    loss_of,
+    plain_run,
+    start,
+    streaming,
+    tower,
+    train,
+    vram_below,
+)
+from parity import assert_near, assert_same_bits, config
+from test_budget import run_trainer_saves
+
+pytestmark = pytest.mark.usefixtures("small_card")
+
+
+def plain_gradients():
+    model = tower()
+    loss_of(model, 0).backward()
+    return [p.grad for p in model.parameters()]
+
+
+def test_gradients_kept_across_steps_stay_off_the_card():
+    engine, kept = start(device_memory="16MiB"), []
+    with vram_below(40):
+        for seed in range(2):
+            engine.backward(loss_of(engine, seed))
+            kept.append([p.grad for p in engine.parameters()])
+            engine.step()
+        for ours, theirs in zip(kept[0], plain_gradients(), strict=True):
+            assert ours.is_cuda
+            assert_near(ours.mul_(2), 2 * theirs, "a kept gradient", 1e-4)
+    assert_trained_like_pytorch(engine)
+
+
+def test_a_step_that_runs_out_of_memory_has_not_begun():
+    engine = start(device_memory="16MiB")
+    train(engine, 1)
+    engine.backward(loss_of(engine, 1))
+    kept, ballast = [p.grad for p in engine.parameters()], []
+    with pytest.raises(torch.OutOfMemoryError):  # noqa: PT012
+        while True:
+            ballast.append(torch.empty(LAYER_BYTES // 2, dtype=torch.uint8, device="cuda"))
+    with pytest.raises(torch.OutOfMemoryError):
+        engine.step()
+    assert engine.global_steps == 1
+    ballast.clear()
+    engine.step()
+    assert kept[0].any()
+    assert_trained_like_pytorch(engine)
+
+
+MOVES = {
+    "to": lambda model: model.to("cuda"),
+    "cuda": lambda model: nn.Sequential(model).cuda(),
+    "twice": lambda model: model.cuda().cpu().to("cuda", torch.float32),
+}
+
+
+@pytest.mark.parametrize(("move", "on_disk"), [("to", False), ("cuda", True), ("twice", False)])
+def test_moving_a_model_that_waits_for_initialize_moves_nothing(move, on_disk, tmp_path):
+    settings = streaming(tmp_path if on_disk else None, device_memory="16MiB")
+    with offramp.zero.Init(config_dict_or_path=settings):
+        model = tower()
+    parameters = list(model.parameters())
+    with vram_below(5 if move == "twice" else 1):
+        MOVES[move](model)
+    assert all(p.is_cuda and p is q for p, q in zip(parameters, model.parameters(), strict=True))
+    with vram_below(16), torch.no_grad():
+        assert_near(loss_of(model, 0), loss_of(tower(), 0), "the loss before initialize")
+        assert_same_bits(model.state_dict()["layers.3.weight"], tower(4).layers[3].weight)
+    with vram_below(40):
+        engine, *_ = offramp.initialize(model=model, config=settings)
+        train(engine, 2)
+    assert_trained_like_pytorch(engine)
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_autocast_stays_within_the_cache(checkpoints):
+    def backward(model):
+        model.checkpoints = checkpoints
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = loss_of(model, 0)
+        loss.backward()
+
+    engine = start(device_memory="16MiB")
+    with vram_below(40):
+        backward(engine.module)
+        engine.step()
+    engine, plain = start(tower(4), device_memory="4MiB"), tower(4).cuda()
+    for model in (engine.module, plain):
+        backward(model)
+    for ours, theirs in zip(engine.parameters(), plain.parameters(), strict=True):
+        assert_same_bits(ours.grad.cpu(), theirs.grad.cpu())
+
+
+def test_a_deep_copy_runs_averages_and_trains():
+    engine = start(device_memory="16MiB")
+    with vram_below(40), torch.no_grad():
+        average, first = copy.deepcopy(engine.module), loss_of(engine, 0)
+        with torch.enable_grad():
+            train(engine, 2)
+        assert_same_bits(loss_of(average, 0), first)
+        second = copy.deepcopy(average)
+        torch._foreach_lerp_(list(average.parameters()), list(engine.parameters()), 0.25)
+    expected = tower(1).layers[0].weight.lerp(plain_run(2).masters["layers.0.weight"], 0.25)
+    state = average.state_dict()
+    assert_near(state["layers.0.weight"], expected, "the average", 1e-3)
+    assert all(type(entry) is torch.Tensor and entry.is_cpu for entry in state.values())
+    assert all(type(p) is nn.Parameter and p.is_cpu for p in average.cpu().parameters())
+    with vram_below(40):
+        train(engine := start(second, device_memory="16MiB"), 2)
+    assert_trained_like_pytorch(engine)
+
+
+def test_swapping_all_weights_out_and_back_stays_off_the_card():
+    engine = start(device_memory="16MiB")
+    with vram_below(40):
+        backup = [p.data for p in engine.parameters()]
+        for p in engine.parameters():
+            p.data = torch.zeros_like(p)
+        assert not engine.module.layers[0].weight.any()
+        for p, values in zip(engine.parameters(), backup, strict=True):
+            p.data = values
+        train(engine, 2)
+    assert_trained_like_pytorch(engine)
+
+
+def test_destroy_leaves_the_model_and_its_pending_gradients_on_the_cpu():
+    engine = start(device_memory="16MiB")
+    with vram_below(40):
+        engine.backward(loss_of(engine, 0))
+        engine.destroy()
+    model = engine.module
+    assert {t.device.type for t in (*model.parameters(), *model.buffers())} == {"cpu"}
+    for p, expected in zip(model.parameters(), plain_gradients(), strict=True):
+        assert type(p.grad) is torch.Tensor
+        assert_near(p.grad, expected, "a pending gradient", 1e-4)
+    assert_same_bits(loss_of(model, 0), loss_of(tower(), 0))
+
+
+def test_destroy_keeps_gradients_that_do_not_fit_beside_resident_weights():
+    engine, *_ = offramp.initialize(model=tower(14), config=config())
+    engine.backward(loss_of(engine, 0))
+    expected = [p.grad.cpu() for p in engine.parameters()]
+    with vram_below(12):
+        engine.destroy()
+        assert_same_bits([p.grad.cpu() for p in engine.module.parameters()], expected)
+
+
+def test_foreach_takes_all_gradients_one_at_a_time():
+    engine = start(device_memory="16MiB")
+    with vram_below(40):
+        for seed in range(2):
+            engine.backward(loss_of(engine, seed))
+            gradients = [p.grad for p in engine.parameters()]
+            torch._foreach_mul_(gradients, [4.0] * DEPTH)
+            norm = torch.stack(torch._foreach_norm(gradients)).norm()
+            nn.utils.clip_grad_norm_(engine.parameters(), float(norm) / 4, foreach=True)
+            del gradients
+            engine.step()
+    assert_trained_like_pytorch(engine)
+
+
+def uploaded_bytes(engine, work):
+    before = engine.stats()["upload_bytes"]
+    work()
+    return engine.stats()["upload_bytes"] - before
+
+
+def test_a_bound_beyond_the_card_fills_the_card_and_gives_way():
+    settings = streaming()
+    settings["zero_optimization"]["stage3_max_live_parameters"] = 1e9
+    engine, *_ = offramp.initialize(model=tower(), config=settings)
+    train(engine, 1)
+    with torch.no_grad():
+        expected = loss_of(engine, 0)
+        assert uploaded_bytes(engine, lambda: loss_of(engine, 0)) <= WEIGHT_BYTES - 32 * MIB
+        # Neither the size nor the moment of this can be foreseen.
+        torch.full((70 * MIB,), 255, dtype=torch.uint8, device="cuda")
+        assert_same_bits(loss_of(engine, 0), expected)
+    train(engine, 1, start=1)
+    assert_trained_like_pytorch(engine)
+
+
+@pytest.mark.parametrize("depth", [DEPTH, 16])
+def test_activations_that_grow_late_get_the_room(depth):
+    engine = start(tower(depth), device_memory="80MiB")
+    train(engine, 2)
+    assert engine.stats()["cache_peak_bytes"] > 40 * MIB
+    loss = loss_of(engine, 2)
+    logits = (loss * torch.ones(6 * MIB, device="cuda")).sin()  # 24 MiB, and as much saved.
+    engine.backward(loss + 0 * logits[0].detach())
+    engine.step()
+    assert engine.skipped_steps == 0
+
+
+def test_weights_in_the_spare_follow_writes_and_survive_an_emptied_cache():
+    engine, plain = start(device_memory="64MiB"), tower()
+    with torch.no_grad():
+        for turn in range(6):
+            assert_near(loss_of(engine, 0), loss_of(plain, 0), f"turn {turn}")
+            if turn == 2:
+                assert engine.stats()["cache_peak_bytes"] > 32 * MIB
+                for model in (engine.module, plain):
+                    torch._foreach_mul_(list(model.parameters()), 0.5)
+            if turn == 4:
+                torch.cuda.empty_cache()
+                torch.full((60 * MIB,), 255, dtype=torch.uint8, device="cuda")
+
+
+@pytest.mark.parametrize("depth", [DEPTH, 22])  # The second fails only by the allocator's rounding.
+def test_stage_2_refuses_a_model_that_cannot_fit_before_any_change(depth):
+    model = tower(depth)
+    with pytest.raises(ValueError, match=r"the GPU is too small.*offload_param"):
+        offramp.initialize(model=model, config=config())
+    assert all(type(p) is nn.Parameter and p.is_cpu for p in model.parameters())
+    assert model.gain.is_cpu
+    assert torch.cuda.memory_allocated() < MIB
+    train(start(model), 1)
+
+
+@pytest.mark.parametrize("depth", [DEPTH, 5])  # The second fits the bound once, but not twice.
+def test_a_policy_and_its_reference_share_one_cache(depth):
+    gc.collect()
+    with vram_below(24 + LAYER_BYTES / MIB + 1), torch.no_grad():
+        policy = start(tower(depth), device_memory="24MiB")
+        frozen = streaming(device_memory="24MiB") | {"optimizer": None}
+        reference, *_ = offramp.initialize(model=tower(depth), config=frozen)
+        for _ in range(3):
+            assert_same_bits(loss_of(reference, 0), loss_of(policy, 0))
+
+
+def test_the_plan_covers_what_training_takes():
+    engine = start(device_memory="24MiB")
+    planned = engine.stats()["device_bytes"]
+    assert 24 * MIB + LAYER_BYTES < planned < 40 * MIB
+    with vram_below(planned / MIB + 2):  # And the activations.
+        train(engine, 3)
+
+
+def test_state_dict_entries_of_buffers_join_the_weights_and_stay_live():
+    engine = start(tower(2), device_memory="4MiB")
+    state = engine.module.state_dict()
+    assert {entry.device.type for entry in state.values()} == {"cpu"}
+    state["gain"].data.zero_()
+    batch = torch.ones(1, WIDTH, device="cuda")
+    assert_same_bits(engine(batch), batch)
+    engine.module.gain.add_(2)
+    train(engine, 1)
+    assert state["gain"].tolist() == [2] * WIDTH
+
+
+def test_trainer_saves_without_a_copy_in_ram(tmp_path):
+    run_trainer_saves(tmp_path, "2-cpu", "3-cpu", "3-nvme")

@@ -1,0 +1,164 @@
+"""RAM, as one budget for all engines of a process and for the copies that scripts make."""
+
+import copy
+import logging
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import large_model
+import offramp
+from large_model import MIB, WEIGHT_BYTES, ram_growth, start, streaming, tower
+from parity import Twins, assert_same_bits, config, loss_of, mlp, state_of, train
+
+
+def run_trainer_saves(folder, *cases):
+    script = Path(__file__).with_name("trainer_saves.py")
+    done = subprocess.run([sys.executable, script, folder, *cases], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_trainer_saves_without_a_copy_in_ram(tmp_path):
+    run_trainer_saves(tmp_path, "2-cpu", "3-cpu", "3-nvme")
+
+
+def scratch_bytes(folder):
+    maps = (line.split() for line in Path("/proc/self/maps").read_text().splitlines())
+    spans = (fields[0].split("-") for fields in maps if str(folder) in "".join(fields[5:]))
+    return sum(int(end, 16) - int(first, 16) for first, end in spans)
+
+
+def test_a_state_dict_of_weights_on_disk_takes_no_ram_and_is_released(tmp_path):
+    engine, plain = start(swap=tmp_path, device_memory="8MiB"), tower().state_dict()
+    with torch.no_grad():
+        large_model.loss_of(engine, 0)
+    with ram_growth() as growth:
+        torch.save(state := engine.module.state_dict(), tmp_path / "saved.pt")
+    assert max(growth) <= WEIGHT_BYTES / 5
+    assert scratch_bytes(tmp_path) == WEIGHT_BYTES
+    state["layers.1.weight"].data.zero_()
+    del state
+    assert not engine.module.layers[1].weight.any()
+    with torch.no_grad():
+        large_model.loss_of(engine, 0)
+    assert scratch_bytes(tmp_path) == 0
+    assert_same_bits(torch.load(tmp_path / "saved.pt"), plain)
+
+
+def test_copies_beyond_the_budget_go_to_the_swap_folder(tmp_path):
+    engine = start(tower(8), swap=tmp_path, host_memory="16MiB", device_memory="8MiB")
+    engine.backward(large_model.loss_of(engine, 0))
+    twin, kept = copy.deepcopy(engine.module), [p.grad for p in engine.parameters()]
+    engine.step()
+    assert scratch_bytes(tmp_path) == 64 * MIB
+    large_model.loss_of(twin, 0).backward()
+    assert_same_bits([gradient.clone() for gradient in kept], [p.grad for p in twin.parameters()])
+    del twin, kept
+    assert scratch_bytes(tmp_path) == 0
+
+
+def test_a_copy_that_no_folder_takes_goes_to_ram_with_a_warning(monkeypatch, caplog):
+    monkeypatch.setenv("TMPDIR", "/sys/kernel")
+    state = start(tower(4))._zero3_consolidated_16bit_state_dict()
+    assert_same_bits(state, dict(tower(4).state_dict()))
+    assert caplog.text.count("goes to RAM, beyond the budget: cannot write /sys/kernel") == 1
+
+
+@pytest.mark.parametrize("first", ["policy", "reference"])
+def test_a_policy_and_its_reference_share_host_memory(first, tmp_path, caplog):
+    settings = streaming(tmp_path, host_memory="40MiB", device_memory="8MiB")
+    roles = {"policy": settings, "reference": settings | {"optimizer": None}}
+    engines = {
+        role: offramp.initialize(model=tower(8), config=roles[role])[0]
+        for role in sorted(roles, key=lambda role: role != first)
+    }
+    assert 30 * MIB < sum(engine.stats()["host_bytes"] for engine in engines.values()) <= 40 * MIB
+    assert_same_bits(*(large_model.loss_of(engine, 0) for engine in engines.values()))
+    large_model.train(engines["policy"], 1)
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def test_an_engine_that_cannot_spill_is_refused_until_the_other_goes():
+    def another():
+        return start(tower(1), host_memory="25MiB")
+
+    first = another()
+    with pytest.raises(ValueError, match=r"host_memory allows .* this process's other engines"):
+        another()
+    first.destroy()
+    another()
+    another()  # The last one was dropped, though not yet collected.
+
+
+def test_engines_that_overdraw_the_budget_say_so(tmp_path, caplog):
+    models = map(copy.deepcopy, [mlp(50_000)] * 4)
+    engines = [start(model, swap=tmp_path, host_memory="1500KiB") for model in models]
+    assert "share offramp.host_memory" in caplog.text
+    for engine in engines:
+        train(engine, 1)
+    assert_same_bits(state_of(engines[-1]), state_of(engines[0]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_buffers_made_under_zero_init_get_its_dtype_unless_they_ask(dtype):
+    class Encoder(nn.Linear):
+        def __init__(self):
+            super().__init__(6, 2)
+            position = torch.arange(300, dtype=torch.float).unsqueeze(1)
+            rates = torch.exp(torch.arange(0, 6, 2).float() * (-math.log(10000.0) / 6))
+            table = torch.zeros(300, 6)
+            table[:, 0::2], table[:, 1::2] = (position * rates).sin(), (position * rates).cos()
+            self.register_buffer("pe", table.unsqueeze(0))
+            self.register_buffer("mask", torch.ones(2, 2).tril() * 0.1)
+            self.register_buffer("rates", rates)
+            self.register_buffer("asked", torch.full((2,), 0.1, dtype=torch.float32))
+            self.register_buffer("converted", torch.full((2,), 0.1).float())
+            self.register_buffer("from_integers", 1 / 10000 ** (torch.arange(0, 6, 2) / 6))
+            self.register_buffer("count", torch.tensor(3))
+
+    with offramp.zero.Init(config_dict_or_path=config(dtype)):
+        model = Encoder()
+    engine, *_ = offramp.initialize(model=model, config=config(dtype))
+    expected = dict(Encoder().named_buffers())
+    expected |= {name: expected[name].to(dtype) for name in ("pe", "mask")}
+    assert_same_bits(dict(model.named_buffers()), expected)
+    assert engine(torch.ones(1, 300, 6, dtype=dtype) + model.pe).dtype == dtype
+
+
+def test_a_cast_under_autocast_is_a_copy_like_any_other(device):
+    twins, seen = Twins(mlp()), []
+    for model in twins.both:
+        with torch.autocast(device, torch.bfloat16), torch.no_grad():
+            casts = [p.bfloat16() for p in (model[0].weight, model[0].bias, model[2].weight.t())]
+            model[0].bias.add_(1)
+            casts[2].mul_(2)
+        seen.append(casts)
+
+    def loss(model, seed):
+        with torch.autocast(device, torch.bfloat16):
+            return loss_of(model, seed)
+
+    twins.reference.masters["0.bias"].add_(1)
+    twins.train(3, loss)
+    assert_same_bits([cast.clone() for cast in seen[0]], seen[1])
+
+
+def test_foreach_operators_pair_each_tensor_with_its_own_arguments(device):
+    twins, results = Twins(mlp()), []
+    twins.backward(loss_of, 0)
+    for model in twins.both:
+        gradients, weights = zip(*((p.grad, p.data) for p in model.parameters()), strict=True)
+        torch._foreach_addcmul_(gradients, weights, weights, torch.arange(4.0, device="cpu"))
+        torch._foreach_mul_(gradients, torch.tensor(3.0))
+        found = torch.zeros(1)
+        torch._amp_foreach_non_finite_check_and_unscale_(gradients, found, torch.tensor([0.5]))
+        results.append([found, *torch._foreach_add(gradients, [1, 2, 3, 4])])
+        with pytest.raises(RuntimeError, match=r"tensor list|lists"):
+            torch._foreach_add_(gradients, weights[:-1])
+    assert_same_bits(*results)
+    twins.step()
