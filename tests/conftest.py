@@ -1,5 +1,6 @@
 import contextlib
 import datetime
+import gc
 import json
 import os
 import uuid
@@ -13,11 +14,17 @@ import offramp._weights
 import parity
 from serving import Service
 
+try:
+    import simulated_card
+except ImportError:  # It exists only under gpu/double/on-card.
+    simulated_card = None
+
 # The models are tiny, and PyTorch's threads would only spin against those of other tests.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+SMALL_CARD_MIB = 96
 DEVICES = [
     "cpu",
     # CPU tensors on the path that CUDA takes: the model computes on a copy that workers refresh.
@@ -34,8 +41,21 @@ DEVICES = [
 
 @pytest.fixture(autouse=True, scope="session")
 def _process_group():
-    if parity.RANKS > 1:  # test_ranks.py runs parts of this suite under torchrun.
-        torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(seconds=40))
+    if parity.RANKS == 1:  # test_ranks.py and test_card.py run parts of this suite under torchrun.
+        return
+    backend = "gloo"
+    if torch.cuda.device_count() >= parity.RANKS == int(os.environ.get("LOCAL_WORLD_SIZE", 0)):
+        torch.cuda.set_device(parity.RANK)
+        backend = "cpu:gloo,cuda:nccl"
+    torch.distributed.init_process_group(backend, timeout=datetime.timedelta(seconds=40))
+
+
+@pytest.fixture(autouse=True)
+def _no_fault_on_the_card():
+    yield
+    if simulated_card and (faults := simulated_card.faults()):
+        distinct = "\n".join(list(dict.fromkeys(faults))[:10])
+        pytest.fail(f"the simulated card recorded {len(faults)} faults:\n{distinct}", pytrace=False)
 
 
 @pytest.fixture(autouse=True)
@@ -92,6 +112,26 @@ def device(request, monkeypatch):
     with torch.device("cuda"):
         yield "cuda"
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def small_card(_seeded_on_cpu, monkeypatch):
+    """Gives the test an empty card of 96 MiB, simulated or real."""
+    if not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+    monkeypatch.delenv("DS_ACCELERATOR", raising=False)
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    _, total_bytes = torch.cuda.mem_get_info()
+    if simulated_card:
+        simulated_card.resize(SMALL_CARD_MIB)
+    else:
+        torch.cuda.set_per_process_memory_fraction((SMALL_CARD_MIB << 20) / total_bytes)
+    yield
+    if simulated_card:
+        simulated_card.resize(total_bytes >> 20)
+    torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 @pytest.fixture

@@ -7,7 +7,8 @@ use offramp_gpu::{DeviceBuffer, Event, Stream};
 use crate::Double;
 use crate::machine::{Machine, Refusal, lock};
 use crate::memory::{Place, Span};
-use crate::schedule::{Maker, Point, Work};
+use crate::schedule::{Maker, Mark, Work};
+use crate::timing::{Kind, Task};
 
 impl Double {
     /// A new stream on `device`.
@@ -62,9 +63,7 @@ impl Drop for Tensor {
     fn drop(&mut self) {
         let mut machine = lock();
         if let Err(Refusal::Violation(what)) = machine.free(self.place, self.address) {
-            machine
-                .violations
-                .push(format!("dropping a tensor: {what}"));
+            machine.report(format!("dropping a tensor: {what}"));
         }
     }
 }
@@ -103,7 +102,7 @@ impl CallerStream {
         machine: &mut Machine,
         buffer: &DeviceBuffer,
         kernel: impl FnOnce(Span) -> Work,
-    ) -> Point {
+    ) -> Mark {
         let place = Place::Device(machine.streams[&self.stream].device);
         let Ok(span) = machine
             .memory
@@ -111,21 +110,25 @@ impl CallerStream {
         else {
             panic!("{buffer:?} is not on this stream's device");
         };
-        machine.queue(self.stream).pending.push_back(kernel(span));
-        machine.end_of(self.stream)
+        machine.enqueue(
+            self.stream,
+            Task::new(Kind::Kernel, "a kernel", span.len),
+            kernel(span),
+        );
+        machine.mark(self.stream)
     }
 }
 
 /// What a reading kernel will see.
 pub struct Readback {
     bytes: Arc<OnceLock<Vec<u8>>>,
-    done: Point,
+    done: Mark,
 }
 
 impl Readback {
     /// Lets the kernel run, if it has not yet, and returns the bytes that it saw.
     pub fn wait(self) -> Vec<u8> {
-        lock().reach(self.done);
+        lock().query(&self.done);
         self.bytes.get().expect("kernels wait for nothing").clone()
     }
 }

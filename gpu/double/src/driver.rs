@@ -2,20 +2,18 @@
 
 #![allow(non_snake_case)]
 
-use std::ffi::c_char;
+use std::ffi::{CStr, c_char};
 
 use crate::WaitSite;
-use crate::machine::{
-    CONTEXTS, DEVICES, Event, Machine, Outcome, Refusal, enter, fresh_numbers, require, violation,
-};
+use crate::machine::{CONTEXTS, Event, Machine, Outcome, Refusal, enter, require, violation};
 use crate::memory::Place;
-use crate::schedule::{Maker, Point, Work};
+use crate::schedule::{Maker, Mark};
 
-const INVALID_DEVICE: Refusal = Refusal::Status(101);
-const STREAM_NON_BLOCKING: u32 = 1;
+pub const INVALID_DEVICE: Refusal = Refusal::Status(101);
+pub const STREAM_NON_BLOCKING: u32 = 1;
 const EVENT_BLOCKING_SYNC: u32 = 1;
 /// A device's context has this handle plus its ordinal.
-const FIRST_CONTEXT: usize = 0xc000;
+pub const FIRST_CONTEXT: usize = 0xc000;
 
 /// An entry point that creates something, and stores it in `output`.
 pub unsafe fn create<T>(
@@ -29,30 +27,46 @@ pub unsafe fn create<T>(
     })
 }
 
+#[unsafe(no_mangle)]
 pub extern "C" fn cuInit(flags: u32) -> u32 {
-    enter("cuInit", |_| require(flags == 0, "the flags must be 0"))
+    enter("cuInit", |machine| {
+        machine.is_initialized = true;
+        require(flags == 0, "the flags must be 0")
+    })
 }
 
-pub unsafe extern "C" fn cuGetErrorString(status: u32, text: *mut *const c_char) -> u32 {
-    let description = match status {
-        2 => c"out of memory",
-        101 => c"invalid device ordinal",
-        999 => c"injected failure",
+/// The driver and the runtime number these alike.
+pub fn describe(status: u32) -> Option<&'static CStr> {
+    Some(match status {
+        0 => c"no error",
         1 => c"a rule was broken",
-        _ => return 1,
+        2 => c"out of memory",
+        3 => c"initialization error",
+        100 => c"no CUDA-capable device is detected",
+        101 => c"invalid device ordinal",
+        400 => c"invalid resource handle",
+        600 => c"device not ready",
+        801 => c"the simulated card lacks this",
+        999 => c"injected failure",
+        _ => return None,
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuGetErrorString(status: u32, text: *mut *const c_char) -> u32 {
+    let Some(description) = describe(status) else {
+        return 1;
     };
     // SAFETY: the program passed a valid output.
     unsafe { text.write(description.as_ptr()) };
     0
 }
 
+#[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuDeviceGet(device: *mut i32, ordinal: i32) -> u32 {
     let get = |machine: &mut Machine| {
-        require(
-            machine.calls.contains(&"cuInit"),
-            "the driver is not initialized",
-        )?;
-        (0..DEVICES as i32)
+        require(machine.is_initialized, "the driver is not initialized")?;
+        (0..machine.devices.len() as i32)
             .find(|&known| known == ordinal)
             .ok_or(INVALID_DEVICE)
     };
@@ -60,6 +74,7 @@ pub unsafe extern "C" fn cuDeviceGet(device: *mut i32, ordinal: i32) -> u32 {
     unsafe { create("cuDeviceGet", device, get) }
 }
 
+#[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuDevicePrimaryCtxRetain(context: *mut usize, device: i32) -> u32 {
     let retain = |machine: &mut Machine| {
         machine
@@ -73,6 +88,7 @@ pub unsafe extern "C" fn cuDevicePrimaryCtxRetain(context: *mut usize, device: i
     unsafe { create("cuDevicePrimaryCtxRetain", context, retain) }
 }
 
+#[unsafe(no_mangle)]
 pub extern "C" fn cuDevicePrimaryCtxRelease_v2(device: i32) -> u32 {
     enter("cuDevicePrimaryCtxRelease_v2", |machine| {
         let device = machine
@@ -85,6 +101,7 @@ pub extern "C" fn cuDevicePrimaryCtxRelease_v2(device: i32) -> u32 {
     })
 }
 
+#[unsafe(no_mangle)]
 pub extern "C" fn cuCtxPushCurrent_v2(context: usize) -> u32 {
     enter("cuCtxPushCurrent_v2", |machine| {
         let ordinal = context.wrapping_sub(FIRST_CONTEXT);
@@ -98,6 +115,7 @@ pub extern "C" fn cuCtxPushCurrent_v2(context: usize) -> u32 {
     })
 }
 
+#[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuCtxPopCurrent_v2(context: *mut usize) -> u32 {
     // This pops even when told to fail, since no program could recover from a pop that did not.
     let popped = CONTEXTS
@@ -108,6 +126,7 @@ pub unsafe extern "C" fn cuCtxPopCurrent_v2(context: *mut usize) -> u32 {
     unsafe { create("cuCtxPopCurrent_v2", context, pop) }
 }
 
+#[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuStreamCreate(stream: *mut usize, flags: u32) -> u32 {
     let make = |machine: &mut Machine| {
         require(
@@ -115,73 +134,69 @@ pub unsafe extern "C" fn cuStreamCreate(stream: *mut usize, flags: u32) -> u32 {
             "the stream would wait for the default stream",
         )?;
         let device = machine.current()?;
-        let index = machine.devices[device].streams_created;
-        machine.devices[device].streams_created += 1;
-        Ok(machine.create_stream(
-            device,
-            Maker::Program {
-                index,
-                is_destroyed: false,
-            },
-        ))
+        let is_taken = |index| {
+            let mut live = machine.streams.values().filter(|queue| !queue.is_destroyed);
+            live.any(|queue| queue.device == device && queue.maker == Maker::Program { index })
+        };
+        let index = (0..).take_while(|&index| is_taken(index)).count();
+        Ok(machine.create_stream(device, Maker::Program { index }))
     };
     // SAFETY: the program passed a valid output.
     unsafe { create("cuStreamCreate", stream, make) }
 }
 
+#[unsafe(no_mangle)]
 pub extern "C" fn cuStreamDestroy_v2(stream: usize) -> u32 {
     enter("cuStreamDestroy_v2", |machine| {
-        let stream = machine.resolve_stream(stream)?;
-        let Maker::Program { is_destroyed, .. } = &mut machine.queue(stream).maker else {
-            return Err(violation("the stream was only borrowed"));
-        };
-        *is_destroyed = true;
+        let stream = machine.current_stream(stream)?;
+        let queue = machine.queue(stream);
+        require(
+            matches!(queue.maker, Maker::Program { .. }),
+            "the stream was only borrowed",
+        )?;
+        queue.is_destroyed = true;
         Ok(())
     })
 }
 
+#[unsafe(no_mangle)]
 pub extern "C" fn cuStreamWaitEvent(stream: usize, event: usize, flags: u32) -> u32 {
     enter("cuStreamWaitEvent", |machine| {
         require(flags == 0, "the flags must be 0")?;
-        let (stream, point) = (machine.resolve_stream(stream)?, machine.recorded(event)?);
+        let (stream, mark) = (machine.current_stream(stream)?, machine.recorded(event)?);
         if machine.honours_wait("cuStreamWaitEvent", stream) {
-            machine.queue(stream).pending.push_back(Work::Wait(point));
+            machine.follow(stream, &mark);
         }
         Ok(())
     })
 }
 
+#[unsafe(no_mangle)]
 pub extern "C" fn cuStreamSynchronize(stream: usize) -> u32 {
     enter("cuStreamSynchronize", |machine| {
-        let stream = machine.resolve_stream(stream)?;
-        let end = machine.end_of(stream);
+        let stream = machine.current_stream(stream)?;
+        let end = machine.mark(stream);
         if machine.honours_wait("cuStreamSynchronize", stream) {
-            machine.synchronize(end)?;
+            machine.synchronize("cuStreamSynchronize", &end)?;
         }
         Ok(())
     })
 }
 
+#[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuEventCreate(event: *mut usize, flags: u32) -> u32 {
     let make = |machine: &mut Machine| {
         require(
             flags & EVENT_BLOCKING_SYNC != 0,
             "waiting for the event would spin",
         )?;
-        let (handle, device) = (fresh_numbers(1), machine.current()?);
-        machine.events.insert(
-            handle,
-            Event {
-                device,
-                recorded: None,
-            },
-        );
-        Ok(handle)
+        Ok(machine.create_event(machine.current()?))
     };
     // SAFETY: the program passed a valid output.
     unsafe { create("cuEventCreate", event, make) }
 }
 
+#[unsafe(no_mangle)]
 pub extern "C" fn cuEventDestroy_v2(event: usize) -> u32 {
     enter("cuEventDestroy_v2", |machine| {
         machine.current_event(event)?;
@@ -190,25 +205,28 @@ pub extern "C" fn cuEventDestroy_v2(event: usize) -> u32 {
     })
 }
 
+#[unsafe(no_mangle)]
 pub extern "C" fn cuEventRecord(event: usize, stream: usize) -> u32 {
     enter("cuEventRecord", |machine| {
-        let stream = machine.resolve_stream(stream)?;
-        machine.current_event(event)?.recorded = Some(machine.end_of(stream));
+        let stream = machine.current_stream(stream)?;
+        machine.current_event(event)?.recorded = Some(machine.mark(stream));
         Ok(())
     })
 }
 
+#[unsafe(no_mangle)]
 pub extern "C" fn cuEventSynchronize(event: usize) -> u32 {
     enter("cuEventSynchronize", |machine| {
         machine.current_event(event)?;
-        let point = machine.recorded(event)?;
-        if machine.honours_wait("cuEventSynchronize", point.stream) {
-            machine.synchronize(point)?;
+        let mark = machine.recorded(event)?;
+        if machine.honours_wait("cuEventSynchronize", mark.point.stream) {
+            machine.synchronize("cuEventSynchronize", &mark)?;
         }
         Ok(())
     })
 }
 
+#[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuMemAlloc_v2(address: *mut usize, len: usize) -> u32 {
     let allocate = |machine: &mut Machine| {
         machine
@@ -219,6 +237,7 @@ pub unsafe extern "C" fn cuMemAlloc_v2(address: *mut usize, len: usize) -> u32 {
     unsafe { create("cuMemAlloc_v2", address, allocate) }
 }
 
+#[unsafe(no_mangle)]
 pub extern "C" fn cuMemFree_v2(address: usize) -> u32 {
     enter("cuMemFree_v2", |machine| {
         let place = Place::Device(machine.current()?);
@@ -226,6 +245,7 @@ pub extern "C" fn cuMemFree_v2(address: usize) -> u32 {
     })
 }
 
+#[unsafe(no_mangle)]
 pub unsafe extern "C" fn cuMemHostAlloc(address: *mut usize, len: usize, flags: u32) -> u32 {
     let allocate = |machine: &mut Machine| {
         require(flags == 0, "only plain pinned memory is simulated")?;
@@ -236,6 +256,7 @@ pub unsafe extern "C" fn cuMemHostAlloc(address: *mut usize, len: usize, flags: 
     unsafe { create("cuMemHostAlloc", address, allocate) }
 }
 
+#[unsafe(no_mangle)]
 pub extern "C" fn cuMemFreeHost(address: usize) -> u32 {
     enter("cuMemFreeHost", |machine| {
         machine.current()?;
@@ -243,21 +264,15 @@ pub extern "C" fn cuMemFreeHost(address: usize) -> u32 {
     })
 }
 
+#[unsafe(no_mangle)]
 pub extern "C" fn cuMemsetD8Async(to: usize, value: u8, len: usize, stream: usize) -> u32 {
     enter("cuMemsetD8Async", |machine| {
-        let stream = machine.resolve_stream(stream)?;
-        let to = machine
-            .memory
-            .span(Place::Device(machine.current()?), to, len)?;
-        let bytes = vec![value; len];
-        machine
-            .queue(stream)
-            .pending
-            .push_back(Work::Write { to, bytes });
-        Ok(())
+        let stream = machine.current_stream(stream)?;
+        machine.enqueue_fill(stream, to, value, len)
     })
 }
 
+#[unsafe(no_mangle)]
 pub extern "C" fn cuMemcpyDtoHAsync_v2(to: usize, from: usize, len: usize, stream: usize) -> u32 {
     enter("cuMemcpyDtoHAsync_v2", |machine| {
         let device = Place::Device(machine.current()?);
@@ -265,6 +280,7 @@ pub extern "C" fn cuMemcpyDtoHAsync_v2(to: usize, from: usize, len: usize, strea
     })
 }
 
+#[unsafe(no_mangle)]
 pub extern "C" fn cuMemcpyHtoDAsync_v2(to: usize, from: usize, len: usize, stream: usize) -> u32 {
     enter("cuMemcpyHtoDAsync_v2", |machine| {
         let device = Place::Device(machine.current()?);
@@ -272,6 +288,7 @@ pub extern "C" fn cuMemcpyHtoDAsync_v2(to: usize, from: usize, len: usize, strea
     })
 }
 
+#[unsafe(no_mangle)]
 pub extern "C" fn cuMemcpyDtoDAsync_v2(to: usize, from: usize, len: usize, stream: usize) -> u32 {
     enter("cuMemcpyDtoDAsync_v2", |machine| {
         let device = Place::Device(machine.current()?);
@@ -287,14 +304,12 @@ impl Machine {
         len: usize,
         stream: usize,
     ) -> Outcome {
-        let stream = self.resolve_stream(stream)?;
-        let from = self.memory.span(from.0, from.1, len)?;
-        let to = self.memory.span(to.0, to.1, len)?;
-        require(!from.overlaps(to), "the ranges overlap")?;
-        self.queue(stream)
-            .pending
-            .push_back(Work::Copy { from, to });
-        Ok(())
+        let stream = self.current_stream(stream)?;
+        self.enqueue_copy(stream, from, to, len)
+    }
+
+    fn current_stream(&mut self, handle: usize) -> Outcome<usize> {
+        self.resolve_stream(self.current()?, handle)
     }
 
     fn current_event(&mut self, event: usize) -> Outcome<&mut Event> {
@@ -306,14 +321,17 @@ impl Machine {
         event.ok_or_else(|| violation("no such event in the current context"))
     }
 
-    fn recorded(&self, event: usize) -> Outcome<Point> {
-        let point = self.events.get(&event).and_then(|event| event.recorded);
-        point.ok_or_else(|| violation("the event does not exist, or was never recorded"))
+    fn recorded(&self, event: usize) -> Outcome<Mark> {
+        let mark = self
+            .events
+            .get(&event)
+            .and_then(|event| event.recorded.clone());
+        mark.ok_or_else(|| violation("the event does not exist, or was never recorded"))
     }
 
     /// Notes a wait, and says whether it is to have any effect.
     fn honours_wait(&mut self, call: &'static str, stream: usize) -> bool {
-        let Maker::Program { index, .. } = self.streams[&stream].maker else {
+        let Maker::Program { index } = self.streams[&stream].maker else {
             return true;
         };
         let site = WaitSite {

@@ -3,11 +3,13 @@
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 use crate::driver::*;
-use crate::machine::{CONTEXTS, DEVICES, Machine, lock};
+use crate::machine::{CONTEXTS, Device, Machine, lock};
 use crate::memory::Place;
 use crate::nccl::*;
 use crate::schedule::Maker;
 use crate::symbols::Table;
+
+const DEVICES: usize = 8;
 
 macro_rules! fill_table {
     ($($name:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {
@@ -21,7 +23,8 @@ with_symbols!(fill_table);
 pub struct WaitSite {
     /// The driver function that waits.
     pub call: &'static str,
-    /// The stream that waits or is waited for, by its order of creation on its device.
+    /// The stream that waits or is waited for, by its order of creation on its device. The
+    /// numbers of destroyed streams are used again.
     pub stream: usize,
 }
 
@@ -46,6 +49,7 @@ impl Double {
         });
         *lock() = Machine {
             seed,
+            devices: (0..DEVICES).map(Device::new).collect(),
             ..Machine::default()
         };
         Self { _turn: turn }
@@ -53,7 +57,7 @@ impl Double {
 
     /// Refuses to pin more than `bytes` in all, as WSL2 does.
     pub fn limit_pinning(&self, bytes: usize) {
-        lock().memory.pin_limit_bytes = Some(bytes);
+        lock().memory.pin_limit_bytes = bytes;
     }
 
     /// Lets `countdown` more calls through, then fails one.
@@ -132,16 +136,10 @@ impl Double {
 }
 
 fn leaks(machine: &Machine) -> Vec<(&'static str, usize)> {
-    let makers = machine.streams.values().map(|queue| queue.maker);
-    let streams = makers.filter(|maker| {
-        matches!(
-            maker,
-            Maker::Program {
-                is_destroyed: false,
-                ..
-            }
-        )
-    });
+    let streams = machine
+        .streams
+        .values()
+        .filter(|queue| matches!(queue.maker, Maker::Program { .. }) && !queue.is_destroyed);
     let device_bytes = (0..DEVICES).map(|device| machine.memory.live_bytes(Place::Device(device)));
     let counts = [
         (

@@ -4,21 +4,30 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Condvar, LazyLock, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
 
-use crate::WaitSite;
 use crate::memory::Memory;
-use crate::nccl::{Communicator, Group};
-use crate::schedule::{Point, Queue};
-
-pub const DEVICES: usize = 8;
+use crate::nccl::Communicator;
+use crate::races::Races;
+use crate::schedule::{Mark, Queue};
+use crate::timing::Timing;
+use crate::{WaitSite, process};
 
 /// Only turns a deadlock into a report. No passing test waits this out.
-const PATIENCE: Duration = Duration::from_secs(60);
+pub const PATIENCE: Duration = Duration::from_secs(120);
+/// How often a rank looks whether the others have come.
+pub const POLL: Duration = Duration::from_micros(200);
 
-static MACHINE: LazyLock<Mutex<Machine>> = LazyLock::new(Mutex::default);
-static CHANGED: Condvar = Condvar::new();
+/// Far above the host's addresses, so that reading device memory through one crashes.
+const FIRST_NUMBER: usize = 1 << 56;
+/// The alignment that PyTorch's allocator expects.
+const NUMBER_ALIGN: usize = 512;
+
+const NOT_INITIALIZED: u32 = 3;
+
+static MACHINE: LazyLock<Mutex<Machine>> = LazyLock::new(|| process::first_machine().into());
 
 thread_local! {
     /// This thread's stack of contexts, as device ordinals.
@@ -27,14 +36,21 @@ thread_local! {
 
 #[derive(Default)]
 pub struct Machine {
+    /// Whether it serves a whole process under `on-card`, and not one Rust test.
+    pub is_preloaded: bool,
+    pub is_initialized: bool,
     pub seed: u64,
     pub draws: u64,
-    pub devices: [Device; DEVICES],
+    pub devices: Vec<Device>,
     pub memory: Memory,
     pub streams: BTreeMap<usize, Queue>,
     pub events: BTreeMap<usize, Event>,
-    pub groups: BTreeMap<usize, Group>,
     pub communicators: BTreeMap<usize, Communicator>,
+    /// Whether a thread is running the collectives.
+    pub has_proxy: bool,
+    pub races: Races,
+    pub timing: Timing,
+    /// Kept only for a Rust test.
     pub calls: Vec<&'static str>,
     /// Indices into `calls`.
     pub failing_calls: Range<usize>,
@@ -46,13 +62,28 @@ pub struct Machine {
 
 #[derive(Default)]
 pub struct Device {
+    /// Its number among all cards, of which a process may see only some.
+    pub card: usize,
+    /// Those to its context that were taken through the driver.
     pub references: usize,
-    pub streams_created: usize,
+    /// Whether the runtime has started its context.
+    pub has_runtime: bool,
+    pub default_stream: Option<usize>,
+    pub blocking_streams: Vec<usize>,
+}
+
+impl Device {
+    pub fn new(card: usize) -> Self {
+        Self {
+            card,
+            ..Self::default()
+        }
+    }
 }
 
 pub struct Event {
     pub device: usize,
-    pub recorded: Option<Point>,
+    pub recorded: Option<Mark>,
 }
 
 /// Why a call does not succeed.
@@ -75,11 +106,37 @@ pub fn violation(what: &str) -> Refusal {
 
 /// Reserves `count` numbers. None is ever reused, so a stale handle or address is always caught.
 pub fn fresh_numbers(count: usize) -> usize {
-    static NEXT: AtomicUsize = AtomicUsize::new(1 << 56);
-    NEXT.fetch_add((count + 1).next_multiple_of(256), Ordering::Relaxed)
+    static NEXT: AtomicUsize = AtomicUsize::new(FIRST_NUMBER);
+    NEXT.fetch_add(
+        (count + 1).next_multiple_of(NUMBER_ALIGN),
+        Ordering::Relaxed,
+    )
+}
+
+pub fn is_fresh_number(number: usize) -> bool {
+    number >= FIRST_NUMBER
 }
 
 impl Machine {
+    pub fn report(&mut self, violation: String) {
+        if self.is_preloaded {
+            process::show(&violation);
+        }
+        self.violations.push(violation);
+    }
+
+    pub fn create_event(&mut self, device: usize) -> usize {
+        let handle = fresh_numbers(1);
+        self.events.insert(
+            handle,
+            Event {
+                device,
+                recorded: None,
+            },
+        );
+        handle
+    }
+
     /// The device whose context is current on this thread.
     pub fn current(&self) -> Outcome<usize> {
         let top = CONTEXTS.with_borrow(|stack| stack.last().copied());
@@ -103,7 +160,7 @@ impl Machine {
     }
 }
 
-/// The machine, locked. Unlocking wakes the threads that wait for another rank.
+/// The machine, locked.
 pub struct Locked(Option<MutexGuard<'static, Machine>>);
 
 pub fn lock() -> Locked {
@@ -111,18 +168,29 @@ pub fn lock() -> Locked {
 }
 
 impl Locked {
+    /// Lets other threads in during `work`.
+    pub fn unlocked<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        self.0 = None;
+        let result = work();
+        *self = lock();
+        result
+    }
+
+    pub fn sleep(&mut self, duration: Duration) {
+        self.unlocked(|| thread::sleep(duration));
+    }
+
     /// Lets other threads in until `is_done`, which may itself make progress, says so.
     pub fn block_until(&mut self, mut is_done: impl FnMut(&mut Machine) -> bool) -> Outcome {
-        CHANGED.notify_all();
-        let guard = self.0.take().expect("locked");
-        let (guard, wait) = CHANGED
-            .wait_timeout_while(guard, PATIENCE, |machine| !is_done(machine))
-            .unwrap_or_else(PoisonError::into_inner);
-        self.0 = Some(guard);
-        require(
-            !wait.timed_out(),
-            "deadlock: another rank never made its call",
-        )
+        let start = Instant::now();
+        while !is_done(self) {
+            require(
+                start.elapsed() < PATIENCE,
+                "deadlock: another rank never made its call",
+            )?;
+            self.sleep(POLL);
+        }
+        Ok(())
     }
 }
 
@@ -140,12 +208,6 @@ impl DerefMut for Locked {
     }
 }
 
-impl Drop for Locked {
-    fn drop(&mut self) {
-        CHANGED.notify_all();
-    }
-}
-
 /// Runs one API call, unless it is due to fail, and returns its status.
 pub fn enter(call: &'static str, body: impl FnOnce(&mut Locked) -> Outcome) -> u32 {
     // CUDA_ERROR_INVALID_VALUE and CUDA_ERROR_UNKNOWN, or their nearest kin in NCCL.
@@ -154,9 +216,14 @@ pub fn enter(call: &'static str, body: impl FnOnce(&mut Locked) -> Outcome) -> u
     } else {
         (1, 999)
     };
+    if process::is_fork() {
+        return NOT_INITIALIZED;
+    }
     let mut machine = lock();
     let is_failing = machine.failing_calls.contains(&machine.calls.len());
-    machine.calls.push(call);
+    if !machine.is_preloaded {
+        machine.calls.push(call);
+    }
     if is_failing {
         return machine.failure_status.unwrap_or(injected);
     }
@@ -165,7 +232,7 @@ pub fn enter(call: &'static str, body: impl FnOnce(&mut Locked) -> Outcome) -> u
         Ok(()) => 0,
         Err(Refusal::Status(status)) => status,
         Err(Refusal::Violation(what)) => {
-            machine.violations.push(format!("{call}: {what}"));
+            machine.report(format!("{call}: {what}"));
             invalid
         }
     }

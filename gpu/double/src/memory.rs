@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::ptr;
 
+use crate::backing::Backing;
 use crate::machine::{Outcome, Refusal, fresh_numbers, require, violation};
 
 const GARBAGE: u8 = 0xcd;
 const POISON: u8 = 0xdd;
-const DEVICE_BYTES: usize = 12 << 30;
 const OUT_OF_MEMORY: Refusal = Refusal::Status(2);
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Place {
     Device(usize),
     Pinned,
@@ -24,66 +24,99 @@ pub struct Span {
 
 impl Span {
     pub fn overlaps(self, other: Self) -> bool {
-        self.start < other.start + other.len && other.start < self.start + self.len
+        self.start.max(other.start) < (self.start + self.len).min(other.start + other.len)
     }
 }
 
-/// Blocks by their address. Freed ones stay, poisoned, so that late use is harmless and seen.
-#[derive(Default)]
+/// Blocks by their address.
 pub struct Memory {
     blocks: BTreeMap<usize, Block>,
-    pub pin_limit_bytes: Option<usize>,
+    live_bytes: BTreeMap<Place, usize>,
+    pub card_bytes: usize,
+    pub pin_limit_bytes: usize,
+    /// Whether fresh blocks hold garbage and freed ones stay, poisoned, so that late use is
+    /// harmless and seen. A model of real size cannot afford either.
+    pub poisons: bool,
 }
 
 struct Block {
     place: Place,
     len: usize,
-    /// Where the bytes really are. The program writes pinned ones too, so they are only ever
-    /// reached through raw pointers.
-    backing: usize,
-    storage: Vec<u8>,
+    /// None for the program's own memory, which it has registered.
+    backing: Option<Backing>,
     is_freed: bool,
+}
+
+impl Default for Memory {
+    fn default() -> Self {
+        Self {
+            blocks: BTreeMap::new(),
+            live_bytes: BTreeMap::new(),
+            card_bytes: 12 << 30,
+            pin_limit_bytes: usize::MAX,
+            poisons: true,
+        }
+    }
 }
 
 impl Drop for Block {
     fn drop(&mut self) {
         // A device that outlives its test must not be left with a dangling ring.
         if self.place == Place::Pinned && !self.is_freed {
-            std::mem::take(&mut self.storage).leak();
+            std::mem::forget(self.backing.take());
         }
     }
 }
 
 impl Memory {
     pub fn allocate(&mut self, place: Place, len: usize) -> Outcome<usize> {
-        require(len > 0, "an allocation of no bytes")?;
-        let limit = match place {
-            Place::Device(_) => DEVICE_BYTES,
-            Place::Pinned => self.pin_limit_bytes.unwrap_or(usize::MAX),
+        self.require_room(place, len)?;
+        let mut backing = Backing::map(len).ok_or(OUT_OF_MEMORY)?;
+        let start = match place {
+            Place::Device(_) => {
+                backing.keep_from_forks();
+                fresh_numbers(len)
+            }
+            // Pinned memory is resident from the start.
+            Place::Pinned => backing.reach(0, len).expose_provenance(),
         };
-        if self.live_bytes(place).saturating_add(len) > limit {
-            return Err(OUT_OF_MEMORY);
+        let block = Span { start, len };
+        self.insert(place, block, Some(backing));
+        if self.poisons {
+            self.fill(block, GARBAGE);
         }
-        let mut storage = vec![GARBAGE; len + 256];
-        let backing = storage
-            .as_mut_ptr()
-            .expose_provenance()
-            .next_multiple_of(256);
-        let address = match place {
-            Place::Device(_) => fresh_numbers(len),
-            Place::Pinned => backing,
-        };
+        Ok(start)
+    }
+
+    /// Pins memory that the program has already.
+    pub fn register(&mut self, block: Span) -> Outcome {
+        self.require_room(Place::Pinned, block.len)?;
+        require(
+            self.place_of(block).is_none(),
+            "the range is pinned already",
+        )?;
+        self.insert(Place::Pinned, block, None);
+        Ok(())
+    }
+
+    fn require_room(&self, place: Place, len: usize) -> Outcome {
+        require(len > 0, "an allocation of no bytes")?;
+        (len <= self.free_bytes(place))
+            .then_some(())
+            .ok_or(OUT_OF_MEMORY)
+    }
+
+    fn insert(&mut self, place: Place, Span { start, len }: Span, backing: Option<Backing>) {
+        *self.live_bytes.entry(place).or_default() += len;
         self.blocks.insert(
-            address,
+            start,
             Block {
                 place,
                 len,
                 backing,
-                storage,
                 is_freed: false,
             },
         );
-        Ok(address)
     }
 
     /// The whole of the live block that starts at `address`.
@@ -99,27 +132,57 @@ impl Memory {
         })
     }
 
-    pub fn free(&mut self, block: Span) {
-        self.write(block.start, &vec![POISON; block.len]);
-        self.blocks
-            .entry(block.start)
-            .and_modify(|block| block.is_freed = true);
+    /// Frees what [`Self::block_at`] found.
+    pub fn free(&mut self, span: Span) {
+        let block = self.blocks.get_mut(&span.start).expect("the block is live");
+        block.is_freed = true;
+        *self.live_bytes.entry(block.place).or_default() -= block.len;
+        if self.poisons && block.backing.is_some() {
+            self.fill(span, POISON);
+        } else {
+            self.blocks.remove(&span.start);
+        }
     }
 
     pub fn live_bytes(&self, place: Place) -> usize {
-        let live = self
+        self.live_bytes.get(&place).copied().unwrap_or(0)
+    }
+
+    pub fn free_bytes(&self, place: Place) -> usize {
+        let limit = match place {
+            Place::Device(_) => self.card_bytes,
+            Place::Pinned => self.pin_limit_bytes,
+        };
+        limit.saturating_sub(self.live_bytes(place))
+    }
+
+    /// The host's RAM that stands for device memory.
+    pub fn resident_device_bytes(&self) -> usize {
+        let on_devices = self
             .blocks
             .values()
-            .filter(|block| block.place == place && !block.is_freed);
-        live.map(|block| block.len).sum()
+            .filter(|block| block.place != Place::Pinned);
+        on_devices
+            .flat_map(|block| &block.backing)
+            .map(Backing::resident_bytes)
+            .sum()
+    }
+
+    /// The place of the live block that holds all of `span`, if one does.
+    pub fn place_of(&self, span: Span) -> Option<Place> {
+        let block = &self.blocks[&self.block_around(span)?];
+        (!block.is_freed).then_some(block.place)
     }
 
     /// The span, if it lies within one live block in `place`.
     pub fn span(&self, place: Place, start: usize, len: usize) -> Outcome<Span> {
         let span = Span { start, len };
-        match self.find(span) {
-            Some((block, _)) if block.is_freed => Err(violation("use after free")),
-            Some((block, _)) if block.place == place => Ok(span),
+        match self
+            .block_around(span)
+            .map(|address| &self.blocks[&address])
+        {
+            Some(block) if block.is_freed => Err(violation("use after free")),
+            Some(block) if block.place == place => Ok(span),
             _ if place == Place::Pinned => Err(violation("the host range is not pinned")),
             _ => Err(violation(
                 "the range is not within an allocation on this device",
@@ -127,10 +190,20 @@ impl Memory {
         }
     }
 
-    pub fn read(&self, span: Span) -> Vec<u8> {
+    /// Where the bytes of `span` really are. The program writes them too, so they are only ever
+    /// reached through raw pointers.
+    pub fn locate(&mut self, span: Span) -> Option<*mut u8> {
+        let address = self.block_around(span)?;
+        Some(match &mut self.blocks.get_mut(&address)?.backing {
+            Some(backing) => backing.reach(span.start - address, span.len),
+            None => ptr::with_exposed_provenance_mut(span.start),
+        })
+    }
+
+    pub fn read(&mut self, span: Span) -> Vec<u8> {
         let mut bytes = vec![POISON; span.len];
-        if let Some((_, start)) = self.find(span) {
-            // SAFETY: the span lies within a block's storage.
+        if let Some(start) = self.locate(span) {
+            // SAFETY: the span lies within a block.
             unsafe { ptr::copy_nonoverlapping(start, bytes.as_mut_ptr(), span.len) };
         }
         bytes
@@ -138,21 +211,29 @@ impl Memory {
 
     pub fn write(&mut self, start: usize, bytes: &[u8]) {
         let len = bytes.len();
-        if let Some((_, start)) = self.find(Span { start, len }) {
-            // SAFETY: the span lies within a block's storage.
+        if let Some(start) = self.locate(Span { start, len }) {
+            // SAFETY: the span lies within a block.
             unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), start, len) };
         }
     }
 
-    fn find(&self, span: Span) -> Option<(&Block, *mut u8)> {
-        let (address, block) = self.blocks.range(..=span.start).next_back()?;
-        let offset = span.start - address;
-        let fits = offset.checked_add(span.len)? <= block.len;
-        fits.then(|| {
-            (
-                block,
-                ptr::with_exposed_provenance_mut(block.backing + offset),
-            )
-        })
+    pub fn fill(&mut self, span: Span, value: u8) {
+        if let Some(start) = self.locate(span) {
+            // SAFETY: the span lies within a block.
+            unsafe { start.write_bytes(value, span.len) };
+        }
+    }
+
+    pub fn copy(&mut self, from: Span, to: Span) {
+        if let (Some(source), Some(target)) = (self.locate(from), self.locate(to)) {
+            // SAFETY: both spans lie within blocks.
+            unsafe { ptr::copy(source, target, from.len.min(to.len)) };
+        }
+    }
+
+    /// The address of the block that holds all of `span`.
+    fn block_around(&self, span: Span) -> Option<usize> {
+        let (&address, block) = self.blocks.range(..=span.start).next_back()?;
+        ((span.start - address).checked_add(span.len)? <= block.len).then_some(address)
     }
 }

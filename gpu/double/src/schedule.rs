@@ -1,17 +1,27 @@
 //! Streams as queues of work that runs only when it must, or when the seed says so.
+//!
+//! PyTorch's kernels are the exception, since the host computes them as they are launched. A launch
+//! first runs what the stream holds, and then queues only a note of what the kernel touched.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use crate::machine::{Locked, Machine, Outcome, fresh_numbers, require, violation};
 use crate::memory::{Place, Span};
-use crate::nccl::Turn;
+use crate::nccl::Collective;
+use crate::races::{Access, Clock};
+use crate::timing::{Kind, Task, now};
 
 pub enum Work {
     Wait(Point),
     Copy {
         from: Span,
         to: Span,
+    },
+    Fill {
+        to: Span,
+        value: u8,
     },
     Write {
         to: Span,
@@ -21,21 +31,20 @@ pub enum Work {
         from: Span,
         into: Arc<OnceLock<Vec<u8>>>,
     },
-    Collective {
-        from: Span,
-        to: Span,
-        turn: Turn,
-    },
+    Collective(Collective),
+    /// It took effect as it was queued.
+    Ran(Vec<Access>),
 }
 
 impl Work {
-    fn touches(&self, block: Span) -> bool {
+    fn accesses(&self) -> Vec<Access> {
         match self {
-            Self::Wait(_) => false,
-            Self::Write { to: span, .. } | Self::Read { from: span, .. } => span.overlaps(block),
-            Self::Copy { from, to } | Self::Collective { from, to, .. } => {
-                from.overlaps(block) || to.overlaps(block)
-            }
+            Self::Wait(_) => Vec::new(),
+            Self::Copy { from, to } => vec![Access::read(*from), Access::write(*to)],
+            Self::Fill { to, .. } | Self::Write { to, .. } => vec![Access::write(*to)],
+            Self::Read { from, .. } => vec![Access::read(*from)],
+            Self::Collective(collective) => collective.accesses(),
+            Self::Ran(accesses) => accesses.clone(),
         }
     }
 }
@@ -47,14 +56,21 @@ pub struct Point {
     pub position: usize,
 }
 
+/// What recording an event captures of a stream.
+#[derive(Clone)]
+pub struct Mark {
+    pub point: Point,
+    clock: Clock,
+    /// When the point is reached, at the modelled rates.
+    pub time: f64,
+}
+
 /// Who made a stream.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Maker {
-    /// The program under test, as its `index`th on this device.
-    Program {
-        index: usize,
-        is_destroyed: bool,
-    },
+    /// The program under test. The index is the lowest that its other streams on the device left.
+    Program { index: usize },
+    /// PyTorch, or the test that plays it.
     Caller,
     /// Nobody: it is the device's default stream.
     Default,
@@ -63,53 +79,58 @@ pub enum Maker {
 pub struct Queue {
     pub device: usize,
     pub maker: Maker,
+    pub is_destroyed: bool,
     pub pending: VecDeque<Work>,
     pub done: usize,
+    /// The work of other streams that this one has waited for.
+    clock: Clock,
+    end_time: f64,
 }
 
 impl Machine {
     pub fn create_stream(&mut self, device: usize, maker: Maker) -> usize {
         let handle = fresh_numbers(1);
-        self.streams.insert(
-            handle,
-            Queue {
-                device,
-                maker,
-                pending: VecDeque::new(),
-                done: 0,
-            },
-        );
+        let queue = Queue {
+            device,
+            maker,
+            is_destroyed: false,
+            pending: VecDeque::new(),
+            done: 0,
+            clock: Clock::default(),
+            end_time: 0.0,
+        };
+        self.streams.insert(handle, queue);
         handle
     }
 
     pub fn default_stream(&mut self, device: usize) -> usize {
-        let mut streams = self.streams.iter();
-        match streams.find(|(_, queue)| queue.device == device && queue.maker == Maker::Default) {
-            Some((&handle, _)) => handle,
-            None => self.create_stream(device, Maker::Default),
-        }
+        let known = self.devices[device].default_stream;
+        let stream = known.unwrap_or_else(|| self.create_stream(device, Maker::Default));
+        *self.devices[device].default_stream.insert(stream)
     }
 
-    /// The stream that `handle` means on this thread, which must be in the current context.
-    pub fn resolve_stream(&mut self, handle: usize) -> Outcome<usize> {
-        let device = self.current()?;
-        if handle == 0 {
+    /// The stream that `handle` means to a thread that works on `device`.
+    pub fn find_stream(&mut self, device: usize, handle: usize) -> Outcome<usize> {
+        // The default stream is null, or `cudaStreamLegacy`.
+        if handle <= 1 {
             return Ok(self.default_stream(device));
         }
         let queue = self
             .streams
             .get(&handle)
             .ok_or_else(|| violation("no such stream"))?;
-        let is_destroyed = matches!(
-            queue.maker,
-            Maker::Program {
-                is_destroyed: true,
-                ..
-            }
-        );
-        require(!is_destroyed, "the stream was destroyed")?;
-        require(queue.device == device, "the stream is in another context")?;
+        require(!queue.is_destroyed, "the stream was destroyed")?;
         Ok(handle)
+    }
+
+    /// The same for work that touches memory, whose stream must be on `device`.
+    pub fn resolve_stream(&mut self, device: usize, handle: usize) -> Outcome<usize> {
+        let stream = self.find_stream(device, handle)?;
+        require(
+            self.streams[&stream].device == device,
+            "the stream is in another context",
+        )?;
+        Ok(stream)
     }
 
     pub fn queue(&mut self, stream: usize) -> &mut Queue {
@@ -118,11 +139,108 @@ impl Machine {
             .expect("streams stay until the next load")
     }
 
+    /// The handle by which the program knows `stream`.
+    fn handle_of(&self, stream: usize) -> usize {
+        if self.streams[&stream].maker == Maker::Default {
+            0
+        } else {
+            stream
+        }
+    }
+
     pub fn end_of(&self, stream: usize) -> Point {
         let queue = &self.streams[&stream];
         Point {
             stream,
             position: queue.done + queue.pending.len(),
+        }
+    }
+
+    pub fn enqueue(&mut self, stream: usize, task: Task<'_>, work: Work) {
+        self.join_implicitly(stream);
+        let (accesses, handle) = (work.accesses(), self.handle_of(stream));
+        let end_time = self
+            .timing
+            .book(task, handle, self.streams[&stream].end_time);
+        let queue = self.queue(stream);
+        queue.end_time = end_time;
+        queue.pending.push_back(work);
+        let (end, clock) = (self.end_of(stream), &self.streams[&stream].clock);
+        if let Some(race) = self.races.check(task.name(), &accesses, end, clock) {
+            self.report(race);
+        }
+    }
+
+    /// Queues a copy between device or pinned memory.
+    pub fn enqueue_copy(
+        &mut self,
+        stream: usize,
+        from: (Place, usize),
+        to: (Place, usize),
+        len: usize,
+    ) -> Outcome {
+        let task = match (from.0, to.0) {
+            (Place::Pinned, _) => Task::new(Kind::Upload, "pinned", len),
+            (_, Place::Pinned) => Task::new(Kind::Download, "pinned", len),
+            _ => Task::new(Kind::DeviceCopy, "memcpy", len),
+        };
+        let from = self.memory.span(from.0, from.1, len)?;
+        let to = self.memory.span(to.0, to.1, len)?;
+        require(!from.overlaps(to), "the ranges overlap")?;
+        self.enqueue(stream, task, Work::Copy { from, to });
+        Ok(())
+    }
+
+    pub fn enqueue_fill(&mut self, stream: usize, to: usize, value: u8, len: usize) -> Outcome {
+        let place = Place::Device(self.streams[&stream].device);
+        let to = self.memory.span(place, to, len)?;
+        self.enqueue(
+            stream,
+            Task::new(Kind::Kernel, "memset", len),
+            Work::Fill { to, value },
+        );
+        Ok(())
+    }
+
+    /// The end of the work queued on `stream` so far.
+    pub fn mark(&mut self, stream: usize) -> Mark {
+        self.join_implicitly(stream);
+        self.own_mark(stream)
+    }
+
+    fn own_mark(&self, stream: usize) -> Mark {
+        let (queue, point) = (&self.streams[&stream], self.end_of(stream));
+        let mut clock = queue.clock.clone();
+        clock.include(point);
+        Mark {
+            point,
+            clock,
+            time: queue.end_time.max(now()),
+        }
+    }
+
+    /// Holds back the later work of `stream` until `mark`.
+    pub fn follow(&mut self, stream: usize, mark: &Mark) {
+        let queue = self.queue(stream);
+        queue.pending.push_back(Work::Wait(mark.point));
+        queue.clock.merge(&mark.clock);
+        queue.end_time = queue.end_time.max(mark.time);
+    }
+
+    /// The default stream and the blocking streams of its device wait for each other unasked.
+    fn join_implicitly(&mut self, stream: usize) {
+        let device = &self.devices[self.streams[&stream].device];
+        let partners = if device.default_stream == Some(stream) {
+            device.blocking_streams.clone()
+        } else if device.blocking_streams.contains(&stream) {
+            Vec::from_iter(device.default_stream)
+        } else {
+            return;
+        };
+        for partner in partners {
+            if !self.streams[&stream].clock.covers(self.end_of(partner)) {
+                self.follow(stream, &self.own_mark(partner));
+            }
         }
     }
 
@@ -134,6 +252,15 @@ impl Machine {
             }
         }
         true
+    }
+
+    /// Answers the host's question whether `mark` is complete.
+    pub fn query(&mut self, mark: &Mark) -> bool {
+        let is_complete = mark.time <= now() && self.reach(mark.point);
+        if is_complete {
+            self.races.learn(&mark.clock);
+        }
+        is_complete
     }
 
     /// Seed 0 never runs work early. Other seeds differ in how much they do.
@@ -156,7 +283,7 @@ impl Machine {
     fn run_next(&mut self, stream: usize) -> bool {
         let may_run = match self.streams[&stream].pending[0] {
             Work::Wait(point) => self.reach(point),
-            Work::Collective { turn, .. } => self.run_collective(turn),
+            Work::Collective(collective) => self.run_collective(collective),
             _ => true,
         };
         if !may_run {
@@ -165,7 +292,8 @@ impl Machine {
         let queue = self.queue(stream);
         queue.done += 1;
         match queue.pending.pop_front() {
-            Some(Work::Copy { from, to }) => self.memory.write(to.start, &self.memory.read(from)),
+            Some(Work::Copy { from, to }) => self.memory.copy(from, to),
+            Some(Work::Fill { to, value }) => self.memory.fill(to, value),
             Some(Work::Write { to, bytes }) => self.memory.write(to.start, &bytes),
             Some(Work::Read { from, into }) => _ = into.set(self.memory.read(from)),
             _ => {}
@@ -176,10 +304,15 @@ impl Machine {
     /// Frees a block at once: `cuMemFree` only may synchronize, and a caching allocator never does.
     pub fn free(&mut self, place: Place, address: usize) -> Outcome {
         let block = self.memory.block_at(place, address)?;
+        let touches = |work: &Work| {
+            work.accesses()
+                .iter()
+                .any(|access| access.span.overlaps(block))
+        };
         let mut is_in_use = false;
         let mut kernels = Vec::new();
         for (&stream, queue) in &self.streams {
-            let Some(last) = queue.pending.iter().rposition(|work| work.touches(block)) else {
+            let Some(last) = queue.pending.iter().rposition(touches) else {
                 continue;
             };
             match queue.maker {
@@ -203,7 +336,35 @@ impl Machine {
 }
 
 impl Locked {
-    pub fn synchronize(&mut self, point: Point) -> Outcome {
-        self.block_until(|machine| machine.reach(point))
+    /// Runs all that `stream` holds, for work that takes effect as it is queued. The host learns
+    /// nothing by this, and loses no modelled time.
+    pub fn catch_up(&mut self, stream: usize) -> Outcome {
+        self.join_implicitly(stream);
+        let end = self.end_of(stream);
+        self.block_until(|machine| machine.reach(end))
+    }
+
+    /// Makes the host wait for `mark`, in `call`.
+    pub fn synchronize(&mut self, call: &str, mark: &Mark) -> Outcome {
+        let start = now();
+        self.block_until(|machine| machine.reach(mark.point))?;
+        if let Ok(rest) = Duration::try_from_secs_f64(mark.time - now()) {
+            self.sleep(rest);
+        }
+        self.races.learn(&mark.clock);
+        let handle = self.handle_of(mark.point.stream);
+        self.timing
+            .note(Task::new(Kind::Wait, call, 0), handle, start, start..now());
+        Ok(())
+    }
+
+    pub fn synchronize_device(&mut self, call: &str, device: usize) -> Outcome {
+        let busy = self.streams.iter().filter(|&(&stream, queue)| {
+            queue.device == device && !self.races.is_known_complete(self.end_of(stream))
+        });
+        let marks: Vec<Mark> = busy.map(|(&stream, _)| self.own_mark(stream)).collect();
+        marks
+            .iter()
+            .try_for_each(|mark| self.synchronize(call, mark))
     }
 }

@@ -1,4 +1,4 @@
-//! The functions of `cuda.h` and `nccl.h` that the double implements. The shim includes this too.
+//! The functions of `cuda.h` and `nccl.h` that the Rust tests reach. The shim includes this too.
 
 /// `ncclUniqueId`, the only argument that is passed as a structure.
 #[derive(Clone, Copy)]
