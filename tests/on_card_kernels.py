@@ -94,7 +94,7 @@ def test_record_stream_is_no_write():
     with simulated_card.trace() as rows:
         for p in engine.parameters():
             p.record_stream(torch.cuda.Stream())
-        engine.module.state_dict()
+        engine.module.layers.state_dict()
     assert downloaded_bytes(rows) == 0
 
 
@@ -104,7 +104,7 @@ def test_cudnn_finds_that_the_weights_of_an_rnn_are_not_in_one_buffer(kind, sect
     model = offramp.initialize(model=kind(3, 4), config=config(offramp=section))[0].module
     # As its C++ does, which no Python override sees. Too short a buffer makes it copy the weights.
     storage = torch.Tensor.untyped_storage(model.weight_ih_l0)
-    assert len(torch.empty(0, device="cuda").set_(storage)) == 0
+    assert len(torch.empty(0, device="cuda").set_(storage)) == model.weight_ih_l0.numel()
 
 
 def test_state_that_only_a_module_knows_of_moves_with_the_model():

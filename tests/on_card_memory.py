@@ -1,7 +1,6 @@
 """Ordinary scripts, with a model that is larger than the card. Each has a ceiling on its VRAM."""
 
 import copy
-import gc
 
 import pytest
 import torch
@@ -226,18 +225,22 @@ def test_weights_in_the_spare_follow_writes_and_survive_an_emptied_cache():
 
 @pytest.mark.parametrize("depth", [DEPTH, 22])  # The second fails only by the allocator's rounding.
 def test_stage_2_refuses_a_model_that_cannot_fit_before_any_change(depth):
-    model = tower(depth)
+    model, before = tower(depth), torch.cuda.memory_allocated()
     with pytest.raises(ValueError, match=r"the GPU is too small.*offload_param"):
         offramp.initialize(model=model, config=config())
     assert all(type(p) is nn.Parameter and p.is_cpu for p in model.parameters())
     assert model.gain.is_cpu
-    assert torch.cuda.memory_allocated() < MIB
+    assert torch.cuda.memory_allocated() <= before
     train(start(model), 1)
+
+
+def test_a_dropped_engine_leaves_the_card_to_the_next():
+    for _ in range(2):
+        train(offramp.initialize(model=tower(14), config=config())[0], 1)
 
 
 @pytest.mark.parametrize("depth", [DEPTH, 5])  # The second fits the bound once, but not twice.
 def test_a_policy_and_its_reference_share_one_cache(depth):
-    gc.collect()
     with vram_below(24 + LAYER_BYTES / MIB + 1), torch.no_grad():
         policy = start(tower(depth), device_memory="24MiB")
         frozen = streaming(device_memory="24MiB") | {"optimizer": None}

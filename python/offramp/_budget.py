@@ -1,5 +1,6 @@
 """Fits a new engine into the job's budget, which all engines of the process share."""
 
+import gc
 from itertools import chain
 
 import torch
@@ -51,10 +52,8 @@ class Budget:
         self._room_bytes: int | None = None
         if device.type == "cuda":
             tensors = [*managed.values(), *rest]
-            own_bytes = sum(t.nbytes for t in tensors if self._is_on_device(t))
             # The least, so that all ranks plan alike.
-            rooms = ranks.together(lambda: _card.room_bytes(device) + own_bytes)
-            self._room_bytes = min(rooms)
+            self._room_bytes = min(ranks.together(lambda: self._measure_room(tensors)))
             ranks.together(lambda: self._check_fit(rest if config.streams_weights else tensors))
 
     def admit(self, native: _native.Engine) -> Shared:
@@ -83,6 +82,13 @@ class Budget:
         return plan_device(
             resolved, self._model, self._room_bytes, ranks, spills_on_cpu, resident_bytes
         )
+
+    def _measure_room(self, tensors: list[Tensor]) -> int:
+        own_bytes = sum(tensor.nbytes for tensor in tensors if self._is_on_device(tensor))
+        self._room_bytes = _card.room_bytes(self._device) + own_bytes
+        if not self._plan().fits:
+            gc.collect()  # An engine that the script has dropped may be holding the room.
+        return _card.room_bytes(self._device) + own_bytes
 
     def _check_fit(self, staying: list[Tensor]) -> None:
         plan = self._plan()

@@ -90,9 +90,7 @@ class Link:
         return self.view(like, cls)
 
     def view(self, like: Tensor, cls: "type[LazyTensor] | None" = None) -> "LazyTensor":
-        # Before any dispatch, cuDNN's RNNs look whether a parameter's storage holds all their
-        # weights. An empty one tells them no, and only views need a size, to check their bounds.
-        storage_bytes = 0 if cls else self.elements * self.dtype.itemsize
+        storage_bytes = self.elements * self.dtype.itemsize
         lazy = internals.make_wrapper(cls or _LazyView, like, self.device, storage_bytes)
         lazy.offramp_link = self
         return lazy

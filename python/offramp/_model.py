@@ -202,6 +202,21 @@ def move_rest(model: nn.Module, device: torch.device) -> None:
     internals.convert_tensors(model, lambda t: t if isinstance(t, LazyTensor) else t.to(device))
 
 
+def open_to_cudnn(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            _show_storage(module)
+            internals.add_forward_pre_hook(module, _show_storage)  # For its deep copies.
+
+
+def _show_storage(rnn: nn.Module, *_: object) -> None:
+    """Before any dispatch, cuDNN looks whether the storage of an RNN's first weight is large enough
+    to hold them all. It is not, so cuDNN copies the weights through operators."""
+    first = dict(rnn.named_parameters(recurse=False)).get("weight_ih_l0")
+    if isinstance(first, LazyTensor) and first.is_cuda:
+        internals.allow_storage_lookup(first)
+
+
 def _listed(names: list[str]) -> str:
     shown = ", ".join(f"'{name}'" for name in names[:8])
     return shown if len(names) <= 8 else f"{shown} and {len(names) - 8} more"

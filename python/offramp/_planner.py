@@ -10,6 +10,8 @@ from offramp._device_plan import ModelBytes, plan_device
 Sizes = list[tuple[str, int]]
 
 _ELEMENT_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
+#: What a save holds at a time: a run on its way to the file, and the mapped pages of its copy.
+_SAVE_BYTES = 16 << 20
 _TYPICAL_TENSOR_ELEMENTS = 50_000_000
 
 
@@ -107,6 +109,11 @@ def plan_job(sizes: Sizes, machine: Machine, config: _native.Config) -> dict[str
     (_, weights_disk), (_, gradients_disk), (_, state_disk) = tiers
     element_bytes = _ELEMENT_BYTES[dtype]
     weight_bytes = report["parameters"] * element_bytes
+    places["saving"] = {
+        "gpu_bytes": 0,
+        "ram_bytes": min(_SAVE_BYTES, weight_bytes),
+        "disk_bytes": 0,
+    }
     largest_bytes = max((elements for _, elements in sizes), default=0) * element_bytes
     spills_on_cpu = weights_disk > 0 and not machine.gpu_bytes
     model = ModelBytes(weight_bytes, element_bytes, largest_bytes, largest_bytes)

@@ -145,6 +145,8 @@ def take_over(
         copy_from_rank(tensor, ranks, 0)
     ranks.barrier()
     add_state_dict_hooks(model, {id(parameter) for parameter in managed.values()})
+    if device.type == "cuda":
+        _model.open_to_cudnn(model)
     return shared, slots, cache
 
 

@@ -118,6 +118,16 @@ def make_wrapper(cls: type[_T], like: Tensor, device: torch.device, storage_byte
     return wrapper
 
 
+def allow_storage_lookup(wrapper: Tensor) -> None:
+    """Lets C++ put a tensor over the wrapper's storage. Writing through that still raises."""
+    _C._clear_storage_data_ptr_access_error_msg(Tensor.untyped_storage(wrapper)._cdata)
+
+
+def add_forward_pre_hook(module: torch.nn.Module, hook: Callable[..., None]) -> None:
+    if hook not in module._forward_pre_hooks.values():
+        module.register_forward_pre_hook(hook)
+
+
 def swap_contents(parameter: Tensor, replacement: Tensor) -> None:
     """Gives `parameter` the class and contents of `replacement`, and keeps its hooks.
 

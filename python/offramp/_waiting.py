@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from offramp import _torch_internals as internals
 from offramp._gate import LazyTensor, Snapshot
 from offramp._host_memory import HostMemory
-from offramp._model import can_stream, is_waiting
+from offramp._model import can_stream, is_waiting, open_to_cudnn
 from offramp._off_device import park_parameter
 from offramp._state_dict import add_state_dict_hooks
 from offramp._tensors import Layout
@@ -51,3 +51,4 @@ def _park_what_would_move(module: nn.Module, convert: Callable[[Tensor], Tensor]
             host = Snapshot(dense.as_strided((layout.elements,), (1,)))
         park_parameter(parameter, host, parameter, HostMemory.of_latest_engine(), target)
         add_state_dict_hooks(module, {id(parameter)})
+        open_to_cudnn(module)
