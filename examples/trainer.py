@@ -1,0 +1,69 @@
+"""Fine-tunes a causal language model with Transformers' Trainer, as one would under DeepSpeed.
+
+offramp run examples/trainer.py --deepspeed configs/trainer_nvme.json --output_dir tuned
+"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from finetune import read_text
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    HfArgumentParser,
+    Trainer,
+    TrainingArguments,
+    default_data_collator,
+)
+
+HELD_OUT_SEQUENCES = 8
+
+
+@dataclass
+class Task:
+    model: str = field(default="distilbert/distilgpt2", metadata={"help": "a Hub name or a folder"})
+    text: Path | None = field(default=None, metadata={"help": "default: Python's own manual"})
+    length: int = field(default=128, metadata={"help": "tokens in a sequence"})
+    # Autograd holds both gradients of a tied embedding at once, before any hook can move them.
+    # In distilgpt2 the two are nearly as large as the whole model.
+    freeze_embedding: bool = field(default=False, metadata={"help": "saves GPU memory"})
+
+
+def main() -> None:
+    kinds: Any = (Task, TrainingArguments)
+    task, arguments = HfArgumentParser(kinds).parse_args_into_dataclasses()
+    tokenizer = AutoTokenizer.from_pretrained(task.model)
+    tokens = torch.tensor(tokenizer(read_text(task.text), verbose=False)["input_ids"])
+    if task.length < 2 or len(tokens) < task.length * (HELD_OUT_SEQUENCES + 1):
+        raise SystemExit(f"{len(tokens)} tokens are too few, or --length {task.length} is")
+    rows = tokens.unfold(0, task.length, task.length)
+    sequences: Any = [{"input_ids": row, "labels": row} for row in rows]
+
+    # With a stage 3 config among the arguments, this loads under zero.Init.
+    model = AutoModelForCausalLM.from_pretrained(task.model, dtype=torch.float32, use_cache=False)
+    model.get_input_embeddings().requires_grad_(not task.freeze_embedding)
+    trainer = Trainer(
+        model,
+        arguments,
+        train_dataset=sequences[HELD_OUT_SEQUENCES:],
+        eval_dataset=sequences[:HELD_OUT_SEQUENCES],
+        data_collator=default_data_collator,
+        processing_class=tokenizer,
+    )
+    trainer.train(resume_from_checkpoint=arguments.resume_from_checkpoint)
+    trainer.save_model()
+    trainer.save_state()
+
+    metrics = trainer.evaluate()
+    metrics["peak_gpu_bytes"] = (
+        torch.cuda.max_memory_reserved() if model.device.type == "cuda" else 0
+    )
+    if stats := getattr(trainer.model_wrapped, "stats", None):  # DeepSpeed's engine has none.
+        metrics |= stats()
+    trainer.save_metrics("eval", metrics, combined=False)
+
+
+if __name__ == "__main__":
+    main()
