@@ -8,7 +8,7 @@ export PYO3_PYTHON := $(abspath $(BIN)/python)
 # The binding has no tests of its own.
 CARGO_TEST := cargo test --workspace --exclude offramp-python --locked
 
-.PHONY: build rust-tests demo test test-long lint wheel test-install test-avx512 test-neon bench gpu-bundle
+.PHONY: build rust-tests demo demo-card test test-long lint wheel test-install test-avx512 test-neon bench bench-card gpu-bundle
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -24,6 +24,9 @@ rust-tests:
 
 demo: build
 	$(BIN)/python examples/finetune.py --config configs/nvme.json
+
+demo-card: build
+	$(BIN)/python examples/demo_card.py
 
 test: build rust-tests
 	$(CARGO_TEST)
@@ -60,6 +63,9 @@ bench: build
 	$(BIN)/python benches/gate.py
 	$(BIN)/python benches/service.py
 	$(BIN)/python benches/beyond_ram.py
+
+bench-card: build
+	PYTHON=$(PYO3_PYTHON) gpu/double/on-card --mib 12288 $(BIN)/python benches/true_size.py
 
 gpu-bundle: wheel
 	benches/gpu/pack.sh dist/offramp-*.whl dist/offramp-gpu-bundle.tar.gz
