@@ -1,11 +1,12 @@
 """`stats()` against a card whose bus and compute take known times."""
 
 import pytest
-import simulated_card
 import torch
 from torch import nn
 
 import offramp
+
+simulated_card = pytest.importorskip("simulated_card")
 
 LAYERS, WIDTH, BATCH, STEPS = 8, 256, 4, 2
 LAYER_BYTES, LAYER_FLOPS = 4 * WIDTH * WIDTH, 2 * BATCH * WIDTH * WIDTH

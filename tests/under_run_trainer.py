@@ -5,7 +5,6 @@ import json
 import os
 
 import accelerate
-import peft
 import pytest
 import torch
 import transformers
@@ -104,6 +103,8 @@ def make_trainer(source, output, adapters=False, **options):
     arguments = transformers.TrainingArguments(str(output), **defaults | options)
     model = transformers.AutoModelForCausalLM.from_pretrained(source)
     if adapters:
+        import peft  # A machine that runs the GPU bundle may lack it.
+
         transformers.set_seed(0)
         lora = peft.LoraConfig(r=2, task_type="CAUSAL_LM", modules_to_save=["norm"])
         model = peft.get_peft_model(model, lora)
