@@ -60,6 +60,7 @@ def test_a_bare_cuda_call_leaves_each_rank_its_own_card():
     engine, *_ = offramp.initialize(model=model, config=config())
     own = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
     assert devices_of([*model.parameters(), *model.buffers()]) == {engine.device} == {own}
+    assert RANK == 0 or torch.cuda.memory_reserved(0) == 0
     train(engine, 1)
 
 

@@ -188,7 +188,7 @@ def place_rest(
         wanted = precision if precision and internals.is_batch_statistics(module) else buffer_dtype
         rest.extend((buffer, wanted) for buffer in module.buffers(recurse=False))
     for tensor, wanted in rest:
-        tensor.data = tensor.data.to(device, dtype_after_cast(tensor, wanted))
+        tensor.data = _towards(tensor.data, device).to(device, dtype_after_cast(tensor, wanted))
     move_rest(model, device)
     return [tensor for tensor, _ in rest]
 
@@ -199,7 +199,14 @@ def move_rest(model: nn.Module, device: torch.device) -> None:
     for tensor in chain(model.parameters(), model.buffers()):
         if not isinstance(tensor, LazyTensor) and tensor.device != device:
             tensor.data = tensor.data.to(device)
-    internals.convert_tensors(model, lambda t: t if isinstance(t, LazyTensor) else t.to(device))
+    internals.convert_tensors(
+        model, lambda t: t if isinstance(t, LazyTensor) else _towards(t, device).to(device)
+    )
+
+
+def _towards(tensor: Tensor, device: torch.device) -> Tensor:
+    """From one GPU to another over the host, since a direct copy would map each into the other."""
+    return tensor.cpu() if tensor.is_cuda and tensor.device != device else tensor
 
 
 def open_to_cudnn(model: nn.Module) -> None:

@@ -111,6 +111,7 @@ def take_over(
     native = _start_native(shapes, outline, config, device, ranks, holders, budget)
     shared, cache = budget.admit(native), None
     stop_waiting(model)
+    was_on_another_gpu = any(p.is_cuda and p.device != device for p in managed.values())
     if shared.plan.cache_bytes is not None:
         prefetch = config.prefetch_parameters
         prefetch = _PREFETCH_PARAMETERS if prefetch is None else prefetch
@@ -143,6 +144,8 @@ def take_over(
 
     for tensor in _model.place_rest(model, device, config.precision, config.buffer_dtype):
         copy_from_rank(tensor, ranks, 0)
+    if was_on_another_gpu:
+        torch.cuda.empty_cache()  # Its own rank needs that room.
     ranks.barrier()
     add_state_dict_hooks(model, {id(parameter) for parameter in managed.values()})
     if device.type == "cuda":
