@@ -33,9 +33,9 @@ DEVICES = [
     "streamed",
     # The engine in a service, in another process.
     "served",
-    pytest.param("cuda", marks=NEEDS_CUDA),
-    pytest.param("cuda-streamed", marks=NEEDS_CUDA),
-    pytest.param("cuda-served", marks=NEEDS_CUDA),
+    pytest.param("cuda", marks=[pytest.mark.cuda, NEEDS_CUDA]),
+    pytest.param("cuda-streamed", marks=[pytest.mark.cuda, NEEDS_CUDA]),
+    pytest.param("cuda-served", marks=[pytest.mark.cuda, NEEDS_CUDA]),
 ]
 
 

@@ -7,8 +7,8 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 
-if "$python" -m zipfile --list "$wheel" | grep -E 'double|libcuda'; then
-    echo "the test double of CUDA is in the wheel" >&2
+if "$python" -m zipfile --list "$wheel" | grep -E 'double|libcuda|libreroute|simulated_card|on-card'; then
+    echo "the simulated card is in the wheel" >&2
     exit 1
 fi
 

@@ -90,7 +90,7 @@ def average_gradients(*models):
     for p in (p for model in models for p in model.parameters()) if RANKS > 1 else ():
         everyone = [None] * RANKS
         dist.all_gather_object(everyone, None if p.grad is None else p.grad.detach())
-        found = [gradient.to_dense().double() for gradient in everyone if gradient is not None]
+        found = [each.to(p.device).to_dense().double() for each in everyone if each is not None]
         p.grad = (sum(found) / RANKS).to(p.dtype) if found else None
 
 

@@ -169,17 +169,20 @@ extern "C" fn card_take_wait_sites() -> *const c_char {
     )
 }
 
-/// Ignores the waits of one site, or with a null `call` of none.
+/// Ignores the waits of one more site. A negative `stream` stands for PyTorch's.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn card_ignore_waits(call: *const c_char, stream: usize) {
-    lock().ignored_wait = (!call.is_null()).then(|| WaitSite {
-        // SAFETY: the caller passed a string.
-        call: unsafe { CStr::from_ptr(call) }
-            .to_string_lossy()
-            .into_owned()
-            .leak(),
-        stream,
+unsafe extern "C" fn card_ignore_waits(call: *const c_char, stream: isize) {
+    // SAFETY: the caller passed a string.
+    let call = unsafe { CStr::from_ptr(call) }.to_string_lossy();
+    lock().ignored_waits.insert(WaitSite {
+        call: call.into_owned().leak(),
+        stream: stream.try_into().ok(),
     });
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn card_honour_waits() {
+    lock().ignored_waits.clear();
 }
 
 /// `value` as JSON, which is valid until this thread's next reply.

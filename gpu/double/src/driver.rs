@@ -331,14 +331,12 @@ impl Machine {
 
     /// Notes a wait, and says whether it is to have any effect.
     fn honours_wait(&mut self, call: &'static str, stream: usize) -> bool {
-        let Maker::Program { index } = self.streams[&stream].maker else {
-            return true;
+        let stream = match self.streams[&stream].maker {
+            Maker::Program { index } => Some(index),
+            Maker::Caller | Maker::Default => None,
         };
-        let site = WaitSite {
-            call,
-            stream: index,
-        };
+        let site = WaitSite { call, stream };
         self.wait_sites.insert(site);
-        self.ignored_wait != Some(site)
+        !self.ignored_waits.contains(&site)
     }
 }

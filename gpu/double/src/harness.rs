@@ -18,14 +18,14 @@ macro_rules! fill_table {
 }
 with_symbols!(fill_table);
 
-/// All the waits of one kind on one of the program's streams.
+/// All the program's waits of one kind on one stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct WaitSite {
     /// The driver function that waits.
     pub call: &'static str,
     /// The stream that waits or is waited for, by its order of creation on its device. The
-    /// numbers of destroyed streams are used again.
-    pub stream: usize,
+    /// numbers of destroyed streams are used again. None stands for all of the caller's streams.
+    pub stream: Option<usize>,
 }
 
 /// The sole use of a fresh machine with eight devices. Create it first, and drop it last.
@@ -85,7 +85,7 @@ impl Double {
 
     /// Makes the waits of `site` do nothing, as if they had been deleted from the program.
     pub fn ignore_waits(&self, site: WaitSite) {
-        lock().ignored_wait = Some(site);
+        lock().ignored_waits.insert(site);
     }
 
     /// Where the program has waited so far.

@@ -56,7 +56,7 @@ pub struct Machine {
     pub failing_calls: Range<usize>,
     pub failure_status: Option<u32>,
     pub wait_sites: BTreeSet<WaitSite>,
-    pub ignored_wait: Option<WaitSite>,
+    pub ignored_waits: BTreeSet<WaitSite>,
     pub violations: Vec<String>,
 }
 

@@ -26,14 +26,18 @@ class Row(NamedTuple):
 
 
 class WaitSite(NamedTuple):
-    """All the waits of one kind on one of the streams that Offramp's Rust creates."""
+    """All the waits of Offramp's Rust that use one function of the driver on one stream."""
 
     call: str
-    stream: int
+    #: Its own streams count from 0, as it creates them. None stands for all of PyTorch's.
+    stream: int | None
 
 
 def resize(mib: int) -> None:
-    """Sets the size of every card. What is allocated stays, even if it no longer fits."""
+    """Sets the size of every card. What is allocated stays, even if it no longer fits.
+
+    PyTorch reads `total_memory` once, so that and its memory fraction keep to the first size.
+    """
     if mib <= 0:
         raise ValueError(f"a card cannot have {mib} MiB")
     _machine.resize(mib << 20)
@@ -111,10 +115,11 @@ def wait_sites() -> list[WaitSite]:
 
 
 @contextmanager
-def without_waits(site: WaitSite) -> Iterator[None]:
-    """Makes the waits of `site` do nothing, as if they had been deleted from the program."""
-    _machine.ignore_waits(site.call.encode(), site.stream)
+def without_waits(*sites: WaitSite) -> Iterator[None]:
+    """Makes the waits of `sites` do nothing, as if they had been deleted from the program."""
+    for site in sites:
+        _machine.ignore_waits(site.call.encode(), -1 if site.stream is None else site.stream)
     try:
         yield
     finally:
-        _machine.ignore_waits(None, 0)
+        _machine.honour_waits()

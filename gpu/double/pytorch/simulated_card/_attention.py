@@ -57,9 +57,14 @@ class _Attention:
             )
             return of_query, of_key, of_value, None
         of_query, of_key, of_value = (torch.zeros_like(tensor) for tensor in self._inputs())
-        of_bias = self.bias.new_empty(self.bias.shape) if for_bias and self.bias is not None else None
+        of_bias = (
+            self.bias.new_empty(self.bias.shape) if for_bias and self.bias is not None else None
+        )
         for head, shared, scores, kept in self._heads():
-            weights, of_output = (scores - log_sums[:, head, :, None]).exp(), gradient[:, head].float()
+            weights, of_output = (
+                (scores - log_sums[:, head, :, None]).exp(),
+                gradient[:, head].float(),
+            )
             of_weights = of_output @ self.value[:, shared].float().mT * kept
             of_scores = weights * (of_weights - (of_weights * weights).sum(-1, keepdim=True))
             of_query[:, head] = of_scores @ self.key[:, shared].float() * self._factor()

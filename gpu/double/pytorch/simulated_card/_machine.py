@@ -1,7 +1,7 @@
 """The functions of `gpu/double/src/control.rs`, in the library that `on-card` has preloaded."""
 
 import ctypes
-from ctypes import c_bool, c_char_p, c_double, c_int, c_size_t, c_void_p
+from ctypes import c_bool, c_char_p, c_double, c_int, c_size_t, c_ssize_t, c_void_p
 from typing import Any, ClassVar
 
 
@@ -26,7 +26,8 @@ take_faults = _function("take_faults", c_char_p)
 start_trace = _function("start_trace", None)
 take_trace = _function("take_trace", c_char_p)
 take_wait_sites = _function("take_wait_sites", c_char_p)
-ignore_waits = _function("ignore_waits", None, c_char_p, c_size_t)
+ignore_waits = _function("ignore_waits", None, c_char_p, c_ssize_t)
+honour_waits = _function("honour_waits", None)
 locate = _function("locate", c_void_p, c_void_p, c_size_t)
 begin_kernel = _function("begin_kernel", None, c_int, c_void_p)
 end_kernel = _function(

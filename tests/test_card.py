@@ -1,0 +1,140 @@
+"""Runs the tests that need CUDA on the simulated card. OFFRAMP_LONG=1 runs every `cuda` case."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from test_ranks import TESTS, free_port, started
+
+ON_CARD = TESTS.parent / "gpu/double/on-card"
+DOES_NOT_FIT = 77
+PYTEST = ["-m", "pytest", "-q", "-rsfE", "--tb=short", "-p", "no:cacheprovider"]
+
+ON_ONE_CARD = [
+    "test_checkpoints.py::test_a_resumed_run_is_the_unbroken_one[cuda-disk-ram-dtype1]",
+    "test_checkpoints.py::test_a_resumed_run_is_the_unbroken_one[cuda-streamed-ram-disk-dtype2]",
+    "test_gate.py::test_every_reader_sees_the_finished_update[cuda]",
+    "test_gate.py::test_every_reader_sees_the_finished_update[cuda-streamed]",
+    "test_gate.py::test_overlapped_and_synchronous_runs_have_the_same_bits[cuda-1]",
+    "test_gate.py::test_stock_layers_train_and_evaluate[cuda-streamed]",
+    "test_gradients.py::test_a_gradient_leaves_its_parameter_during_backward[cuda]",
+    "test_gradients.py::test_any_backward_call_trains[cuda-plain-True-2]",
+    "test_gradients.py::test_any_backward_call_trains[cuda-streamed-engine-False-2]",
+    "test_optim.py::test_it_matches_pytorch_on_fp32_masters[cuda-AdamW-dtype1]",
+    "test_overflow.py::test_the_dynamic_loss_scale_follows_deepspeed[cuda-2-False]",
+    "test_stage3.py::test_adapters_on_a_frozen_base_under_checkpointing[cuda-streamed-True]",
+    "test_stage3.py::test_the_cache_is_bounded_and_filled_ahead[cuda]",
+    "test_stage3.py::test_the_founding_gan_loop_runs_unchanged[cuda-served]",
+    "test_training.py::test_memory_formats_and_sparse_gradients[cuda]",
+    "test_transformers.py::test_it_matches_and_generates_between_steps[cuda-gpt2-False]",
+    "test_transformers.py::test_it_matches_and_generates_between_steps[cuda-streamed-llama-True]",
+]
+ON_TWO_CARDS = [
+    "test_checkpoints.py::test_a_resumed_run_is_the_unbroken_one[cuda-disk-ram-dtype1]",
+    "test_stage3.py::test_an_infinity_on_the_last_rank_skips_the_step_on_all[cuda]",
+    "test_stage3.py::test_gathered_parameters_take_the_modifiers_values[cuda-after initialize]",
+    "test_stage3.py::test_only_rank_0_looks_at_weights_gradients_and_state[cuda]",
+    "test_stage3.py::test_ranks_route_to_different_experts[cuda-streamed-engine-True]",
+    "test_stage3.py::test_ranks_start_from_the_weights_and_buffers_of_rank_0[cuda]",
+    "test_stage3.py::test_sizes_that_do_not_divide_by_the_ranks[cuda-True]",
+    "test_stage3.py::test_tied_weights_train_alike_at_every_stage[cuda-2]",
+    "test_stage3.py::test_tied_weights_train_alike_at_every_stage[cuda-streamed-3]",
+]
+
+
+def files(pattern):
+    found = sorted(path.name for path in TESTS.glob(pattern))
+    assert found, pattern
+    return found
+
+
+def launch(*arguments, **environment):
+    environment = os.environ | {"PYTHON": sys.executable} | environment
+    return subprocess.run([ON_CARD, *arguments], env=environment, capture_output=True, text=True)
+
+
+@pytest.fixture(scope="module")
+def _card_is_built():
+    if not ON_CARD.exists():
+        pytest.skip("the simulated card comes only with a checkout")
+    result = launch("true")
+    if result.returncode == DOES_NOT_FIT:
+        pytest.skip(result.stderr.strip())
+    assert result.returncode == 0, result.stderr
+
+
+pytestmark = [pytest.mark.usefixtures("_card_is_built"), pytest.mark.timeout(1800)]
+
+
+def pytest_on_cards(cards, selection, folder):
+    """Its status and output. An id that names no test is an error of pytest's."""
+    command = [ON_CARD, "--cards", str(cards), sys.executable]
+    if cards > 1:
+        command += ["-m", "torch.distributed.run", f"--nproc-per-node={cards}"]
+        command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    command += [*PYTEST, *selection, *["-x"] * (cards > 1)]
+    with started([command], folder, [{"PYTHON": sys.executable}]) as ([process], output):
+        return process.wait(), output(0)
+
+
+def assert_all_pass(cards, selection, folder):
+    status, output = pytest_on_cards(cards, selection, folder)
+    assert status == 0, output
+    assert len(re.findall(r"\d+ passed", output)) == cards, output
+    # A card that PyTorch did not find would skip them all.
+    assert "no CUDA device" not in output, output
+
+
+@pytest.mark.parametrize("name", files("on_card_*.py"))
+def test_on_one_card(name, tmp_path):
+    assert_all_pass(1, [name], tmp_path)
+
+
+def test_parity_on_one_card(tmp_path):
+    assert_all_pass(1, ON_ONE_CARD, tmp_path)
+
+
+def test_on_two_cards(tmp_path):
+    assert_all_pass(2, [*files("on_cards_*.py"), *ON_TWO_CARDS], tmp_path)
+
+
+@pytest.mark.skipif(not os.environ.get("OFFRAMP_LONG"), reason="only in make test-long")
+@pytest.mark.timeout(7200)
+def test_every_case_on_one_card(tmp_path):
+    assert_all_pass(1, ["-m", "cuda"], tmp_path)
+
+
+def test_a_race_fails_the_test_in_which_it_happens(tmp_path):
+    (racing := tmp_path / "racing.py").write_text(
+        "import torch\n"
+        "def test_races():\n"
+        "    values = torch.ones(4, device='cuda')\n"
+        "    with torch.cuda.stream(torch.cuda.Stream()):\n"
+        "        values.neg_()\n"
+        "def test_does_not(): pass\n"
+    )
+    status, output = pytest_on_cards(1, ["-p", "conftest", racing], tmp_path)
+    assert status == 1, output
+    assert "ERROR at teardown of test_races" in output
+    assert "2 passed, 1 error" in output
+
+
+@pytest.mark.parametrize(
+    ("cuda", "reason"), [(None, "is not a CUDA build"), ("12.8", "is built for CUDA 12.8, not 13")]
+)
+def test_another_build_of_pytorch_is_declined_with_the_reason(cuda, reason, tmp_path):
+    (package := tmp_path / "torch").mkdir()
+    (package / "__init__.py").touch()
+    (package / "version.py").write_text(f"__version__, cuda = '2.11.0', {cuda!r}")
+    result = launch("true", PYTHONPATH=str(tmp_path))
+    assert result.returncode == DOES_NOT_FIT
+    assert f"PyTorch 2.11.0 {reason}" in result.stderr
+
+
+@pytest.mark.parametrize("arguments", ["", "--mib 0 true", "--mib true", "--size 1 true"])
+def test_bad_arguments_get_the_usage(arguments):
+    result = launch(*arguments.split())
+    assert (result.returncode, result.stderr.split()[0]) == (2, "usage:")
