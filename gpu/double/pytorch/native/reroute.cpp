@@ -98,8 +98,8 @@ class Reroute : public c10::OperatorKernel {
     const size_t count = op.schema().arguments().size();
     const size_t base = stack->size() - count;
     const Arguments arguments(stack->data() + base, count);
-    if (traits_.is_copy && !(is_cuda(arguments[0]) && is_cuda(arguments[1]))) {
-      // Across the bus PyTorch's own code runs, and calls cudaMemcpyAsync.
+    if (traits_.is_copy && device_of(arguments[0]) != device_of(arguments[1])) {
+      // Between devices PyTorch's own code runs, and calls cudaMemcpyAsync.
       at::Tensor target = arguments[0].toTensor();
       at::native::copy_(target, arguments[1].toTensor(), arguments[2].toBool());
       stack->resize(base + 1);
@@ -128,7 +128,7 @@ class Reroute : public c10::OperatorKernel {
   }
 
  private:
-  static bool is_cuda(const c10::IValue& value) { return value.toTensor().is_cuda(); }
+  static c10::Device device_of(const c10::IValue& value) { return value.toTensor().device(); }
 
   void run_cpu_kernel(const c10::OperatorHandle& op, Arguments arguments, torch::jit::Stack* stack,
                       const Launch& launch) const {

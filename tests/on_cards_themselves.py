@@ -1,4 +1,4 @@
-"""The simulated card's NCCL, between two processes."""
+"""Two simulated cards: copies between them, and NCCL between their processes."""
 
 import pytest
 import torch
@@ -11,6 +11,14 @@ simulated_card = pytest.importorskip("simulated_card")
 
 def on_card(*values, dtype=torch.float32):
     return torch.tensor(values, dtype=dtype, device="cuda")
+
+
+def test_a_tensor_is_copied_to_the_other_card_but_does_not_mix_with_its_tensors():
+    here = on_card([1, 2], [3, 4])
+    there = here.T.to(1 - RANK, torch.bfloat16)
+    assert (there.device.index, (there + 1).tolist()) == (1 - RANK, [[2, 4], [3, 5]])
+    with pytest.raises(RuntimeError, match="same device"):
+        here + there
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64], ids=str)
