@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 import random
 import time
 
@@ -319,6 +320,12 @@ def test_destroy_leaves_an_ordinary_model_and_a_new_engine_can_take_it():
     for gone in (twins.engine, second.engine):
         with pytest.raises(RuntimeError, match="destroyed"):
             gone.step()
+
+
+def test_a_model_that_the_first_release_pickled_finds_its_hook():
+    model, hook = mlp(), pickle.loads(b"cofframp._weights\nexpose_state_dict\n.")
+    model[0].register_state_dict_post_hook(hook)
+    assert_same_bits(model.state_dict(), dict(model.named_parameters()))
 
 
 def test_complex_views_keep_their_conjugates():

@@ -1,11 +1,12 @@
 """One parameter's weights: behind the gate, with the user's writes reported to the engine."""
 
 import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from offramp import _card
+from offramp import _card, _state_dict
 from offramp._aliases import Alias, ArenaAlias
 from offramp._gate import LazyTensor, Snapshot, Source, freeze, put_behind_gate, take_from_gate
 from offramp._heap import note_freed
@@ -173,3 +174,8 @@ class MirroredWeights(ResidentWeights):
 
 def resident_class(device: torch.device) -> type[WeightSlot]:
     return InPlaceWeights if device.type == "cpu" else MirroredWeights
+
+
+def expose_state_dict(*arguments: Any) -> None:
+    """Models that were pickled whole by the first release name their hook here."""
+    _state_dict.expose_state_dict(*arguments)
