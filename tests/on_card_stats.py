@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 import offramp
-import simulated_card
 
 simulated_card = pytest.importorskip("simulated_card")
 
