@@ -59,8 +59,8 @@ unsafe fn create<T>(
     output: *mut T,
     body: impl FnOnce(&mut Locked, usize) -> Outcome<T>,
 ) -> u32 {
-    // SAFETY: the program passed a valid output.
     on_device(call, |machine, device| {
+        // SAFETY: the program passed a valid output.
         body(machine, device).map(|value| unsafe { output.write(value) })
     })
 }
