@@ -19,13 +19,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import simulated_card
 import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, LlamaConfig
 from transformers.initialization import no_init_weights
 
 import offramp
+import simulated_card
 
 SHAPE: dict[str, Any] = {
     "hidden_size": 4096,
