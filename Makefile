@@ -64,8 +64,10 @@ bench: build
 	$(BIN)/python benches/service.py
 	$(BIN)/python benches/beyond_ram.py
 
+# The card's kernels compute on the heap, where glibc would keep what they free.
 bench-card: build
-	PYTHON=$(PYO3_PYTHON) gpu/double/on-card --mib 12288 $(BIN)/python benches/true_size.py
+	MALLOC_MMAP_THRESHOLD_=1048576 PYTHON=$(PYO3_PYTHON) \
+		gpu/double/on-card --mib 12288 $(BIN)/python benches/true_size.py
 
 gpu-bundle: wheel
 	benches/gpu/pack.sh dist/offramp-*.whl dist/offramp-gpu-bundle.tar.gz

@@ -1,6 +1,5 @@
 import contextlib
 import datetime
-import gc
 import json
 import os
 import uuid
@@ -8,6 +7,7 @@ import uuid
 import pytest
 import torch
 
+import offramp._heap
 import offramp._initialize
 import offramp._takeover
 import offramp._weights
@@ -120,7 +120,7 @@ def small_card(_seeded_on_cpu, monkeypatch):
     if not torch.cuda.is_available():
         pytest.skip("no CUDA device")
     monkeypatch.delenv("DS_ACCELERATOR", raising=False)
-    gc.collect()
+    offramp._heap.collect_dropped_engines()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     _, total_bytes = torch.cuda.mem_get_info()

@@ -41,12 +41,14 @@ def test_a_kernel_that_reads_by_address_costs_no_download_and_no_write(tmp_path)
 
 @pytest.mark.parametrize("when", ["at once", "after all addresses"])
 def test_a_kernel_that_writes_by_address_is_trained_on(when):
-    engine = start(device_memory="16MiB")
-    weights = list(engine.parameters())[: DEPTH if when == "at once" else 8]
-    addresses = (p.data_ptr() for p in weights)
+    engine = start(device_memory="4MiB")
+    weights = list(engine.parameters())[: DEPTH if when == "at once" else 14]
+    # A table of addresses may be built with other allocations in between.
+    addresses = (p.data_ptr() + 0 * len(torch.empty(9, device="cuda")) for p in weights)
     three = torch.tensor(3.0).numpy().tobytes()
-    for at, address in enumerate(addresses if when == "at once" else list(addresses)):
-        simulated_card.kernel("write", writes=[(address + 4 * at, three)])
+    with torch.inference_mode(when != "at once"):
+        for at, address in enumerate(addresses if when == "at once" else list(addresses)):
+            simulated_card.kernel("write", writes=[(address + 4 * at, three)])
     assert weights[-1][0, len(weights) - 1] == 3
     engine.optimizer.param_groups[0]["lr"] = 0
     train(engine, 1)

@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
@@ -120,7 +121,7 @@ def test_a_deep_copy_runs_averages_and_trains():
     expected = tower(1).layers[0].weight.lerp(plain_run(2).masters["layers.0.weight"], 0.25)
     state = average.state_dict()
     assert_near(state["layers.0.weight"], expected, "the average", 1e-3)
-    assert all(type(entry) is torch.Tensor and entry.is_cpu for entry in state.values())
+    assert all(entry.is_cpu for entry in state.values())
     assert all(type(p) is nn.Parameter and p.is_cpu for p in average.cpu().parameters())
     with vram_below(40):
         train(engine := start(second, device_memory="16MiB"), 2)
@@ -257,16 +258,63 @@ def test_the_plan_covers_what_training_takes():
         train(engine, 3)
 
 
-def test_state_dict_entries_of_buffers_join_the_weights_and_stay_live():
+def test_state_dict_entries_of_buffers_join_the_weights_and_stay_live(tmp_path):
     engine = start(tower(2), device_memory="4MiB")
-    state = engine.module.state_dict()
+    state, gain = engine.module.state_dict(), engine.module.gain
     assert {entry.device.type for entry in state.values()} == {"cpu"}
+    best = copy.deepcopy(state)
     state["gain"].data.zero_()
-    batch = torch.ones(1, WIDTH, device="cuda")
-    assert_same_bits(engine(batch), batch)
-    engine.module.gain.add_(2)
-    train(engine, 1)
-    assert state["gain"].tolist() == [2] * WIDTH
+    assert not gain.any()
+    gain.add_(2)
+    torch.save(state, tmp_path / "saved.pt")
+    safetensors.torch.save_file(state, tmp_path / "saved.safetensors")
+    for load, name in ((torch.load, "pt"), (safetensors.torch.load_file, "safetensors")):
+        assert load(tmp_path / f"saved.{name}")["gain"].tolist() == [2] * WIDTH
+    state["gain"].copy_(best["gain"])
+    assert gain.tolist() == [0.5] * WIDTH
+
+
+def test_a_weight_of_half_the_card_is_used_saved_and_leaves_room():
+    engine = start(nn.Linear(4 * WIDTH, 3584))
+    with torch.no_grad():
+        engine(torch.ones(1, 4 * WIDTH, device="cuda"))
+    torch.empty(60 * MIB, dtype=torch.uint8, device="cuda")
+    saved = engine._zero3_consolidated_16bit_state_dict()
+    assert_same_bits(saved["weight"], engine.module.weight.detach().cpu())
+
+
+def test_a_frozen_weight_written_through_its_entry_does_not_stay_in_the_spare():
+    engine, plain = start(tower().requires_grad_(False), device_memory="64MiB"), tower()
+    state = engine.module.state_dict()
+    with torch.no_grad():
+        for _ in range(3):
+            loss_of(engine, 0)
+        for entries in (state, plain.state_dict()):
+            for name in entries:
+                entries[name].data.mul_(0.5)
+        del state, entries
+        assert_near(loss_of(engine, 0), loss_of(plain, 0), "the loss")
+
+
+def test_a_parked_parameter_keeps_its_gradient():
+    twins = copy.deepcopy(start(tower(2), device_memory=1).module), tower(2).cuda()
+    for model in twins:
+        loss_of(model, 0).backward()
+        for p in model.parameters():
+            p.data = p.data * 0.5
+        model.to("cpu", torch.bfloat16)
+    assert_same_bits(*([(p.data, p.grad) for p in model.parameters()] for model in twins))
+
+
+def test_a_small_model_that_is_run_instead_of_initialized_comes_to_the_card():
+    with offramp.zero.Init():
+        teacher = tower(2)
+    with vram_below(1):
+        teacher.cuda()
+    with torch.inference_mode():
+        loss_of(teacher, 0)
+    assert all(type(p) is nn.Parameter and p.is_cuda for p in teacher.parameters())
+    assert_same_bits(loss_of(teacher, 0), loss_of(tower(2).cuda(), 0))
 
 
 def test_trainer_saves_without_a_copy_in_ram(tmp_path):

@@ -130,25 +130,42 @@ def test_buffers_made_under_zero_init_get_its_dtype_unless_they_ask(dtype):
     assert engine(torch.ones(1, 300, 6, dtype=dtype) + model.pe).dtype == dtype
 
 
-def test_a_cast_under_autocast_is_a_copy_like_any_other(device):
-    twins, seen = Twins(mlp()), []
-    for model in twins.both:
-        with torch.autocast(device, torch.bfloat16), torch.no_grad():
-            casts = [p.bfloat16() for p in (model[0].weight, model[0].bias, model[2].weight.t())]
-            model[0].bias.add_(1)
-            casts[2].mul_(2)
-        seen.append(casts)
+def test_autocast_matches_and_a_scripts_own_casts_are_ordinary(device):
+    twins = Twins(mlp())
 
     def loss(model, seed):
         with torch.autocast(device, torch.bfloat16):
+            weight = model[0].weight
+            assert {type(weight.to(torch.bfloat16)), type(weight.half())} == {torch.Tensor}
             return loss_of(model, seed)
 
-    twins.reference.masters["0.bias"].add_(1)
     twins.train(3, loss)
-    assert_same_bits([cast.clone() for cast in seen[0]], seen[1])
 
 
-def test_foreach_operators_pair_each_tensor_with_its_own_arguments(device):
+def test_a_graph_keeps_the_casts_of_weights_that_change_before_its_backward(device):
+    twins = Twins(mlp())
+    for model, backward in zip(
+        twins.both, (twins.engine.backward, twins.plain_backward), strict=True
+    ):
+        with torch.autocast(device, torch.bfloat16):
+            loss = loss_of(model, 0)
+        model[2].weight.data.mul_(2)
+        backward(loss)
+    twins.reference.masters["2.weight"].mul_(2)
+    twins.step()
+
+
+def test_a_copy_for_saving_keeps_a_subclass():
+    class Packed(torch.Tensor):
+        pass
+
+    engine = start(mlp())
+    engine.module.register_buffer("packed", torch.ones(3).as_subclass(Packed))
+    assert type(engine._zero3_consolidated_16bit_state_dict()["packed"]) is Packed
+
+
+@pytest.mark.usefixtures("device")
+def test_foreach_operators_pair_each_tensor_with_its_own_arguments():
     twins, results = Twins(mlp()), []
     twins.backward(loss_of, 0)
     for model in twins.both:
@@ -158,6 +175,7 @@ def test_foreach_operators_pair_each_tensor_with_its_own_arguments(device):
         found = torch.zeros(1)
         torch._amp_foreach_non_finite_check_and_unscale_(gradients, found, torch.tensor([0.5]))
         results.append([found, *torch._foreach_add(gradients, [1, 2, 3, 4])])
+        results[-1] += torch._foreach_pow(2.0, weights)
         with pytest.raises(RuntimeError, match=r"tensor list|lists"):
             torch._foreach_add_(gradients, weights[:-1])
     assert_same_bits(*results)

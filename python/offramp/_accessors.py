@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from offramp._config import Config
 from offramp._optimizer import EngineOptimizer
 from offramp._runtime import Runtime
-from offramp._state_dict import copy_for_saving, sync_buffer_copies
+from offramp._state_dict import copy_for_saving
 
 
 class Accessors(nn.Module):
@@ -76,7 +76,6 @@ class Accessors(nn.Module):
         """A copy of the weights on the CPU, on rank 0. Trainer and Accelerate save through this."""
         if self.global_rank != 0:
             return None
-        sync_buffer_copies()
         state: dict[str, Any] = {}
         copies: dict[int, Tensor] = {}  # Tied weights stay one tensor.
         for name, entry in self.module.state_dict(keep_vars=True).items():

@@ -1,6 +1,5 @@
 """Fits a new engine into the job's budget, which all engines of the process share."""
 
-import gc
 from itertools import chain
 
 import torch
@@ -11,6 +10,7 @@ from offramp._calls import ask
 from offramp._config import Config
 from offramp._device_plan import DevicePlan, ModelBytes, plan_device
 from offramp._gate import LazyTensor
+from offramp._heap import collect_dropped_engines
 from offramp._host_memory import HostMemory
 from offramp._pool import pool_for
 from offramp._ranks import Ranks
@@ -87,7 +87,7 @@ class Budget:
         own_bytes = sum(tensor.nbytes for tensor in tensors if self._is_on_device(tensor))
         self._room_bytes = _card.room_bytes(self._device) + own_bytes
         if not self._plan().fits:
-            gc.collect()  # An engine that the script has dropped may be holding the room.
+            collect_dropped_engines()
         return _card.room_bytes(self._device) + own_bytes
 
     def _check_fit(self, staying: list[Tensor]) -> None:

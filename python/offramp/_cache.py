@@ -63,8 +63,10 @@ class WeightCache:
                 self._on_their_way.discard(weights)
             if _card.use_here(entry.flat, entry.home):
                 _card.follow(entry.home)  # It may be filling the entry from the spare.
-            if is_fresh and spare is not None:
+            if is_fresh and spare is not None and not weights.is_exposed():
                 spare.offer(weights, entry.flat)
+            if self._pool.would_crowd(weights.size_bytes) and weights in self._entries:
+                self._remove(weights)
             return entry.flat
 
     def note_use(self, weights: "StreamedWeights") -> None:
@@ -110,13 +112,7 @@ class WeightCache:
             return entry
         # The running operator keeps its own weights alive, so they always fit.
         self._pool.make_room(self, weights.size_bytes, self._limit_bytes)
-        try:
-            flat = weights.allocate()
-        except torch.OutOfMemoryError:
-            if not is_needed:
-                raise
-            self._pool.make_room(self, 0, 0)
-            flat = weights.allocate()
+        flat = weights.allocate(is_needed=is_needed)
         spare = self._pool.spare
         if spare is None or not spare.recall(weights, flat):
             self.misses += is_needed

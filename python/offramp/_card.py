@@ -10,7 +10,6 @@ class Counts(NamedTuple):
     """The state of PyTorch's allocator. All but `held_bytes` only ever grow."""
 
     held_bytes: int = 0
-    allocations: int = 0
     allocated_bytes: int = 0
     #: What it has taken from the driver, and what it has given back.
     taken_bytes: int = 0
@@ -25,7 +24,6 @@ def counts(device: torch.device) -> Counts:
     allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
     return Counts(
         allocated["current"],
-        stats["allocation"]["all"]["allocated"],
         allocated["allocated"],
         reserved["allocated"],
         reserved["freed"],

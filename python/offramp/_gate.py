@@ -7,7 +7,8 @@ operator asks the tensor's source for the real values, and reports a write throu
 import copy
 import weakref
 from collections.abc import Callable
-from functools import cache
+from contextvars import ContextVar
+from functools import cache, wraps
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ _SCALINGS = {aten.mul_, aten.div_, aten.neg_, aten.zero_, aten._foreach_mul_, at
 # Their result differs from its base in a flag, which a lazy view would drop.
 _FLAGGING_VIEWS = {aten._neg_view.default, aten._conj.default}
 _REBINDINGS = {aten.set_, aten.resize_, aten.resize_as_}
+_SCRIPT_IS_CASTING = ContextVar("script_is_casting", default=False)
 
 
 class Source:
@@ -102,12 +104,29 @@ def freeze(link: "weakref.ref[Link]", snapshot: Callable[[], Source]) -> None:
         held.source = snapshot()
 
 
+def _asked_by_script(cast: Any) -> Any:
+    """Only autocast's own casts may be lazy. A script's may go anywhere, as to C++."""
+
+    @wraps(cast)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        token = _SCRIPT_IS_CASTING.set(True)
+        try:
+            return cast(*args, **kwargs)
+        finally:
+            _SCRIPT_IS_CASTING.reset(token)
+
+    return method
+
+
 class LazyTensor(Tensor):
     offramp_link: Link
     #: The class that it has when it is not behind the gate.
     plain_class: type[Tensor] = torch.nn.Parameter
 
     __torch_function__ = internals.NO_TORCH_FUNCTION
+    to, type, type_as = map(_asked_by_script, (Tensor.to, Tensor.type, Tensor.type_as))
+    half, bfloat16 = map(_asked_by_script, (Tensor.half, Tensor.bfloat16))
+    float, double = map(_asked_by_script, (Tensor.float, Tensor.double))
 
     @classmethod
     @internals.never_compiled
@@ -125,7 +144,7 @@ class LazyTensor(Tensor):
             return _view(operator, args, kwargs)
         if traits.changes_shape:
             return _change_shape(operator, args, kwargs)
-        if traits.is_foreach and len(args[0]) > 1:
+        if traits.is_foreach and any(isinstance(arg, list) and len(arg) > 1 for arg in args):
             return _one_by_one(operator, args, kwargs)
         if traits.written:
             return _write(operator, args, kwargs, traits.written)
@@ -281,8 +300,6 @@ def _wrap(link: Link, shapes: Any) -> Any:
 
 def _one_by_one(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """All of a model's weights or gradients may not fit the device at once."""
-    if any(isinstance(arg, list) and len(arg) != len(args[0]) for arg in args):
-        raise RuntimeError(f"the lists that {operator} was given differ in length")
     parts = internals.split_foreach(operator, args, kwargs)
     results = [operator(*own_args, **own_kwargs) for own_args, own_kwargs in parts]
     return None if results[0] is None else [tensor for (tensor,) in results]
@@ -294,6 +311,7 @@ def _autocast(
     link = tensor.offramp_link
     only_casts = (
         dtype not in (None, tensor.dtype)
+        and not _SCRIPT_IS_CASTING.get()
         and options.get("device") in (None, link.device)
         and options.get("layout") in (None, torch.strided)
         and options.get("memory_format") in (None, torch.preserve_format)

@@ -1,10 +1,11 @@
-"""Keeps tensors that were freed from staying in the process's memory.
+"""Keeps tensors that were freed or dropped from staying in the process's memory.
 
 glibc cannot reuse a freed tensor's block for the next aligned one of its size once anything small
 lies beside it. Streaming a model through the heap would thus leave all of it resident.
 """
 
 import ctypes
+import gc
 
 _TRIM_EVERY_BYTES = 128 << 20
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
@@ -17,3 +18,9 @@ def note_freed(size_bytes: int) -> None:
     if _freed_bytes >= _TRIM_EVERY_BYTES:
         _freed_bytes = 0
         _malloc_trim(0)
+
+
+def collect_dropped_engines() -> None:
+    """Twice, since the collector sees what a parameter's hooks hold only once that has gone."""
+    gc.collect()
+    gc.collect()

@@ -1,7 +1,7 @@
 """The RAM that the engines of this process hold, and the place of any further copy of a tensor."""
 
-import gc
 import os
+import shutil
 import weakref
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from offramp import _native
+from offramp._heap import collect_dropped_engines
 from offramp._log import logger
 from offramp._tensors import Layout, tensor_at
 
@@ -41,7 +42,7 @@ class HostMemory:
         self._cap_bytes, self._ranks = cap_bytes, ranks_on_machine
         # Not /tmp, which is RAM on many systems.
         self._folder = os.path.abspath(folder or os.environ.get("TMPDIR") or "/var/tmp")
-        self._is_small = model_bytes < _SMALL_MODEL_BYTES
+        self._model_bytes = model_bytes
         self._machine_bytes = _native.usable_ram_bytes() // ranks_on_machine
         self._has_warned = False
 
@@ -54,7 +55,7 @@ class HostMemory:
         """The bytes of the engines so far: of all, and of those with this cap."""
         all_bytes, under_cap_bytes = self._held()
         if under_cap_bytes or all_bytes > self._machine_bytes // 16:
-            gc.collect()  # An engine that the script has dropped must not count.
+            collect_dropped_engines()
         return self._held()
 
     def claim(self, engine: object, size_bytes: int) -> None:
@@ -69,13 +70,9 @@ class HostMemory:
 
     def empty(self, elements: int, dtype: torch.dtype) -> Tensor:
         """For a copy that will be used again: in RAM while the budget has room, else in a file."""
-        all_bytes, under_cap_bytes = self._held()
-        room_bytes = self._machine_bytes - all_bytes
-        if self._cap_bytes is not None:
-            room_bytes = self._cap_bytes // self._ranks - under_cap_bytes
-        if HostMemory._copied_bytes + elements * dtype.itemsize > room_bytes:
-            return self.empty_in_file(elements, dtype)
-        return _in_ram(elements, dtype)
+        if self._has_ram_for(elements * dtype.itemsize):
+            return _in_ram(elements, dtype)
+        return self.empty_in_file(elements, dtype)
 
     def copy(self, values: Tensor) -> Tensor:
         """Their elements, flat and in their own order, in memory from `empty`."""
@@ -86,7 +83,8 @@ class HostMemory:
     def empty_in_file(self, elements: int, dtype: torch.dtype) -> Tensor:
         """For a copy that is about to be saved, and so gains nothing from RAM."""
         size_bytes = elements * dtype.itemsize
-        if self._is_small or size_bytes < _SMALL_TENSOR_BYTES:
+        is_small = self._model_bytes < _SMALL_MODEL_BYTES or size_bytes < _SMALL_TENSOR_BYTES
+        if is_small or (self._has_ram_for(size_bytes) and self._would_crowd_the_drive(size_bytes)):
             return _in_ram(elements, dtype)
         try:
             scratch = _native.Scratch(self._folder, size_bytes)
@@ -97,6 +95,19 @@ class HostMemory:
             return _in_ram(elements, dtype)
         with torch.inference_mode(False):
             return tensor_at(scratch.address(), elements, dtype, scratch)
+
+    def _has_ram_for(self, size_bytes: int) -> bool:
+        all_bytes, under_cap_bytes = self._held()
+        room_bytes = self._machine_bytes - all_bytes
+        if self._cap_bytes is not None:
+            room_bytes = self._cap_bytes // self._ranks - under_cap_bytes
+        return HostMemory._copied_bytes + size_bytes <= room_bytes
+
+    def _would_crowd_the_drive(self, size_bytes: int) -> bool:
+        """The save itself may be going to the same one."""
+        is_there = os.path.isdir(self._folder)
+        free_bytes = shutil.disk_usage(self._folder).free if is_there else 0
+        return 0 < free_bytes < size_bytes + self._model_bytes
 
     def _held(self) -> tuple[int, int]:
         claims = list(_CLAIMS.values())

@@ -8,6 +8,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from weakref import WeakMethod
 
@@ -15,13 +16,12 @@ import torch
 from torch import Tensor
 
 from offramp import _card
+from offramp import _torch_internals as internals
 from offramp._tensors import same_bits
 
-#: More than one kernel has arguments, so that no address goes stale before its launch.
+#: More than one kernel has arguments, so that no address goes stale before its launch. On a card
+#: that is short of room, a loan also ends once the call that asked for it has returned.
 _KEPT = 16
-#: A launcher asks for a kernel's addresses in one *run*, with no allocation in between. On a card
-#: that is short of room, only the latest runs are kept.
-_RUNS_KEPT = 3
 
 
 @dataclass(eq=False)
@@ -32,7 +32,8 @@ class Loan:
     #: Called as the loan ends. Weak, so that it keeps no engine alive.
     on_end: "WeakMethod[Callable[[Loan], None]]"
     stream: torch.cuda.Stream | None = None
-    run: int = 0
+    #: From `internals.running_calls`; None if the script itself asked.
+    asker: int | None = None
 
     @property
     def size_bytes(self) -> int:
@@ -57,43 +58,47 @@ class Loans:
         self._capacity_bytes = (
             _card.capacity_bytes(device) if device.type == "cuda" else sys.maxsize
         )
-        self._run = self._allocations = 0
 
     def lend(
         self, loan: Loan | None, read: Callable[[], Tensor], on_end: Callable[[Loan], None]
     ) -> Loan:
         """Renews `loan`, or makes one of what `read` gives."""
         with _LOCK:
-            self._run += _card.counts(self._device).allocations != self._allocations
             if loan is not None and loan in self._open:
                 self._open.remove(loan)
             self._end_old_ones()
             if loan is None:
-                flat = read()
-                has_room = self._size_bytes() + 2 * flat.nbytes <= self._capacity_bytes // 3
-                loan = Loan(flat, flat.clone() if has_room else None, WeakMethod(on_end))
+                with torch.inference_mode(False):  # Both may be written after the block.
+                    flat = read()
+                    has_room = self._size_bytes() + 2 * flat.nbytes <= self._capacity_bytes // 4
+                    loan = Loan(flat, flat.clone() if has_room else None, WeakMethod(on_end))
             _card.follow(loan.stream)
-            loan.stream, loan.run = _card.stream_of(self._device), self._run
+            loan.stream = _card.stream_of(self._device)
+            loan.asker = next(internals.running_calls(), None)
             self._open.append(loan)
-            self._allocations = _card.counts(self._device).allocations
             return loan
 
     def end_all(self) -> None:
         while self._open:
-            self._end_oldest()
+            self._end(self._open[0])
 
     def _end_old_ones(self) -> None:
-        while self._open:
-            is_launched = self._open[0].run <= self._run - _RUNS_KEPT
-            share = 16 if is_launched else 2
-            if len(self._open) < _KEPT and self._size_bytes() <= self._capacity_bytes // share:
-                return
-            self._end_oldest()
+        while len(self._open) >= _KEPT:
+            self._end(self._open[0])
+        if self._size_bytes() > self._capacity_bytes // 16:
+            running = {None, *internals.running_calls()}
+            for loan in [loan for loan in self._open if loan.asker not in running]:
+                self._end(loan)
+        if self._size_bytes() > self._capacity_bytes // 2:
+            for loan in self._open:
+                loan.before = None
 
-    def _end_oldest(self) -> None:
-        if (on_end := self._open[0].on_end()) is not None:
-            on_end(self._open[0])
-        self._open.popleft()
+    def _end(self, loan: Loan) -> None:
+        self._open.remove(loan)
+        # An owner that fails keeps its loan, and meets the failure itself. No other engine must.
+        with suppress(OSError, RuntimeError):
+            if (on_end := loan.on_end()) is not None:
+                on_end(loan)
 
     def _size_bytes(self) -> int:
         return sum(loan.size_bytes for loan in self._open)

@@ -50,8 +50,10 @@ def choose_device(parameters: Iterable[Tensor]) -> torch.device:
 
 def _own_gpu(otherwise: int) -> torch.device:
     # Some launchers show each rank only its own.
-    is_choice = torch.cuda.device_count() > 1
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", otherwise)) if is_choice else 0)
+    if torch.cuda.device_count() == 1:
+        return torch.device("cuda", 0)
+    local_rank = int(os.environ.get("LOCAL_RANK", -1))
+    return torch.device("cuda", otherwise if local_rank < 0 else local_rank)
 
 
 def is_waiting(parameter: Tensor) -> bool:

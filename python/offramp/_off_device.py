@@ -1,6 +1,8 @@
 """Values that live on the host, and visit the device only while an operator uses them."""
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -159,9 +161,33 @@ def park_parameter(
     """Makes `parameter` stand for the values in `host`, with the layout and the type of `like`."""
     device = device or like.device
     link = Link(on_device(host, device, memory), like.dtype, device, like.numel())
-    put_behind_gate(parameter, link, Layout(like))
-    if isinstance(link.source, Snapshot):
-        take_from_gate(parameter, link.source.read())
+    layout = Layout(like)
+    is_alike = (parameter.shape, parameter.stride()) == (layout.shape, layout.strides)
+    if (
+        is_parked(parameter)
+        and is_alike
+        and (parameter.dtype, parameter.device) == (link.dtype, device)
+    ):
+        vars(parameter)["offramp_link"] = link  # A graph that has used it stays connected.
+        return
+    with _keeping_gradient(parameter):
+        put_behind_gate(parameter, link, layout)
+        if isinstance(link.source, Snapshot):
+            take_from_gate(parameter, link.source.read())
+
+
+def unpark(parameter: LazyTensor) -> None:
+    """Makes it an ordinary parameter on the device that it claims."""
+    with _keeping_gradient(parameter), torch.inference_mode(False):
+        take_from_gate(parameter, parameter.offramp_link.source.read())
+
+
+@contextmanager
+def _keeping_gradient(parameter: Tensor) -> Iterator[None]:
+    gradient = parameter.grad
+    yield
+    if gradient is not None and gradient.shape == parameter.shape:
+        parameter.grad = gradient.to(parameter.device, parameter.dtype)
 
 
 def is_parked(tensor: Tensor) -> bool:

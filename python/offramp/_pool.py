@@ -1,14 +1,16 @@
 """The room for weights on one device, which engines whose configs set the same bound share."""
 
-import gc
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
+from torch import Tensor
 
 from offramp import _card
 from offramp._device_plan import DevicePlan
+from offramp._heap import collect_dropped_engines
 from offramp._spare import Spare
 
 
@@ -39,7 +41,7 @@ class Pool:
     def forget_the_dropped(self) -> None:
         """An engine that the script has dropped counts until it is collected."""
         if self.resident_bytes():
-            gc.collect()
+            collect_dropped_engines()
 
     def join(self, engine: object, plan: DevicePlan) -> None:
         with self.lock:
@@ -57,7 +59,20 @@ class Pool:
         others_bytes = _card.counts(self._device).held_bytes - self._held_bytes()
         return min(self._firm_bytes, (self._capacity_bytes - others_bytes) // 4)
 
-    def make_room(self, asker: Member, size_bytes: int, limit_bytes: int) -> None:
+    def would_crowd(self, size_bytes: int) -> bool:
+        """Whether one weight is too large to be kept after its operator."""
+        return self._capacity_bytes is not None and size_bytes > self._capacity_bytes // 4
+
+    def allocate(self, allocate: Callable[[], Tensor]) -> Tensor:
+        """Empties the firm part, if the device has no other room."""
+        try:
+            return allocate()
+        except torch.OutOfMemoryError:
+            with self.lock:
+                self.make_room(None, 0, 0)
+        return allocate()
+
+    def make_room(self, asker: Member | None, size_bytes: int, limit_bytes: int) -> None:
         """Evicts from the other engines first, which are not the ones that are running."""
         excess_bytes = self._held_bytes() + size_bytes - limit_bytes
         for member in sorted(self.members, key=lambda one: one is asker) * (excess_bytes > 0):

@@ -19,7 +19,6 @@ from offramp._loans import end_loans
 from offramp._log import logger, warn
 from offramp._ranks import Ranks, Request
 from offramp._slot import STATE_REQUESTS, Slot, TrainedSlot
-from offramp._state_dict import sync_buffer_copies
 from offramp._tensors import current_stream
 
 Groups = list[dict[str, Any]]
@@ -184,7 +183,6 @@ class Runtime:
     def _prepare_for_change(self, slots: Sequence[Slot]) -> None:
         """Collects what was written past the gate, and gives copies their own values."""
         end_loans(self.shared.device)
-        sync_buffer_copies()
         torch.clear_autocast_cache()  # Its casts are of the old weights.
         for slot in slots:
             slot.weights.prepare_for_change()

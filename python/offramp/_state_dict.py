@@ -7,17 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from offramp import _torch_internals as internals
-from offramp._aliases import Alias
-from offramp._gate import LazyTensor
+from offramp._gate import LazyTensor, Link, Source
 from offramp._host_memory import HostMemory
-from offramp._tensors import Layout, same_bits
+from offramp._tensors import Layout
 
 
 def add_state_dict_hooks(model: nn.Module, managed_ids: Set[int]) -> None:
     for module in model.modules():
         if any(id(parameter) in managed_ids for parameter in module.parameters(recurse=False)):
             internals.add_state_dict_hook(module, expose_state_dict)
-    if any(buffer.is_cuda for buffer in model.buffers()):
+    if any(p.is_cuda for p in model.parameters()) and next(model.buffers(), None) is not None:
         internals.add_state_dict_hook(model, buffers_follow_weights)
 
 
@@ -33,18 +32,19 @@ def buffers_follow_weights(model: nn.Module, state: dict[str, Any], prefix: str,
     entries = ((p, state.get(prefix + name)) for name, p in model.named_parameters())
     if not any(p.is_cuda and isinstance(entry, Tensor) and entry.is_cpu for p, entry in entries):
         return
-    sync_buffer_copies()
+    entries_by_id: dict[int, Tensor] = {}
     for name, buffer in model.named_buffers(remove_duplicate=False):
         entry = state.get(prefix + name)
-        if type(entry) is Tensor and entry.is_cuda and internals.is_same_view(entry, buffer):
-            if id(buffer) not in _BUFFER_COPIES:
-                _BUFFER_COPIES[id(buffer)] = _BufferCopy(model, buffer)
-            state[prefix + name] = _BUFFER_COPIES[id(buffer)].alias.hand_out().detach()
+        is_alias = type(entry) is Tensor and entry.is_cuda and internals.is_same_view(entry, buffer)
+        if is_alias and internals.is_dense(buffer):
+            link = Link(_BufferOnCpu(buffer), buffer.dtype, torch.device("cpu"), buffer.numel())
+            state[prefix + name] = entries_by_id.setdefault(id(buffer), link.tensor(Layout(buffer)))
 
 
 def copy_for_saving(tensor: Tensor, memory: HostMemory) -> Tensor:
     """A copy on the CPU that takes no RAM from the job, and no room in the cache."""
-    if tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized:
+    is_ordinary = type(tensor) in (Tensor, nn.Parameter) or isinstance(tensor, LazyTensor)
+    if not is_ordinary or tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized:
         return tensor.detach().to("cpu", copy=True)
     flat = memory.empty_in_file(tensor.numel(), tensor.dtype)
     if isinstance(tensor, LazyTensor) and tensor.is_whole():
@@ -53,40 +53,16 @@ def copy_for_saving(tensor: Tensor, memory: HostMemory) -> Tensor:
     return Layout(tensor).shaped(flat).copy_(tensor.detach())
 
 
-class _BufferCopy:
-    """A GPU buffer's entry on the CPU. Writes to it reach the buffer before the next forward."""
+class _BufferOnCpu(Source):
+    """A GPU buffer as a CPU tensor. A mere copy would neither follow it nor pass writes on."""
 
-    def __init__(self, model: nn.Module, buffer: Tensor) -> None:
-        self._buffer = buffer
-        with torch.inference_mode(False):
-            self.alias = Alias(buffer.detach().cpu())
-            self._before = self.alias.flat.clone()
-        self._hook = model.register_forward_pre_hook(_before_forward)
+    def __init__(self, buffer: Tensor) -> None:
+        self._on_gpu = buffer.data.as_strided((buffer.numel(),), (1,))
+        with torch.inference_mode(False):  # One place, since savers keep and compare addresses.
+            self._on_cpu = torch.empty(buffer.numel(), dtype=buffer.dtype, device="cpu")
 
-    def sync(self, refresh: bool) -> bool:
-        """Returns whether anyone still holds the entry."""
-        entry, buffer = self.alias.flat, self._buffer.data
-        if entry.shape == buffer.shape:
-            if not same_bits(entry.reshape(-1), self._before.reshape(-1)):
-                buffer.copy_(self._before.copy_(entry))
-            elif refresh:
-                self._before.copy_(entry.copy_(buffer))
-        if not (is_held := self.alias.is_held() and entry.shape == buffer.shape):
-            self._hook.remove()
-        return is_held
+    def read(self) -> Tensor:
+        return self._on_cpu.copy_(self._on_gpu)
 
-
-#: By the `id` of their buffers, which they keep alive.
-_BUFFER_COPIES: dict[int, _BufferCopy] = {}
-
-
-def sync_buffer_copies(refresh: bool = True) -> None:
-    """Gives buffers what was written to their entries and, with `refresh`, the other way round."""
-    for key, copy in list(_BUFFER_COPIES.items()):
-        if not copy.sync(refresh):
-            del _BUFFER_COPIES[key]
-
-
-@internals.never_compiled
-def _before_forward(*_: object) -> None:
-    sync_buffer_copies(refresh=False)  # A refresh would wait for the GPU.
+    def end_write(self, flat: Tensor) -> None:
+        self._on_gpu.copy_(flat)

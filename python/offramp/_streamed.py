@@ -1,5 +1,7 @@
 """Weights that the device fetches when it needs them, from this rank's engine and its peers'."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -66,7 +68,7 @@ class StreamedWeights(WeightSlot, OffDevice):
         self._written: Tensor | None = None
         self._alias: Alias | None = None
         #: False from a change to the weights until a copy that was handed out has it too.
-        self._alias_is_current = False
+        self._alias_is_current = self._was_held = False
         super().__init__(shared, index, parameter, layout, dtype)
 
     @property
@@ -77,10 +79,12 @@ class StreamedWeights(WeightSlot, OffDevice):
     def needs_no_fetch(self) -> bool:
         return self._loan is not None or self._written is not None
 
-    def allocate(self, elements: int | None = None) -> Tensor:
+    def allocate(self, elements: int | None = None, is_needed: bool = True) -> Tensor:
+        """If it `is_needed`, the caches give way to it."""
         elements = self._layout.elements if elements is None else elements
         with torch.inference_mode(False):  # It may stay cached, and be written, after the block.
-            return torch.empty(elements, dtype=self._dtype, device=self.device)
+            empty = partial(torch.empty, elements, dtype=self._dtype, device=self.device)
+            return self._shared.pool.allocate(empty) if is_needed else empty()
 
     def start_fetch(self, flat: Tensor) -> None:
         self._shared.native.fetch(self._index, self._parts, span(flat))
@@ -127,6 +131,7 @@ class StreamedWeights(WeightSlot, OffDevice):
         if isinstance(self._alias, ArenaAlias):
             self._shared.native.wait_weights(self._index)
             self.invalidate()  # The holder may write through `.data`, which nothing records.
+            self._was_held = True
         else:
             self._copy_current(self._alias.flat)
             self._alias.take_write()
@@ -268,9 +273,12 @@ class StreamedWeights(WeightSlot, OffDevice):
     def _take_alias_write(self, compare: bool = False) -> None:
         assert self._alias is not None
         if isinstance(self._alias, ArenaAlias):
-            if self._alias.report(written_through_gate=False):
+            is_written, is_held = self._alias.report(False), self._alias.is_held()
+            # A holder that has gone may have written through `.data`, which nothing records.
+            if is_written or (self._was_held and not is_held):
                 self.invalidate()
-            if self._alias.is_held():
+            self._was_held = is_held
+            if is_held:
                 self._alias.hand_out()
             return
         is_held = self._alias.is_held()

@@ -1,9 +1,11 @@
 """Every private PyTorch call, so that a new release has one file to break."""
 
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache, wraps
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +18,7 @@ from torch.utils.hooks import RemovableHandle
 
 _C: Any = torch._C
 _T = TypeVar("_T", bound=Tensor)
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 Operator = Any
 never_compiled: Callable[[Any], Any] = _disable_dynamo
@@ -66,7 +69,10 @@ def split_foreach(
         is_listed = isinstance(value, list | tuple) or name == "scalars"
         return value[at : at + 1] if is_listed else value
 
-    for at in range(len(args[0])):
+    lengths = {len(arg) for arg in args if isinstance(arg, list | tuple)}
+    if len(lengths) > 1:
+        raise RuntimeError(f"the lists that {operator} was given differ in length")
+    for at in range(lengths.pop()):
         yield (
             [part(name, value, at) for name, value in zip(names, args, strict=False)],
             {name: part(name, value, at) for name, value in kwargs.items()},
@@ -235,6 +241,22 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 def backward_id() -> int:
     return int(_C._current_graph_task_id())
+
+
+def running_calls() -> Iterator[int]:
+    """A number for each module that is being called, innermost first, and for autograd's node."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code is _MODULE_CALL:
+            yield id(frame.f_locals["self"])
+        frame = frame.f_back
+    if (node := _C._current_autograd_node()) is not None:
+        yield node._sequence_nr()
+
+
+def remove_forward_pre_hook(module: torch.nn.Module, hook: Callable[..., None]) -> None:
+    for key in [key for key, known in module._forward_pre_hooks.items() if known is hook]:
+        del module._forward_pre_hooks[key]
 
 
 def add_state_dict_hook(module: torch.nn.Module, hook: Callable[..., None]) -> None:

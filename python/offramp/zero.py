@@ -59,6 +59,7 @@ class Init(AbstractContextManager["Init"]):
         self._enabled, self._dtype = enabled, dtype
         self._shelf: Shelf | None = None
         self._casts_buffers = True
+        self._sizes: dict[object, int] = {}
         self._blocks: list[ExitStack] = []
         if not enabled:
             return
@@ -78,8 +79,8 @@ class Init(AbstractContextManager["Init"]):
                 'remote_device="nvme" needs a config with zero_optimization.offload_param.nvme_path'
             )
         for owner in module.modules() if module is not None else ():
-            for parameter in owner.parameters(recurse=False):
-                self._place(owner, "", parameter)
+            for name, parameter in owner.named_parameters(recurse=False):
+                self._place(owner, name, parameter)
 
     def __enter__(self) -> "Init":
         self._blocks.append(block := ExitStack())
@@ -97,13 +98,15 @@ class Init(AbstractContextManager["Init"]):
     def __exit__(self, *_: object) -> None:
         self._blocks.pop().close()
 
-    def _place(self, owner: nn.Module, _: str, parameter: Tensor) -> None:
-        keep_off_the_gpu(owner)
+    def _place(self, owner: nn.Module, name: str, parameter: Tensor) -> None:
+        dtype = _model.dtype_after_cast(parameter, self._dtype)
+        if not nn.parameter.is_lazy(parameter):
+            self._sizes[id(owner), name] = parameter.numel() * dtype.itemsize
+        keep_off_the_gpu(owner, self._sizes)
         _number(parameter)
         is_plain = type(parameter).__torch_dispatch__ is Tensor.__torch_dispatch__
         if not is_plain or not _model.can_stream(parameter, self._dtype):
             return
-        dtype = _model.dtype_after_cast(parameter, self._dtype)
         if self._shelf is None:
             parameter.data = parameter.data.to("cpu", dtype)
         else:

@@ -26,7 +26,6 @@ from offramp._log import warn
 from offramp._progress import byte_progress
 from offramp._ranks import Request
 from offramp._runtime import Runtime
-from offramp._state_dict import sync_buffer_copies
 from offramp._tensors import span
 
 if TYPE_CHECKING:
@@ -96,7 +95,6 @@ def describe_model(model: nn.Module, items: list[Item], without_frozen: bool) ->
 
 
 def save_weights(model: nn.Module, runtime: Runtime, path: str, without_frozen: bool) -> None:
-    sync_buffer_copies()
     items, _ = take_inventory(model, runtime)
     kept = [item for item in items if not (without_frozen and item.is_frozen)]
     if path.endswith(".safetensors"):
@@ -119,7 +117,6 @@ def save_weights(model: nn.Module, runtime: Runtime, path: str, without_frozen: 
 def _settle(runtime: Runtime) -> None:
     """Gives the engine everything that the user has done to weights and gradients."""
     runtime.shared.settle()
-    sync_buffer_copies()
     gradients = [slot.gradient for slot in runtime.trained]
     for gradient in gradients:
         gradient.reconcile()
