@@ -7,6 +7,8 @@ lies beside it. Streaming a model through the heap would thus leave all of it re
 import ctypes
 import gc
 
+from offramp import _native
+
 _TRIM_EVERY_BYTES = 128 << 20
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
 _freed_bytes = 0
@@ -24,3 +26,4 @@ def collect_dropped_engines() -> None:
     """Twice, since the collector sees what a parameter's hooks hold only once that has gone."""
     gc.collect()
     gc.collect()
+    _native.release_tensors()

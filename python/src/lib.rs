@@ -39,5 +39,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(commands::usable_ram_bytes, module)?)?;
     module.add_function(wrap_pyfunction!(in_place::read_masters, module)?)?;
     module.add_function(wrap_pyfunction!(in_place::write_masters, module)?)?;
+    module.add_function(wrap_pyfunction!(memory::release_tensors, module)?)?;
     module.add_function(wrap_pyfunction!(notices::take_notices, module)?)
 }

@@ -117,3 +117,7 @@ impl Scratch {
         self.0.as_ptr() as usize
     }
 }
+
+/// Lets go of the tensors that workers have dropped, which PyO3 does on the way into any call.
+#[pyfunction]
+pub fn release_tensors() {}

@@ -51,11 +51,10 @@ use crate::settings::{Parameter, Settings};
 /// or writes a parameter through the engine waits for its part of it. Dropping the engine lets the
 /// update finish.
 pub struct Engine {
+    core: Arc<Core>,
     landing: Queue,
     lanes: Lanes,
     fetchers: Fetchers,
-    /// After the workers, so that the thread which drops the engine frees its device buffers.
-    core: Arc<Core>,
     lookout: Lookout,
     ledger: Mutex<Ledger>,
 }
