@@ -28,48 +28,40 @@
 //!
 //! [`config`] reads DeepSpeed's configs into [`Settings`]. Notices go to the `log` crate.
 
-mod arena;
-#[doc(hidden)]
-pub mod call;
-#[doc(hidden)]
-pub mod checkpoint;
+// Each folder imports only those before it in this list, which `tests/layers.rs` holds them to:
+// base, optim, plan, store, config, engine, checkpoint, session, service, tools.
+mod base;
+mod checkpoint;
 pub mod config;
-mod disk;
 mod engine;
-mod error;
-mod group;
-mod in_place;
-mod machine;
-mod meters;
+mod optim;
 mod plan;
-mod policy;
-mod remainders;
-mod scratch;
-#[doc(hidden)]
-pub mod service;
-mod settings;
-mod shelf;
+mod service;
+mod session;
 mod store;
-#[doc(hidden)]
-pub mod stress;
+mod tools;
 
 pub use offramp_gpu as gpu;
 pub use offramp_simd::{Adagrad, Adam, Dtype, Floats, Lion, MomentFormat, Rule, bf16, f16};
 
-pub use engine::{Engine, Field, Milestone, Norm, Outcome, Traffic};
-pub use error::{Error, Result};
-pub use group::{Group, Optimizer};
-pub use plan::Plan;
-pub use settings::{Parameter, Settings, SwapFolder};
-// These serve the Python binding, and are not part of the stable API.
+pub use base::{Error, Result};
+pub use engine::{Engine, Milestone, Norm, Outcome};
+pub use optim::{Field, Group, Optimizer};
+pub use plan::{Parameter, Plan, Settings, SwapFolder};
+pub use store::Traffic;
+
+/// What the Python binding needs beyond the API. Any release may change it.
 #[doc(hidden)]
-pub use {
-    arena::Arena,
-    engine::Part,
-    in_place::{InPlaceOptimizer, Tensor},
-    machine::Survey,
-    offramp_simd::{Weights, move_bytes, read_masters},
-    plan::Ram,
-    scratch::Scratch,
-    shelf::{Shelf, Shelved},
-};
+pub mod binding {
+    pub use offramp_simd::{Weights, move_bytes, read_masters};
+
+    pub use crate::base::{Arena, OnProgress};
+    pub use crate::checkpoint::{Checkpoint, Role, Save, Tensor, TensorWriter, export};
+    pub use crate::engine::Part;
+    pub use crate::optim::{InPlaceOptimizer, InPlaceTensor};
+    pub use crate::plan::{Budget, Ram};
+    pub use crate::service::{Client, Control, Opening, Options, Server};
+    pub use crate::session::{Call, Operand, Session, Step, Transport};
+    pub use crate::store::{Scratch, Shelf, Shelved};
+    pub use crate::tools::{MachineSurvey, stress};
+}

@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::time::{Duration, Instant};
 
 use offramp::Error;
-use offramp::checkpoint::Progress;
+use offramp::binding::OnProgress;
 use pyo3::exceptions::{PyFileNotFoundError, PyOSError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 
@@ -38,7 +38,7 @@ pub fn detached<T: Send>(
 pub fn with_progress<T: Send>(
     py: Python<'_>,
     report: Py<PyAny>,
-    work: impl FnOnce(Progress<'_>) -> offramp::Result<T> + Send,
+    work: impl FnOnce(OnProgress<'_>) -> offramp::Result<T> + Send,
 ) -> PyResult<T> {
     let (mut raised, mut untold_bytes, mut told_at) = (None, 0, Instant::now());
     let result = detached(py, || {

@@ -1,9 +1,9 @@
-//! `offramp::checkpoint`. Descriptions cross as JSON.
+//! Saving and reading checkpoints. Descriptions cross as JSON.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use offramp::checkpoint::{self, Role, Tensor};
+use offramp::binding::{self, Role, Tensor};
 use offramp::{Error, Result};
 use pyo3::prelude::*;
 
@@ -19,13 +19,13 @@ fn still_open<T>(value: Option<T>) -> Result<T> {
 }
 
 #[pyclass(module = "offramp._native")]
-pub struct Save(Option<checkpoint::Save>);
+pub struct Save(Option<binding::Save>);
 
 #[pymethods]
 impl Save {
     #[new]
     fn new(py: Python<'_>, root: PathBuf, tag: &str, updates_latest: bool) -> PyResult<Self> {
-        detached(py, || checkpoint::Save::begin(&root, tag, updates_latest))
+        detached(py, || binding::Save::begin(&root, tag, updates_latest))
             .map(|save| Self(Some(save)))
     }
 
@@ -46,14 +46,14 @@ impl Save {
 }
 
 #[pyclass(module = "offramp._native")]
-pub struct TensorWriter(Option<checkpoint::TensorWriter>);
+pub struct TensorWriter(Option<binding::TensorWriter>);
 
 #[pymethods]
 impl TensorWriter {
     #[new]
     fn new(py: Python<'_>, path: PathBuf, outlines: &str) -> PyResult<Self> {
         detached(py, || {
-            checkpoint::TensorWriter::create(&path, from_json(outlines)?)
+            binding::TensorWriter::create(&path, from_json(outlines)?)
         })
         .map(|writer| Self(Some(writer)))
     }
@@ -82,7 +82,7 @@ impl TensorWriter {
 }
 
 #[pyclass(module = "offramp._native")]
-pub struct Checkpoint(checkpoint::Checkpoint);
+pub struct Checkpoint(binding::Checkpoint);
 
 #[pymethods]
 impl Checkpoint {
@@ -95,7 +95,7 @@ impl Checkpoint {
         ranks: usize,
     ) -> PyResult<Option<Self>> {
         detached(py, || {
-            Ok(checkpoint::Checkpoint::open(&root, tag, rank, ranks)?.map(Self))
+            Ok(binding::Checkpoint::open(&root, tag, rank, ranks)?.map(Self))
         })
     }
 
@@ -158,7 +158,7 @@ impl Checkpoint {
     ) -> PyResult<OsString> {
         with_progress(py, progress, |progress| {
             let dtype = dtype.map(dtype_named).transpose()?;
-            Ok(self.0.export(&out, dtype, progress)?.into())
+            Ok(binding::export(&mut self.0, &out, dtype, progress)?.into())
         })
     }
 }

@@ -3,9 +3,9 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use offramp::binding::{self, Budget, Control, MachineSurvey, Options, Ram, Server};
 use offramp::gpu::{Cuda, Device};
-use offramp::service::{Control, Options, Server};
-use offramp::{Error, Plan, Ram, Settings, Survey};
+use offramp::{Error, Plan, Settings};
 use pyo3::prelude::*;
 
 use crate::calls::{SIGNAL_POLL, detached, from_json, to_json, with_progress};
@@ -25,7 +25,7 @@ pub fn plan(
     detached(py, || {
         let mut settings = Settings::from(&config.0);
         settings.ram.machine_bytes = Some(machine_bytes);
-        let pinned_bytes = usize::from(has_gpu) * settings.pinned_ring_bytes();
+        let pinned_bytes = usize::from(has_gpu) * Budget::of(&settings).pinned_ring_bytes();
         let plan = Plan::new(parameters_of(shapes)?, &settings, pinned_bytes)?;
         Ok((plan.host_bytes(), plan.tiers()))
     })
@@ -50,20 +50,20 @@ pub fn move_bytes(
             .iter_mut()
             .map(Span::host_mut)
             .collect::<Result<_, _>>()?;
-        offramp::move_bytes(read.host()?, written, turns);
+        binding::move_bytes(read.host()?, written, turns);
         Ok(())
     })
 }
 
 #[pyfunction]
 pub fn survey(py: Python<'_>, folder: PathBuf) -> PyResult<String> {
-    detached(py, || to_json(&Survey::take(&folder)))
+    detached(py, || to_json(&MachineSurvey::take(&folder)))
 }
 
 /// Opens the first GPU as an engine would. Returns the bytes that it pinned, and that it asked for.
 #[pyfunction]
 pub fn pin_ring(py: Python<'_>) -> PyResult<(usize, usize)> {
-    let wanted_bytes = Settings::default().pinned_ring_bytes();
+    let wanted_bytes = Budget::of(&Settings::default()).pinned_ring_bytes();
     detached(py, || {
         Ok((Cuda::open(0, wanted_bytes)?.pinned_bytes(), wanted_bytes))
     })
@@ -118,8 +118,6 @@ pub fn stress(
     with_progress(py, progress, |progress| {
         let duration = Duration::try_from_secs_f64(seconds)
             .map_err(|_| Error::Invalid(format!("--seconds cannot be {seconds}")))?;
-        to_json(&offramp::stress::run(
-            &folder, size_bytes, duration, progress,
-        )?)
+        to_json(&binding::stress(&folder, size_bytes, duration, progress)?)
     })
 }

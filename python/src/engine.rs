@@ -1,7 +1,7 @@
 //! The engine's calls, wherever it runs, with waits that Ctrl-C can end.
 
-use offramp::call::{Call, Operand, Step};
-use offramp::{Error, Field, Milestone, Norm, Part, Result};
+use offramp::binding::{Call, Operand, Part, Step};
+use offramp::{Error, Field, Milestone, Norm, Result};
 use pyo3::prelude::*;
 use serde::de::DeserializeOwned;
 

@@ -1,13 +1,14 @@
 //! The update behind `offramp.optim`.
 
-use offramp::{Floats, Result, Tensor, Weights};
+use offramp::binding::{self, InPlaceTensor, Weights};
+use offramp::{Floats, Result};
 use pyo3::prelude::*;
 
 use crate::calls::{Unforked, detached};
 use crate::config::Group;
 use crate::memory::{Span, dtype_named};
 
-/// The fields of `offramp::Tensor`, as the package's `_Update` holds them.
+/// The fields of `binding::InPlaceTensor`, as the package's `_Update` holds them.
 #[derive(FromPyObject)]
 struct Update {
     group: Group,
@@ -23,8 +24,8 @@ struct Update {
 }
 
 impl Update {
-    fn tensor(&mut self) -> Result<Tensor<'_>> {
-        Ok(Tensor {
+    fn tensor(&mut self) -> Result<InPlaceTensor<'_>> {
+        Ok(InPlaceTensor {
             group: self.group.0,
             step: self.step,
             dtype: dtype_named(&self.dtype)?,
@@ -43,13 +44,13 @@ fn or_empty<T: Copy>(span: &mut Option<Span>) -> Result<&mut [T]> {
 }
 
 #[pyclass(frozen, module = "offramp._native")]
-pub struct InPlaceOptimizer(Unforked<offramp::InPlaceOptimizer>);
+pub struct InPlaceOptimizer(Unforked<binding::InPlaceOptimizer>);
 
 #[pymethods]
 impl InPlaceOptimizer {
     #[new]
     fn new(py: Python<'_>) -> PyResult<Self> {
-        detached(py, || offramp::InPlaceOptimizer::new(None))
+        detached(py, || binding::InPlaceOptimizer::new(None))
             .map(Unforked::new)
             .map(Self)
     }
@@ -77,7 +78,7 @@ pub fn read_masters(
 ) -> PyResult<()> {
     detached(py, || {
         let weights = Floats::from_bytes(dtype_named(dtype)?, weights.host()?);
-        offramp::read_masters(weights, extra.host()?, out.host_mut()?);
+        binding::read_masters(weights, extra.host()?, out.host_mut()?);
         Ok(())
     })
 }

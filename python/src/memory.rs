@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use offramp::gpu::{Device, DeviceBuffer, Event, Host, Stream};
-use offramp::{Dtype, Error, Result};
+use offramp::{Dtype, Error, Result, binding};
 use pyo3::prelude::*;
 
 use crate::calls::{detached, exception};
@@ -85,13 +85,13 @@ pub fn dtype_named(name: &str) -> Result<Dtype> {
 }
 
 #[pyclass(frozen, weakref, module = "offramp._native")]
-pub struct Arena(offramp::Arena);
+pub struct Arena(binding::Arena);
 
 #[pymethods]
 impl Arena {
     #[new]
     fn new(len_bytes: usize) -> PyResult<Self> {
-        offramp::Arena::new(len_bytes).map(Self).map_err(exception)
+        binding::Arena::new(len_bytes).map(Self).map_err(exception)
     }
 
     fn address(&self) -> usize {
@@ -104,13 +104,13 @@ impl Arena {
 }
 
 #[pyclass(frozen, module = "offramp._native")]
-pub struct Scratch(offramp::Scratch);
+pub struct Scratch(binding::Scratch);
 
 #[pymethods]
 impl Scratch {
     #[new]
     fn new(py: Python<'_>, folder: PathBuf, len_bytes: usize) -> PyResult<Self> {
-        detached(py, || offramp::Scratch::new(&folder, len_bytes).map(Self))
+        detached(py, || binding::Scratch::new(&folder, len_bytes).map(Self))
     }
 
     fn address(&self) -> usize {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use offramp::Settings;
+use offramp::{Settings, binding};
 use pyo3::prelude::*;
 
 use crate::calls::{Unforked, detached};
@@ -10,20 +10,20 @@ use crate::config::Config;
 use crate::memory::Span;
 
 #[pyclass(frozen, module = "offramp._native")]
-pub struct Shelf(Arc<Unforked<offramp::Shelf>>);
+pub struct Shelf(Arc<Unforked<binding::Shelf>>);
 
 /// One tensor's place. The file goes with the last of these.
 #[pyclass(module = "offramp._native")]
 pub struct Shelved {
-    shelf: Arc<Unforked<offramp::Shelf>>,
-    place: offramp::Shelved,
+    shelf: Arc<Unforked<binding::Shelf>>,
+    place: binding::Shelved,
 }
 
 #[pymethods]
 impl Shelf {
     #[staticmethod]
     fn open(py: Python<'_>, config: &Config) -> PyResult<Option<Self>> {
-        let shelf = detached(py, || offramp::Shelf::open(&Settings::from(&config.0)))?;
+        let shelf = detached(py, || binding::Shelf::open(&Settings::from(&config.0)))?;
         Ok(shelf.map(|shelf| Self(Arc::new(Unforked::new(shelf)))))
     }
 

@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use offramp::call::{Session, Transport};
+use offramp::binding::{Budget, Client, Opening, Session, Transport};
 use offramp::config::Config;
 use offramp::gpu::{Cuda, Device, Host};
-use offramp::service::{Client, Opening};
 use offramp::{Engine, Error, Parameter, Result, Settings};
 
 use crate::config::optimizer_named;
@@ -44,7 +43,10 @@ impl Started {
         (settings.ram.held_bytes, settings.ram.held_under_cap_bytes) = held;
         let parameters = parameters_of(shapes)?;
         let device: Arc<dyn Device> = match cuda_ordinal {
-            Some(ordinal) => Arc::new(Cuda::open(ordinal, settings.pinned_ring_bytes())?),
+            Some(ordinal) => Arc::new(Cuda::open(
+                ordinal,
+                Budget::of(&settings).pinned_ring_bytes(),
+            )?),
             None => Arc::new(Host),
         };
         let Some(service) = &config.service else {

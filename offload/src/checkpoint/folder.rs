@@ -12,7 +12,7 @@ use std::path::{Component, Path, PathBuf};
 use rustix::fs::OFlags;
 
 use super::manifest::{Contents, Model, Share};
-use crate::error::{Error, Result};
+use crate::base::{Error, Result};
 
 pub(super) const MANIFEST: &str = "manifest.json";
 const LATEST: &str = "latest";

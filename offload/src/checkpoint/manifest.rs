@@ -10,8 +10,7 @@ use twox_hash::XxHash3_64;
 
 use super::StoredType;
 use super::tensor_file::FileRecord;
-use crate::engine::Field;
-use crate::policy::PolicyState;
+use crate::optim::{Field, PolicyState};
 
 const FORMAT: &str = "offramp-checkpoint";
 const VERSION: u64 = 1;

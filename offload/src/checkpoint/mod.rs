@@ -1,7 +1,8 @@
 //! Checkpoints: safetensors files under a checksummed manifest. `docs/checkpoints.md` has the format.
 //!
 //! One rank begins a [`Save`], each writes its files, and the first commits them. To load, each
-//! opens the [`Checkpoint`] and reads whatever ranges its own shards cover.
+//! opens the [`Checkpoint`] and reads whatever ranges its own shards cover. Formats of files
+//! that outlive the process belong here, and nowhere else.
 
 mod export;
 mod folder;
@@ -12,20 +13,19 @@ mod tensor_file;
 #[cfg(test)]
 mod tests;
 
+pub use export::export;
 pub use folder::Save;
-pub use manifest::{Kind, Model, Role, Share, Tensor};
+pub use manifest::{Model, Role, Tensor};
 pub use reader::Checkpoint;
 pub use safetensors::Dtype as StoredType;
-pub use shards::{Restore, Shard, write_shards};
-pub use tensor_file::{FileRecord, Outline, TensorWriter};
-
-/// Hears how many bytes more are done. An error from it ends the work.
-pub type Progress<'a> = &'a mut dyn FnMut(u64) -> crate::Result<()>;
+pub use shards::{Restore, Shard, restore_shards, verify_shards, write_shards};
+pub use tensor_file::{Outline, TensorWriter};
 
 /// How much of a tensor moves at a time. It is a whole number of the norm's blocks.
 const CHUNK_ELEMENTS: usize = 16 * crate::plan::BLOCK_ELEMENTS;
 
-fn chunks(elements: usize) -> impl Iterator<Item = std::ops::Range<usize>> {
+/// The runs of at most that length which make up `elements`.
+pub(crate) fn chunks(elements: usize) -> impl Iterator<Item = std::ops::Range<usize>> {
     (0..elements)
         .step_by(CHUNK_ELEMENTS)
         .map(move |start| start..elements.min(start + CHUNK_ELEMENTS))

@@ -10,8 +10,7 @@ use super::StoredType;
 use super::folder::{find, read_manifest};
 use super::manifest::{Contents, Kind, Model, Role, Tensor, float_type};
 use super::tensor_file::{Outline, TensorReader};
-use crate::error::{Error, Result};
-use crate::machine;
+use crate::base::{Error, Result, machine};
 
 /// An open checkpoint. Its files are opened as they are first needed, and stay open.
 pub struct Checkpoint {

@@ -12,10 +12,11 @@ use serde_json::value::RawValue;
 use super::manifest::{Kind, Optimizer, Role, Share, Tensor, stored_type};
 use super::reader::{Checkpoint, round_masters};
 use super::tensor_file::TensorWriter;
-use super::{CHUNK_ELEMENTS, Progress, chunks};
-use crate::engine::{Engine, Field};
-use crate::error::{Error, Result};
-use crate::settings::Parameter;
+use super::{CHUNK_ELEMENTS, chunks};
+use crate::base::{Error, OnProgress, Result};
+use crate::engine::Engine;
+use crate::optim::Field;
+use crate::plan::Parameter;
 
 /// An engine's parameter, as a run of one of the model's tensors.
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -49,7 +50,7 @@ pub fn write_shards(
     engine: &Engine,
     shards: &[Shard],
     (folder, token, rank): (&Path, &str, usize),
-    progress: Progress<'_>,
+    progress: OnProgress<'_>,
 ) -> Result<Share> {
     engine.synchronize()?;
     let described = shards
@@ -161,119 +162,124 @@ fn read_chunk<'a>(
     Ok(bytemuck::cast_slice(values))
 }
 
-impl Checkpoint {
-    /// Reads and checks all that [`restore`](Self::restore) would read, and changes nothing.
-    pub fn verify(
-        &mut self,
-        engine: &Engine,
-        shards: &[Shard],
-        restore: Restore,
-        progress: Progress<'_>,
-    ) -> Result<()> {
-        let (saved, ours) = (&self.contents.optimizer().name, optimizer_name(engine));
-        let trains = engine.plan().parameters().iter().any(|p| p.trainable);
-        if restore == Restore::Everything && trains && *saved != ours {
-            let cause = format!(
-                "it holds the state of {saved}, not {ours}. Pass load_optimizer_states=False"
-            );
-            return Err(Error::refusing(self.folder(), cause));
-        }
-        self.visit(engine, shards, restore, &mut |_, _, _, values| {
-            progress(size_of_val(values) as u64)
-        })
+/// Reads and checks all that [`restore_shards`] would read, and changes nothing.
+pub fn verify_shards(
+    checkpoint: &mut Checkpoint,
+    engine: &Engine,
+    shards: &[Shard],
+    restore: Restore,
+    progress: OnProgress<'_>,
+) -> Result<()> {
+    let (saved, ours) = (
+        &checkpoint.contents.optimizer().name,
+        optimizer_name(engine),
+    );
+    let trains = engine.plan().parameters().iter().any(|p| p.trainable);
+    if restore == Restore::Everything && trains && *saved != ours {
+        let cause =
+            format!("it holds the state of {saved}, not {ours}. Pass load_optimizer_states=False");
+        return Err(Error::refusing(checkpoint.folder(), cause));
     }
+    visit(
+        checkpoint,
+        engine,
+        shards,
+        restore,
+        &mut |_, _, _, values| progress(size_of_val(values) as u64),
+    )
+}
 
-    /// Gives the engine its shards. It is then in no known state if this fails, so that latches.
-    pub fn restore(
-        &mut self,
-        engine: &Engine,
-        shards: &[Shard],
-        restore: Restore,
-        progress: Progress<'_>,
-    ) -> Result<()> {
-        let restored = self.restore_unguarded(engine, shards, restore, progress);
-        restored.or_else(|cause| engine.fail(format!("a checkpoint is half loaded: {cause}")))
+/// Gives the engine its shards. It is then in no known state if this fails, so that latches.
+pub fn restore_shards(
+    checkpoint: &mut Checkpoint,
+    engine: &Engine,
+    shards: &[Shard],
+    restore: Restore,
+    progress: OnProgress<'_>,
+) -> Result<()> {
+    let restored = restore_unguarded(checkpoint, engine, shards, restore, progress);
+    restored.or_else(|cause| engine.fail(format!("a checkpoint is half loaded: {cause}")))
+}
+
+fn restore_unguarded(
+    checkpoint: &mut Checkpoint,
+    engine: &Engine,
+    shards: &[Shard],
+    restore: Restore,
+    progress: OnProgress<'_>,
+) -> Result<()> {
+    engine.synchronize()?;
+    let policy = checkpoint.contents.optimizer().policy;
+    if restore == Restore::Everything {
+        engine.restore_policy(&policy);
     }
-
-    fn restore_unguarded(
-        &mut self,
-        engine: &Engine,
-        shards: &[Shard],
-        restore: Restore,
-        progress: Progress<'_>,
-    ) -> Result<()> {
-        engine.synchronize()?;
-        let policy = self.contents.optimizer().policy;
-        if restore == Restore::Everything {
-            engine.restore_policy(&policy);
-        }
-        let gradient_scale = (engine.loss_scale() / policy.loss_scale) as f32;
-        for shard in shards.iter().filter(|_| restore != Restore::Weights) {
-            let saved = &self.counterpart(&shard.tensor)?.name;
-            let count = self.contents.optimizer().step_counts.get(saved);
-            let count = count.filter(|_| restore == Restore::Everything);
-            engine.set_step_count(shard.parameter, count.copied().unwrap_or(0))?;
-        }
-        let mut weights = vec![0u32; CHUNK_ELEMENTS];
-        self.visit(
-            engine,
-            shards,
-            restore,
-            &mut |parameter, role, start, values| {
-                let spec = engine.parameter(parameter)?;
-                match role {
-                    Role::ExpAvg => engine.write(parameter, Field::ExpAvg, start, values),
-                    Role::ExpAvgSq => engine.write(parameter, Field::ExpAvgSq, start, values),
-                    Role::Gradients => {
-                        engine.restore_gradient(parameter, start, values, gradient_scale)
-                    }
-                    _ if spec.trainable => engine.write(parameter, Field::Master, start, values),
-                    _ => {
-                        let len_bytes = values.len() * spec.dtype.size_bytes();
-                        let bytes = &mut bytemuck::cast_slice_mut(&mut weights)[..len_bytes];
-                        round_masters(values, spec.dtype, bytes);
-                        engine.restore_weights(parameter, start, bytes)
-                    }
-                }?;
-                progress(size_of_val(values) as u64)
-            },
-        )
+    let gradient_scale = (engine.loss_scale() / policy.loss_scale) as f32;
+    for shard in shards.iter().filter(|_| restore != Restore::Weights) {
+        let saved = &checkpoint.counterpart(&shard.tensor)?.name;
+        let count = checkpoint.contents.optimizer().step_counts.get(saved);
+        let count = count.filter(|_| restore == Restore::Everything);
+        engine.set_step_count(shard.parameter, count.copied().unwrap_or(0))?;
     }
-
-    /// Hands `sink` each chunk's parameter, role, first element and values.
-    fn visit(
-        &mut self,
-        engine: &Engine,
-        shards: &[Shard],
-        restore: Restore,
-        sink: &mut Sink<'_>,
-    ) -> Result<()> {
-        let gradients: HashSet<String> = self.gradients().iter().cloned().collect();
-        let mut buffer = vec![0.0; CHUNK_ELEMENTS];
-        for shard in shards {
-            let spec = engine.parameter(shard.parameter)?;
-            let saved = self.counterpart(&shard.tensor)?;
-            let has_state = restore == Restore::Everything && saved.kind == Kind::Trained;
-            let roles = match restore {
-                Restore::Weights => vec![Role::Weights],
-                _ => roles(engine, spec, has_state && gradients.contains(&saved.name)),
-            };
-            // An empty shard has a gradient too, since every rank must count the same steps.
-            for chunk in chunks(spec.elements).chain((spec.elements == 0).then_some(0..0)) {
-                let values = &mut buffer[..chunk.len()];
-                for &role in &roles {
-                    if role == Role::Weights || has_state {
-                        let start = shard.start.saturating_add(chunk.start);
-                        self.read_floats(&shard.tensor, role, start, values)?;
-                    } else {
-                        values.fill(engine.plan().fresh_moment);
-                    }
-                    sink(shard.parameter, role, chunk.start, values)?;
+    let mut weights = vec![0u32; CHUNK_ELEMENTS];
+    visit(
+        checkpoint,
+        engine,
+        shards,
+        restore,
+        &mut |parameter, role, start, values| {
+            let spec = engine.parameter(parameter)?;
+            match role {
+                Role::ExpAvg => engine.write(parameter, Field::ExpAvg, start, values),
+                Role::ExpAvgSq => engine.write(parameter, Field::ExpAvgSq, start, values),
+                Role::Gradients => {
+                    engine.restore_gradient(parameter, start, values, gradient_scale)
                 }
+                _ if spec.trainable => engine.write(parameter, Field::Master, start, values),
+                _ => {
+                    let len_bytes = values.len() * spec.dtype.size_bytes();
+                    let bytes = &mut bytemuck::cast_slice_mut(&mut weights)[..len_bytes];
+                    round_masters(values, spec.dtype, bytes);
+                    engine.restore_weights(parameter, start, bytes)
+                }
+            }?;
+            progress(size_of_val(values) as u64)
+        },
+    )
+}
+
+/// Hands `sink` each chunk's parameter, role, first element and values.
+fn visit(
+    checkpoint: &mut Checkpoint,
+    engine: &Engine,
+    shards: &[Shard],
+    restore: Restore,
+    sink: &mut Sink<'_>,
+) -> Result<()> {
+    let gradients: HashSet<String> = checkpoint.gradients().iter().cloned().collect();
+    let mut buffer = vec![0.0; CHUNK_ELEMENTS];
+    for shard in shards {
+        let spec = engine.parameter(shard.parameter)?;
+        let saved = checkpoint.counterpart(&shard.tensor)?;
+        let has_state = restore == Restore::Everything && saved.kind == Kind::Trained;
+        let roles = match restore {
+            Restore::Weights => vec![Role::Weights],
+            _ => roles(engine, spec, has_state && gradients.contains(&saved.name)),
+        };
+        // An empty shard has a gradient too, since every rank must count the same steps.
+        for chunk in chunks(spec.elements).chain((spec.elements == 0).then_some(0..0)) {
+            let values = &mut buffer[..chunk.len()];
+            for &role in &roles {
+                if role == Role::Weights || has_state {
+                    let start = shard.start.saturating_add(chunk.start);
+                    checkpoint.read_floats(&shard.tensor, role, start, values)?;
+                } else {
+                    values.fill(engine.plan().fresh_moment);
+                }
+                sink(shard.parameter, role, chunk.start, values)?;
             }
         }
-        Ok(())
     }
+    Ok(())
 }
 
 type Sink<'a> = dyn FnMut(usize, Role, usize, &[f32]) -> Result<()> + 'a;

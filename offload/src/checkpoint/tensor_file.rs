@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 use super::StoredType;
 use super::folder::{Unfinished, open_regular};
 use super::manifest::checksum_of;
-use crate::disk::check_free_space;
-use crate::error::{Error, Result};
+use crate::base::{Error, Result};
+use crate::store::disk::check_free_space;
 
 const BLOCK_BYTES: usize = 1 << 20;
 /// The limit of every other safetensors reader.

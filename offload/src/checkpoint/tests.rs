@@ -4,12 +4,15 @@ use std::path::Path;
 use std::sync::Arc;
 
 use offramp_gpu::Host;
+use offramp_simd::Dtype;
 use serde_json::{Value, json};
 
 use super::folder::MANIFEST;
-use super::manifest::checksum_of;
+use super::manifest::{Kind, checksum_of};
 use super::*;
-use crate::{Dtype, Engine, Error, Parameter, Result, Settings};
+use crate::base::{Error, Result};
+use crate::engine::Engine;
+use crate::plan::{Parameter, Settings};
 
 fn engine_and_shards() -> (Engine, Vec<Shard>) {
     let parameters = vec![Parameter::new("weight", 6, Dtype::Bf16)];
@@ -59,10 +62,13 @@ fn with_forged(pointer: &str, value: Value) -> [Result<()>; 2] {
     let open = || Checkpoint::open(root.path(), None, 0, 1).map(Option::unwrap);
     let (engine, shards) = engine_and_shards();
     [
-        open().and_then(|mut c| c.verify(&engine, &shards, Restore::Everything, &mut |_| Ok(()))),
         open().and_then(|mut c| {
-            c.export(&root.path().join("out"), None, &mut |_| Ok(()))
-                .map(drop)
+            verify_shards(&mut c, &engine, &shards, Restore::Everything, &mut |_| {
+                Ok(())
+            })
+        }),
+        open().and_then(|mut c| {
+            export(&mut c, &root.path().join("out"), None, &mut |_| Ok(())).map(drop)
         }),
     ]
 }

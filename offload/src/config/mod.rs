@@ -1,7 +1,8 @@
 //! Reads DeepSpeed configs, in the forms in which people save them.
 //!
 //! Bytes are decoded (`text`), parsed into a tree (`syntax`), sorted against the table of known
-//! keys (`keys`, `survey`), and resolved into a [`Config`] (`resolve`).
+//! keys (`keys`, `survey`), and resolved into a [`Config`] (`resolve`), of which the engine takes
+//! its part (`settings`).
 //!
 //! ```
 //! use offramp::config::{Config, Offload};
@@ -26,6 +27,7 @@ mod optimizer;
 mod references;
 mod resolve;
 mod scheduler;
+mod settings;
 mod survey;
 mod syntax;
 mod text;
@@ -35,10 +37,11 @@ use std::path::Path;
 
 pub use error::ConfigError;
 pub use types::{
-    Batch, Config, Level, LossScale, Notice, Offload, OptimizerConfig, Precision, SchedulerConfig,
-    Service,
+    Batch, Config, Level, Notice, Offload, OptimizerConfig, Precision, SchedulerConfig, Service,
 };
 
+pub use crate::optim::LossScale;
+pub(crate) use resolve::check_job_name;
 use syntax::Format;
 
 /// The largest config that is read, in bytes.

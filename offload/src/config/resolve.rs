@@ -8,8 +8,8 @@ use super::entry::{Entry, MAX_COUNT};
 use super::survey::Survey;
 use super::{Batch, Config, ConfigError, LossScale, Notice, Offload, Precision, Service};
 use super::{optimizer, scheduler};
-use crate::service::check_job_name;
 
+const MAX_NAME_BYTES: usize = 64;
 const MAX_THREADS: u64 = 4096;
 
 /// The largest power of two that an `f32` holds.
@@ -277,6 +277,18 @@ fn service(survey: &Survey) -> Result<Option<Service>, ConfigError> {
         socket: path(socket, "a socket's path")?,
         job: name,
     }))
+}
+
+/// A job's name becomes a folder's, and appears in the log.
+pub(crate) fn check_job_name(name: &str) -> Result<(), String> {
+    let is_plain = |letter: u8| letter.is_ascii_alphanumeric() || b"._-".contains(&letter);
+    let starts_well = name.starts_with(|first: char| first.is_ascii_alphanumeric());
+    match starts_well && name.len() <= MAX_NAME_BYTES && name.bytes().all(is_plain) {
+        true => Ok(()),
+        false => Err(format!(
+            "a job name of up to {MAX_NAME_BYTES} letters, digits, '.', '_' and '-' that starts with a letter or a digit"
+        )),
+    }
 }
 
 /// A number of elements. Scripts compute these, so fractions and huge values are ordinary.

@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 
 use offramp_simd::MomentFormat;
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Serialize, Serializer};
+
+use crate::optim::LossScale;
 
 /// The settings of one engine.
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -96,23 +98,6 @@ pub enum Precision {
     Bf16,
     /// IEEE half precision.
     Fp16,
-}
-
-/// How the loss is scaled under fp16.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct LossScale {
-    /// The first scale, and the only one unless `dynamic` is set.
-    pub initial: f64,
-    /// Whether the scale adapts to overflows. The fields below apply only then.
-    pub dynamic: bool,
-    /// Steps without an overflow after which the scale doubles.
-    pub window: u64,
-    /// Overflows that it takes to halve the scale.
-    pub hysteresis: u64,
-    /// Whether every clean step restores the hysteresis.
-    pub consecutive_hysteresis: bool,
-    /// The lowest scale.
-    pub minimum: f64,
 }
 
 /// An optimizer and its hyperparameters.

@@ -4,33 +4,19 @@ use std::ops::Range;
 
 use offramp_gpu::{DeviceBuffer, Event};
 use offramp_simd::{Dtype, Floats, Moment, Weights, read_masters};
-use serde::{Deserialize, Serialize};
 
 use super::{Engine, Milestone};
-use crate::error::{Error, Result};
+use crate::base::{Error, Result};
+use crate::optim::Field;
 use crate::plan::{Piece, Segment, in_bytes};
 use crate::store::Page;
 
-/// One of the fp32 values that the optimizer keeps for each element.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Field {
-    /// The weight in full precision.
-    Master,
-    /// Adam's first moment, and Lion's only one.
-    ExpAvg,
-    /// Adam's second moment, and Adagrad's sum.
-    ExpAvgSq,
-}
-
-impl Field {
-    /// Which moment this is, if any, and its bytes in the segment's page of state.
-    fn moment_in(self, segment: &Segment) -> Option<(Moment, Range<usize>)> {
-        match self {
-            Self::Master => None,
-            Self::ExpAvg => Some((Moment::First, segment.exp_avg.clone())),
-            Self::ExpAvgSq => Some((Moment::Second, segment.exp_avg_sq.clone())),
-        }
+/// Which moment `field` is, if any, and its bytes in the segment's page of state.
+fn moment_in(field: Field, segment: &Segment) -> Option<(Moment, Range<usize>)> {
+    match field {
+        Field::Master => None,
+        Field::ExpAvg => Some((Moment::First, segment.exp_avg.clone())),
+        Field::ExpAvgSq => Some((Moment::Second, segment.exp_avg_sq.clone())),
     }
 }
 
@@ -65,7 +51,7 @@ impl Engine {
         self.check_kept(field)?;
         self.for_state(parameter, start, out.len(), |piece, state, dtype| {
             let (segment, out) = (piece.segment, &mut out[piece.in_range.clone()]);
-            match field.moment_in(segment) {
+            match moment_in(field, segment) {
                 Some((moment, bytes)) => self.core.kernels.read_moment(
                     self.plan().moment_format,
                     moment,
@@ -96,7 +82,7 @@ impl Engine {
         self.check_kept(field)?;
         self.for_state(parameter, start, values.len(), |piece, state, dtype| {
             let (segment, values) = (piece.segment, &values[piece.in_range.clone()]);
-            match field.moment_in(segment) {
+            match moment_in(field, segment) {
                 Some((moment, bytes)) => self.core.kernels.write_moment(
                     self.plan().moment_format,
                     moment,

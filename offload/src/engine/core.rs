@@ -9,14 +9,10 @@ use rayon::ThreadPool;
 
 use super::peer::Peer;
 use super::progress::Progress;
-use crate::disk::SwapFile;
-use crate::error::{Error, Result};
-use crate::machine;
-use crate::meters::Meters;
-use crate::plan::{BLOCK_ELEMENTS, Plan};
-use crate::remainders::Overwritten;
-use crate::settings::{Settings, SwapFolder};
-use crate::store::Store;
+use crate::base::{Meters, Result, machine};
+use crate::optim::Overwritten;
+use crate::plan::{BLOCK_ELEMENTS, Plan, Settings};
+use crate::store::{Store, Swap};
 
 pub(super) struct Core {
     pub plan: Plan,
@@ -41,48 +37,6 @@ pub(super) struct Core {
     pub meters: Arc<Meters>,
     /// Whether other ranks' engines update on the same pool, and must get their turns.
     pub shares_pool: bool,
-}
-
-/// The swap files, one for each layout. That of the weights may be on another drive.
-#[derive(Default)]
-pub(crate) struct Swap {
-    pub state: Option<Arc<SwapFile>>,
-    pub gradients: Option<Arc<SwapFile>>,
-    pub weights: Option<Arc<SwapFile>>,
-}
-
-impl Swap {
-    pub fn create(plan: &Plan, settings: &Settings) -> Result<Self> {
-        let (for_state, for_weights) = (&settings.swap_folder, &settings.weights_folder);
-        let create = |own: &Option<SwapFolder>, other: &Option<SwapFolder>, bytes| {
-            // A bad folder is refused even by a job that would not need it.
-            let folder = own.as_ref().or(other.as_ref().filter(|_| bytes > 0));
-            let file = folder.map(|folder| SwapFile::create(folder, bytes));
-            let file = file.transpose().map_err(|mut error| {
-                if let Error::SwapFolder { cause, .. } = &mut error
-                    && plan.disk_bytes() > bytes
-                {
-                    let all_gib = plan.disk_bytes() as f64 / f64::from(1 << 30);
-                    *cause += &format!(". All of the job's swap takes {all_gib:.1} GiB");
-                }
-                error
-            })?;
-            Ok::<_, Error>(file.filter(|_| bytes > 0).map(Arc::new))
-        };
-        let spill_folder = settings.folder_for_state().cloned();
-        Ok(Self {
-            state: create(for_state, for_weights, plan.state.disk_bytes())?,
-            gradients: create(&None, &spill_folder, plan.gradients.disk_bytes())?,
-            weights: create(for_weights, for_state, plan.weights.disk_bytes())?,
-        })
-    }
-
-    pub fn files(&self) -> impl Iterator<Item = &Arc<SwapFile>> {
-        self.state
-            .iter()
-            .chain(&self.gradients)
-            .chain(&self.weights)
-    }
 }
 
 impl Core {

@@ -9,7 +9,7 @@ use offramp_gpu::{Event, Stream};
 
 use super::core::Core;
 use super::worker::Worker;
-use crate::error::Result;
+use crate::base::Result;
 
 /// A thread that finds out when the device runs out of work, while the caller waits.
 pub(super) struct Lookout(Worker<Event>);

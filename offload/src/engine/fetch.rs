@@ -11,7 +11,7 @@ use super::core::Core;
 use super::peer::Peer;
 use super::worker::Worker;
 use super::{Engine, Milestone};
-use crate::error::{Error, Result};
+use crate::base::{Error, Result};
 
 /// Enough pages in flight to keep a drive or a bus busy.
 const FETCHERS: usize = 4;

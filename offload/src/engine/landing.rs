@@ -9,8 +9,7 @@ use offramp_simd::{Dtype, Floats, FloatsMut, Landing};
 use super::core::Core;
 use super::progress::Milestone;
 use super::worker::Worker;
-use crate::error::Result;
-use crate::meters::Resource;
+use crate::base::{Resource, Result};
 use crate::plan::BLOCK_ELEMENTS;
 
 const _: () = assert!(

@@ -1,6 +1,7 @@
 //! The engine: gradients in, one step, weights out.
 
 mod access;
+mod board;
 mod core;
 mod device_work;
 mod fetch;
@@ -16,7 +17,6 @@ mod weights;
 mod worker;
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use offramp_gpu::{Device, DeviceBuffer, Event};
@@ -25,25 +25,20 @@ use parking_lot::Mutex;
 use rayon::ThreadPool;
 use serde::{Deserialize, Serialize};
 
-pub use self::access::Field;
+pub(crate) use self::board::Board;
 use self::core::Core;
-pub(crate) use self::core::Swap;
 use self::device_work::Lookout;
 use self::fetch::Fetchers;
 pub use self::fetch::Part;
 use self::landing::{Arrival, Queue};
 use self::order::UseOrder;
-pub(crate) use self::peer::Board;
 pub use self::progress::Milestone;
 use self::update::Pass;
 use self::worker::Lanes;
-use crate::error::{Error, Result};
-use crate::group::Group;
-use crate::machine;
-use crate::meters::Meters;
-use crate::plan::Plan;
-use crate::policy::Policy;
-use crate::settings::{Parameter, Settings};
+use crate::base::{Error, Meters, Result, machine};
+use crate::optim::{Group, Policy};
+use crate::plan::{Budget, Parameter, Plan, Settings};
+use crate::store::{Swap, Traffic};
 
 /// An optimizer over a fixed list of parameters, which methods name by their index.
 ///
@@ -112,15 +107,6 @@ pub enum Outcome {
     NoGradients,
 }
 
-/// The bytes that have moved through the swap files.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Traffic {
-    /// Read since the engine started.
-    pub read_bytes: u64,
-    /// Written since the engine started.
-    pub written_bytes: u64,
-}
-
 impl Engine {
     /// Plans `parameters`, given in forward order, and reserves their disk and memory.
     pub fn new(
@@ -132,7 +118,7 @@ impl Engine {
         settings.ram.machine_bytes = Some(machine::memory_limit_bytes());
         let plan = Plan::new(parameters, settings, device.pinned_bytes())?;
         let swap = Swap::create(&plan, settings)?;
-        settings.admit(&plan)?;
+        Budget::of(settings).admit(&plan)?;
         Self::over(plan, settings, device, swap)
     }
 
@@ -196,11 +182,7 @@ impl Engine {
 
     /// The disk traffic so far.
     pub fn traffic(&self) -> Traffic {
-        let files = || self.core.swap.files();
-        Traffic {
-            read_bytes: files().map(|file| file.read_bytes.load(Relaxed)).sum(),
-            written_bytes: files().map(|file| file.written_bytes.load(Relaxed)).sum(),
-        }
+        self.core.swap.traffic()
     }
 
     /// The factor that the gradients of the next step must carry; 1 without a loss scale.

@@ -8,56 +8,21 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::Acquire;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::Engine;
+use super::board::Board;
 use super::fetch::Run;
-use crate::arena::{Arena, Counters};
-use crate::disk::SwapFile;
-use crate::error::{Error, Result};
+use crate::base::{Arena, Counters, Error, Result};
 use crate::store::DiskPage;
+use crate::store::disk::SwapFile;
 
 const FIRST_POLL: Duration = Duration::from_micros(50);
 const LONGEST_POLL: Duration = Duration::from_millis(2);
-
-/// Whether an engine has failed, the updates that it has started, and the last one that each of its
-/// parameters has finished.
-pub(crate) struct Board(pub Counters);
-
-impl Board {
-    pub fn new(parameters: usize, shared: bool) -> Result<Self> {
-        Counters::new(2 + parameters, shared).map(Self)
-    }
-
-    pub fn post_failure(&self) {
-        self.0.at(0).store(1, Release);
-    }
-
-    pub fn post_started(&self, pass: u64) {
-        self.0.at(1).store(pass, Release);
-    }
-
-    /// Whether a wait for the parameter's weights would succeed at once.
-    pub fn has_weights(&self, parameter: usize) -> bool {
-        !self.has_failed() && self.has_finished(parameter, self.0.at(1).load(Acquire))
-    }
-
-    pub fn post_finished(&self, parameter: usize, pass: u64) {
-        self.0.at(2 + parameter).store(pass, Release);
-    }
-
-    fn has_failed(&self) -> bool {
-        self.0.at(0).load(Acquire) != 0
-    }
-
-    fn has_finished(&self, parameter: usize, pass: u64) -> bool {
-        self.0.at(2 + parameter).load(Acquire) >= pass
-    }
-}
 
 /// All that a peer needs to find an engine's weights.
 #[derive(Deserialize, Serialize)]
@@ -116,7 +81,7 @@ impl Engine {
         let layout = &core.plan.weights;
         let invitation = Invitation {
             pid,
-            board: path(core.progress.board.0.0.file())?,
+            board: path(core.progress.board.arena().file())?,
             arena: path(core.weights.arena().file())?,
             resident_pages: layout.extents[..layout.resident_pages]
                 .iter()
@@ -169,7 +134,7 @@ impl Peer {
         Ok(Self {
             rank,
             timeout,
-            board: Board(Counters(map(&invitation.board)?)),
+            board: Board::view(map(&invitation.board)?),
             arena: map(&invitation.arena)?,
             disk: disk.transpose()?,
             idle_buffers: Mutex::default(),

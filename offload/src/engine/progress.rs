@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 use serde::{Deserialize, Serialize};
 
-use super::peer::Board;
-use crate::error::{Error, Result};
+use super::board::Board;
+use crate::base::{Error, Result};
 
 /// A point in the background work that a caller can wait for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]

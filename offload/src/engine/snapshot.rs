@@ -5,10 +5,9 @@ use offramp_simd::{Dtype, Floats, FloatsMut, Landing};
 
 use super::landing::Arrival;
 use super::{Engine, Milestone};
-use crate::error::Result;
-use crate::plan::in_bytes;
-use crate::policy::{Policy, PolicyState};
-use crate::settings::Settings;
+use crate::base::Result;
+use crate::optim::{Policy, PolicyState};
+use crate::plan::{Settings, in_bytes};
 
 impl Engine {
     pub(crate) fn policy_state(&self) -> PolicyState {

@@ -6,12 +6,14 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use offramp_gpu::{Event, Host};
+use offramp_simd::{Dtype, Floats};
 
-use super::core::Swap;
-use crate::disk::simulated::{Fault, Schedule};
-use crate::{
-    Dtype, Engine, Error, Field, Floats, Group, Parameter, Plan, Result, Settings, SwapFolder,
-};
+use super::Engine;
+use crate::base::{Error, Result};
+use crate::optim::{Field, Group};
+use crate::plan::{Parameter, Plan, Settings, SwapFolder};
+use crate::store::Swap;
+use crate::store::disk::simulated::{Fault, Schedule};
 
 const SIZES: [(usize, Dtype); 5] = [
     (50_000, Dtype::Bf16),

@@ -9,8 +9,7 @@ use twox_hash::XxHash3_64;
 
 use super::core::Core;
 use super::worker::Lanes;
-use crate::error::Result;
-use crate::meters::Resource;
+use crate::base::{Resource, Result};
 use crate::plan::{Segment, in_bytes};
 
 pub(super) struct Pass {

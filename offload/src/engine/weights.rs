@@ -4,8 +4,7 @@ use offramp_gpu::{Device, DeviceBuffer};
 use offramp_simd::Dtype;
 
 use super::Engine;
-use crate::arena::Arena;
-use crate::error::Result;
+use crate::base::{Arena, Result};
 use crate::plan::in_bytes;
 
 impl Engine {

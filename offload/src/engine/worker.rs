@@ -6,7 +6,7 @@
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
-use crate::error::{Error, Result};
+use crate::base::{Error, Result};
 
 /// A thread with a queue. Dropping it lets the thread finish the queue.
 pub(super) struct Worker<T>(Option<(mpsc::Sender<T>, JoinHandle<()>)>);

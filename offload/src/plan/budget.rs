@@ -1,9 +1,7 @@
 //! The RAM that one engine may take, of what its job and its machine have.
 
-use super::Plan;
-use crate::error::{Bytes, Error, Result};
-use crate::machine;
-use crate::settings::Settings;
+use super::{Plan, Settings};
+use crate::base::{Bytes, Error, Result, machine};
 
 /// What the system, Python and PyTorch take; on a small machine, a quarter.
 const SYSTEM_BYTES: u64 = 6 << 30;
@@ -37,13 +35,24 @@ impl Ram {
     }
 }
 
-impl Settings {
+/// What an engine's settings allow it of that RAM.
+#[derive(Clone, Copy)]
+pub struct Budget<'a> {
+    settings: &'a Settings,
+}
+
+impl<'a> Budget<'a> {
+    /// The budget under `settings`.
+    pub fn of(settings: &'a Settings) -> Self {
+        Self { settings }
+    }
+
     /// What the other engines have left of `host_memory`. One that can spill always gets enough to
     /// start, since they may have taken the rest before anyone knew of it.
     pub(crate) fn cap_bytes(&self) -> Option<u64> {
-        let cap_bytes = self.host_memory_bytes?;
-        let left_bytes = cap_bytes.saturating_sub(self.ram.held_under_cap_bytes);
-        Some(match self.folder_for_state() {
+        let cap_bytes = self.settings.host_memory_bytes?;
+        let left_bytes = cap_bytes.saturating_sub(self.settings.ram.held_under_cap_bytes);
+        Some(match self.settings.folder_for_state() {
             Some(_) => left_bytes.max(latecomer_bytes(cap_bytes).min(cap_bytes)),
             None => left_bytes,
         })
@@ -51,18 +60,18 @@ impl Settings {
 
     /// What an engine that spills leaves of its cap, for another that may start later.
     pub(super) fn headroom_bytes(&self) -> u64 {
-        let both = self.host_memory_bytes.zip(self.cap_bytes());
+        let both = self.settings.host_memory_bytes.zip(self.cap_bytes());
         both.map_or(0, |(whole, left)| latecomer_bytes(whole).min(left / 2))
     }
 
     /// This rank's share of the machine, past which an engine without a cap spills.
     pub(super) fn default_budget_bytes(&self) -> Option<u64> {
-        let share_bytes = Ram::usable_bytes(self.ram.machine_bytes?) / self.ranks_on_machine();
-        Some(share_bytes.saturating_sub(self.ram.held_bytes))
+        let share_bytes =
+            Ram::usable_bytes(self.settings.ram.machine_bytes?) / self.ranks_on_machine();
+        Some(share_bytes.saturating_sub(self.settings.ram.held_bytes))
     }
 
     /// The pinned memory that a GPU's copies pass through.
-    #[doc(hidden)]
     pub fn pinned_ring_bytes(&self) -> usize {
         let share_bytes = self.cap_bytes().unwrap_or(u64::MAX) / 8;
         share_bytes.clamp(MIN_PINNED_RING_BYTES, PINNED_RING_BYTES) as usize
@@ -71,9 +80,14 @@ impl Settings {
     /// Refuses an engine that the machine cannot hold, and tells of a budget that it overdraws.
     pub(crate) fn admit(&self, plan: &Plan) -> Result<()> {
         let host_bytes = plan.host_bytes();
-        let needed_bytes = (host_bytes + self.ram.held_bytes) * self.ranks_on_machine();
-        if let Some(machine_bytes) = self.ram.machine_bytes.filter(|&has| has < needed_bytes) {
-            let others = match self.ram.held_bytes {
+        let needed_bytes = (host_bytes + self.settings.ram.held_bytes) * self.ranks_on_machine();
+        if let Some(machine_bytes) = self
+            .settings
+            .ram
+            .machine_bytes
+            .filter(|&has| has < needed_bytes)
+        {
+            let others = match self.settings.ram.held_bytes {
                 0 => "",
                 _ => " with the engines that it already has",
             };
@@ -85,15 +99,19 @@ impl Settings {
                 Bytes(machine_bytes),
             )));
         }
-        if self.host_memory_bytes.is_none() && plan.gradients.disk_bytes() > 0 {
+        if self.settings.host_memory_bytes.is_none() && plan.gradients.disk_bytes() > 0 {
             log::warn!(
                 "the machine's RAM is too small for all gradients, so {} of them are on disk, and \
                  are rewritten for each micro-batch. Set offramp.host_memory to use more of it",
                 Bytes(plan.gradients.disk_bytes()),
             );
         }
-        let held_bytes = host_bytes + self.ram.held_under_cap_bytes;
-        if let Some(cap_bytes) = self.host_memory_bytes.filter(|&cap| cap < held_bytes) {
+        let held_bytes = host_bytes + self.settings.ram.held_under_cap_bytes;
+        if let Some(cap_bytes) = self
+            .settings
+            .host_memory_bytes
+            .filter(|&cap| cap < held_bytes)
+        {
             log::warn!(
                 "the engines of this process share offramp.host_memory, which allows {}, but need \
                  {} even with all of the newest on disk. Raise it",
@@ -105,7 +123,7 @@ impl Settings {
     }
 
     fn ranks_on_machine(&self) -> u64 {
-        self.peers as u64 + 1
+        self.settings.peers as u64 + 1
     }
 }
 

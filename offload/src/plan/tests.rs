@@ -1,8 +1,9 @@
+use offramp_simd::{Dtype, MomentFormat};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::settings::SwapFolder;
+use crate::optim::Optimizer;
 
 fn parameters() -> impl Strategy<Value = Vec<Parameter>> {
     let elements = prop_oneof![0..4usize, 0..40_000usize, 0..3_000_000usize];
@@ -129,9 +130,9 @@ fn without_a_cap_only_a_small_machine_moves_anything() {
 fn the_machine_refuses_what_the_engines_need_together() {
     let mut settings = on_machine(32 * GIB, Settings::default());
     let plan = Plan::new(seven_billion(false), &settings, 0).unwrap();
-    settings.admit(&plan).unwrap();
+    Budget::of(&settings).admit(&plan).unwrap();
     settings.ram.held_bytes = 20 * GIB;
-    let refusal = settings.admit(&plan).unwrap_err().to_string();
+    let refusal = Budget::of(&settings).admit(&plan).unwrap_err().to_string();
     assert!(refusal.contains("with the engines that it already has"));
 }
 
@@ -140,7 +141,7 @@ fn a_policy_and_its_reference_share_one_cap_in_either_order() {
     for (cap_bytes, is_policy_first) in [(20 * GIB, true), (40 * GIB, true), (26 * GIB, false)] {
         let mut settings = on_nvme(Some(cap_bytes));
         for trainable in [is_policy_first, !is_policy_first] {
-            let pinned_bytes = settings.pinned_ring_bytes();
+            let pinned_bytes = Budget::of(&settings).pinned_ring_bytes();
             let plan = Plan::new(seven_billion(trainable), &settings, pinned_bytes).unwrap();
             settings.ram.held_under_cap_bytes += plan.host_bytes();
         }

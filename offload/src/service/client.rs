@@ -17,11 +17,9 @@ use super::lender::{Lender, Purpose};
 use super::protocol::{self, Description, Memo, Opening, Request, Response, VERSION};
 use super::remote::CHANNELS;
 use super::socket::{self, PATIENCE, Quiet};
-use crate::arena::{Arena, Counters};
-use crate::call::{Call, Operand, Transport};
-use crate::checkpoint::Progress;
+use crate::base::{Arena, Error, OnProgress, Result};
 use crate::engine::{Board, Milestone};
-use crate::error::{Error, Result};
+use crate::session::{Call, Operand, Transport};
 
 /// Few enough for their responses to fit the socket's buffer.
 const MAX_UNANSWERED: usize = 32;
@@ -63,12 +61,12 @@ impl Control {
     }
 
     /// Sends a request, and waits for its result.
-    pub fn request(&self, request: &Request, progress: Progress<'_>) -> Result<Value> {
+    pub fn request(&self, request: &Request, progress: OnProgress<'_>) -> Result<Value> {
         self.exchange(request, progress).map(|(value, _)| value)
     }
 
     /// Also returns the loans that have ended.
-    fn exchange(&self, request: &Request, progress: Progress<'_>) -> Result<(Value, Vec<u64>)> {
+    fn exchange(&self, request: &Request, progress: OnProgress<'_>) -> Result<(Value, Vec<u64>)> {
         // These take no work, so silence means that the service is frozen.
         let is_prompt = matches!(
             request,
@@ -176,7 +174,7 @@ impl Client {
             Ok(Self {
                 resumed: serde_json::from_value(resumed)?,
                 weights: Arena::view(&File::from(weights))?,
-                board: Board(Counters(Arena::view(&File::from(board))?)),
+                board: Board::view(Arena::view(&File::from(board))?),
                 channels: channels.collect::<io::Result<_>>()?,
                 control: control.clone(),
                 lender,
@@ -231,7 +229,7 @@ impl Client {
         self.request(request, &mut |_| Ok(())).map(drop)
     }
 
-    fn request(&self, request: &Request, progress: Progress<'_>) -> Result<Value> {
+    fn request(&self, request: &Request, progress: OnProgress<'_>) -> Result<Value> {
         let (value, returned) = self.control.exchange(request, progress)?;
         self.lender.take_back(&returned);
         Ok(value)
@@ -256,7 +254,7 @@ fn start_channel(
 }
 
 impl Transport for Client {
-    fn call(&self, call: Call, operand: Operand, progress: Progress<'_>) -> Result<Value> {
+    fn call(&self, call: Call, operand: Operand, progress: OnProgress<'_>) -> Result<Value> {
         let known = self.known_result(&call).filter(|_| self.control.can_post());
         let loan = match (&call, operand) {
             // Losing another rank ends this process, but the job must outlive that.

@@ -18,9 +18,8 @@ use super::registry::Seat;
 use super::remote::{Link, Remote};
 use super::server::Shared;
 use super::socket::{self, PATIENCE, Quiet};
-use crate::call::{Call, Operand, Step, download_whole, reply};
-use crate::checkpoint::Progress;
-use crate::error::{Bytes, Error, Result};
+use crate::base::{Bytes, Error, OnProgress, Result};
+use crate::session::{Call, Operand, Step, download_whole, reply};
 
 const PROGRESS_EVERY: Duration = Duration::from_millis(100);
 const MAX_MEMO_BYTES: usize = 1 << 30;
@@ -92,7 +91,7 @@ fn respond(stream: &UnixStream, result: Result<Value>, returned: Vec<u64>) -> io
 /// Runs `work`, which the client hears of now and then, and may call off.
 fn with_progress(
     stream: &UnixStream,
-    work: impl FnOnce(Progress<'_>) -> Result<Value>,
+    work: impl FnOnce(OnProgress<'_>) -> Result<Value>,
 ) -> Result<Value> {
     let (mut untold_bytes, mut told_at) = (0, Instant::now());
     work(&mut |bytes| {
@@ -179,7 +178,11 @@ impl Trainer<'_> {
         }
         respond(stream, reply(Ok(memo)), Vec::new())?;
         let engine = &engine.session.engine;
-        let arenas = [engine.weights_arena(), &engine.board().0.0, &self.link.ring];
+        let arenas = [
+            engine.weights_arena(),
+            engine.board().arena(),
+            &self.link.ring,
+        ];
         let arenas = arenas
             .into_iter()
             .filter_map(|arena| Some(arena.file()?.as_fd()));
@@ -200,7 +203,7 @@ impl Trainer<'_> {
         }
     }
 
-    fn handle(&mut self, request: Request, progress: Progress<'_>) -> Result<Value> {
+    fn handle(&mut self, request: Request, progress: OnProgress<'_>) -> Result<Value> {
         match request {
             Request::Call(Call::Step(step), _) => reply(self.step(&step)),
             Request::Call(call, loan) => {

@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 
 use super::protocol::{Description, Memo};
 use super::registry::Reservation;
-use crate::call::Session;
-use crate::checkpoint::{Progress, Role, Save, TensorWriter, write_shards};
-use crate::error::{Error, Result};
+use crate::base::{Error, OnProgress, Result};
+use crate::checkpoint::{Role, Save, TensorWriter, write_shards};
+use crate::session::Session;
 
 pub(super) struct Job {
     pub name: String,
@@ -137,7 +137,7 @@ impl Job {
     }
 
     /// Writes what `save_checkpoint` would, and returns its folder. The job must be busy.
-    pub fn save(&self, root: &Path, progress: Progress<'_>) -> Result<PathBuf> {
+    pub fn save(&self, root: &Path, progress: OnProgress<'_>) -> Result<PathBuf> {
         let parts = |rank: &Rank| {
             Some((
                 rank.engine.clone()?,

@@ -12,8 +12,7 @@ use parking_lot::Mutex;
 use super::protocol::Loan;
 use super::remote::{Copy, DOWNLOADS};
 use super::socket::Quiet;
-use crate::arena::Arena;
-use crate::error::{Error, Result};
+use crate::base::{Arena, Error, Result};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Purpose {

@@ -1,6 +1,6 @@
 //! The engine in a process of its own, so that training state outlives the trainer.
 //!
-//! The service runs the very same [`Session`](crate::call::Session) as an embedded engine, over a
+//! The service runs the very same [`Session`](crate::session::Session) as an embedded engine, over a
 //! device whose memory is the client's. `docs/service.md` has the protocol.
 
 mod client;
@@ -16,8 +16,7 @@ mod socket;
 mod tests;
 
 pub use client::{Client, Control};
-pub(crate) use protocol::check_job_name;
-pub use protocol::{Description, Memo, Opening, Request};
+pub use protocol::Opening;
 pub use server::{Options, Server};
 
 /// For the service's own log. A closed stderr is no reason to lose a job.

@@ -9,14 +9,14 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::call::Call;
+use crate::base::{Error, Result};
 use crate::checkpoint::{Model, Outline, Shard, Tensor};
-use crate::error::{Error, Result};
-use crate::settings::{Parameter, Settings};
+use crate::config::check_job_name;
+use crate::plan::{Parameter, Settings};
+use crate::session::Call;
 
 pub(super) const VERSION: u32 = 1;
 pub(super) const MAX_MESSAGE_BYTES: usize = 32 << 20;
-const MAX_NAME_BYTES: usize = 64;
 
 /// From a client. Each gets one [`Response::Done`] or [`Response::Failed`].
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -178,18 +178,6 @@ fn malformed(cause: String) -> io::Error {
         io::ErrorKind::InvalidData,
         format!("malformed message: {cause:.200}"),
     )
-}
-
-/// A name becomes a folder's, and appears in the log.
-pub(crate) fn check_job_name(name: &str) -> std::result::Result<(), String> {
-    let is_plain = |letter: u8| letter.is_ascii_alphanumeric() || b"._-".contains(&letter);
-    let starts_well = name.starts_with(|first: char| first.is_ascii_alphanumeric());
-    match starts_well && name.len() <= MAX_NAME_BYTES && name.bytes().all(is_plain) {
-        true => Ok(()),
-        false => Err(format!(
-            "a job name of up to {MAX_NAME_BYTES} letters, digits, '.', '_' and '-' that starts with a letter or a digit"
-        )),
-    }
 }
 
 impl Opening {

@@ -13,10 +13,10 @@ use super::job::{Holder, Job, ReservedEngine, State};
 use super::note;
 use super::protocol::Opening;
 use super::remote::{RING_BYTES, Remote};
-use crate::checkpoint::Progress;
-use crate::engine::{Engine, Swap};
-use crate::error::{Bytes, Error, Result};
+use crate::base::{Bytes, Error, OnProgress, Result};
+use crate::engine::Engine;
 use crate::plan::Plan;
+use crate::store::Swap;
 
 /// A killed client is noticed well within this, so one that is still there after it is alive.
 const GRACE: Duration = Duration::from_secs(2);
@@ -133,7 +133,7 @@ impl Registry {
         job.changed.notify_all();
     }
 
-    pub fn checkpoint(&self, name: &str, root: &Path, progress: Progress<'_>) -> Result<PathBuf> {
+    pub fn checkpoint(&self, name: &str, root: &Path, progress: OnProgress<'_>) -> Result<PathBuf> {
         let job = self.take_detached(name)?;
         let saved = Error::catching(|| job.save(root, progress));
         job.state.lock().is_busy = false;

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 
 use super::protocol::Loan;
 use super::socket::Quiet;
-use crate::arena::Arena;
+use crate::base::Arena;
 
 /// Small enough to stay in the cache between its two copies.
 pub(super) const SLOT_BYTES: usize = 16 * CHUNK_ALIGN_BYTES;

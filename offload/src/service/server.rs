@@ -12,9 +12,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::registry::Registry;
 use super::{connection, note, socket};
-use crate::checkpoint::Progress;
-use crate::error::{Bytes, Error, Result};
-use crate::machine;
+use crate::base::{Bytes, Error, OnProgress, Result, machine};
 
 const MAX_CONNECTIONS: usize = 256;
 
@@ -39,7 +37,7 @@ impl Shared {
         &self,
         job: &str,
         folder: Option<PathBuf>,
-        progress: Progress<'_>,
+        progress: OnProgress<'_>,
     ) -> Result<PathBuf> {
         let folder = folder.or_else(|| Some(self.checkpoint_folder.as_ref()?.join(job)));
         let folder = folder.ok_or_else(|| {

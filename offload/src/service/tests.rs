@@ -12,9 +12,9 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
-use super::protocol::{self, MAX_MESSAGE_BYTES, Response};
-use super::{Client, Control, Options, Request, Server, socket};
-use crate::call::{Operand, Transport};
+use super::protocol::{self, MAX_MESSAGE_BYTES, Request, Response};
+use super::{Client, Control, Options, Server, socket};
+use crate::session::{Operand, Transport};
 
 /// One of each request, as version 1 spells it. Never change a line: released clients send these.
 const VERSION_1: &str = include_str!("version_1.jsonl");

@@ -8,10 +8,8 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use crate::arena::{Arena, Counters};
-use crate::disk::SwapFile;
-use crate::error::Result;
-use crate::meters::{Meters, Resource};
+use super::disk::SwapFile;
+use crate::base::{Arena, Counters, Meters, Resource, Result};
 use crate::plan::Layout;
 
 pub(crate) struct Pager {
@@ -30,11 +28,11 @@ pub(crate) struct DiskPage {
 }
 
 struct Ring {
-    slots: Vec<Slot>,
+    slots: Vec<PageSlot>,
     clock: u64,
 }
 
-struct Slot {
+struct PageSlot {
     page: Option<usize>,
     /// None while it is leased.
     buffer: Option<Arena>,
@@ -71,7 +69,7 @@ impl Pager {
         });
         let slot_bytes = layout.slot_bytes();
         let slots = (0..layout.ring_slots).map(|_| {
-            Ok(Slot {
+            Ok(PageSlot {
                 page: None,
                 buffer: Some(Arena::new(slot_bytes)?),
                 dirty: false,
@@ -190,7 +188,7 @@ impl Drop for Lease<'_> {
     fn drop(&mut self) {
         let mut ring = self.pager.ring.lock();
         ring.clock += 1;
-        ring.slots[self.slot] = Slot {
+        ring.slots[self.slot] = PageSlot {
             page: self.loaded.then_some(self.page),
             buffer: self.buffer.take(),
             dirty: self.loaded && self.dirty,

@@ -13,9 +13,9 @@ use std::time::Duration;
 use memmap2::{MmapRaw, UncheckedAdvice};
 use parking_lot::Mutex;
 
-use crate::disk;
-use crate::error::{Error, Result};
-use crate::settings::SwapFolder;
+use super::disk;
+use crate::base::{Error, Result};
+use crate::plan::SwapFolder;
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(2);
 const TRIM_AFTER_PAGES: u64 = 512;

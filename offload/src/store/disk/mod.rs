@@ -16,10 +16,8 @@ use rustix::io::Errno;
 use twox_hash::XxHash3_64;
 
 use self::retry::{PATIENCE, repeat};
-use crate::arena::Arena;
-use crate::error::{Bytes, Error, Result};
-use crate::plan::SECTOR_BYTES;
-use crate::settings::SwapFolder;
+use crate::base::{Arena, Bytes, Error, Result};
+use crate::plan::{SECTOR_BYTES, SwapFolder};
 
 /// Positioned I/O that blocks its thread. Like `pread`, a call may move only a prefix.
 pub(crate) trait Storage: Send + Sync {

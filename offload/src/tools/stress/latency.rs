@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use serde::Serialize;
 
-use crate::disk::Storage;
+use crate::store::disk::Storage;
 
 /// The transfers in one direction. Percentiles are rounded up, by at most 9%.
 #[derive(Debug, Default, Serialize)]

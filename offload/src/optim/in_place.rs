@@ -4,17 +4,14 @@ use offramp_simd::{Dtype, Floats, Kernels, Step, Weights};
 use rayon::ThreadPool;
 use rayon::iter::{IndexedParallelIterator, IntoParallelIterator, ParallelIterator};
 
-use crate::engine::Field;
-use crate::error::{Error, Result};
-use crate::group::Group;
-use crate::machine;
-use crate::remainders::Overwritten;
+use super::{Field, Group, Overwritten};
+use crate::base::{Error, Result, machine};
 
 /// Long enough to stream at full speed, short enough to keep all threads busy to the end.
 const RUN_ELEMENTS: usize = 256 << 10;
 
 /// One tensor's arguments to [`InPlaceOptimizer::step`].
-pub struct Tensor<'a> {
+pub struct InPlaceTensor<'a> {
     /// Its hyperparameters.
     pub group: Group,
     /// Which of its updates this is, from 1.
@@ -52,8 +49,8 @@ impl InPlaceOptimizer {
     }
 
     /// Updates every tensor, or none if one of them is unusable.
-    pub fn step(&self, tensors: Vec<Tensor<'_>>) -> Result<()> {
-        tensors.iter().try_for_each(Tensor::check)?;
+    pub fn step(&self, tensors: Vec<InPlaceTensor<'_>>) -> Result<()> {
+        tensors.iter().try_for_each(InPlaceTensor::check)?;
         let mut runs = Vec::new();
         for mut tensor in tensors {
             let step = tensor.group.at(tensor.step, 1.0);
@@ -70,7 +67,7 @@ impl InPlaceOptimizer {
         Ok(())
     }
 
-    fn update(&self, step: &Step, run: Tensor<'_>) {
+    fn update(&self, step: &Step, run: InPlaceTensor<'_>) {
         if let Some(shadow) = &run.shadow {
             let mut overwritten = Overwritten::default();
             overwritten.note(0, Some(shadow), run.weights);
@@ -85,7 +82,7 @@ impl InPlaceOptimizer {
     }
 }
 
-impl<'a> Tensor<'a> {
+impl<'a> InPlaceTensor<'a> {
     fn check(&self) -> Result<()> {
         let len = self.gradient.len();
         let fits = self.step > 0

@@ -1,125 +1,24 @@
 //! The engine's methods as values, so that one piece of code serves this process and the service.
+//!
+//! A [`Call`] names a method, a [`Transport`] carries it, and a [`Session`] executes it. Nothing
+//! here knows of sockets or of the service's protocol.
 
-use std::path::PathBuf;
+mod call;
+
 use std::time::Duration;
 
 use offramp_gpu::{Device, DeviceBuffer, Event, Host};
 use offramp_simd::Dtype;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::checkpoint::{Checkpoint, Progress, Restore, Shard, write_shards};
-use crate::engine::{Engine, Field, Milestone, Norm, Outcome, Part};
-use crate::error::{Error, Result};
-use crate::group::Group;
-
-const CHUNK_ELEMENTS: usize = 256 << 10;
-
-/// Each is the method of [`Engine`] with the same name. A bare number is a parameter's index.
-#[derive(Clone, Debug, Deserialize, Serialize)]
-#[serde(rename_all = "snake_case")]
-#[expect(missing_docs, reason = "the engine's methods have them")]
-pub enum Call {
-    Wait {
-        milestone: Milestone,
-        timeout_ms: u16,
-    },
-    PushGradient {
-        parameter: usize,
-        dtype: Dtype,
-        scale: f32,
-    },
-    FetchGradient(usize),
-    ClearGradient(usize),
-    Norm,
-    Step(Step),
-    LossScale,
-    Fetch {
-        parameter: usize,
-        parts: Vec<Part>,
-    },
-    AttachMirror(usize),
-    PullWeights(usize),
-    WriteWeights(usize),
-    /// Where the weights start, from [`Transport::weights_base`]; None if any are on disk.
-    WeightsOffset(usize),
-    NoteOverwrite(usize),
-    Read {
-        parameter: usize,
-        field: Field,
-    },
-    Write {
-        parameter: usize,
-        field: Field,
-    },
-    StepCount(usize),
-    SetStepCount {
-        parameter: usize,
-        count: u64,
-    },
-    Invitation,
-    Join {
-        invitations: Vec<(usize, String)>,
-        timeout_seconds: u64,
-    },
-    Fail(String),
-    Stats,
-    TakeSpans,
-    WriteShards {
-        shards: Vec<Shard>,
-        folder: PathBuf,
-        token: String,
-        rank: usize,
-    },
-    /// Opens the checkpoint in `folder`, which must still be the one with this `identity`.
-    Verify {
-        shards: Vec<Shard>,
-        restore: Restore,
-        folder: PathBuf,
-        identity: String,
-    },
-    /// Loads the checkpoint that was verified last.
-    Restore {
-        shards: Vec<Shard>,
-        restore: Restore,
-    },
-}
-
-/// The arguments of a step.
-#[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Step {
-    /// Over all ranks.
-    pub norm: Norm,
-    /// The distinct groups.
-    pub groups: Vec<Group>,
-    /// Each parameter's index in `groups`. Frozen ones have none, and at the end need no entry.
-    pub group_of: Vec<Option<usize>>,
-}
-
-/// What a call needs that cannot be serialized.
-pub enum Operand {
-    /// Nothing.
-    None,
-    /// A tensor on the engine's device.
-    Device(DeviceBuffer),
-    /// A tensor in RAM.
-    Host(DeviceBuffer),
-    /// For a step: completes when the device has stopped reading the old weights.
-    WeightsFree(Event),
-}
-
-/// The way to an engine.
-pub trait Transport: Send + Sync {
-    /// Returns what the method returns, as JSON.
-    fn call(&self, call: Call, operand: Operand, progress: Progress<'_>) -> Result<Value>;
-
-    /// Where this process sees the weights that are in RAM.
-    fn weights_base(&self) -> *mut u8;
-
-    /// Says whether children forked from now on see them too.
-    fn set_weights_inherited(&self, inherited: bool);
-}
+pub use self::call::{Call, Operand, Step, Transport};
+use crate::base::{Error, OnProgress, Result};
+use crate::checkpoint::{Checkpoint, chunks, restore_shards, verify_shards, write_shards};
+use crate::engine::{Engine, Norm, Outcome};
+use crate::optim::{Field, Group};
+use crate::plan::in_bytes;
 
 /// An engine that takes calls.
 pub struct Session {
@@ -137,7 +36,7 @@ impl From<Engine> for Session {
 }
 
 impl Transport for Session {
-    fn call(&self, call: Call, operand: Operand, progress: Progress<'_>) -> Result<Value> {
+    fn call(&self, call: Call, operand: Operand, progress: OnProgress<'_>) -> Result<Value> {
         self.execute(call, operand, &Host, progress)
     }
 
@@ -157,7 +56,7 @@ impl Session {
         call: Call,
         operand: Operand,
         host: &dyn Device,
-        progress: Progress<'_>,
+        progress: OnProgress<'_>,
     ) -> Result<Value> {
         use Operand::{Device as OnDevice, Host as InRam};
         let engine = &self.engine;
@@ -248,7 +147,7 @@ impl Session {
                 _,
             ) => {
                 let mut checkpoint = Checkpoint::reopen(&folder, &identity)?;
-                checkpoint.verify(engine, &shards, restore, progress)?;
+                verify_shards(&mut checkpoint, engine, &shards, restore, progress)?;
                 *self.verified.lock() = Some(checkpoint);
                 Ok(Value::Null)
             }
@@ -256,7 +155,13 @@ impl Session {
                 let checkpoint = self.verified.lock().take();
                 let mut checkpoint = checkpoint
                     .ok_or_else(|| Error::Invalid("no checkpoint was verified".to_owned()))?;
-                reply(checkpoint.restore(engine, &shards, restore, progress))
+                reply(restore_shards(
+                    &mut checkpoint,
+                    engine,
+                    &shards,
+                    restore,
+                    progress,
+                ))
             }
             _ => Err(Error::Invalid(
                 "the call came with the wrong tensor".to_owned(),
@@ -288,14 +193,13 @@ impl Session {
     ) -> Result<()> {
         self.engine
             .check_whole(parameter, out.len_bytes(), Dtype::F32)?;
-        let elements = out.len_bytes() / size_of::<f32>();
-        let mut values = vec![0.0; elements.min(CHUNK_ELEMENTS)];
-        for start in (0..elements).step_by(CHUNK_ELEMENTS) {
-            let values = &mut values[..CHUNK_ELEMENTS.min(elements - start)];
-            self.engine.read(parameter, field, start, values)?;
-            let first_byte = start * size_of::<f32>();
-            let target = out.slice(first_byte..first_byte + size_of_val(values));
-            host.upload(&[(target, bytemuck::cast_slice(values))])?;
+        let mut values = Vec::new();
+        for chunk in chunks(out.len_bytes() / size_of::<f32>()) {
+            values.resize(chunk.len(), 0.0);
+            self.engine
+                .read(parameter, field, chunk.start, &mut values)?;
+            let target = out.slice(in_bytes(&chunk, size_of::<f32>()));
+            host.upload(&[(target, bytemuck::cast_slice(&values))])?;
         }
         Ok(())
     }
@@ -334,26 +238,6 @@ impl Session {
             "keeps_weights_resident": engine.plan().keeps_weights_resident(),
             "usage": engine.meters().usage(),
         })
-    }
-}
-
-impl Step {
-    /// A group for each of the engine's parameters, checked.
-    pub(crate) fn groups_for(&self, engine: &Engine) -> Result<Vec<Group>> {
-        let parameters = engine.plan().parameters().iter().enumerate();
-        let groups = parameters.map(|(index, parameter)| {
-            let group = self
-                .group_of
-                .get(index)
-                .and_then(|at| self.groups.get((*at)?));
-            match group {
-                Some(group) => Ok(*group),
-                None if !parameter.trainable => Ok(Group::adamw(0.0)),
-                None => Err(Error::Invalid(format!("'{}' has no group", parameter.name))),
-            }
-        });
-        let groups = groups.collect::<Result<Vec<_>>>()?;
-        engine.check_groups(&groups).map(|()| groups)
     }
 }
 

@@ -5,8 +5,19 @@ use std::fmt;
 use offramp_simd::{Adagrad, Adam, Lion, Rule, Step};
 use serde::{Deserialize, Serialize};
 
-use crate::engine::Field;
-use crate::error::{Error, Result};
+use crate::base::{Error, Result};
+
+/// One of the fp32 values that the optimizer keeps for each element.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Field {
+    /// The weight in full precision.
+    Master,
+    /// Adam's first moment, and Lion's only one.
+    ExpAvg,
+    /// Adam's second moment, and Adagrad's sum.
+    ExpAvgSq,
+}
 
 /// The kind of [`Rule`] that an engine follows, which decides the state that it reserves.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize, Serialize)]

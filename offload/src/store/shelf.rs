@@ -2,11 +2,9 @@
 
 use parking_lot::Mutex;
 
-use crate::arena::Arena;
-use crate::disk::SwapFile;
-use crate::error::{Error, Result};
-use crate::plan::SECTOR_BYTES;
-use crate::settings::Settings;
+use super::disk::SwapFile;
+use crate::base::{Arena, Error, Result};
+use crate::plan::{SECTOR_BYTES, Settings};
 
 const PAGE_BYTES: usize = 4 << 20;
 

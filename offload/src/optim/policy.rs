@@ -2,12 +2,27 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::LossScale;
-
 /// Skips in a row, with no lower loss scale left to try, that stop the job.
 const MAX_HOPELESS_SKIPS: u64 = 50;
 /// What `torch.nn.utils.clip_grad_norm_` adds to the norm that it divides by.
 const CLIP_EPSILON: f64 = 1e-6;
+
+/// How the loss is scaled under fp16.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct LossScale {
+    /// The first scale, and the only one unless `dynamic` is set.
+    pub initial: f64,
+    /// Whether the scale adapts to overflows. The fields below apply only then.
+    pub dynamic: bool,
+    /// Steps without an overflow after which the scale doubles.
+    pub window: u64,
+    /// Overflows that it takes to halve the scale.
+    pub hysteresis: u64,
+    /// Whether every clean step restores the hysteresis.
+    pub consecutive_hysteresis: bool,
+    /// The lowest scale.
+    pub minimum: f64,
+}
 
 #[derive(Debug)]
 pub(crate) struct Policy {

@@ -6,38 +6,8 @@ use std::path::Path;
 
 use offramp_simd::Kernels;
 use rayon::{ThreadPool, ThreadPoolBuilder};
-use serde::Serialize;
 
-use crate::disk;
-use crate::error::{Error, Result};
-
-/// What works here, and for what does not, why.
-#[derive(Debug, Serialize)]
-pub struct Survey {
-    instruction_set: std::result::Result<&'static str, String>,
-    cores: usize,
-    memory_bytes: u64,
-    folder_is_in_ram: bool,
-    o_direct: std::result::Result<(), String>,
-    io_uring: std::result::Result<(), String>,
-}
-
-impl Survey {
-    /// Tries the disk's fast paths in `folder`.
-    pub fn take(folder: &Path) -> Self {
-        let [o_direct, io_uring] = disk::try_fast_paths(folder);
-        Self {
-            instruction_set: kernels()
-                .map(Kernels::name)
-                .map_err(|cause| cause.to_string()),
-            cores: cores(),
-            memory_bytes: memory_limit_bytes(),
-            folder_is_in_ram: disk::is_in_ram(folder),
-            o_direct,
-            io_uring,
-        }
-    }
-}
+use crate::base::{Error, Result};
 
 /// The RAM that this process may have. Swap does not count, since a step touches all the state.
 pub(crate) fn memory_limit_bytes() -> u64 {

@@ -16,12 +16,12 @@ use serde::Serialize;
 
 pub use self::latency::Latencies;
 use self::latency::{Histogram, Timed};
-use crate::checkpoint::Progress;
-use crate::disk::SwapFile;
-use crate::engine::Swap;
-use crate::error::Bytes;
-use crate::plan::MAX_RING_SLOTS;
-use crate::{Engine, Error, Field, Group, Parameter, Plan, Result, Settings, SwapFolder};
+use crate::base::{Bytes, Error, OnProgress, Result};
+use crate::engine::Engine;
+use crate::optim::{Field, Group};
+use crate::plan::{MAX_RING_SLOTS, Parameter, Plan, Settings, SwapFolder};
+use crate::store::Swap;
+use crate::store::disk::SwapFile;
 
 const MIN_BYTES: u64 = 1 << 20;
 /// Weight, gradient, remainder and two moments.
@@ -58,7 +58,7 @@ pub fn run(
     folder: &Path,
     size_bytes: u64,
     duration: Duration,
-    progress: Progress<'_>,
+    progress: OnProgress<'_>,
 ) -> Result<Report> {
     Test::start(folder, size_bytes)?.run(duration, progress)
 }
@@ -118,7 +118,7 @@ impl Test {
         })
     }
 
-    fn run(mut self, duration: Duration, progress: Progress<'_>) -> Result<Report> {
+    fn run(mut self, duration: Duration, progress: OnProgress<'_>) -> Result<Report> {
         let (start, count) = (Instant::now(), self.expected.len());
         let (mut report, mut updates) = (Report::default(), Vec::new());
         let mut laps = || {
@@ -190,7 +190,10 @@ impl Test {
         }
 
         let elements = self.engine.plan().parameters()[parameter].elements;
-        let period: Vec<_> = period.into_iter().map(crate::bf16::from_f32).collect();
+        let period: Vec<_> = period
+            .into_iter()
+            .map(offramp_simd::bf16::from_f32)
+            .collect();
         let gradient = period.repeat(elements.div_ceil(PERIOD));
         self.engine
             .add_gradient(parameter, Floats::Bf16(&gradient[..elements]))?;

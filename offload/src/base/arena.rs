@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU64;
 use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{MemfdFlags, SealFlags};
 
-use crate::error::{Bytes, Error, Result};
+use super::{Bytes, Error, Result};
 
 /// Zeroed, page-aligned memory on huge pages, which forked children do not inherit.
 ///

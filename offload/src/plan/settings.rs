@@ -5,11 +5,9 @@ use std::path::PathBuf;
 use offramp_simd::{Dtype, MomentFormat};
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Config, LossScale, Offload, OptimizerConfig, Precision};
-use crate::error::{Error, Result};
-use crate::group::Optimizer;
-use crate::machine;
-use crate::plan::Ram;
+use super::Ram;
+use crate::base::{Error, Result, machine};
+use crate::optim::{LossScale, Optimizer};
 
 /// One flat tensor of the model, or one rank's shard of it.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -127,52 +125,5 @@ impl Settings {
         self.weights_folder
             .as_ref()
             .or(self.host_memory_bytes.and(self.swap_folder.as_ref()))
-    }
-}
-
-impl From<Precision> for Dtype {
-    fn from(precision: Precision) -> Self {
-        match precision {
-            Precision::Fp32 => Dtype::F32,
-            Precision::Bf16 => Dtype::Bf16,
-            Precision::Fp16 => Dtype::F16,
-        }
-    }
-}
-
-impl From<&Config> for Settings {
-    fn from(config: &Config) -> Self {
-        let folder = |offload: &Offload, section: &str| match offload {
-            Offload::Nvme { path } => Some(SwapFolder {
-                path: path.clone(),
-                key: format!("zero_optimization.{section}.nvme_path"),
-            }),
-            Offload::Cpu | Offload::None => None,
-        };
-        Self {
-            optimizer: match config.optimizer {
-                None | Some(OptimizerConfig::Adam { .. }) => Optimizer::Adam,
-                Some(OptimizerConfig::Lion { .. }) => Optimizer::Lion,
-                Some(OptimizerConfig::Adagrad { .. }) => Optimizer::Adagrad,
-            },
-            initial_accumulator_value: match config.optimizer {
-                Some(OptimizerConfig::Adagrad {
-                    initial_accumulator_value,
-                    ..
-                }) => initial_accumulator_value as f32,
-                _ => 0.0,
-            },
-            moment_format: config.moments,
-            gradient_dtype: config.gradient_dtype.map(Dtype::from),
-            gradient_clipping: config.gradient_clipping,
-            loss_scale: config.loss_scale,
-            swap_folder: folder(&config.optimizer_offload, "offload_optimizer"),
-            weights_folder: folder(&config.parameter_offload, "offload_param"),
-            peers: 0,
-            shares_weights: false,
-            ram: Ram::default(),
-            host_memory_bytes: config.host_memory_bytes,
-            threads: config.threads,
-        }
     }
 }

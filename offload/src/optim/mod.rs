@@ -1,0 +1,15 @@
+//! What a step means: hyperparameters, clipping, the loss scale, and the remainders of masters.
+//!
+//! The arithmetic is `offramp_simd`'s. Nothing here knows where a value is kept, so the optimizer
+//! that works on its caller's own tensors belongs here too.
+
+mod group;
+mod in_place;
+mod policy;
+mod remainders;
+
+pub use group::{Field, Group, Optimizer};
+pub use in_place::{InPlaceOptimizer, InPlaceTensor};
+pub use policy::LossScale;
+pub(crate) use policy::{Policy, PolicyState};
+pub(crate) use remainders::Overwritten;

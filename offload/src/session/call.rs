@@ -1,0 +1,138 @@
+//! The engine's methods as values, and the way that they take to an engine.
+
+use std::path::PathBuf;
+
+use offramp_gpu::{DeviceBuffer, Event};
+use offramp_simd::Dtype;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::base::{Error, OnProgress, Result};
+use crate::checkpoint::{Restore, Shard};
+use crate::engine::{Engine, Milestone, Norm, Part};
+use crate::optim::{Field, Group};
+
+/// Each is the method of [`Engine`] with the same name. A bare number is a parameter's index.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[expect(missing_docs, reason = "the engine's methods have them")]
+pub enum Call {
+    Wait {
+        milestone: Milestone,
+        timeout_ms: u16,
+    },
+    PushGradient {
+        parameter: usize,
+        dtype: Dtype,
+        scale: f32,
+    },
+    FetchGradient(usize),
+    ClearGradient(usize),
+    Norm,
+    Step(Step),
+    LossScale,
+    Fetch {
+        parameter: usize,
+        parts: Vec<Part>,
+    },
+    AttachMirror(usize),
+    PullWeights(usize),
+    WriteWeights(usize),
+    /// Where the weights start, from [`Transport::weights_base`]; None if any are on disk.
+    WeightsOffset(usize),
+    NoteOverwrite(usize),
+    Read {
+        parameter: usize,
+        field: Field,
+    },
+    Write {
+        parameter: usize,
+        field: Field,
+    },
+    StepCount(usize),
+    SetStepCount {
+        parameter: usize,
+        count: u64,
+    },
+    Invitation,
+    Join {
+        invitations: Vec<(usize, String)>,
+        timeout_seconds: u64,
+    },
+    Fail(String),
+    Stats,
+    TakeSpans,
+    WriteShards {
+        shards: Vec<Shard>,
+        folder: PathBuf,
+        token: String,
+        rank: usize,
+    },
+    /// Opens the checkpoint in `folder`, which must still be the one with this `identity`.
+    Verify {
+        shards: Vec<Shard>,
+        restore: Restore,
+        folder: PathBuf,
+        identity: String,
+    },
+    /// Loads the checkpoint that was verified last.
+    Restore {
+        shards: Vec<Shard>,
+        restore: Restore,
+    },
+}
+
+/// The arguments of a step.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Step {
+    /// Over all ranks.
+    pub norm: Norm,
+    /// The distinct groups.
+    pub groups: Vec<Group>,
+    /// Each parameter's index in `groups`. Frozen ones have none, and at the end need no entry.
+    pub group_of: Vec<Option<usize>>,
+}
+
+impl Step {
+    /// A group for each of the engine's parameters, checked.
+    pub(crate) fn groups_for(&self, engine: &Engine) -> Result<Vec<Group>> {
+        let parameters = engine.plan().parameters().iter().enumerate();
+        let groups = parameters.map(|(index, parameter)| {
+            let group = self
+                .group_of
+                .get(index)
+                .and_then(|at| self.groups.get((*at)?));
+            match group {
+                Some(group) => Ok(*group),
+                None if !parameter.trainable => Ok(Group::adamw(0.0)),
+                None => Err(Error::Invalid(format!("'{}' has no group", parameter.name))),
+            }
+        });
+        let groups = groups.collect::<Result<Vec<_>>>()?;
+        engine.check_groups(&groups).map(|()| groups)
+    }
+}
+
+/// What a call needs that cannot be serialized.
+pub enum Operand {
+    /// Nothing.
+    None,
+    /// A tensor on the engine's device.
+    Device(DeviceBuffer),
+    /// A tensor in RAM.
+    Host(DeviceBuffer),
+    /// For a step: completes when the device has stopped reading the old weights.
+    WeightsFree(Event),
+}
+
+/// The way to an engine.
+pub trait Transport: Send + Sync {
+    /// Returns what the method returns, as JSON.
+    fn call(&self, call: Call, operand: Operand, progress: OnProgress<'_>) -> Result<Value>;
+
+    /// Where this process sees the weights that are in RAM.
+    fn weights_base(&self) -> *mut u8;
+
+    /// Says whether children forked from now on see them too.
+    fn set_weights_inherited(&self, inherited: bool);
+}

@@ -1,0 +1,111 @@
+//! The pages of one layout, wherever they live. A page has one user at a time.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use parking_lot::{Mutex, MutexGuard};
+
+use super::disk::SwapFile;
+use super::pager::{Lease, Pager};
+use crate::base::{Arena, Meters, Result};
+use crate::plan::Layout;
+
+pub(crate) struct Store {
+    layout: Layout,
+    arena: Arena,
+    resident_locks: Vec<Mutex<()>>,
+    pub pager: Option<Pager>,
+}
+
+/// Exclusive use of a page. Pages start as zeros.
+pub(crate) enum Page<'a> {
+    Resident {
+        bytes: &'a mut [u8],
+        _lock: MutexGuard<'a, ()>,
+    },
+    Swapped(Lease<'a>),
+}
+
+impl Store {
+    /// Its swapped pages fill `swap`. If `shared`, other ranks can read it.
+    pub fn new(
+        layout: &Layout,
+        swap: Option<&Arc<SwapFile>>,
+        shared: bool,
+        meters: &Arc<Meters>,
+    ) -> Result<Self> {
+        let pager = swap.filter(|_| layout.resident_pages < layout.extents.len());
+        Ok(Self {
+            layout: layout.clone(),
+            arena: Arena::create(layout.resident_bytes(), shared)?,
+            resident_locks: (0..layout.resident_pages).map(|_| Mutex::new(())).collect(),
+            pager: pager
+                .map(|swap| Pager::new(layout, swap.clone(), shared, meters.clone()))
+                .transpose()?,
+        })
+    }
+
+    /// Waits for a page, and reads it from disk if need be. A thread may hold one page of a store
+    /// at a time, and takes stores in the order state, gradients, weights.
+    pub fn lock(&self, page: usize) -> Result<Page<'_>> {
+        self.lock_for(page, true)
+    }
+
+    /// [`lock`](Self::lock), which saves the read unless the caller `needs_contents`.
+    pub fn lock_for(&self, page: usize, needs_contents: bool) -> Result<Page<'_>> {
+        let Some(lock) = self.resident_locks.get(page) else {
+            let pager = self
+                .pager
+                .as_ref()
+                .expect("the plan swaps only with a swap file");
+            return pager
+                .lease(page - self.layout.resident_pages, needs_contents)
+                .map(Page::Swapped);
+        };
+        let (lock, extent) = (lock.lock(), &self.layout.extents[page]);
+        // SAFETY: resident extents lie within the arena and do not overlap, and the page's lock
+        // travels with the slice.
+        let bytes = unsafe {
+            std::slice::from_raw_parts_mut(self.arena.as_ptr().add(extent.start), extent.len())
+        };
+        Ok(Page::Resident { bytes, _lock: lock })
+    }
+
+    pub fn is_resident(&self, page: usize) -> bool {
+        page < self.layout.resident_pages
+    }
+
+    pub fn arena(&self) -> &Arena {
+        &self.arena
+    }
+}
+
+impl Page<'_> {
+    /// Writes changes to disk now. Otherwise whoever next needs the slot has to.
+    pub fn write_back(self) -> Result<()> {
+        match self {
+            Page::Resident { .. } => Ok(()),
+            Page::Swapped(mut lease) => lease.write_back(),
+        }
+    }
+}
+
+impl Deref for Page<'_> {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match self {
+            Page::Resident { bytes, .. } => bytes,
+            Page::Swapped(lease) => lease.bytes(),
+        }
+    }
+}
+
+impl DerefMut for Page<'_> {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        match self {
+            Page::Resident { bytes, .. } => bytes,
+            Page::Swapped(lease) => lease.bytes_mut(),
+        }
+    }
+}
