@@ -55,7 +55,7 @@ pub fn write_shards(
     engine.synchronize()?;
     let described = shards
         .iter()
-        .map(|s| Ok((s, engine.parameter(s.parameter)?)));
+        .map(|s| Ok((s, engine.plan().parameter(s.parameter)?)));
     let mut shards = described.collect::<Result<Vec<_>>>()?;
     shards.sort_by_key(|(_, spec)| Reverse(stored_dtype(spec).size_bytes()));
     let mut files = BTreeMap::<Role, Vec<_>>::new();
@@ -146,7 +146,10 @@ fn read_chunk<'a>(
     chunk: &Range<usize>,
     buffer: &'a mut [f32],
 ) -> Result<&'a [u8]> {
-    let (spec, values) = (engine.parameter(parameter)?, &mut buffer[..chunk.len()]);
+    let (spec, values) = (
+        engine.plan().parameter(parameter)?,
+        &mut buffer[..chunk.len()],
+    );
     if !spec.trainable {
         let bytes = &mut bytemuck::cast_slice_mut(values)[..chunk.len() * spec.dtype.size_bytes()];
         return engine
@@ -227,7 +230,7 @@ fn restore_unguarded(
         shards,
         restore,
         &mut |parameter, role, start, values| {
-            let spec = engine.parameter(parameter)?;
+            let spec = engine.plan().parameter(parameter)?;
             match role {
                 Role::ExpAvg => engine.write(parameter, Field::ExpAvg, start, values),
                 Role::ExpAvgSq => engine.write(parameter, Field::ExpAvgSq, start, values),
@@ -258,7 +261,7 @@ fn visit(
     let gradients: HashSet<String> = checkpoint.gradients().iter().cloned().collect();
     let mut buffer = vec![0.0; CHUNK_ELEMENTS];
     for shard in shards {
-        let spec = engine.parameter(shard.parameter)?;
+        let spec = engine.plan().parameter(shard.parameter)?;
         let saved = checkpoint.counterpart(&shard.tensor)?;
         let has_state = restore == Restore::Everything && saved.kind == Kind::Trained;
         let roles = match restore {

@@ -1,16 +1,16 @@
 //! Streams weights to a device that holds only some of them at a time.
 
-use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 use offramp_gpu::DeviceBuffer;
 use serde::{Deserialize, Serialize};
 
-use super::core::Core;
+use super::bus::Bus;
 use super::peer::Peer;
+use super::tracker::{Milestone, Tracker};
+use super::weights::{HostWeights, Run};
 use super::worker::Worker;
-use super::{Engine, Milestone};
 use crate::base::{Error, Result};
 
 /// Enough pages in flight to keep a drive or a bus busy.
@@ -25,14 +25,7 @@ pub struct Part {
     pub parameter: usize,
 }
 
-/// The weights of one parameter within one page.
-#[derive(Clone, serde::Deserialize, serde::Serialize)]
-pub(super) struct Run {
-    pub page: usize,
-    pub bytes: Range<usize>,
-}
-
-struct Job {
+struct PageFetch {
     /// The parameter whose [`Milestone::Fetched`] this counts towards.
     ticket: usize,
     part: Part,
@@ -43,101 +36,94 @@ struct Job {
 }
 
 pub(super) struct Fetchers {
-    workers: Vec<Worker<Job>>,
+    workers: Vec<Worker<PageFetch>>,
     next: AtomicUsize,
+    sources: Arc<Sources>,
 }
 
 impl Fetchers {
-    pub fn start(core: &Arc<Core>) -> Result<Self> {
+    pub fn start(weights: &Arc<HostWeights>, bus: &Bus, tracker: &Arc<Tracker>) -> Result<Self> {
+        let sources = Arc::new(Sources {
+            weights: weights.clone(),
+            peers: OnceLock::new(),
+            bus: bus.clone(),
+            tracker: tracker.clone(),
+        });
         let start = |_| {
-            let core = core.clone();
-            Worker::start("fetch", move |jobs| {
-                jobs.into_iter().for_each(|job| core.run_fetch(job))
+            let sources = sources.clone();
+            Worker::start("fetch", move |fetches| {
+                fetches.into_iter().for_each(|fetch| sources.run(fetch))
             })
         };
         Ok(Self {
             workers: (0..FETCHERS).map(start).collect::<Result<_>>()?,
             next: AtomicUsize::new(0),
+            sources,
         })
     }
-}
 
-impl Engine {
-    /// Starts copying a parameter's weights to `target` as soon as its update is finished, and
-    /// returns. Wait for [`Milestone::Fetched`] before using them.
-    pub fn fetch(&self, parameter: usize, target: &DeviceBuffer) -> Result<()> {
-        self.fetch_parts(
-            parameter,
-            &[Part {
-                peer: None,
-                parameter,
-            }],
-            target,
-        )
+    pub fn join(&self, peers: Vec<Peer>) -> Result<()> {
+        let joined = self.sources.peers.set(peers);
+        joined.map_err(|_| Error::Invalid("peers are joined once".to_owned()))
     }
 
-    /// [`fetch`](Self::fetch) of a tensor whose consecutive shards several ranks hold.
-    #[doc(hidden)]
-    pub fn fetch_parts(
+    /// Queues the copies of `parts`, back to back, to the `target` of the parameter called `name`.
+    pub fn fetch(
         &self,
         parameter: usize,
+        name: &str,
         parts: &[Part],
         target: &DeviceBuffer,
     ) -> Result<()> {
-        self.core.progress.guard(|| {
-            let name = &self.parameter(parameter)?.name;
-            let mut runs = Vec::new();
-            for &part in parts {
-                let found = match part.peer {
-                    None => self
-                        .parameter(part.parameter)
-                        .map(|_| self.core.runs_of(part.parameter))?,
-                    Some(peer) => self.core.peer(peer)?.runs_of(part.parameter)?,
-                };
-                runs.extend(found.into_iter().map(|run| (part, run)));
-            }
-            let (held, room) = (
-                runs.iter().map(|(_, run)| run.bytes.len()).sum::<usize>(),
-                target.len_bytes(),
+        let mut runs = Vec::new();
+        for &part in parts {
+            runs.extend(
+                self.sources
+                    .runs_of(part)?
+                    .into_iter()
+                    .map(|run| (part, run)),
             );
-            if held != room {
-                return Err(Error::Invalid(format!(
-                    "'{name}' has {held} bytes of weights, not {room}"
-                )));
-            }
-            self.core.progress.record(|counts| {
-                counts.fetching[parameter] += runs.len();
-                counts.all_fetching += runs.len();
-                false
+        }
+        let held: usize = runs.iter().map(|(_, run)| run.bytes.len()).sum();
+        let room = target.len_bytes();
+        if held != room {
+            return Err(Error::Invalid(format!(
+                "'{name}' has {held} bytes of weights, not {room}"
+            )));
+        }
+        self.sources.tracker.fetch_started(parameter, runs.len());
+        let (pass, mut start) = (self.sources.tracker.passes(), 0);
+        for (part, run) in runs {
+            let target = target.slice(start..start + run.bytes.len());
+            start += run.bytes.len();
+            let worker = &self.workers[self.next.fetch_add(1, Relaxed) % FETCHERS];
+            worker.send(PageFetch {
+                ticket: parameter,
+                part,
+                run,
+                pass,
+                target,
             });
-            let (pass, mut start) = (self.core.progress.passes(), 0);
-            for (part, run) in runs {
-                let target = target.slice(start..start + run.bytes.len());
-                start += run.bytes.len();
-                let worker =
-                    &self.fetchers.workers[self.fetchers.next.fetch_add(1, Relaxed) % FETCHERS];
-                worker.send(Job {
-                    ticket: parameter,
-                    part,
-                    run,
-                    pass,
-                    target,
-                });
-            }
-            Ok(())
-        })
+        }
+        Ok(())
     }
 }
 
-impl Core {
-    pub(super) fn runs_of(&self, parameter: usize) -> Vec<Run> {
-        let segments = self.plan.segments_of(parameter).iter();
-        segments
-            .map(|segment| Run {
-                page: segment.page,
-                bytes: segment.weights.clone(),
-            })
-            .collect()
+/// Where the fetching threads find weights, and what they send them with.
+struct Sources {
+    weights: Arc<HostWeights>,
+    /// The weights of the other ranks on this machine.
+    peers: OnceLock<Vec<Peer>>,
+    bus: Bus,
+    tracker: Arc<Tracker>,
+}
+
+impl Sources {
+    fn runs_of(&self, part: Part) -> Result<Vec<Run>> {
+        match part.peer {
+            None => self.weights.runs_of(part.parameter),
+            Some(peer) => self.peer(peer)?.runs_of(part.parameter),
+        }
     }
 
     fn peer(&self, index: usize) -> Result<&Peer> {
@@ -145,27 +131,23 @@ impl Core {
         peer.ok_or_else(|| Error::Invalid(format!("no peer {index} was joined")))
     }
 
-    fn run_fetch(&self, job: Job) {
-        let Job {
+    fn run(&self, fetch: PageFetch) {
+        let PageFetch {
             ticket,
             part,
             run,
             pass,
             target,
-        } = job;
-        let upload = |bytes: &[u8]| self.upload(&[(target, bytes)]);
+        } = fetch;
+        let upload = |bytes: &[u8]| self.bus.upload(&[(target, bytes)]);
         // A failure is latched for whoever waits.
-        let _ = self.progress.guard(|| match part.peer {
+        let _ = self.tracker.guard(|| match part.peer {
             Some(peer) => self.peer(peer)?.read(part.parameter, &run, pass, upload),
             None => {
-                self.progress.wait(Milestone::Weights(part.parameter))?;
+                self.tracker.wait(Milestone::Weights(part.parameter))?;
                 upload(&self.weights.lock(run.page)?[run.bytes])
             }
         });
-        self.progress.record(|counts| {
-            counts.fetching[ticket] -= 1;
-            counts.all_fetching -= 1;
-            counts.fetching[ticket] == 0
-        });
+        self.tracker.page_fetched(ticket);
     }
 }

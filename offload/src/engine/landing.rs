@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use offramp_gpu::{CHUNK_ALIGN_BYTES, Chunk, DeviceBuffer};
-use offramp_simd::{Dtype, Floats, FloatsMut, Landing};
+use offramp_simd::Floats;
 
-use super::core::Core;
-use super::progress::Milestone;
+use super::bus::Bus;
+use super::gradients::{Arrival, Gradients};
+use super::tracker::Tracker;
 use super::worker::Worker;
-use crate::base::{Resource, Result};
+use crate::base::Result;
 use crate::plan::BLOCK_ELEMENTS;
 
 const _: () = assert!(
@@ -17,28 +18,25 @@ const _: () = assert!(
     "a chunk must start on a block of the norm"
 );
 
-/// Where a gradient goes, and how.
-#[derive(Clone, Copy)]
-pub(super) struct Arrival {
-    pub parameter: usize,
-    pub dtype: Dtype,
-    pub scale: f32,
-    pub landing: Landing,
-}
-
 /// Lands gradients in the order that they were pushed.
 ///
 /// One thread waits for the device to finish each, and another downloads those that are finished.
 /// So no gradient is held up by a later one, and the device's own time is not the download's.
-pub(super) struct Queue {
+pub(super) struct LandingQueue {
     unfinished: Worker<(Arrival, DeviceBuffer)>,
+    /// While any are with the first thread, a finished gradient follows them, or it would overtake.
     unfinished_count: Arc<AtomicUsize>,
     finished: Arc<Worker<(Arrival, DeviceBuffer)>>,
+    tracker: Arc<Tracker>,
 }
 
-impl Queue {
-    pub fn start(core: Arc<Core>) -> Result<Self> {
-        let lander = core.clone();
+impl LandingQueue {
+    pub fn start(gradients: &Arc<Gradients>, bus: &Bus, tracker: &Arc<Tracker>) -> Result<Self> {
+        let lander = Lander {
+            gradients: gradients.clone(),
+            bus: bus.clone(),
+            tracker: tracker.clone(),
+        };
         let finished = Arc::new(Worker::start("landing", move |queue| {
             while let Ok(first) = queue.recv() {
                 // Whatever has piled up travels together, so small gradients share a bucket.
@@ -48,10 +46,11 @@ impl Queue {
         })?);
         let unfinished_count = Arc::new(AtomicUsize::new(0));
         let (next, count) = (finished.clone(), unfinished_count.clone());
+        let (bus, told) = (bus.clone(), tracker.clone());
         let unfinished = Worker::<(Arrival, DeviceBuffer)>::start("backward", move |queue| {
             for (arrival, source) in queue {
                 // A failure is latched, and the next thread drops the gradient.
-                let _ = core.progress.guard(|| core.await_device(source.ready()));
+                let _ = told.guard(|| bus.await_device(source.ready()));
                 next.send((arrival, source));
                 count.fetch_sub(1, SeqCst);
             }
@@ -60,16 +59,13 @@ impl Queue {
             unfinished,
             unfinished_count,
             finished,
+            tracker: tracker.clone(),
         })
     }
 
-    /// One caller at a time.
-    pub fn push(&self, core: &Core, arrival: Arrival, source: DeviceBuffer) {
-        core.progress.record(|counts| {
-            counts.gradients_in_flight += 1;
-            counts.gradient_bytes_in_flight += source.len_bytes();
-            false
-        });
+    /// One caller at a time, which holding the ledger ensures.
+    pub fn push(&self, arrival: Arrival, source: DeviceBuffer) {
+        self.tracker.gradient_pushed(source.len_bytes());
         if source.ready().may_be_pending() || self.unfinished_count.load(SeqCst) > 0 {
             self.unfinished_count.fetch_add(1, SeqCst);
             self.unfinished.send((arrival, source));
@@ -79,61 +75,28 @@ impl Queue {
     }
 }
 
-impl Core {
+/// What the downloading thread works with.
+struct Lander {
+    gradients: Arc<Gradients>,
+    bus: Bus,
+    tracker: Arc<Tracker>,
+}
+
+impl Lander {
     fn land_batch(&self, arrivals: Vec<Arrival>, sources: Vec<DeviceBuffer>) {
         let mut land_chunk = |chunk: Chunk<'_>| {
             let arrival = arrivals[chunk.source];
             let start = chunk.offset_bytes / arrival.dtype.size_bytes();
             // A failure is latched for the caller's next call, and the rest is dropped.
-            let _ = self.progress.guard(|| {
-                self.land(
-                    arrival,
-                    start,
-                    Floats::from_bytes(arrival.dtype, chunk.bytes),
-                )
+            let _ = self.tracker.guard(|| {
+                let values = Floats::from_bytes(arrival.dtype, chunk.bytes);
+                self.gradients.land(arrival, start, values)
             });
-            self.progress.record(|counts| {
-                counts.gradient_bytes_in_flight -= chunk.bytes.len();
-                true
-            });
+            self.tracker.chunk_landed(chunk.bytes.len());
         };
-        let bytes = sources.iter().map(DeviceBuffer::len_bytes).sum();
-        let download = || Ok(self.device.download(sources, &mut land_chunk)?);
         let _ = self
-            .meters
-            .time(Resource::Download, bytes, || self.progress.guard(download));
-        self.progress.record(|counts| {
-            counts.gradients_in_flight -= arrivals.len();
-            if counts.gradients_in_flight == 0 {
-                counts.gradient_bytes_in_flight = 0; // Some never come if a service's client dies.
-            }
-            true
-        });
-    }
-
-    /// Lands `values` at element `start`, which is on a block boundary.
-    pub(super) fn land(&self, arrival: Arrival, start: usize, values: Floats<'_>) -> Result<()> {
-        // The last update owns the gradient buffer until it is done with it.
-        self.progress.wait(Milestone::Weights(arrival.parameter))?;
-        let dtype = self.plan.gradient_dtype(arrival.parameter);
-        let mut squares = self.squares[arrival.parameter].lock();
-        for piece in self.plan.pieces(arrival.parameter, start, values.len()) {
-            let starts_afresh = arrival.landing == Landing::Overwrite
-                && piece.in_segment.start == 0
-                && self.plan.pages[piece.segment.page].len() == 1;
-            let mut page = self
-                .gradients
-                .lock_for(piece.segment.page, !starts_afresh)?;
-            let blocks = page[piece.narrow(&piece.segment.gradients)]
-                .chunks_mut(BLOCK_ELEMENTS * dtype.size_bytes());
-            for (at, total) in piece.in_range.clone().step_by(BLOCK_ELEMENTS).zip(blocks) {
-                let addend = values.slice(at..piece.in_range.end.min(at + BLOCK_ELEMENTS));
-                let total = FloatsMut::from_bytes(dtype, total);
-                squares[(start + at) / BLOCK_ELEMENTS] =
-                    self.kernels
-                        .accumulate(total, addend, arrival.scale, arrival.landing);
-            }
-        }
-        Ok(())
+            .tracker
+            .guard(|| self.bus.download(sources, &mut land_chunk));
+        self.tracker.gradients_landed(arrivals.len());
     }
 }

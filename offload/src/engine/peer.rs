@@ -14,10 +14,10 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::Engine;
 use super::board::Board;
-use super::fetch::Run;
+use super::weights::{HostWeights, Run};
 use crate::base::{Arena, Counters, Error, Result};
+use crate::plan::Plan;
 use crate::store::DiskPage;
 use crate::store::disk::SwapFile;
 
@@ -44,6 +44,41 @@ struct DiskInvitation {
     pages: Vec<DiskPage>,
 }
 
+/// What the other ranks on this machine pass to [`Peer::open`].
+pub(super) fn invitation(plan: &Plan, weights: &HostWeights, board: &Board) -> Result<String> {
+    let (store, pid) = (weights.store(), std::process::id());
+    let path = |file: Option<&File>| {
+        let file = file.ok_or_else(|| Error::Invalid("this engine has no peers".to_owned()))?;
+        Ok::<_, Error>(PathBuf::from(format!(
+            "/proc/{pid}/fd/{}",
+            file.as_raw_fd()
+        )))
+    };
+    let disk = store.pager.as_ref().map(|pager| {
+        Ok::<_, Error>(DiskInvitation {
+            file: path(pager.swap.file.as_ref())?,
+            folder: pager.swap.folder.display().to_string(),
+            checksums: path(pager.checksums.0.file())?,
+            pages: pager.pages.clone(),
+        })
+    });
+    let layout = &plan.weights;
+    let invitation = Invitation {
+        pid,
+        board: path(board.arena().file())?,
+        arena: path(store.arena().file())?,
+        resident_pages: layout.extents[..layout.resident_pages]
+            .iter()
+            .map(|page| page.start)
+            .collect(),
+        disk: disk.transpose()?,
+        runs: (0..plan.parameters.len())
+            .map(|p| weights.runs_of(p))
+            .collect::<Result<_>>()?,
+    };
+    serde_json::to_string(&invitation).map_err(|cause| Error::Internal(cause.to_string()))
+}
+
 pub(super) struct Peer {
     rank: usize,
     timeout: Duration,
@@ -54,74 +89,17 @@ pub(super) struct Peer {
     idle_buffers: Mutex<Vec<Arena>>,
 }
 
-impl Engine {
-    pub(crate) fn board(&self) -> &Board {
-        &self.core.progress.board
-    }
-
-    /// What the other ranks on this machine pass to [`join`](Self::join).
-    #[doc(hidden)]
-    pub fn invitation(&self) -> Result<String> {
-        let (core, pid) = (&self.core, std::process::id());
-        let path = |file: Option<&File>| {
-            let file = file.ok_or_else(|| Error::Invalid("this engine has no peers".to_owned()))?;
-            Ok::<_, Error>(PathBuf::from(format!(
-                "/proc/{pid}/fd/{}",
-                file.as_raw_fd()
-            )))
-        };
-        let disk = core.weights.pager.as_ref().map(|pager| {
-            Ok::<_, Error>(DiskInvitation {
-                file: path(pager.swap.file.as_ref())?,
-                folder: pager.swap.folder.display().to_string(),
-                checksums: path(pager.checksums.0.file())?,
-                pages: pager.pages.clone(),
-            })
-        });
-        let layout = &core.plan.weights;
-        let invitation = Invitation {
-            pid,
-            board: path(core.progress.board.arena().file())?,
-            arena: path(core.weights.arena().file())?,
-            resident_pages: layout.extents[..layout.resident_pages]
-                .iter()
-                .map(|page| page.start)
-                .collect(),
-            disk: disk.transpose()?,
-            runs: (0..core.plan.parameters.len())
-                .map(|p| core.runs_of(p))
-                .collect(),
-        };
-        serde_json::to_string(&invitation).map_err(|cause| Error::Internal(cause.to_string()))
-    }
-
-    /// Opens the weights of other ranks, each given by its rank and its invitation. A fetch fails
-    /// if one of them dies, or takes longer than `timeout` over an update.
-    #[doc(hidden)]
-    pub fn join(&self, invitations: &[(usize, String)], timeout: Duration) -> Result<()> {
-        let open = |(rank, text): &(usize, String)| {
-            Peer::open(*rank, text, timeout).map_err(|cause| {
-                Error::Rank(format!(
-                    "cannot open the weights of rank {rank} on this machine: {cause}"
-                ))
-            })
-        };
-        let peers = invitations.iter().map(open).collect::<Result<_>>()?;
-        self.core
-            .peers
-            .set(peers)
-            .map_err(|_| Error::Invalid("peers are joined once".to_owned()))
-    }
-
-    /// Latches a failure between the ranks, and returns the engine's first failure.
-    #[doc(hidden)]
-    pub fn fail(&self, message: String) -> Result<()> {
-        self.core.progress.guard(|| Err(Error::Rank(message)))
-    }
-}
-
 impl Peer {
-    fn open(rank: usize, text: &str, timeout: Duration) -> io::Result<Self> {
+    /// A read fails if the rank dies, or takes longer than `timeout` over an update.
+    pub fn open(rank: usize, invitation: &str, timeout: Duration) -> Result<Self> {
+        Self::map(rank, invitation, timeout).map_err(|cause| {
+            Error::Rank(format!(
+                "cannot open the weights of rank {rank} on this machine: {cause}"
+            ))
+        })
+    }
+
+    fn map(rank: usize, text: &str, timeout: Duration) -> io::Result<Self> {
         let invitation: Invitation = serde_json::from_str(text)?;
         let map = |path| Arena::view(&File::options().read(true).write(true).open(path)?);
         let disk = invitation.disk.as_ref().map(|disk| {

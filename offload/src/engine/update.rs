@@ -3,14 +3,18 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use offramp_gpu::{DeviceBuffer, Event};
-use offramp_simd::{Floats, Moments, Step, Weights};
+use offramp_gpu::Event;
+use offramp_simd::{Floats, Kernels, Moments, Step, Weights};
+use rayon::ThreadPool;
 use twox_hash::XxHash3_64;
 
-use super::core::Core;
+use super::gradients::Gradients;
+use super::state::OptimizerState;
+use super::tracker::Tracker;
+use super::weights::HostWeights;
 use super::worker::Lanes;
-use crate::base::{Resource, Result};
-use crate::plan::{Segment, in_bytes};
+use crate::base::{Meters, Resource, Result};
+use crate::plan::{Plan, Segment};
 
 pub(super) struct Pass {
     /// For each parameter, its constants, or None if it had no gradient.
@@ -21,73 +25,100 @@ pub(super) struct Pass {
     pub weights_free: Event,
 }
 
-impl Core {
+/// Runs passes in the background. Dropping it lets the last one finish.
+pub(super) struct Updater {
+    lanes: Lanes,
+    update: Arc<PageUpdate>,
+    /// Whether a page may wait even without mirrors: for the disk, or for other ranks' turns.
+    may_wait: bool,
+}
+
+impl Updater {
+    pub fn start(update: PageUpdate, may_wait: bool) -> Result<Self> {
+        let threads = update.pool.current_num_threads();
+        Ok(Self {
+            lanes: Lanes::start(update.plan.state.ring_slots.max(2 * threads))?,
+            update: Arc::new(update),
+            may_wait,
+        })
+    }
+
+    pub fn threads(&self) -> usize {
+        self.update.pool.current_num_threads()
+    }
+
     /// Starts `pass` and returns. The last pass must be over.
-    pub(super) fn start_update(self: &Arc<Self>, lanes: &Lanes, pass: Pass) {
+    pub fn run(&self, pass: Pass) {
+        let (update, next) = (self.update.clone(), AtomicUsize::new(0));
         // With nothing to wait for, handing each page from a lane to a core would only cost time.
-        let waits = self.shares_pool
-            || self.swap.files().next().is_some()
-            || self.mirrors.iter().any(|mirror| mirror.lock().is_some());
-        self.progress.record(|counts| {
-            for segment in pass
-                .pages
-                .iter()
-                .flat_map(|&page| self.plan.segments_in(page))
-            {
-                counts.pending_pages[segment.parameter] += 1;
-            }
-            counts.passes += 1;
-            self.progress.board.post_started(counts.passes);
-            for (parameter, _) in counts
-                .pending_pages
-                .iter()
-                .enumerate()
-                .filter(|&(_, &pages)| pages == 0)
-            {
-                self.progress.board.post_finished(parameter, counts.passes);
-            }
-            counts.running_lanes = if waits {
-                lanes.count()
-            } else {
-                self.compute.current_num_threads()
-            };
-            false
-        });
-        let (core, next) = (self.clone(), AtomicUsize::new(0));
+        let waits = self.may_wait || update.weights.has_mirrors();
+        let lanes = if waits {
+            self.lanes.count()
+        } else {
+            self.threads()
+        };
+        let parameters = pass
+            .pages
+            .iter()
+            .flat_map(|&page| update.parameters_in(page));
+        update.tracker.update_started(parameters, lanes);
         let run_lane = move || {
             while let Some(&page) = pass.pages.get(next.fetch_add(1, Relaxed)) {
-                if core
-                    .progress
-                    .guard(|| core.update_page(&pass, page))
-                    .is_err()
-                {
+                let updated = update.tracker.guard(|| update.update_page(&pass, page));
+                if updated.is_err() {
                     break;
                 }
             }
-            core.progress.record(|counts| {
-                counts.running_lanes -= 1;
-                counts.running_lanes == 0
-            });
+            update.tracker.lane_finished();
         };
         if waits {
-            lanes.broadcast(move |_| run_lane());
+            self.lanes.broadcast(move |_| run_lane());
         } else {
-            self.compute.spawn_broadcast(move |_| run_lane());
+            self.update.pool.spawn_broadcast(move |_| run_lane());
         }
     }
 
     /// Fills the ring with the first of `pages` that are on disk, ahead of their update.
-    pub(super) fn read_ahead(self: &Arc<Self>, lanes: &Lanes, pages: Vec<usize>) {
+    pub fn read_ahead(&self, pages: Vec<usize>) {
+        let update = self.update.clone();
         let swapped = pages
             .into_iter()
-            .filter(|&page| !self.state.is_resident(page));
-        let first: Vec<usize> = swapped.take(self.plan.state.ring_slots).collect();
-        let core = self.clone();
-        lanes.broadcast(move |lane| {
+            .filter(|&page| !update.state.is_resident(page));
+        let first: Vec<usize> = swapped.take(update.plan.state.ring_slots).collect();
+        self.lanes.broadcast(move |lane| {
             if let Some(&page) = first.get(lane) {
-                let _ = core.progress.guard(|| core.state.lock(page).map(drop));
+                let _ = update.tracker.guard(|| update.state.lock(page).map(drop));
             }
         });
+    }
+}
+
+impl Drop for Updater {
+    fn drop(&mut self) {
+        // Broadcasts run in order, so this returns when the pool has let go of the engine's memory.
+        self.update.pool.broadcast(|_| ());
+    }
+}
+
+/// What it takes to update a page. It is the only holder of pages of all three stores at once.
+pub(super) struct PageUpdate {
+    pub plan: Arc<Plan>,
+    pub kernels: Kernels,
+    pub state: Arc<OptimizerState>,
+    pub gradients: Arc<Gradients>,
+    pub weights: Arc<HostWeights>,
+    /// Only computes, so that it is never idle while there is a page to update.
+    pub pool: Arc<ThreadPool>,
+    pub meters: Arc<Meters>,
+    pub tracker: Arc<Tracker>,
+}
+
+impl PageUpdate {
+    fn parameters_in(&self, page: usize) -> impl Iterator<Item = usize> {
+        self.plan
+            .segments_in(page)
+            .iter()
+            .map(|segment| segment.parameter)
     }
 
     fn update_page(&self, pass: &Pass, page: usize) -> Result<()> {
@@ -105,35 +136,24 @@ impl Core {
         let (state_bytes, gradient_bytes, weight_bytes) = (&mut *state, &*gradients, &mut *weights);
         let update = || {
             for (index, segment, step) in active() {
-                self.overwritten[index]
-                    .lock()
+                self.weights
+                    .overwritten(index)
                     .clear_in(&mut state_bytes[segment.master_extra.clone()]);
                 self.update_segment(segment, step, gradient_bytes, weight_bytes, state_bytes);
             }
         };
-        self.compute
+        self.pool
             .install(|| self.meters.time(Resource::Update, 0, update));
         drop(gradients);
 
-        self.refresh_mirrors(
+        self.weights.refresh_mirrors(
             active().map(|(_, segment, _)| segment),
             &weights,
             &pass.weights_free,
         )?;
         weights.write_back()?;
-        self.progress.record(|counts| {
-            let mut some_parameter_is_ready = false;
-            for segment in self.plan.segments_in(page) {
-                counts.pending_pages[segment.parameter] -= 1;
-                if counts.pending_pages[segment.parameter] == 0 {
-                    self.progress
-                        .board
-                        .post_finished(segment.parameter, counts.passes);
-                    some_parameter_is_ready = true;
-                }
-            }
-            some_parameter_is_ready
-        });
+        // Before the state is written, which the next forward need not wait for.
+        self.tracker.page_updated(self.parameters_in(page));
         state.write_back()
     }
 
@@ -169,37 +189,5 @@ impl Core {
                 start: segment.elements.start,
             },
         );
-    }
-
-    /// Copies segments of one page of weights to the device, where it keeps a copy of them.
-    pub(super) fn refresh_mirrors<'a>(
-        &self,
-        segments: impl Iterator<Item = &'a Segment>,
-        page: &[u8],
-        after: &Event,
-    ) -> Result<()> {
-        let copies = segments.filter_map(|segment| {
-            let element_bytes = self.plan.parameters[segment.parameter].dtype.size_bytes();
-            let target = self.mirrors[segment.parameter]
-                .lock()
-                .as_ref()?
-                .slice(in_bytes(&segment.elements, element_bytes));
-            Some((target.after(after.clone()), &page[segment.weights.clone()]))
-        });
-        let copies: Vec<_> = copies.collect();
-        if !copies.is_empty() {
-            self.upload(&copies)?;
-        }
-        Ok(())
-    }
-
-    pub(super) fn upload(&self, copies: &[(DeviceBuffer, &[u8])]) -> Result<()> {
-        for (target, _) in copies {
-            self.await_device(target.ready())?;
-        }
-        let bytes = copies.iter().map(|copy| copy.1.len()).sum();
-        Ok(self
-            .meters
-            .time(Resource::Upload, bytes, || self.device.upload(copies))?)
     }
 }

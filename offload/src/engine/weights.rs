@@ -1,137 +1,205 @@
-//! How weights get into the engine, and how a user's writes to them are told.
+//! The weights on the host, their copies on the device, and a user's writes to them.
+//!
+//! Callers wait for a parameter's update first, and check its index and their lengths.
 
-use offramp_gpu::{Device, DeviceBuffer};
-use offramp_simd::Dtype;
+use std::ops::Range;
+use std::sync::Arc;
 
-use super::Engine;
-use crate::base::{Arena, Result};
-use crate::plan::in_bytes;
+use offramp_gpu::{Device, DeviceBuffer, Event};
+use parking_lot::{Mutex, MutexGuard};
+use serde::{Deserialize, Serialize};
 
-impl Engine {
-    /// Keeps `mirror`, which already holds the parameter's weights, up to date after each step.
-    pub fn attach_mirror(&self, parameter: usize, mirror: DeviceBuffer) -> Result<()> {
-        self.with_finished(parameter, |dtype| {
-            self.check_whole(parameter, mirror.len_bytes(), dtype)?;
-            *self.core.mirrors[parameter].lock() = Some(mirror);
-            Ok(())
-        })
+use super::bus::Bus;
+use crate::base::Result;
+use crate::optim::Overwritten;
+use crate::plan::{Plan, Segment, in_bytes};
+use crate::store::{Page, Store};
+
+/// The weights of one parameter within one page.
+#[derive(Clone, Deserialize, Serialize)]
+pub(super) struct Run {
+    pub page: usize,
+    pub bytes: Range<usize>,
+}
+
+pub(super) struct HostWeights {
+    plan: Arc<Plan>,
+    store: Store,
+    /// For each segment, the bf16 weights whose remainders a user's write has made stale. Noting
+    /// them here spares a write of the weights a round trip of the state through the disk.
+    overwritten: Vec<Mutex<Overwritten>>,
+    /// For each parameter, the device's copy that is kept up to date.
+    mirrors: Vec<Mutex<Option<DeviceBuffer>>>,
+    bus: Bus,
+}
+
+impl HostWeights {
+    pub fn new(plan: Arc<Plan>, store: Store, bus: Bus) -> Self {
+        Self {
+            overwritten: plan.segments.iter().map(|_| Mutex::default()).collect(),
+            mirrors: plan.parameters.iter().map(|_| Mutex::default()).collect(),
+            plan,
+            store,
+            bus,
+        }
     }
 
-    /// Takes the weights in `source`, on the device, as the parameter's. Masters keep their extra
-    /// precision wherever the weight stays the same.
-    pub fn pull_weights(&self, parameter: usize, source: DeviceBuffer) -> Result<()> {
-        self.pull_weights_from(&*self.core.device, parameter, source)
+    /// For those who map it, or open its file.
+    pub fn store(&self) -> &Store {
+        &self.store
     }
 
-    pub(crate) fn pull_weights_from(
-        &self,
-        device: &dyn Device,
-        parameter: usize,
-        source: DeviceBuffer,
-    ) -> Result<()> {
-        self.with_finished(parameter, |dtype| {
-            self.check_whole(parameter, source.len_bytes(), dtype)?;
-            let has_remainders = self.has_remainders(parameter);
-            let mut stored = Ok(());
-            device.download(vec![source], &mut |chunk| {
-                let start = chunk.offset_bytes / dtype.size_bytes();
-                stored = stored.clone().and_then(|()| {
-                    self.store_weights(parameter, start, chunk.bytes, has_remainders)
-                });
-            })?;
-            stored
-        })
+    pub fn lock(&self, page: usize) -> Result<Page<'_>> {
+        self.store.lock(page)
     }
 
-    /// [`pull_weights`](Self::pull_weights) from host memory. A mirror is left as it is.
-    pub fn write_weights(&self, parameter: usize, weights: &[u8]) -> Result<()> {
-        self.with_finished(parameter, |dtype| {
-            self.check_whole(parameter, weights.len(), dtype)?;
-            self.store_weights(parameter, 0, weights, self.has_remainders(parameter))
-        })
+    /// Whoever loads a segment's state must clear these remainders before using any.
+    pub fn overwritten(&self, segment: usize) -> MutexGuard<'_, Overwritten> {
+        self.overwritten[segment].lock()
     }
 
-    /// The address of a parameter's weights in RAM, where the update writes them in place; None if
-    /// any are on disk. It is valid for the engine's life.
-    ///
-    /// Touch them only between [`Milestone::Weights`] and the next step, and report a write with
-    /// [`note_overwrite`](Self::note_overwrite).
-    pub fn weights_address(&self, parameter: usize) -> Result<Option<*mut u8>> {
-        self.parameter(parameter)?;
-        let (segments, store) = (self.plan().segments_of(parameter), &self.core.weights);
-        let offset_bytes = segments.first().map_or(0, |s| {
-            self.plan().weights.extents[s.page].start + s.weights.start
+    pub fn runs_of(&self, parameter: usize) -> Result<Vec<Run>> {
+        self.plan.parameter(parameter)?;
+        let run = |segment: &Segment| Run {
+            page: segment.page,
+            bytes: segment.weights.clone(),
+        };
+        Ok(self.plan.segments_of(parameter).iter().map(run).collect())
+    }
+
+    /// None if any of the parameter's weights are on disk.
+    pub fn address(&self, parameter: usize) -> Option<*mut u8> {
+        let segments = self.plan.segments_of(parameter);
+        let offset_bytes = segments.first().map_or(0, |first| {
+            self.plan.weights.extents[first.page].start + first.weights.start
         });
         let is_resident = segments
             .iter()
-            .all(|segment| store.is_resident(segment.page));
-        Ok(is_resident.then(|| store.arena().as_ptr().wrapping_add(offset_bytes)))
+            .all(|segment| self.store.is_resident(segment.page));
+        is_resident.then(|| self.store.arena().as_ptr().wrapping_add(offset_bytes))
     }
 
-    pub(crate) fn weights_arena(&self) -> &Arena {
-        self.core.weights.arena()
+    pub fn read(&self, parameter: usize, start: usize, out: &mut [u8]) -> Result<()> {
+        let element_bytes = self.element_bytes(parameter);
+        for piece in self
+            .plan
+            .pieces(parameter, start, out.len() / element_bytes)
+        {
+            let page = self.store.lock(piece.segment.page)?;
+            out[in_bytes(&piece.in_range, element_bytes)]
+                .copy_from_slice(&page[piece.narrow(&piece.segment.weights)]);
+        }
+        Ok(())
     }
 
-    /// Reports a write through [`weights_address`](Self::weights_address), with the bytes that
-    /// were there `before`. Without them, every weight counts as changed.
-    pub fn note_overwrite(&self, parameter: usize, before: Option<&[u8]>) -> Result<()> {
-        self.with_finished(parameter, |dtype| {
-            before.map_or(Ok(()), |before| {
-                self.check_whole(parameter, before.len(), dtype)
-            })?;
-            if !self.has_remainders(parameter) {
-                return Ok(());
-            }
-            for piece in self
-                .plan()
-                .pieces(parameter, 0, self.parameter(parameter)?.elements)
-            {
-                let page = self.core.weights.lock(piece.segment.page)?;
-                let before =
-                    before.map(|before| &before[in_bytes(&piece.in_range, dtype.size_bytes())]);
-                self.core.overwritten[piece.index].lock().note(
-                    0,
-                    before,
-                    &page[piece.segment.weights.clone()],
-                );
-            }
-            Ok(())
-        })
-    }
-
-    fn has_remainders(&self, parameter: usize) -> bool {
-        self.plan().parameters[parameter].dtype == Dtype::Bf16
-            && self.ledger.lock().has_master[parameter]
-    }
-
-    pub(super) fn store_weights(
+    /// Sets the weights from element `start` on. A mirror is left as it is.
+    pub fn write(
         &self,
         parameter: usize,
         start: usize,
         bytes: &[u8],
         has_remainders: bool,
     ) -> Result<()> {
-        let element_bytes = self.plan().parameters[parameter].dtype.size_bytes();
+        let element_bytes = self.element_bytes(parameter);
         for piece in self
-            .plan()
+            .plan
             .pieces(parameter, start, bytes.len() / element_bytes)
         {
-            let mut page = self.core.weights.lock(piece.segment.page)?;
+            let mut page = self.store.lock(piece.segment.page)?;
             let new = &bytes[in_bytes(&piece.in_range, element_bytes)];
             if page[piece.narrow(&piece.segment.weights)] == *new {
                 continue; // Writing it would only wear the drive.
             }
             let old = &mut page[piece.narrow(&piece.segment.weights)];
             if has_remainders {
-                self.core.overwritten[piece.index].lock().note(
-                    piece.in_segment.start,
-                    Some(old),
-                    new,
-                );
+                self.overwritten(piece.index)
+                    .note(piece.in_segment.start, Some(old), new);
             }
             old.copy_from_slice(new);
             page.write_back()?; // Other ranks read the disk, not this ring.
         }
         Ok(())
+    }
+
+    /// [`write`](Self::write) of the whole parameter, from a `source` that `device` reaches.
+    pub fn pull(
+        &self,
+        parameter: usize,
+        device: &dyn Device,
+        source: DeviceBuffer,
+        has_remainders: bool,
+    ) -> Result<()> {
+        let mut stored = Ok(());
+        device.download(vec![source], &mut |chunk| {
+            let start = chunk.offset_bytes / self.element_bytes(parameter);
+            if stored.is_ok() {
+                stored = self.write(parameter, start, chunk.bytes, has_remainders);
+            }
+        })?;
+        stored
+    }
+
+    /// [`write`](Self::write) for a parameter without masters, which reaches its mirror too.
+    pub fn restore(&self, parameter: usize, start: usize, bytes: &[u8]) -> Result<()> {
+        self.write(parameter, start, bytes, false)?;
+        let len = bytes.len() / self.element_bytes(parameter);
+        for piece in self.plan.pieces(parameter, start, len) {
+            let page = self.store.lock(piece.segment.page)?;
+            self.refresh_mirrors(std::iter::once(piece.segment), &page, &Event::done())?;
+        }
+        Ok(())
+    }
+
+    /// Notes which weights differ from the bytes that were there `before`; without them, all.
+    pub fn note_overwrite(&self, parameter: usize, before: Option<&[u8]>) -> Result<()> {
+        let elements = self.plan.parameters[parameter].elements;
+        for piece in self.plan.pieces(parameter, 0, elements) {
+            let page = self.store.lock(piece.segment.page)?;
+            let bytes = in_bytes(&piece.in_range, self.element_bytes(parameter));
+            let (before, after) = (
+                before.map(|all| &all[bytes]),
+                &page[piece.segment.weights.clone()],
+            );
+            self.overwritten(piece.index).note(0, before, after);
+        }
+        Ok(())
+    }
+
+    pub fn attach_mirror(&self, parameter: usize, mirror: DeviceBuffer) {
+        *self.mirrors[parameter].lock() = Some(mirror);
+    }
+
+    pub fn detach_mirrors(&self) {
+        self.mirrors.iter().for_each(|mirror| *mirror.lock() = None);
+    }
+
+    pub fn has_mirrors(&self) -> bool {
+        self.mirrors.iter().any(|mirror| mirror.lock().is_some())
+    }
+
+    /// Copies segments of one page of weights to the device, where it keeps a copy of them.
+    pub fn refresh_mirrors<'a>(
+        &self,
+        segments: impl Iterator<Item = &'a Segment>,
+        page: &[u8],
+        after: &Event,
+    ) -> Result<()> {
+        let copies = segments.filter_map(|segment| {
+            let bytes = in_bytes(&segment.elements, self.element_bytes(segment.parameter));
+            let target = self.mirrors[segment.parameter]
+                .lock()
+                .as_ref()?
+                .slice(bytes);
+            Some((target.after(after.clone()), &page[segment.weights.clone()]))
+        });
+        let copies: Vec<_> = copies.collect();
+        if !copies.is_empty() {
+            self.bus.upload(&copies)?;
+        }
+        Ok(())
+    }
+
+    fn element_bytes(&self, parameter: usize) -> usize {
+        self.plan.parameters[parameter].dtype.size_bytes()
     }
 }

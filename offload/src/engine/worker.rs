@@ -1,7 +1,7 @@
 //! Threads that may block.
 //!
-//! These are not a rayon pool: a rayon thread that waits for another pool starts its next job
-//! meanwhile, and that job could wait for a page that the first one holds.
+//! These are not a rayon pool: a rayon thread that waits for another pool starts its next task
+//! meanwhile, and that task could wait for a page that the first one holds.
 
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
@@ -43,16 +43,16 @@ impl<T> Drop for Worker<T> {
     }
 }
 
-type Job = Arc<dyn Fn(usize) + Send + Sync>;
+type Task = Arc<dyn Fn(usize) + Send + Sync>;
 
 /// Threads that each carry one page at a time, and do its waiting for the disk and the device.
-pub(super) struct Lanes(Vec<Worker<Job>>);
+pub(super) struct Lanes(Vec<Worker<Task>>);
 
 impl Lanes {
     pub fn start(count: usize) -> Result<Self> {
         let start = |lane| {
-            Worker::start("lane", move |jobs| {
-                jobs.into_iter().for_each(|job: Job| job(lane))
+            Worker::start("lane", move |tasks| {
+                tasks.into_iter().for_each(|task: Task| task(lane))
             })
         };
         (0..count).map(start).collect::<Result<_>>().map(Self)
@@ -62,9 +62,9 @@ impl Lanes {
         self.0.len()
     }
 
-    /// Queues `job` on every lane, which calls it with its index.
-    pub fn broadcast(&self, job: impl Fn(usize) + Send + Sync + 'static) {
-        let job: Job = Arc::new(job);
-        self.0.iter().for_each(|lane| lane.send(job.clone()));
+    /// Queues `task` on every lane, which calls it with its index.
+    pub fn broadcast(&self, task: impl Fn(usize) + Send + Sync + 'static) {
+        let task: Task = Arc::new(task);
+        self.0.iter().for_each(|lane| lane.send(task.clone()));
     }
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Ram;
 use crate::base::{Error, Result, machine};
-use crate::optim::{LossScale, Optimizer};
+use crate::optim::{LossScale, Optimizer, Policy};
 
 /// One flat tensor of the model, or one rank's shard of it.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -104,6 +104,10 @@ impl Settings {
         self.threads
             .get_or_insert((machine::cores() / ranks_on_cores.max(1)).max(1));
         self
+    }
+
+    pub(crate) fn policy(&self) -> Policy {
+        Policy::new(self.gradient_clipping, self.loss_scale.as_ref())
     }
 
     pub(crate) fn fresh_moment(&self) -> Result<f32> {

@@ -109,7 +109,7 @@ impl Step {
             }
         });
         let groups = groups.collect::<Result<Vec<_>>>()?;
-        engine.check_groups(&groups).map(|()| groups)
+        engine.plan().check_groups(&groups).map(|()| groups)
     }
 }
 

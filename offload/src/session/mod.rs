@@ -99,7 +99,11 @@ impl Session {
             }
             (Call::NoteOverwrite(p), Operand::None) => reply(engine.note_overwrite(p, None)),
             (Call::NoteOverwrite(p), InRam(before)) => {
-                engine.check_whole(p, before.len_bytes(), engine.parameter(p)?.dtype)?;
+                engine.plan().check_whole(
+                    p,
+                    before.len_bytes(),
+                    engine.plan().parameter(p)?.dtype,
+                )?;
                 reply(engine.note_overwrite(p, Some(&download_whole(host, before)?)))
             }
             (Call::Read { parameter, field }, InRam(out)) => {
@@ -192,6 +196,7 @@ impl Session {
         host: &dyn Device,
     ) -> Result<()> {
         self.engine
+            .plan()
             .check_whole(parameter, out.len_bytes(), Dtype::F32)?;
         let mut values = Vec::new();
         for chunk in chunks(out.len_bytes() / size_of::<f32>()) {
@@ -212,6 +217,7 @@ impl Session {
         host: &dyn Device,
     ) -> Result<()> {
         self.engine
+            .plan()
             .check_whole(parameter, values.len_bytes(), Dtype::F32)?;
         let mut written = Ok(());
         host.download(vec![values], &mut |chunk| {

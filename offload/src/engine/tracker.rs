@@ -1,4 +1,7 @@
 //! What the workers have finished, and the first failure. Every wait in the engine is here.
+//!
+//! Work is counted on the caller's thread before it is queued, so a wait that follows a call never
+//! misses it. A failure ends every wait, so counts that a failed worker leaves behind harm nobody.
 
 use std::time::{Duration, Instant};
 
@@ -26,17 +29,17 @@ pub enum Milestone {
 }
 
 #[derive(Default)]
-pub(super) struct Counts {
+struct Counts {
     /// For each parameter, the pages of it that the update has yet to finish.
-    pub pending_pages: Vec<usize>,
-    pub running_lanes: usize,
+    pending_pages: Vec<usize>,
+    running_lanes: usize,
     /// The updates started so far.
-    pub passes: u64,
+    passes: u64,
     /// The pages on their way to the device: of each parameter, and of all.
-    pub fetching: Vec<usize>,
-    pub all_fetching: usize,
-    pub gradients_in_flight: usize,
-    pub gradient_bytes_in_flight: usize,
+    fetching: Vec<usize>,
+    all_fetching: usize,
+    gradients_in_flight: usize,
+    gradient_bytes_in_flight: usize,
     failure: Option<Error>,
 }
 
@@ -60,14 +63,14 @@ impl Counts {
     }
 }
 
-pub(super) struct Progress {
+pub(super) struct Tracker {
     counts: Mutex<Counts>,
     changed: Condvar,
     /// What other ranks see of this.
     pub board: Board,
 }
 
-impl Progress {
+impl Tracker {
     pub fn new(parameters: usize, shared: bool) -> Result<Self> {
         let counts = Counts {
             pending_pages: vec![0; parameters],
@@ -85,8 +88,87 @@ impl Progress {
         self.counts.lock().passes
     }
 
+    /// Counts a new update, which `lanes` run over pages that hold these parameters' segments.
+    pub fn update_started(&self, parameters: impl Iterator<Item = usize>, lanes: usize) {
+        self.record(|counts| {
+            parameters.for_each(|parameter| counts.pending_pages[parameter] += 1);
+            counts.passes += 1;
+            self.board.post_started(counts.passes);
+            for (parameter, &pages) in counts.pending_pages.iter().enumerate() {
+                if pages == 0 {
+                    self.board.post_finished(parameter, counts.passes);
+                }
+            }
+            counts.running_lanes = lanes;
+            false
+        });
+    }
+
+    /// The weights of a page, which holds a segment of each of `parameters`, are finished.
+    pub fn page_updated(&self, parameters: impl Iterator<Item = usize>) {
+        self.record(|counts| {
+            let mut some_parameter_is_ready = false;
+            for parameter in parameters {
+                counts.pending_pages[parameter] -= 1;
+                if counts.pending_pages[parameter] == 0 {
+                    self.board.post_finished(parameter, counts.passes);
+                    some_parameter_is_ready = true;
+                }
+            }
+            some_parameter_is_ready
+        });
+    }
+
+    pub fn lane_finished(&self) {
+        self.record(|counts| {
+            counts.running_lanes -= 1;
+            counts.running_lanes == 0
+        });
+    }
+
+    pub fn gradient_pushed(&self, bytes: usize) {
+        self.record(|counts| {
+            counts.gradients_in_flight += 1;
+            counts.gradient_bytes_in_flight += bytes;
+            false
+        });
+    }
+
+    pub fn chunk_landed(&self, bytes: usize) {
+        self.record(|counts| {
+            counts.gradient_bytes_in_flight -= bytes;
+            true
+        });
+    }
+
+    pub fn gradients_landed(&self, count: usize) {
+        self.record(|counts| {
+            counts.gradients_in_flight -= count;
+            if counts.gradients_in_flight == 0 {
+                counts.gradient_bytes_in_flight = 0; // Some never come if a service's client dies.
+            }
+            true
+        });
+    }
+
+    pub fn fetch_started(&self, parameter: usize, pages: usize) {
+        self.record(|counts| {
+            counts.fetching[parameter] += pages;
+            counts.all_fetching += pages;
+            false
+        });
+    }
+
+    pub fn page_fetched(&self, parameter: usize) {
+        self.record(|counts| {
+            counts.fetching[parameter] -= 1;
+            counts.all_fetching -= 1;
+            counts.fetching[parameter] == 0
+        });
+    }
+
     /// Changes the counts, and wakes the waiters if `change` says that they may care.
-    pub fn record(&self, change: impl FnOnce(&mut Counts) -> bool) {
+    fn record(&self, change: impl FnOnce(&mut Counts) -> bool) {
         if change(&mut self.counts.lock()) {
             self.changed.notify_all();
         }

@@ -1,0 +1,542 @@
+//! The engine's methods. Each checks its arguments, waits if it must, and hands over to a part.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use offramp_gpu::{Device, DeviceBuffer, Event};
+use offramp_simd::{Dtype, Floats, Kernels, Landing};
+use parking_lot::Mutex;
+use rayon::ThreadPool;
+
+use super::board::Board;
+use super::bus::{Bus, Lookout};
+use super::fetch::{Fetchers, Part};
+use super::gradients::{Arrival, Gradients};
+use super::landing::LandingQueue;
+use super::ledger::{Ledger, Norm, Outcome};
+use super::peer::{self, Peer};
+use super::state::OptimizerState;
+use super::tracker::{Milestone, Tracker};
+use super::update::{PageUpdate, Updater};
+use super::weights::HostWeights;
+use crate::base::{Arena, Error, Meters, Result, machine};
+use crate::optim::{Field, Group, PolicyState};
+use crate::plan::{Budget, Parameter, Plan, Settings};
+use crate::store::{Store, Swap, Traffic};
+
+/// An optimizer over a fixed list of parameters, which methods name by their index.
+///
+/// Weights start as zeros. [`step`](Self::step) returns before the update has run; whatever reads
+/// or writes a parameter through the engine waits for its part of it. Dropping the engine lets the
+/// update finish.
+pub struct Engine {
+    // Workers come first, so that the thread which drops the engine frees its device buffers.
+    updater: Updater,
+    landing: LandingQueue,
+    fetchers: Fetchers,
+    lookout: Lookout,
+    state: Arc<OptimizerState>,
+    gradients: Arc<Gradients>,
+    weights: Arc<HostWeights>,
+    bus: Bus,
+    swap: Swap,
+    ledger: Mutex<Ledger>,
+    tracker: Arc<Tracker>,
+    meters: Arc<Meters>,
+    plan: Arc<Plan>,
+    kernels: Kernels,
+}
+
+impl Engine {
+    /// Plans `parameters`, given in forward order, and reserves their disk and memory.
+    pub fn new(
+        parameters: Vec<Parameter>,
+        settings: &Settings,
+        device: Arc<dyn Device>,
+    ) -> Result<Self> {
+        let settings = &mut settings.clone();
+        settings.ram.machine_bytes = Some(machine::memory_limit_bytes());
+        let plan = Plan::new(parameters, settings, device.pinned_bytes())?;
+        let swap = Swap::create(&plan, settings)?;
+        Budget::of(settings).admit(&plan)?;
+        Self::over(plan, settings, device, swap)
+    }
+
+    pub(crate) fn over(
+        plan: Plan,
+        settings: &Settings,
+        device: Arc<dyn Device>,
+        swap: Swap,
+    ) -> Result<Self> {
+        let pool = Arc::new(machine::thread_pool(settings.threads)?);
+        Self::in_pool(plan, settings, device, swap, pool)
+    }
+
+    pub(crate) fn in_pool(
+        plan: Plan,
+        settings: &Settings,
+        device: Arc<dyn Device>,
+        swap: Swap,
+        pool: Arc<ThreadPool>,
+    ) -> Result<Self> {
+        let (plan, kernels, meters) = (Arc::new(plan), machine::kernels()?, Arc::default());
+        let has_peers = settings.peers > 0;
+        let is_shared = has_peers || settings.shares_weights;
+        let tracker = Arc::new(Tracker::new(plan.parameters.len(), is_shared)?);
+        let bus = Bus::new(device, Arc::clone(&meters));
+
+        let store = Store::new(&plan.weights, swap.weights.as_ref(), is_shared, &meters)?;
+        let weights = Arc::new(HostWeights::new(plan.clone(), store, bus.clone()));
+        let store = Store::new(&plan.gradients, swap.gradients.as_ref(), false, &meters)?;
+        let gradients = Arc::new(Gradients::new(
+            plan.clone(),
+            kernels,
+            store,
+            tracker.clone(),
+        ));
+        let store = Store::new(&plan.state, swap.state.as_ref(), false, &meters)?;
+        let state = || OptimizerState::new(plan.clone(), kernels, store, weights.clone());
+        let state = Arc::new(Error::catching(state)?);
+
+        let update = PageUpdate {
+            plan: plan.clone(),
+            kernels,
+            state: state.clone(),
+            gradients: gradients.clone(),
+            weights: weights.clone(),
+            pool,
+            meters: meters.clone(),
+            tracker: tracker.clone(),
+        };
+        // In the service, the engines of all ranks update on one pool.
+        let shares_pool = has_peers && settings.shares_weights;
+        Ok(Self {
+            updater: Updater::start(update, shares_pool || swap.files().next().is_some())?,
+            landing: LandingQueue::start(&gradients, &bus, &tracker)?,
+            fetchers: Fetchers::start(&weights, &bus, &tracker)?,
+            lookout: Lookout::start(&bus, &tracker)?,
+            ledger: Mutex::new(Ledger::new(plan.parameters.len(), settings)),
+            state,
+            gradients,
+            weights,
+            bus,
+            swap,
+            tracker,
+            meters,
+            plan,
+            kernels,
+        })
+    }
+
+    /// Where everything lives.
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    /// The instruction set in use.
+    pub fn instruction_set(&self) -> &'static str {
+        self.kernels.name()
+    }
+
+    /// The threads that update.
+    pub fn threads(&self) -> usize {
+        self.updater.threads()
+    }
+
+    /// The disk traffic so far.
+    pub fn traffic(&self) -> Traffic {
+        self.swap.traffic()
+    }
+
+    /// The factor that the gradients of the next step must carry; 1 without a loss scale.
+    pub fn loss_scale(&self) -> f64 {
+        self.ledger.lock().policy.loss_scale()
+    }
+
+    /// Queues `scale` times a gradient on the device to be added to the parameter's, and returns.
+    ///
+    /// The engine drops `gradient` once it has left the device. To bound the device memory that is
+    /// held meanwhile, wait for [`Milestone::GradientsBelow`].
+    pub fn push_gradient(
+        &self,
+        parameter: usize,
+        gradient: DeviceBuffer,
+        dtype: Dtype,
+        scale: f32,
+    ) -> Result<()> {
+        self.tracker.guard(|| {
+            self.plan.check_trainable(parameter)?;
+            self.plan
+                .check_whole(parameter, gradient.len_bytes(), dtype)?;
+            let mut ledger = self.ledger.lock();
+            let landing = self.open_gradient(&mut ledger, parameter);
+            let arrival = Arrival {
+                parameter,
+                dtype,
+                scale,
+                landing,
+            };
+            self.landing.push(arrival, gradient);
+            Ok(())
+        })
+    }
+
+    /// Adds a gradient in host memory to the parameter's.
+    pub fn add_gradient(&self, parameter: usize, gradient: Floats<'_>) -> Result<()> {
+        self.tracker.guard(|| {
+            let dtype = match gradient {
+                Floats::F32(_) => Dtype::F32,
+                Floats::Bf16(_) => Dtype::Bf16,
+                Floats::F16(_) => Dtype::F16,
+            };
+            self.plan.check_trainable(parameter)?;
+            self.plan
+                .check_whole(parameter, gradient.len() * dtype.size_bytes(), dtype)?;
+            let mut ledger = self.ledger.lock();
+            self.tracker.wait(Milestone::GradientsLanded)?;
+            let landing = self.open_gradient(&mut ledger, parameter);
+            let arrival = Arrival {
+                parameter,
+                dtype,
+                scale: 1.0,
+                landing,
+            };
+            self.gradients.land(arrival, 0, gradient)
+        })
+    }
+
+    /// Forgets a parameter's gradient. A step skips a parameter without one wholly.
+    pub fn clear_gradient(&self, parameter: usize) -> Result<()> {
+        self.tracker.guard(|| {
+            self.plan.parameter(parameter)?;
+            self.ledger.lock().has_gradient[parameter] = false;
+            Ok(())
+        })
+    }
+
+    /// Waits for the gradients to land, and measures them.
+    pub fn norm(&self) -> Result<Norm> {
+        let ledger = self.ledger.lock();
+        self.tracker.wait(Milestone::GradientsLanded)?;
+        Ok(ledger.norm(|parameter| self.gradients.sum_of_squares(parameter)))
+    }
+
+    /// Clips the gradients by their global norm, starts the update, and consumes them.
+    ///
+    /// `groups` has an entry for each parameter, frozen or not. No copy on the device is written before
+    /// `weights_free`, which the caller records behind its last use of the old weights.
+    pub fn step(&self, groups: &[Group], weights_free: Event) -> Result<Outcome> {
+        self.step_with_norm(self.norm()?, groups, weights_free)
+    }
+
+    /// [`step`](Self::step) for one rank of several, with every rank's [`norm`](Self::norm) merged.
+    pub fn step_with_norm(
+        &self,
+        norm: Norm,
+        groups: &[Group],
+        weights_free: Event,
+    ) -> Result<Outcome> {
+        self.tracker.guard(|| {
+            self.plan.check_groups(groups)?;
+            let ledger = &mut *self.ledger.lock();
+            self.tracker.wait(Milestone::Idle)?;
+            if !norm.any_gradient {
+                return Ok(Outcome::NoGradients);
+            }
+            if let Some(parameter) = norm.first_non_finite {
+                return ledger.skip(&self.plan, parameter);
+            }
+            let norm = norm.sum_of_squares.sqrt() / ledger.policy.loss_scale();
+            self.updater
+                .run(ledger.accept(&self.plan, norm, groups, weights_free));
+            Ok(Outcome::Applied { norm })
+        })
+    }
+
+    /// Waits for `milestone`, and returns false if `timeout` passes first.
+    ///
+    /// The next update takes parameters in the order that their weights were waited for.
+    pub fn wait_for(&self, milestone: Milestone, timeout: Duration) -> Result<bool> {
+        if let Milestone::Weights(parameter) | Milestone::Fetched(parameter) = milestone {
+            self.plan.parameter(parameter)?;
+            self.ledger.lock().use_order.note_use(parameter);
+        }
+        let wait = |timeout| self.tracker.wait_for(milestone, timeout);
+        Ok(wait(Duration::ZERO)? || self.lookout.stall(|| wait(timeout))?)
+    }
+
+    /// Waits until nothing is left to land, update, write or fetch.
+    pub fn synchronize(&self) -> Result<()> {
+        self.tracker.wait(Milestone::Idle)
+    }
+
+    /// Copies the parameter's summed gradient to the device, in the plan's type for it and with
+    /// the loss scale still in it. A cleared or consumed one stays readable until the next arrives.
+    pub fn fetch_gradient(&self, parameter: usize, target: &DeviceBuffer) -> Result<()> {
+        self.tracker.guard(|| {
+            self.plan.check_trainable(parameter)?;
+            let dtype = self.plan.gradient_dtype(parameter);
+            self.plan
+                .check_whole(parameter, target.len_bytes(), dtype)?;
+            self.gradients.upload(parameter, self.bus.untimed(), target)
+        })
+    }
+
+    /// Reads `field` of the elements from `start` on.
+    pub fn read(
+        &self,
+        parameter: usize,
+        field: Field,
+        start: usize,
+        out: &mut [f32],
+    ) -> Result<()> {
+        self.plan.check_kept(field)?;
+        self.with_finished(parameter, |_| self.state.read(parameter, field, start, out))
+    }
+
+    /// Sets `field` of the elements from `start` on. Setting masters sets the weights too, also in
+    /// a mirror, which the device must not be using. Compact moments are rounded to nearest, so
+    /// writing what was read restores them exactly.
+    pub fn write(
+        &self,
+        parameter: usize,
+        field: Field,
+        start: usize,
+        values: &[f32],
+    ) -> Result<()> {
+        self.plan.check_kept(field)?;
+        self.with_finished(parameter, |_| {
+            self.state.write(parameter, field, start, values)
+        })?;
+        self.ledger.lock().has_master[parameter] |= field == Field::Master;
+        Ok(())
+    }
+
+    /// The updates that a parameter has had, which set its bias correction.
+    pub fn step_count(&self, parameter: usize) -> Result<u64> {
+        self.plan.parameter(parameter)?;
+        Ok(self.ledger.lock().step_counts[parameter])
+    }
+
+    /// Restores a [`step_count`](Self::step_count).
+    pub fn set_step_count(&self, parameter: usize, count: u64) -> Result<()> {
+        self.plan.parameter(parameter)?;
+        self.ledger.lock().step_counts[parameter] = count;
+        Ok(())
+    }
+
+    /// Starts copying a parameter's weights to `target` as soon as its update is finished, and
+    /// returns. Wait for [`Milestone::Fetched`] before using them.
+    pub fn fetch(&self, parameter: usize, target: &DeviceBuffer) -> Result<()> {
+        let peer = None;
+        self.fetch_parts(parameter, &[Part { peer, parameter }], target)
+    }
+
+    /// Keeps `mirror`, which already holds the parameter's weights, up to date after each step.
+    pub fn attach_mirror(&self, parameter: usize, mirror: DeviceBuffer) -> Result<()> {
+        self.with_finished(parameter, |dtype| {
+            self.plan
+                .check_whole(parameter, mirror.len_bytes(), dtype)?;
+            self.weights.attach_mirror(parameter, mirror);
+            Ok(())
+        })
+    }
+
+    /// Takes the weights in `source`, on the device, as the parameter's. Masters keep their extra
+    /// precision wherever the weight stays the same.
+    pub fn pull_weights(&self, parameter: usize, source: DeviceBuffer) -> Result<()> {
+        self.pull_weights_from(self.bus.untimed(), parameter, source)
+    }
+
+    /// [`pull_weights`](Self::pull_weights) from host memory. A mirror is left as it is.
+    pub fn write_weights(&self, parameter: usize, weights: &[u8]) -> Result<()> {
+        self.with_finished(parameter, |dtype| {
+            self.plan.check_whole(parameter, weights.len(), dtype)?;
+            self.weights
+                .write(parameter, 0, weights, self.has_remainders(parameter))
+        })
+    }
+
+    /// The address of a parameter's weights in RAM, where the update writes them in place; None if
+    /// any are on disk. It is valid for the engine's life.
+    ///
+    /// Touch them only between [`Milestone::Weights`] and the next step, and report a write with
+    /// [`note_overwrite`](Self::note_overwrite).
+    pub fn weights_address(&self, parameter: usize) -> Result<Option<*mut u8>> {
+        self.plan.parameter(parameter)?;
+        Ok(self.weights.address(parameter))
+    }
+
+    /// Reports a write through [`weights_address`](Self::weights_address), with the bytes that
+    /// were there `before`. Without them, every weight counts as changed.
+    pub fn note_overwrite(&self, parameter: usize, before: Option<&[u8]>) -> Result<()> {
+        self.with_finished(parameter, |dtype| {
+            if let Some(before) = before {
+                self.plan.check_whole(parameter, before.len(), dtype)?;
+            }
+            match self.has_remainders(parameter) {
+                true => self.weights.note_overwrite(parameter, before),
+                false => Ok(()),
+            }
+        })
+    }
+
+    fn open_gradient(&self, ledger: &mut Ledger, parameter: usize) -> Landing {
+        // The first gradient means that backward has begun, and the disk has nothing else to do.
+        if let Some(pages) = ledger.pages_to_read_ahead(&self.plan) {
+            self.updater.read_ahead(pages);
+        }
+        ledger.open_gradient(parameter)
+    }
+
+    /// Runs `work`, with the parameter's type, once its update is finished.
+    fn with_finished<T>(
+        &self,
+        parameter: usize,
+        work: impl FnOnce(Dtype) -> Result<T>,
+    ) -> Result<T> {
+        self.tracker.guard(|| {
+            let dtype = self.plan.parameter(parameter)?.dtype;
+            self.tracker.wait(Milestone::Weights(parameter))?;
+            work(dtype)
+        })
+    }
+
+    fn has_remainders(&self, parameter: usize) -> bool {
+        self.plan.parameters[parameter].dtype == Dtype::Bf16
+            && self.ledger.lock().has_master[parameter]
+    }
+}
+
+/// What ranks, checkpoints and the service need beyond the API. Ranges are theirs to check.
+impl Engine {
+    pub(crate) fn meters(&self) -> &Meters {
+        &self.meters
+    }
+
+    pub(crate) fn board(&self) -> &Board {
+        &self.tracker.board
+    }
+
+    pub(crate) fn weights_arena(&self) -> &Arena {
+        self.weights.store().arena()
+    }
+
+    /// What the other ranks on this machine pass to [`join`](Self::join).
+    pub(crate) fn invitation(&self) -> Result<String> {
+        peer::invitation(&self.plan, &self.weights, self.board())
+    }
+
+    /// Opens the weights of other ranks, each given by its rank and its invitation. A fetch fails
+    /// if one of them dies, or takes longer than `timeout` over an update.
+    pub(crate) fn join(&self, invitations: &[(usize, String)], timeout: Duration) -> Result<()> {
+        let peers = invitations
+            .iter()
+            .map(|(rank, text)| Peer::open(*rank, text, timeout));
+        self.fetchers.join(peers.collect::<Result<_>>()?)
+    }
+
+    /// Latches a failure between the ranks, and returns the engine's first failure.
+    pub(crate) fn fail(&self, message: String) -> Result<()> {
+        self.tracker.guard(|| Err(Error::Rank(message)))
+    }
+
+    /// [`fetch`](Self::fetch) of a tensor whose consecutive shards several ranks hold.
+    pub(crate) fn fetch_parts(
+        &self,
+        parameter: usize,
+        parts: &[Part],
+        target: &DeviceBuffer,
+    ) -> Result<()> {
+        self.tracker.guard(|| {
+            let name = &self.plan.parameter(parameter)?.name;
+            self.fetchers.fetch(parameter, name, parts, target)
+        })
+    }
+
+    pub(crate) fn pull_weights_from(
+        &self,
+        device: &dyn Device,
+        parameter: usize,
+        source: DeviceBuffer,
+    ) -> Result<()> {
+        self.with_finished(parameter, |dtype| {
+            self.plan
+                .check_whole(parameter, source.len_bytes(), dtype)?;
+            self.weights
+                .pull(parameter, device, source, self.has_remainders(parameter))
+        })
+    }
+
+    pub(crate) fn read_weights(
+        &self,
+        parameter: usize,
+        start: usize,
+        out: &mut [u8],
+    ) -> Result<()> {
+        self.with_finished(parameter, |_| self.weights.read(parameter, start, out))
+    }
+
+    /// For a frozen parameter, which has no masters to set them through.
+    pub(crate) fn restore_weights(
+        &self,
+        parameter: usize,
+        start: usize,
+        bytes: &[u8],
+    ) -> Result<()> {
+        self.with_finished(parameter, |_| self.weights.restore(parameter, start, bytes))
+    }
+
+    pub(crate) fn read_gradient(
+        &self,
+        parameter: usize,
+        start: usize,
+        out: &mut [f32],
+    ) -> Result<()> {
+        self.tracker
+            .guard(|| self.gradients.read(parameter, start, out))
+    }
+
+    /// Sets a run of whole blocks of the gradient. All of its runs must be set, in order.
+    pub(crate) fn restore_gradient(
+        &self,
+        parameter: usize,
+        start: usize,
+        values: &[f32],
+        scale: f32,
+    ) -> Result<()> {
+        self.tracker.guard(|| {
+            self.ledger.lock().has_gradient[parameter] = true;
+            let arrival = Arrival {
+                parameter,
+                dtype: Dtype::F32,
+                scale,
+                landing: Landing::Overwrite,
+            };
+            self.gradients.land(arrival, start, Floats::F32(values))
+        })
+    }
+
+    pub(crate) fn policy_state(&self) -> PolicyState {
+        self.ledger.lock().policy.state()
+    }
+
+    pub(crate) fn restore_policy(&self, state: &PolicyState) {
+        self.ledger.lock().policy.restore(state);
+    }
+
+    /// Takes the clipping and the loss scale of `settings`, and keeps what the scale has learnt.
+    pub(crate) fn adopt_policy(&self, settings: &Settings) {
+        let mut policy = settings.policy();
+        policy.restore(&self.policy_state());
+        self.ledger.lock().policy = policy;
+    }
+
+    /// Finishes the update, and lets go of the gradients since and of all the caller's memory.
+    pub(crate) fn forget_client(&self) -> Result<()> {
+        self.synchronize()?;
+        self.ledger.lock().has_gradient.fill(false);
+        self.weights.detach_mirrors();
+        Ok(())
+    }
+}

@@ -1,0 +1,165 @@
+//! The optimizer's state between steps: masters and moments, read and written as fp32.
+//!
+//! A master is its weight and what the state keeps beyond it, so this reaches the weights too.
+//! Callers wait for a parameter's update first.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use offramp_gpu::Event;
+use offramp_simd::{Dtype, Floats, Kernels, Moment, Weights, read_masters};
+
+use super::weights::HostWeights;
+use crate::base::{Error, Result};
+use crate::optim::Field;
+use crate::plan::{Piece, Plan, Segment};
+use crate::store::{Page, Store};
+
+pub(super) struct OptimizerState {
+    plan: Arc<Plan>,
+    kernels: Kernels,
+    store: Store,
+    weights: Arc<HostWeights>,
+}
+
+impl OptimizerState {
+    pub fn new(
+        plan: Arc<Plan>,
+        kernels: Kernels,
+        store: Store,
+        weights: Arc<HostWeights>,
+    ) -> Result<Self> {
+        let state = Self {
+            plan,
+            kernels,
+            store,
+            weights,
+        };
+        state.fill_fresh_sums().map(|()| state)
+    }
+
+    /// The page as it is stored: with any [`overwritten`](HostWeights::overwritten) remainders.
+    pub fn lock(&self, page: usize) -> Result<Page<'_>> {
+        self.store.lock(page)
+    }
+
+    pub fn is_resident(&self, page: usize) -> bool {
+        self.store.is_resident(page)
+    }
+
+    pub fn read(
+        &self,
+        parameter: usize,
+        field: Field,
+        start: usize,
+        out: &mut [f32],
+    ) -> Result<()> {
+        self.visit(parameter, start, out.len(), |piece, state, dtype| {
+            let (segment, out) = (piece.segment, &mut out[piece.in_range.clone()]);
+            match moment_in(field, segment) {
+                Some((moment, bytes)) => self.kernels.read_moment(
+                    self.plan.moment_format,
+                    moment,
+                    &state[bytes],
+                    piece.in_segment.start,
+                    out,
+                ),
+                None => {
+                    let page = self.weights.lock(segment.page)?;
+                    let weights = Floats::from_bytes(dtype, &page[piece.narrow(&segment.weights)]);
+                    read_masters(weights, &state[piece.narrow(&segment.master_extra)], out);
+                }
+            }
+            Ok(())
+        })
+    }
+
+    pub fn write(
+        &self,
+        parameter: usize,
+        field: Field,
+        start: usize,
+        values: &[f32],
+    ) -> Result<()> {
+        self.visit(parameter, start, values.len(), |piece, state, dtype| {
+            let (segment, values) = (piece.segment, &values[piece.in_range.clone()]);
+            match moment_in(field, segment) {
+                Some((moment, bytes)) => self.kernels.write_moment(
+                    self.plan.moment_format,
+                    moment,
+                    &mut state[bytes],
+                    piece.in_segment.start,
+                    values,
+                ),
+                None => {
+                    let mut page = self.weights.lock(segment.page)?;
+                    let extra = &mut state[piece.narrow(&segment.master_extra)];
+                    Weights::from_bytes(dtype, &mut page[piece.narrow(&segment.weights)], extra)
+                        .write_masters(values);
+                    self.weights.refresh_mirrors(
+                        std::iter::once(segment),
+                        &page,
+                        &Event::done(),
+                    )?;
+                    page.write_back()?;
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// Gives Adagrad's sums their first value. Pages start as zeros, which suits the other moments.
+    fn fill_fresh_sums(&self) -> Result<()> {
+        let plan = &self.plan;
+        if plan.fresh_moment == 0.0 {
+            return Ok(());
+        }
+        for segment in plan.segments.iter().filter(|s| !s.exp_avg_sq.is_empty()) {
+            let sums = vec![plan.fresh_moment; segment.elements.len()];
+            self.write(
+                segment.parameter,
+                Field::ExpAvgSq,
+                segment.elements.start,
+                &sums,
+            )?;
+        }
+        Ok(())
+    }
+
+    /// Visits the state pages of a range of elements, with stale remainders cleared.
+    fn visit(
+        &self,
+        parameter: usize,
+        start: usize,
+        len: usize,
+        mut visit: impl FnMut(&Piece<'_>, &mut Page<'_>, Dtype) -> Result<()>,
+    ) -> Result<()> {
+        self.plan.check_trainable(parameter)?;
+        let spec = self.plan.parameter(parameter)?;
+        if start.checked_add(len).is_none_or(|end| end > spec.elements) {
+            let (name, elements) = (&spec.name, spec.elements);
+            return Err(Error::Invalid(format!(
+                "'{name}' has {elements} elements, not {len} from {start} on"
+            )));
+        }
+        for piece in self.plan.pieces(parameter, start, len) {
+            let mut state = self.store.lock(piece.segment.page)?;
+            let mut overwritten = std::mem::take(&mut *self.weights.overwritten(piece.index));
+            // Even borrowing the page to write would send it back to the disk.
+            if !overwritten.is_empty() {
+                overwritten.clear_in(&mut state[piece.segment.master_extra.clone()]);
+            }
+            visit(&piece, &mut state, spec.dtype)?;
+        }
+        Ok(())
+    }
+}
+
+/// Which moment `field` is, if any, and its bytes in the segment's page of state.
+fn moment_in(field: Field, segment: &Segment) -> Option<(Moment, Range<usize>)> {
+    match field {
+        Field::Master => None,
+        Field::ExpAvg => Some((Moment::First, segment.exp_avg.clone())),
+        Field::ExpAvgSq => Some((Moment::Second, segment.exp_avg_sq.clone())),
+    }
+}
