@@ -314,9 +314,9 @@ impl Engine {
         })
     }
 
-    fn settle(&self, py: Python<'_>, description: &str) -> PyResult<()> {
+    fn commit_job(&self, py: Python<'_>, description: &str) -> PyResult<()> {
         self.run(py, |started| {
-            started.client()?.settle(from_json(description)?)
+            started.client()?.commit_job(from_json(description)?)
         })
     }
 

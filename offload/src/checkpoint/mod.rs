@@ -15,7 +15,7 @@ mod tests;
 
 pub use export::export;
 pub use folder::Save;
-pub use manifest::{Model, Role, Tensor};
+pub use manifest::{Kind, Model, Role, Tensor};
 pub use reader::Checkpoint;
 pub use safetensors::Dtype as StoredType;
 pub use shards::{Restore, Shard, restore_shards, verify_shards, write_shards};

@@ -8,7 +8,7 @@ use offramp_simd::Dtype;
 use serde_json::{Value, json};
 
 use super::folder::MANIFEST;
-use super::manifest::{Kind, checksum_of};
+use super::manifest::checksum_of;
 use super::*;
 use crate::base::{Error, Result};
 use crate::engine::Engine;

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use offramp_gpu::DeviceBuffer;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
 use super::bus::Bus;
 use super::peer::Peer;
@@ -17,7 +17,7 @@ use crate::base::{Error, Result};
 const FETCHERS: usize = 4;
 
 /// One shard of a tensor.
-#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, Deserialize)]
 pub struct Part {
     /// Its holder, counted among those that were joined; None for this engine.
     pub peer: Option<usize>,

@@ -13,13 +13,15 @@ use offramp_gpu::{Device, DeviceBuffer};
 use parking_lot::{Mutex, MutexGuard};
 use serde_json::Value;
 
+use super::handover::{Description, Memo, Opening};
 use super::lender::{Lender, Purpose};
-use super::protocol::{self, Description, Memo, Opening, Request, Response, VERSION};
+use super::protocol::{self, Request, Response, VERSION};
 use super::remote::CHANNELS;
 use super::socket::{self, PATIENCE, Quiet};
+use super::wire::{self, Wire};
 use crate::base::{Arena, Error, OnProgress, Result};
 use crate::engine::{Board, Milestone};
-use crate::session::{Call, Operand, Transport};
+use crate::session::{Call, Operand, Transport, reply};
 
 /// Few enough for their responses to fit the socket's buffer.
 const MAX_UNANSWERED: usize = 32;
@@ -70,7 +72,7 @@ impl Control {
         // These take no work, so silence means that the service is frozen.
         let is_prompt = matches!(
             request,
-            Request::Hello { .. } | Request::List | Request::Call(Call::Wait { .. }, _)
+            Request::Hello { .. } | Request::List | Request::Call(wire::Call::Wait { .. }, _)
         );
         let mut turn = self.send(request)?;
         let mut converse = || {
@@ -157,7 +159,8 @@ impl Client {
     /// Starts the job, or attaches to it. `device` holds the tensors that calls will name.
     pub fn open(path: &Path, opening: Opening, device: Arc<dyn Device>) -> Result<Self> {
         let control = Arc::new(Control::connect(path)?);
-        let resumed = control.request(&Request::Open(Box::new(opening)), &mut |_| Ok(()))?;
+        let request = Request::Open(Box::new(Wire::from_own(opening)));
+        let resumed = control.request(&request, &mut |_| Ok(()))?;
         let start = || {
             let descriptors = socket::receive_descriptors(&control.stream)?;
             let [weights, board, ring, channels @ ..]: [_; 3 + CHANNELS] =
@@ -172,7 +175,7 @@ impl Client {
                     start_channel(channel, descriptor.into(), lender.clone(), control.clone())
                 });
             Ok(Self {
-                resumed: serde_json::from_value(resumed)?,
+                resumed: serde_json::from_value::<Option<wire::Memo>>(resumed)?.into_own(),
                 weights: Arena::view(&File::from(weights))?,
                 board: Board::view(Arena::view(&File::from(board))?),
                 channels: channels.collect::<io::Result<_>>()?,
@@ -186,14 +189,14 @@ impl Client {
     /// Hands over what the next step commits. `tensors` is in RAM.
     pub fn stage(&self, memo: Memo, tensors: DeviceBuffer) -> Result<()> {
         self.plain(&Request::Stage(
-            memo,
+            Wire::from_own(memo),
             self.lender.lend(tensors, Purpose::InRam),
         ))
     }
 
     /// Commits what is staged, without a step.
-    pub fn settle(&self, description: Description) -> Result<()> {
-        self.plain(&Request::Settle(Box::new(description)))
+    pub fn commit_job(&self, description: Description) -> Result<()> {
+        self.plain(&Request::Commit(Box::new(Wire::from_own(description))))
     }
 
     /// Gets the tensors of the [`resumed`](Self::resumed) memo.
@@ -275,9 +278,15 @@ impl Transport for Client {
             }
             (_, Operand::None) => None,
         };
-        let request = Request::Call(call, loan);
+        let is_norm = matches!(call, Call::Norm);
+        let request = Request::Call(Wire::from_own(call), loan);
         match known {
             Some(result) => self.control.post(&request).map(|()| result),
+            None if is_norm => {
+                let norm = serde_json::from_value(self.request(&request, progress)?);
+                let norm: wire::Norm = norm.map_err(|cause| Error::Internal(cause.to_string()))?;
+                reply(Ok(norm.into_own()))
+            }
             None => self.request(&request, progress),
         }
     }

@@ -12,20 +12,23 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{PidfdFlags, pidfd_open};
 use serde_json::Value;
 
+use super::handover::{Memo, Opening};
+use super::job::Snapshot;
 use super::note;
-use super::protocol::{self, Loan, Memo, Opening, Request, Response, VERSION};
+use super::protocol::{self, Loan, Request, Response, VERSION};
 use super::registry::Seat;
 use super::remote::{Link, Remote};
-use super::server::Shared;
+use super::server::JobKeeper;
 use super::socket::{self, PATIENCE, Quiet};
+use super::wire::{self, Wire};
 use crate::base::{Bytes, Error, OnProgress, Result};
 use crate::session::{Call, Operand, Step, download_whole, reply};
 
 const PROGRESS_EVERY: Duration = Duration::from_millis(100);
 const MAX_MEMO_BYTES: usize = 1 << 30;
 
-pub(super) fn serve(shared: &Shared, stream: &UnixStream) {
-    let served = converse(shared, stream);
+pub(super) fn serve(keeper: &JobKeeper, stream: &UnixStream) {
+    let served = converse(keeper, stream);
     if let Some(cause) = served.err().filter(|cause| !is_departure(cause)) {
         note(format_args!("a client is refused: {cause}"));
         let _ = protocol::send(
@@ -44,7 +47,7 @@ fn is_departure(cause: &io::Error) -> bool {
     )
 }
 
-fn converse(shared: &Shared, stream: &UnixStream) -> io::Result<()> {
+fn converse(keeper: &JobKeeper, stream: &UnixStream) -> io::Result<()> {
     stream.set_read_timeout(Some(PATIENCE))?;
     stream.set_write_timeout(Some(PATIENCE))?;
     let pid = socket::check_peer(stream)?;
@@ -60,19 +63,19 @@ fn converse(shared: &Shared, stream: &UnixStream) -> io::Result<()> {
     }
     loop {
         let result = match protocol::receive(stream)? {
-            Request::List => Ok(shared
+            Request::List => Ok(keeper
                 .registry
                 .jobs()
                 .iter()
                 .map(|job| job.summary())
                 .collect()),
-            Request::Drop(job) => reply(shared.registry.drop_job(&job)),
+            Request::Drop(job) => reply(keeper.registry.drop_job(&job)),
             Request::Checkpoint { job, folder } => with_progress(stream, |progress| {
-                reply(shared.checkpoint(&job, folder, progress))
+                reply(keeper.checkpoint(&job, folder, progress))
             }),
             Request::Open(opening) => {
                 let process = pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
-                return attend(shared, stream, *opening, process);
+                return attend(keeper, stream, opening.into_own(), process);
             }
             _ => Err(Error::Invalid("this request needs an open job".to_owned())),
         };
@@ -113,7 +116,7 @@ fn with_progress(
 
 /// Serves a trainer from its `Open` until it goes.
 fn attend(
-    shared: &Shared,
+    keeper: &JobKeeper,
     stream: &UnixStream,
     opening: Opening,
     process: Option<OwnedFd>,
@@ -121,7 +124,7 @@ fn attend(
     // A trainer may think for as long as it likes.
     stream.set_read_timeout(None)?;
     let (link, client_ends) = Link::new()?;
-    let seat = match shared.registry.open(opening) {
+    let seat = match keeper.registry.open(opening) {
         Ok(seat) => seat,
         Err(error) => return respond(stream, Err(error), Vec::new()),
     };
@@ -142,7 +145,7 @@ fn attend(
         let _ = stream.shutdown(Shutdown::Read); // Ends the watch.
         served
     });
-    shared.registry.leave(seat);
+    keeper.registry.leave(seat);
     served
 }
 
@@ -156,7 +159,7 @@ fn wait_for_departure(stream: &UnixStream, process: Option<&OwnedFd>) {
 struct Trainer<'a> {
     seat: &'a Seat,
     link: &'a Arc<Link>,
-    staged: Option<Arc<(Memo, Vec<u8>)>>,
+    staged: Option<Arc<Snapshot>>,
 }
 
 impl Trainer<'_> {
@@ -165,9 +168,9 @@ impl Trainer<'_> {
             job, rank, engine, ..
         } = self.seat;
         let written_since = job.state.lock().ranks[*rank].written_since_memo;
-        let memo = self.committed().map(|memo| Memo {
+        let memo = self.committed().map(|committed| Memo {
             written_since,
-            ..memo.0.clone()
+            ..committed.memo.clone()
         });
         match &memo {
             Some(memo) => note(format_args!(
@@ -176,7 +179,11 @@ impl Trainer<'_> {
             )),
             None => note(format_args!("job '{}': rank {rank} starts", job.name)),
         }
-        respond(stream, reply(Ok(memo)), Vec::new())?;
+        respond(
+            stream,
+            reply(Ok(memo.map(wire::Memo::from_own))),
+            Vec::new(),
+        )?;
         let engine = &engine.session.engine;
         let arenas = [
             engine.weights_arena(),
@@ -205,32 +212,11 @@ impl Trainer<'_> {
 
     fn handle(&mut self, request: Request, progress: OnProgress<'_>) -> Result<Value> {
         match request {
-            Request::Call(Call::Step(step), _) => reply(self.step(&step)),
-            Request::Call(call, loan) => {
-                match call {
-                    Call::Restore { .. } => self.commit(None),
-                    Call::WriteWeights(_)
-                    | Call::PullWeights(_)
-                    | Call::NoteOverwrite(_)
-                    | Call::Write { .. } => {
-                        self.seat.job.state.lock().ranks[self.seat.rank].written_since_memo = true;
-                    }
-                    _ => {}
-                }
-                let operand = match loan {
-                    None => Operand::None,
-                    Some(loan) if loan.on_device => Operand::Device(self.link.borrow(loan)),
-                    Some(loan) => Operand::Host(self.link.borrow(loan)),
-                };
-                self.seat
-                    .engine
-                    .session
-                    .execute(call, operand, &Remote, progress)
-            }
-            Request::Stage(memo, loan) => reply(self.stage(memo, loan)),
-            Request::Settle(description) => {
+            Request::Call(call, loan) => self.call(call.into_own(), loan, progress),
+            Request::Stage(memo, loan) => reply(self.stage(memo.into_own(), loan)),
+            Request::Commit(description) => {
                 self.seat.job.state.lock().ranks[self.seat.rank].description =
-                    Some(description.into());
+                    Some(Arc::new(description.into_own()));
                 let staged = self.staged.take();
                 self.commit(staged);
                 Ok(Value::Null)
@@ -238,15 +224,39 @@ impl Trainer<'_> {
             Request::Recall(loan) => {
                 let memo = self
                     .committed()
-                    .filter(|memo| memo.1.len() == loan.len_bytes);
+                    .filter(|memo| memo.tensors.len() == loan.len_bytes);
                 let memo =
                     memo.ok_or_else(|| Error::Invalid("there is no such memo".to_owned()))?;
-                reply(Ok(Remote.upload(&[(self.link.borrow(loan), &memo.1)])?))
+                reply(Ok(
+                    Remote.upload(&[(self.link.borrow(loan), &memo.tensors)])?
+                ))
             }
             _ => Err(Error::Invalid(
                 "this request needs a connection of its own".to_owned(),
             )),
         }
+    }
+
+    fn call(&mut self, call: Call, loan: Option<Loan>, progress: OnProgress<'_>) -> Result<Value> {
+        let session = &self.seat.engine.session;
+        match call {
+            Call::Step(step) => return reply(self.step(&step)),
+            Call::Norm => return reply(session.engine.norm().map(wire::Norm::from_own)),
+            Call::Restore { .. } => self.commit(None),
+            Call::WriteWeights(_)
+            | Call::PullWeights(_)
+            | Call::NoteOverwrite(_)
+            | Call::Write { .. } => {
+                self.seat.job.state.lock().ranks[self.seat.rank].written_since_memo = true;
+            }
+            _ => {}
+        }
+        let operand = match loan {
+            None => Operand::None,
+            Some(loan) if loan.on_device => Operand::Device(self.link.borrow(loan)),
+            Some(loan) => Operand::Host(self.link.borrow(loan)),
+        };
+        session.execute(call, operand, &Remote, progress)
     }
 
     fn stage(&mut self, memo: Memo, loan: Loan) -> Result<()> {
@@ -256,10 +266,8 @@ impl Trainer<'_> {
                 "the model has {given} of buffers; the service keeps {limit}"
             )));
         }
-        self.staged = Some(Arc::new((
-            memo,
-            download_whole(&Remote, self.link.borrow(loan))?,
-        )));
+        let tensors = download_whole(&Remote, self.link.borrow(loan))?;
+        self.staged = Some(Arc::new(Snapshot { memo, tensors }));
         Ok(())
     }
 
@@ -280,13 +288,13 @@ impl Trainer<'_> {
         session.step(step.norm, &groups, Event::done())
     }
 
-    fn committed(&self) -> Option<Arc<(Memo, Vec<u8>)>> {
+    fn committed(&self) -> Option<Arc<Snapshot>> {
         self.seat.job.state.lock().ranks[self.seat.rank]
             .memo
             .clone()
     }
 
-    fn commit(&self, memo: Option<Arc<(Memo, Vec<u8>)>>) {
+    fn commit(&self, memo: Option<Arc<Snapshot>>) {
         let rank = &mut self.seat.job.state.lock().ranks[self.seat.rank];
         (rank.memo, rank.written_since_memo) = (memo, false);
     }

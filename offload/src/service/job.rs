@@ -7,7 +7,7 @@ use parking_lot::{Condvar, Mutex};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
-use super::protocol::{Description, Memo};
+use super::handover::{Description, Memo};
 use super::registry::Reservation;
 use crate::base::{Error, OnProgress, Result};
 use crate::checkpoint::{Role, Save, TensorWriter, write_shards};
@@ -38,9 +38,15 @@ pub(super) struct Rank {
     pub holder: Holder,
     pub engine: Option<Arc<ReservedEngine>>,
     /// None while the engine's state is being set, and so is not that of any step.
-    pub memo: Option<Arc<(Memo, Vec<u8>)>>,
+    pub memo: Option<Arc<Snapshot>>,
     pub description: Option<Arc<Description>>,
     pub written_since_memo: bool,
+}
+
+/// A memo, and the bytes of its tensors.
+pub(super) struct Snapshot {
+    pub memo: Memo,
+    pub tensors: Vec<u8>,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -58,7 +64,7 @@ pub(super) struct ReservedEngine {
 }
 
 impl State {
-    pub fn is_settled(&self) -> bool {
+    pub fn is_committed(&self) -> bool {
         self.ranks
             .iter()
             .all(|rank| rank.memo.is_some() && rank.description.is_some())
@@ -128,7 +134,7 @@ impl Job {
         };
         json!({
             "job": self.name,
-            "step": state.ranks[0].memo.as_ref().map(|memo| memo.0.step),
+            "step": state.ranks[0].memo.as_ref().map(|snapshot| snapshot.memo.step),
             "ranks": state.ranks.len(),
             "attached": state.any_held_by(Holder::Client),
             "host_bytes": plans().map(|plan| plan.host_bytes()).sum::<u64>(),
@@ -148,22 +154,24 @@ impl Job {
         let ranks: Option<Vec<_>> = self.state.lock().ranks.iter().map(parts).collect();
         let ranks =
             ranks.ok_or_else(|| Error::Invalid(format!("job '{}' has no state yet", self.name)))?;
-        let save = Save::begin(root, &format!("global_step{}", ranks[0].1.0.step), true)?;
+        let (_, first, first_description) = &ranks[0];
+        let save = Save::begin(root, &format!("global_step{}", first.memo.step), true)?;
         let (folder, mut shares) = (save.folder(), Vec::new());
-        for (rank, (engine, memo, description)) in ranks.iter().enumerate() {
-            let (place, (memo, bytes)) = ((&*folder, save.token(), rank), &**memo);
+        for (rank, (engine, snapshot, description)) in ranks.iter().enumerate() {
+            let Snapshot { memo, tensors } = &**snapshot;
+            let place = (&*folder, save.token(), rank);
             let mut share =
                 write_shards(&engine.session.engine, &description.shards, place, progress)?;
             let path = folder.join(Role::Local.file_name(rank, save.token()));
             let mut local = TensorWriter::create(&path, memo.tensors.clone())?;
-            local.append(bytes)?;
+            local.append(tensors)?;
             share.files.insert(Role::Local, local.finish()?);
             share.state = RawValue::from_string(memo.state.clone())
                 .map_err(|cause| Error::Invalid(cause.to_string()))?;
             shares.push(share);
         }
-        let mut model = ranks[0].2.model.clone();
-        model.tensors.extend_from_slice(&ranks[0].1.0.buffers);
+        let mut model = first_description.model.clone();
+        model.tensors.extend_from_slice(&first.memo.buffers);
         save.commit(model, shares).map(|()| folder)
     }
 }

@@ -1,10 +1,12 @@
 //! The engine in a process of its own, so that training state outlives the trainer.
 //!
 //! The service runs the very same [`Session`](crate::session::Session) as an embedded engine, over a
-//! device whose memory is the client's. `docs/service.md` has the protocol.
+//! device whose memory is the client's. `docs/service.md` has the protocol, whose types are those
+//! of `protocol` and `wire` and no others. Sockets and jobs belong here; training does not.
 
 mod client;
 mod connection;
+mod handover;
 mod job;
 mod lender;
 mod protocol;
@@ -14,9 +16,10 @@ mod server;
 mod socket;
 #[cfg(test)]
 mod tests;
+mod wire;
 
 pub use client::{Client, Control};
-pub use protocol::Opening;
+pub use handover::Opening;
 pub use server::{Options, Server};
 
 /// For the service's own log. A closed stderr is no reason to lose a job.

@@ -1,6 +1,7 @@
 //! The messages, and their frames: a little-endian `u32` length, then that much JSON.
 //!
-//! Later releases keep serving this version, so a change to any type here needs a new one.
+//! Later releases keep serving this version, so a change to any type here or in `wire` needs
+//! a new one.
 
 use std::io::{self, Read, Write};
 use std::path::PathBuf;
@@ -9,11 +10,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::base::{Error, Result};
-use crate::checkpoint::{Model, Outline, Shard, Tensor};
-use crate::config::check_job_name;
-use crate::plan::{Parameter, Settings};
-use crate::session::Call;
+use super::wire::{Call, Description, Memo, Opening};
+use crate::base::Error;
 
 pub(super) const VERSION: u32 = 1;
 pub(super) const MAX_MESSAGE_BYTES: usize = 32 << 20;
@@ -43,10 +41,11 @@ pub enum Request {
     Open(Box<Opening>),
     /// Calls the engine, with a tensor if the call takes one.
     Call(Call, Option<Loan>),
-    /// Hands over a memo and its tensors, for the next step or `Settle` to commit.
+    /// Hands over a memo and its tensors, for the next step or `Commit` to commit.
     Stage(Memo, Loan),
     /// Commits the staged memo without a step. Until then a job, or a load, dies with its client.
-    Settle(Box<Description>),
+    #[serde(rename = "settle")]
+    Commit(Box<Description>),
     /// Gets the tensors of the committed memo.
     Recall(Loan),
     /// Answers [`Response::Progress`]: whether to go on.
@@ -69,46 +68,6 @@ pub(super) enum Failure {
     Invalid,
     Storage,
     Other,
-}
-
-/// One rank of a job.
-#[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Opening {
-    /// The job's name.
-    pub job: String,
-    /// This rank.
-    pub rank: usize,
-    /// All of them.
-    pub ranks: usize,
-    /// What must stay the same for a client to attach: a line for each tensor and setting.
-    pub outline: Vec<String>,
-    /// This rank's shards.
-    pub parameters: Vec<Parameter>,
-    /// The engine's. On attaching, only the clipping and the loss scale are taken.
-    pub settings: Settings,
-}
-
-/// What the trainer keeps outside the engine, as of a step.
-#[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Memo {
-    /// The steps so far.
-    pub step: u64,
-    /// As in a checkpoint: JSON of the counters, groups and scheduler.
-    pub state: String,
-    /// Buffers and the state's tensors, whose bytes lie back to back in a loan.
-    pub tensors: Vec<Outline>,
-    /// Those of them that are the model's. Training may add some, or change their sizes.
-    pub buffers: Vec<Tensor>,
-    /// Set by the service: whether the client went on to write weights or state.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub written_since: bool,
-}
-
-/// What the service needs to checkpoint a rank by itself, beside its memo.
-#[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Description {
-    pub(super) model: Model,
-    pub(super) shards: Vec<Shard>,
 }
 
 /// A tensor of the client's, which the service may copy from and to until it lets go of it.
@@ -178,23 +137,4 @@ fn malformed(cause: String) -> io::Error {
         io::ErrorKind::InvalidData,
         format!("malformed message: {cause:.200}"),
     )
-}
-
-impl Opening {
-    pub(super) fn check(&self) -> Result<()> {
-        const MAX_RANKS: usize = 1024;
-        let name = &self.job;
-        check_job_name(name)
-            .map_err(|rule| Error::Invalid(format!("{:?} is not {rule}", format!("{name:.80}"))))?;
-        if self.rank < self.ranks
-            && self.ranks <= MAX_RANKS
-            && self.settings.peers == self.ranks - 1
-        {
-            return Ok(());
-        }
-        Err(Error::Invalid(format!(
-            "rank {} of {} cannot be served: all ranks of a job must be on the service's machine",
-            self.rank, self.ranks
-        )))
-    }
 }

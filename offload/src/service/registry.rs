@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use rayon::ThreadPool;
 
+use super::handover::Opening;
 use super::job::{Holder, Job, ReservedEngine, State};
 use super::note;
-use super::protocol::Opening;
 use super::remote::{RING_BYTES, Remote};
 use crate::base::{Bytes, Error, OnProgress, Result};
 use crate::engine::Engine;
@@ -111,9 +111,9 @@ impl Registry {
         } = seat;
         job.lose(rank, generation);
         let finished = engine.session.engine.forget_client();
-        let is_settled = job.state.lock().is_settled();
+        let is_committed = job.state.lock().is_committed();
         match finished {
-            Ok(()) if is_settled => {
+            Ok(()) if is_committed => {
                 note(format_args!("job '{}': rank {rank} has detached", job.name))
             }
             Ok(()) => note(format_args!(
@@ -125,7 +125,7 @@ impl Registry {
                 job.name
             )),
         }
-        if finished.is_err() || !is_settled {
+        if finished.is_err() || !is_committed {
             self.remove(&job);
         }
         drop(engine);

@@ -27,12 +27,13 @@ pub struct Options {
     pub checkpoint_folder: Option<PathBuf>,
 }
 
-pub(super) struct Shared {
+/// The jobs, and where they are saved. Every connection has it.
+pub(super) struct JobKeeper {
     pub registry: Registry,
     checkpoint_folder: Option<PathBuf>,
 }
 
-impl Shared {
+impl JobKeeper {
     pub fn checkpoint(
         &self,
         job: &str,
@@ -54,7 +55,7 @@ pub struct Server {
     path: PathBuf,
     inode: u64,
     listener: UnixListener,
-    shared: Arc<Shared>,
+    keeper: Arc<JobKeeper>,
     connections: Vec<(Arc<UnixStream>, JoinHandle<()>)>,
 }
 
@@ -85,7 +86,7 @@ impl Server {
             path.display(),
             Bytes(budget_bytes)
         ));
-        let shared = Arc::new(Shared {
+        let keeper = Arc::new(JobKeeper {
             registry,
             checkpoint_folder: options.checkpoint_folder,
         });
@@ -93,7 +94,7 @@ impl Server {
             path,
             inode,
             listener,
-            shared,
+            keeper,
             connections: Vec::new(),
         })
     }
@@ -117,10 +118,10 @@ impl Server {
                 "a client is refused: {MAX_CONNECTIONS} are connected"
             ));
         }
-        let (shared, stream) = (self.shared.clone(), Arc::new(stream));
+        let (keeper, stream) = (self.keeper.clone(), Arc::new(stream));
         let own = stream.clone();
         let thread = std::thread::Builder::new().name("offramp-client".to_owned());
-        if let Ok(thread) = thread.spawn(move || connection::serve(&shared, &own)) {
+        if let Ok(thread) = thread.spawn(move || connection::serve(&keeper, &own)) {
             self.connections.push((stream, thread));
         }
     }
@@ -135,13 +136,13 @@ impl Server {
             let _ = thread.join();
         }
         let mut result = Ok(());
-        for job in self.shared.registry.jobs() {
-            if self.shared.checkpoint_folder.is_none() {
+        for job in self.keeper.registry.jobs() {
+            if self.keeper.checkpoint_folder.is_none() {
                 note(format_args!(
                     "job '{}' ends unsaved: there is no --checkpoint-dir",
                     job.name
                 ));
-            } else if let Err(cause) = self.shared.checkpoint(&job.name, None, &mut |_| Ok(())) {
+            } else if let Err(cause) = self.keeper.checkpoint(&job.name, None, &mut |_| Ok(())) {
                 note(format_args!(
                     "job '{}' could not be saved: {cause}",
                     job.name

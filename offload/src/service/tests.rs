@@ -13,8 +13,9 @@ use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
 use super::protocol::{self, MAX_MESSAGE_BYTES, Request, Response};
+use super::wire::{self, Wire};
 use super::{Client, Control, Options, Server, socket};
-use crate::session::{Operand, Transport};
+use crate::session::{Call, Operand, Transport};
 
 /// One of each request, as version 1 spells it. Never change a line: released clients send these.
 const VERSION_1: &str = include_str!("version_1.jsonl");
@@ -69,6 +70,23 @@ fn odd_leaves() -> Vec<Value> {
 fn every_request_of_version_1_decodes_to_itself() {
     for sample in samples() {
         let request = decode(&protocol::encode(&sample).unwrap()).expect("it decodes");
+        assert_eq!(serde_json::to_value(request).unwrap(), sample);
+    }
+}
+
+#[test]
+fn every_request_of_version_1_survives_the_engines_own_types() {
+    fn and_back<T: Wire>(sent: T) -> T {
+        T::from_own(sent.into_own())
+    }
+    for sample in samples() {
+        let request = match serde_json::from_value(sample.clone()).unwrap() {
+            Request::Open(opening) => Request::Open(Box::new(and_back(*opening))),
+            Request::Call(call, loan) => Request::Call(and_back(call), loan),
+            Request::Stage(memo, loan) => Request::Stage(and_back(memo), loan),
+            Request::Commit(description) => Request::Commit(Box::new(and_back(*description))),
+            other => other,
+        };
         assert_eq!(serde_json::to_value(request).unwrap(), sample);
     }
 }
@@ -164,8 +182,10 @@ fn opening(job: &str) -> Value {
     request
 }
 
-fn parse<T: serde::de::DeserializeOwned>(value: &Value) -> T {
-    serde_json::from_value(value.clone()).unwrap()
+fn parse<T: Wire + serde::de::DeserializeOwned>(value: &Value) -> T::Own {
+    serde_json::from_value::<T>(value.clone())
+        .unwrap()
+        .into_own()
 }
 
 /// A job of one parameter, driven through the real client.
@@ -173,23 +193,29 @@ struct Trainer(Client);
 
 impl Trainer {
     fn open(path: &Path, job: &str) -> Self {
-        let trainer =
-            Self(Client::open(path, parse(&opening(job)["open"]), Arc::new(Host)).unwrap());
+        let trainer = Self(
+            Client::open(
+                path,
+                parse::<wire::Opening>(&opening(job)["open"]),
+                Arc::new(Host),
+            )
+            .unwrap(),
+        );
         trainer.stage();
         trainer
             .0
-            .settle(parse(&sample("settle")["settle"]))
+            .commit_job(parse::<wire::Description>(&sample("settle")["settle"]))
             .unwrap();
         trainer
     }
 
     fn stage(&self) {
-        let memo = parse(&sample("stage")["stage"][0]);
+        let memo = parse::<wire::Memo>(&sample("stage")["stage"][0]);
         self.0.stage(memo, Host.allocate(4).unwrap()).unwrap();
     }
 
     fn call(&self, name: &str, operand: Operand) -> Value {
-        let call = parse(&sample(name)["call"][0]);
+        let call = parse::<wire::Call>(&sample(name)["call"][0]);
         self.0.call(call, operand, &mut |_| Ok(())).unwrap()
     }
 
@@ -207,6 +233,52 @@ fn greeted(path: &Path) -> UnixStream {
     protocol::send(&stream, &sample("hello")).unwrap();
     assert!(matches!(protocol::receive(&stream), Ok(Response::Done(..))));
     stream
+}
+
+#[test]
+fn results_keep_the_spelling_of_version_1() {
+    let keys = |value: &Value| {
+        let keys: Vec<_> = value.as_object().unwrap().keys().cloned().collect();
+        keys.join(" ")
+    };
+    with_service(|path| {
+        let stream = greeted(path);
+        let ask = |request: Value| {
+            protocol::send(&stream, &request).unwrap();
+            protocol::receive::<Value>(&stream).unwrap()["done"][0].take()
+        };
+        assert_eq!(ask(opening("raw")), Value::Null);
+        let _channels = socket::receive_descriptors(&stream).unwrap();
+        assert_eq!(
+            ask(json!({"call": ["norm", null]})),
+            json!({"sum_of_squares": 0, "first_non_finite": null, "any_gradient": false})
+        );
+
+        let trainer = Trainer::open(path, "job");
+        let call = |call| {
+            trainer
+                .0
+                .call(call, Operand::None, &mut |_| Ok(()))
+                .unwrap()
+        };
+        call(Call::TakeSpans);
+        trainer.step();
+        let stats = call(Call::Stats);
+        assert_eq!(
+            keys(&stats),
+            "disk_bytes disk_read_bytes disk_written_bytes host_bytes instruction_set \
+             keeps_weights_resident threads usage"
+        );
+        assert_eq!(stats["usage"][0][0], "disk");
+        assert_eq!(
+            keys(&stats["usage"][0][1]),
+            "busy_seconds bytes stalled_seconds"
+        );
+        assert_eq!(
+            keys(&call(Call::TakeSpans)[0]),
+            "end_seconds is_stall resource start_seconds"
+        );
+    });
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use offramp_gpu::{DeviceBuffer, Event};
 use offramp_simd::Dtype;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::Value;
 
 use crate::base::{Error, OnProgress, Result};
@@ -13,7 +13,9 @@ use crate::engine::{Engine, Milestone, Norm, Part};
 use crate::optim::{Field, Group};
 
 /// Each is the method of [`Engine`] with the same name. A bare number is a parameter's index.
-#[derive(Clone, Debug, Deserialize, Serialize)]
+///
+/// The Python package spells the rare ones in JSON. The service's protocol has its own spelling.
+#[derive(Clone, Debug, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[expect(missing_docs, reason = "the engine's methods have them")]
 pub enum Call {
@@ -83,7 +85,7 @@ pub enum Call {
 }
 
 /// The arguments of a step.
-#[derive(Clone, Debug, Deserialize, Serialize)]
+#[derive(Clone, Debug, Deserialize)]
 pub struct Step {
     /// Over all ranks.
     pub norm: Norm,
