@@ -55,13 +55,15 @@ pub use store::Traffic;
 pub mod binding {
     pub use offramp_simd::{Weights, move_bytes, read_masters};
 
-    pub use crate::base::{Arena, OnProgress};
+    pub use crate::base::{Arena, OnProgress, format_bytes};
     pub use crate::checkpoint::{Checkpoint, Role, Save, Tensor, TensorWriter, export};
+    pub use crate::config::resolve::{LIVE_PARAMETERS, PREFETCH_PARAMETERS};
+    pub use crate::config::scheduler::deepspeed_schedulers;
     pub use crate::engine::Part;
-    pub use crate::optim::{InPlaceOptimizer, InPlaceTensor};
+    pub use crate::optim::{InPlaceOptimizer, InPlaceTensor, check_hyperparameter};
     pub use crate::plan::{Budget, Ram};
     pub use crate::service::{Client, Control, Opening, Options, Server};
-    pub use crate::session::{Call, Operand, Session, Step, Transport};
+    pub use crate::session::{Call, Operand, Session, Step, StepReport, Transport};
     pub use crate::store::{Scratch, Shelf, Shelved};
     pub use crate::tools::{MachineSurvey, stress};
 }

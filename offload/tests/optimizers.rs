@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use offramp::binding::check_hyperparameter;
+use offramp::config::Config;
 use offramp::gpu::{Event, Host};
 use offramp::{Dtype, Engine, Field, Floats, Group, Lion, Optimizer, Parameter, Rule, Settings};
 
@@ -39,4 +41,38 @@ fn an_engine_refuses_the_groups_and_moments_of_another_optimizer() {
     let mut master = [0.0];
     engine.read(0, Field::Master, 0, &mut master).unwrap();
     assert_eq!(master, [-0.5]);
+}
+
+#[test]
+fn code_and_configs_are_held_to_the_same_hyperparameters() {
+    let keys = [
+        "lr",
+        "weight_decay",
+        "eps",
+        "lr_decay",
+        "initial_accumulator_value",
+        "betas",
+    ];
+    for key in keys {
+        for value in [-1e-9, 0.0, 0.5, 1.0, 7.0, f64::INFINITY, f64::NAN] {
+            let (name, given, limit) = match key {
+                "betas" => ("Adam", format!("[0.9, \"{value}\"]"), 1.0),
+                _ => ("Adagrad", format!("\"{value}\""), f64::INFINITY),
+            };
+            let text =
+                format!(r#"{{"optimizer": {{"type": "{name}", "params": {{"{key}": {given}}}}}}}"#);
+            let is_usable = (0.0..limit).contains(&value);
+            assert_eq!(Config::from_json(&text, 1).is_ok(), is_usable, "{text}");
+            match check_hyperparameter(key, value) {
+                Ok(()) => assert!(is_usable, "{key} {value}"),
+                Err(refusal) => {
+                    let start = format!("{key} is {value}; it must be ");
+                    assert!(
+                        !is_usable && refusal.to_string().starts_with(&start),
+                        "{refusal}"
+                    );
+                }
+            }
+        }
+    }
 }

@@ -39,6 +39,11 @@ pub fn usable_ram_bytes(machine_bytes: Option<u64>) -> u64 {
 }
 
 #[pyfunction]
+pub fn format_bytes(size_bytes: f64) -> String {
+    binding::format_bytes(size_bytes)
+}
+
+#[pyfunction]
 pub fn move_bytes(
     py: Python<'_>,
     read: Span,

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use offramp::{Adagrad, Adam, Error, Lion, Optimizer, Rule, config};
+use offramp::{Adagrad, Adam, Error, Lion, Optimizer, Rule, binding, config};
 use pyo3::prelude::*;
 
 use crate::calls::{detached, exception};
@@ -104,6 +104,11 @@ impl Group {
         };
         Self::checked(Rule::Adagrad(adagrad), maximize)
     }
+}
+
+#[pyfunction]
+pub fn check_hyperparameter(key: &str, value: f64) -> PyResult<()> {
+    binding::check_hyperparameter(key, value).map_err(exception)
 }
 
 pub fn optimizer_named(name: &str) -> offramp::Result<Optimizer> {

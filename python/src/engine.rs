@@ -1,6 +1,6 @@
 //! The engine's calls, wherever it runs, with waits that Ctrl-C can end.
 
-use offramp::binding::{Call, Operand, Part, Step};
+use offramp::binding::{Call, Operand, Part, Step, StepReport};
 use offramp::{Error, Field, Milestone, Norm, Result};
 use pyo3::prelude::*;
 use serde::de::DeserializeOwned;
@@ -15,8 +15,14 @@ enum With {
     Nothing,
     Device(Span),
     Host(Span),
-    /// For a step, the stream that last used the weights.
-    Stream(usize),
+}
+
+/// The fields of [`StepReport`].
+#[pyclass(frozen, get_all, module = "offramp._native")]
+pub struct Outcome {
+    norm: f64,
+    culprit: Option<usize>,
+    loss_scale: f64,
 }
 
 #[pyclass(frozen, module = "offramp._native")]
@@ -43,7 +49,6 @@ impl Engine {
                 With::Nothing => Operand::None,
                 With::Device(span) => Operand::Device(span.on(&*started.device)?),
                 With::Host(span) => Operand::Host(span.in_ram()?),
-                With::Stream(stream) => Operand::WeightsFree(record(&*started.device, stream)?),
             };
             let value = started.transport().call(call, operand, &mut |_| Ok(()))?;
             serde_json::from_value(value).map_err(|cause| Error::Internal(cause.to_string()))
@@ -171,7 +176,7 @@ impl Engine {
         ))
     }
 
-    /// Returns the unscaled norm, or None if nothing was updated.
+    /// Some rank must have a gradient. `stream` is the one that last used the weights.
     fn step(
         &self,
         py: Python<'_>,
@@ -179,7 +184,7 @@ impl Engine {
         groups: Vec<Group>,
         group_of: Vec<Option<usize>>,
         stream: usize,
-    ) -> PyResult<Option<f64>> {
+    ) -> PyResult<Outcome> {
         let (sum_of_squares, first_non_finite, any_gradient) = norm;
         let step = Step {
             norm: Norm {
@@ -190,7 +195,20 @@ impl Engine {
             groups: groups.into_iter().map(|group| group.0).collect(),
             group_of,
         };
-        self.call(py, Call::Step(step), With::Stream(stream))
+        let StepReport {
+            norm,
+            culprit,
+            loss_scale,
+        } = self.run(py, |started| {
+            started
+                .transport()
+                .take_step(step, record(&*started.device, stream)?)
+        })?;
+        Ok(Outcome {
+            norm,
+            culprit,
+            loss_scale,
+        })
     }
 
     fn loss_scale(&self, py: Python<'_>) -> PyResult<f64> {

@@ -13,23 +13,31 @@ mod notices;
 mod shelf;
 mod start;
 
+use offramp::binding;
 use pyo3::prelude::*;
+use pyo3::types::IntoPyDict;
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     notices::install();
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add("LIVE_PARAMETERS", binding::LIVE_PARAMETERS)?;
+    module.add("PREFETCH_PARAMETERS", binding::PREFETCH_PARAMETERS)?;
+    let schedulers = binding::deepspeed_schedulers().into_py_dict(module.py())?;
+    module.add("SCHEDULERS", schedulers)?;
     module.add_class::<checkpoint::Checkpoint>()?;
     module.add_class::<checkpoint::Save>()?;
     module.add_class::<checkpoint::TensorWriter>()?;
     module.add_class::<config::Config>()?;
     module.add_class::<config::Group>()?;
     module.add_class::<engine::Engine>()?;
+    module.add_class::<engine::Outcome>()?;
     module.add_class::<in_place::InPlaceOptimizer>()?;
     module.add_class::<memory::Arena>()?;
     module.add_class::<memory::Scratch>()?;
     module.add_class::<shelf::Shelf>()?;
     module.add_function(wrap_pyfunction!(commands::ask_service, module)?)?;
+    module.add_function(wrap_pyfunction!(commands::format_bytes, module)?)?;
     module.add_function(wrap_pyfunction!(commands::move_bytes, module)?)?;
     module.add_function(wrap_pyfunction!(commands::pin_ring, module)?)?;
     module.add_function(wrap_pyfunction!(commands::plan, module)?)?;
@@ -37,6 +45,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(commands::survey, module)?)?;
     module.add_function(wrap_pyfunction!(commands::stress, module)?)?;
     module.add_function(wrap_pyfunction!(commands::usable_ram_bytes, module)?)?;
+    module.add_function(wrap_pyfunction!(config::check_hyperparameter, module)?)?;
     module.add_function(wrap_pyfunction!(in_place::read_masters, module)?)?;
     module.add_function(wrap_pyfunction!(in_place::write_masters, module)?)?;
     module.add_function(wrap_pyfunction!(memory::release_tensors, module)?)?;

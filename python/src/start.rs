@@ -6,16 +6,29 @@ use offramp::binding::{Budget, Client, Opening, Session, Transport};
 use offramp::config::Config;
 use offramp::gpu::{Cuda, Device, Host};
 use offramp::{Engine, Error, Parameter, Result, Settings};
+use pyo3::FromPyObject;
 
 use crate::config::optimizer_named;
 use crate::memory::dtype_named;
 
 /// A parameter's name, elements and type, and whether it is trained.
 pub type Shape = (String, usize, String, bool);
-/// This rank, and the number of ranks: in all, on this machine, and on this one's cores.
-pub type Ranks = (usize, usize, usize, usize);
 /// The RAM that the other engines of the process hold: in all, and under the same `host_memory`.
 pub type Held = (u64, u64);
+
+/// The package passes these as a tuple.
+#[derive(FromPyObject)]
+pub struct Ranks {
+    #[pyo3(item(0))]
+    own: usize,
+    #[pyo3(item(1))]
+    in_all: usize,
+    #[pyo3(item(2))]
+    on_machine: usize,
+    /// Those that share this one's cores.
+    #[pyo3(item(3))]
+    on_cores: usize,
+}
 
 pub enum Home {
     Embedded(Box<Session>),
@@ -33,11 +46,11 @@ impl Started {
         (optimizer, fresh_moment): (String, f32),
         shapes: Vec<Shape>,
         cuda_ordinal: Option<usize>,
-        (rank, ranks, on_machine, on_cores): Ranks,
+        ranks: Ranks,
         held: Held,
         outline: Vec<String>,
     ) -> Result<Self> {
-        let mut settings = Settings::from(config).shared_by(on_machine, on_cores);
+        let mut settings = Settings::from(config).shared_by(ranks.on_machine, ranks.on_cores);
         settings.optimizer = optimizer_named(&optimizer)?;
         settings.initial_accumulator_value = fresh_moment;
         (settings.ram.held_bytes, settings.ram.held_under_cap_bytes) = held;
@@ -68,8 +81,8 @@ impl Started {
         let job = service.job.clone();
         let opening = Opening {
             job,
-            rank,
-            ranks,
+            rank: ranks.own,
+            ranks: ranks.in_all,
             outline,
             parameters,
             settings,

@@ -140,12 +140,33 @@ pub(crate) struct Bytes(pub u64);
 
 impl std::fmt::Display for Bytes {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let (shift, unit) = match self.0 {
-            0..0x10_0000 => (10, "KiB"),
-            0x10_0000..0x4000_0000 => (20, "MiB"),
-            _ => (30, "GiB"),
-        };
-        let round = self.0 as f64 / f64::from(1 << shift);
-        write!(f, "{} bytes ({round:.1} {unit})", self.0)
+        write!(f, "{} bytes ({})", self.0, format_bytes(self.0 as f64))
+    }
+}
+
+/// A size as a round figure, such as "26.0 GiB".
+pub fn format_bytes(size_bytes: f64) -> String {
+    let unit_bytes = |shift: u32| (1u64 << shift) as f64;
+    let (shift, unit) = [(40, "TiB"), (30, "GiB"), (20, "MiB")]
+        .into_iter()
+        .find(|&(shift, _)| size_bytes >= unit_bytes(shift))
+        .unwrap_or((10, "KiB"));
+    format!("{:.1} {unit}", size_bytes / unit_bytes(shift))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_size_takes_the_largest_unit_that_it_fills() {
+        let shown = [0, 1536, (1 << 20) - 1, 1 << 20, 26 << 30, 3u64 << 39]
+            .map(|bytes| format_bytes(bytes as f64))
+            .join(", ");
+        assert_eq!(
+            shown,
+            "0.0 KiB, 1.5 KiB, 1024.0 KiB, 1.0 MiB, 26.0 GiB, 1.5 TiB"
+        );
+        assert_eq!(Bytes(2048).to_string(), "2048 bytes (2.0 KiB)");
     }
 }

@@ -10,7 +10,7 @@ mod meters;
 pub use arena::Arena;
 pub(crate) use arena::Counters;
 pub(crate) use error::Bytes;
-pub use error::{Error, Result};
+pub use error::{Error, Result, format_bytes};
 pub(crate) use meters::{Meters, Resource};
 
 /// Hears how many bytes more of some long work are done. An error from it ends the work.

@@ -4,6 +4,7 @@ use serde_json::Value;
 
 use super::ConfigError;
 use super::keys::join;
+use crate::optim::Bound;
 
 const BYTE_UNITS: [(&str, u64); 10] = [
     ("", 1),
@@ -94,14 +95,21 @@ impl Entry {
             .ok_or_else(|| self.expected(what))
     }
 
+    pub fn within(&self, bound: Bound) -> Result<f64, ConfigError> {
+        let what = match bound {
+            Bound::Finite => "a finite number",
+            Bound::NonNegative => "a finite number of at least 0",
+            Bound::Fraction => "a number of at least 0 and below 1",
+        };
+        self.number(what, |number| bound.admits(number))
+    }
+
     pub fn non_negative(&self) -> Result<f64, ConfigError> {
-        self.number("a finite number of at least 0", |number| number >= 0.0)
+        self.within(Bound::NonNegative)
     }
 
     pub fn fraction(&self) -> Result<f64, ConfigError> {
-        self.number("a number of at least 0 and below 1", |number| {
-            (0.0..1.0).contains(&number)
-        })
+        self.within(Bound::Fraction)
     }
 
     pub fn whole(&self, min: u64, max: u64) -> Result<u64, ConfigError> {

@@ -3,6 +3,7 @@
 use super::entry::Entry;
 use super::survey::Survey;
 use super::{ConfigError, OptimizerConfig};
+use crate::optim::Bound;
 
 const ADAM_ONLY: &[&str] = &["adam_w_mode", "bias_correction", "torch_adam"];
 const ADAGRAD_ONLY: &[&str] = &["lr_decay", "initial_accumulator_value"];
@@ -82,15 +83,24 @@ fn adagrad(survey: &Survey) -> Result<OptimizerConfig, ConfigError> {
     })
 }
 
+fn hyperparameter(key: &str, entry: &Entry) -> Result<f64, ConfigError> {
+    entry.within(Bound::of(key).expect("every key that is read here has a bound"))
+}
+
 fn number(survey: &Survey, key: &str, default: f64) -> Result<f64, ConfigError> {
-    let given = survey.read(&format!("optimizer.params.{key}"), Entry::non_negative)?;
+    let given = survey.read(&format!("optimizer.params.{key}"), |entry| {
+        hyperparameter(key, entry)
+    })?;
     Ok(given.unwrap_or(default))
 }
 
 fn betas(survey: &Survey) -> Result<[f64; 2], ConfigError> {
     let given = survey.read("optimizer.params.betas", |entry| {
         match entry.items().as_deref() {
-            Some([first, second]) => Ok([first.fraction()?, second.fraction()?]),
+            Some([first, second]) => Ok([
+                hyperparameter("betas", first)?,
+                hyperparameter("betas", second)?,
+            ]),
             _ => Err(entry.expected("two numbers such as [0.9, 0.999]")),
         }
     })?;

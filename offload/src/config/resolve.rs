@@ -9,6 +9,12 @@ use super::survey::Survey;
 use super::{Batch, Config, ConfigError, LossScale, Notice, Offload, Precision, Service};
 use super::{optimizer, scheduler};
 
+/// The default of `stage3_max_live_parameters`. A [`Config`] keeps None for this key and the next
+/// where they are unset, since a value that the user chose counts for more.
+pub const LIVE_PARAMETERS: u64 = 1_000_000_000;
+/// The default of `stage3_prefetch_bucket_size`.
+pub const PREFETCH_PARAMETERS: u64 = 50_000_000;
+
 const MAX_NAME_BYTES: usize = 64;
 const MAX_THREADS: u64 = 4096;
 

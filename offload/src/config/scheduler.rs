@@ -6,6 +6,7 @@ use super::entry::{Entry, MAX_COUNT};
 use super::keys::{join, nearest};
 use super::survey::Survey;
 use super::{ConfigError, SchedulerConfig};
+use crate::optim::Bound;
 
 /// DeepSpeed's schedulers and their parameters. All take `last_batch_iteration` as well.
 const DEEPSPEED_SCHEDULERS: [(&str, &str); 5] = [
@@ -41,6 +42,14 @@ const TORCH_SCHEDULERS: &str = "ChainedScheduler ConstantLR CosineAnnealingLR
 
 const REQUIRED: [&str; 3] = ["total_num_steps", "cycle_min_lr", "cycle_max_lr"];
 
+/// The name of each of DeepSpeed's schedulers, and all of its parameters.
+pub fn deepspeed_schedulers() -> impl Iterator<Item = (&'static str, Vec<&'static str>)> {
+    DEEPSPEED_SCHEDULERS.into_iter().map(|(name, own)| {
+        let all = own.split_whitespace().chain(["last_batch_iteration"]);
+        (name, all.collect())
+    })
+}
+
 pub fn read(survey: &mut Survey) -> Result<Option<SchedulerConfig>, ConfigError> {
     let Some(class) = survey.entry("scheduler.type").cloned() else {
         if let Some(path) = survey.first_under("scheduler.params") {
@@ -52,12 +61,8 @@ pub fn read(survey: &mut Survey) -> Result<Option<SchedulerConfig>, ConfigError>
     let given = survey
         .read("scheduler.params", entries)?
         .unwrap_or_default();
-    let params = match DEEPSPEED_SCHEDULERS.iter().find(|known| known.0 == name) {
+    let params = match deepspeed_schedulers().find(|known| known.0 == name) {
         Some((_, accepted)) => {
-            let accepted: Vec<_> = accepted
-                .split_whitespace()
-                .chain(["last_batch_iteration"])
-                .collect();
             let params = deepspeed_params(survey, name, &accepted, &given)?;
             check_required(&class, &accepted, &given)?;
             params
@@ -169,6 +174,8 @@ fn check_required(
     Ok(())
 }
 
+/// Stricter than the classes in the Python package, which also take fractional steps and
+/// momenta of 1 and more from a script, as DeepSpeed's do.
 fn typed(key: &str, entry: &Entry) -> Result<Value, ConfigError> {
     Ok(match key {
         "warmup_min_lr"
@@ -231,7 +238,7 @@ fn inferred(entry: &Entry) -> Result<Value, ConfigError> {
         return items.iter().map(inferred).collect();
     }
     if entry.float().is_some() {
-        let number = entry.number("a finite number", |_| true)?;
+        let number = entry.within(Bound::Finite)?;
         let is_whole = number.fract() == 0.0 && number.abs() <= MAX_COUNT as f64;
         return Ok(if is_whole {
             (number as i64).into()

@@ -91,22 +91,18 @@ impl Group {
         | Rule::Adagrad(Adagrad {
             lr, weight_decay, ..
         })) = self.rule;
-        require("lr", lr, lr.is_finite(), "finite")?;
-        require(
-            "weight_decay",
-            weight_decay,
-            weight_decay.is_finite(),
-            "finite",
-        )?;
+        // Less than a config may give: a schedule can round to just below zero.
+        Bound::Finite.check("lr", lr)?;
+        Bound::Finite.check("weight_decay", weight_decay)?;
         match self.rule {
             Rule::Adam(adam) => {
                 check_betas(adam.beta1, adam.beta2)?;
-                check_non_negative("eps", adam.eps)
+                check_hyperparameter("eps", adam.eps)
             }
             Rule::Lion(lion) => check_betas(lion.beta1, lion.beta2),
             Rule::Adagrad(adagrad) => {
-                check_non_negative("lr_decay", adagrad.lr_decay)?;
-                check_non_negative("eps", adagrad.eps)
+                check_hyperparameter("lr_decay", adagrad.lr_decay)?;
+                check_hyperparameter("eps", adagrad.eps)
             }
         }
     }
@@ -126,27 +122,55 @@ impl Group {
 }
 
 fn check_betas(beta1: f64, beta2: f64) -> Result<()> {
-    let check = |key, beta| {
-        require(
-            key,
-            beta,
-            (0.0..1.0).contains(&beta),
-            "at least 0 and below 1",
-        )
-    };
-    check("betas[0]", beta1).and(check("betas[1]", beta2))
+    check_hyperparameter("betas[0]", beta1).and(check_hyperparameter("betas[1]", beta2))
 }
 
-fn check_non_negative(key: &str, value: f64) -> Result<()> {
-    let holds = value.is_finite() && value >= 0.0;
-    require(key, value, holds, "finite and not negative")
+/// Refuses a value that a user may not give the hyperparameter `key`, in a config or in code.
+///
+/// The message shows `value` in its own type, since widening an `f32` adds digits.
+pub fn check_hyperparameter(key: &str, value: impl Copy + Into<f64> + fmt::Display) -> Result<()> {
+    let bound = Bound::of(key);
+    let bound = bound.ok_or_else(|| Error::Invalid(format!("{key} is no hyperparameter")))?;
+    bound.check(key, value)
 }
 
-fn require(key: &str, value: f64, holds: bool, demand: &str) -> Result<()> {
-    match holds {
-        true => Ok(()),
-        false => Err(Error::Invalid(format!(
+/// The values that a number may take.
+#[derive(Clone, Copy)]
+pub(crate) enum Bound {
+    Finite,
+    NonNegative,
+    Fraction,
+}
+
+impl Bound {
+    /// That of a hyperparameter.
+    pub fn of(key: &str) -> Option<Self> {
+        match key {
+            "lr" | "weight_decay" | "eps" | "lr_decay" | "initial_accumulator_value" => {
+                Some(Self::NonNegative)
+            }
+            "betas" | "betas[0]" | "betas[1]" => Some(Self::Fraction),
+            _ => None,
+        }
+    }
+
+    pub fn admits(self, value: f64) -> bool {
+        match self {
+            Self::Finite => value.is_finite(),
+            Self::NonNegative => value.is_finite() && value >= 0.0,
+            Self::Fraction => (0.0..1.0).contains(&value),
+        }
+    }
+
+    fn check(self, key: &str, value: impl Copy + Into<f64> + fmt::Display) -> Result<()> {
+        let demand = match self {
+            _ if self.admits(value.into()) => return Ok(()),
+            Self::Finite => "finite",
+            Self::NonNegative => "finite and not negative",
+            Self::Fraction => "at least 0 and below 1",
+        };
+        Err(Error::Invalid(format!(
             "{key} is {value}; it must be {demand}"
-        ))),
+        )))
     }
 }

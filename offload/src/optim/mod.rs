@@ -8,7 +8,8 @@ mod in_place;
 mod policy;
 mod remainders;
 
-pub use group::{Field, Group, Optimizer};
+pub(crate) use group::Bound;
+pub use group::{Field, Group, Optimizer, check_hyperparameter};
 pub use in_place::{InPlaceOptimizer, InPlaceTensor};
 pub use policy::LossScale;
 pub(crate) use policy::{Policy, PolicyState};

@@ -6,8 +6,8 @@ use offramp_simd::{Dtype, MomentFormat};
 use serde::{Deserialize, Serialize};
 
 use super::Ram;
-use crate::base::{Error, Result, machine};
-use crate::optim::{LossScale, Optimizer, Policy};
+use crate::base::{Result, machine};
+use crate::optim::{LossScale, Optimizer, Policy, check_hyperparameter};
 
 /// One flat tensor of the model, or one rank's shard of it.
 #[derive(Clone, Debug, PartialEq, Deserialize, Serialize)]
@@ -113,10 +113,9 @@ impl Settings {
     pub(crate) fn fresh_moment(&self) -> Result<f32> {
         match (self.optimizer, self.initial_accumulator_value) {
             (Optimizer::Adam | Optimizer::Lion, _) => Ok(0.0),
-            (Optimizer::Adagrad, value) if value.is_finite() && value >= 0.0 => Ok(value),
-            (Optimizer::Adagrad, value) => Err(Error::Invalid(format!(
-                "initial_accumulator_value is {value}; it must be finite and not negative"
-            ))),
+            (Optimizer::Adagrad, value) => {
+                check_hyperparameter("initial_accumulator_value", value).map(|()| value)
+            }
         }
     }
 

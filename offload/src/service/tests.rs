@@ -15,7 +15,9 @@ use serde_json::{Value, json};
 use super::protocol::{self, MAX_MESSAGE_BYTES, Request, Response};
 use super::wire::{self, Wire};
 use super::{Client, Control, Options, Server, socket};
-use crate::session::{Call, Operand, Transport};
+use crate::engine::{Engine, Norm};
+use crate::optim::Group;
+use crate::session::{Call, Operand, Session, Step, Transport};
 
 /// One of each request, as version 1 spells it. Never change a line: released clients send these.
 const VERSION_1: &str = include_str!("version_1.jsonl");
@@ -278,6 +280,41 @@ fn results_keep_the_spelling_of_version_1() {
             keys(&call(Call::TakeSpans)[0]),
             "end_seconds is_stall resource start_seconds"
         );
+    });
+}
+
+#[test]
+fn a_step_reports_the_same_through_the_service_as_in_this_process() {
+    let mut request = opening("job");
+    request["open"]["settings"]["loss_scale"]["initial"] = 8.0.into();
+    request["open"]["settings"]["loss_scale"]["hysteresis"] = 1.into();
+    let opening = parse::<wire::Opening>(&request["open"]);
+    let reports = |transport: &dyn Transport, stage: &dyn Fn()| {
+        [(256.0, None), (f64::INFINITY, Some(0))].map(|(sum_of_squares, first_non_finite)| {
+            let step = Step {
+                norm: Norm {
+                    sum_of_squares,
+                    first_non_finite,
+                    any_gradient: true,
+                },
+                groups: vec![Group::adamw(0.1)],
+                group_of: vec![Some(0)],
+            };
+            stage();
+            let report = transport.take_step(step, Event::done()).unwrap();
+            (report.norm, report.culprit, report.loss_scale)
+        })
+    };
+    let expected = [(2.0, None, 8.0), (f64::INFINITY, Some(0), 4.0)];
+    let engine = Engine::new(
+        opening.parameters.clone(),
+        &opening.settings,
+        Arc::new(Host),
+    );
+    assert_eq!(reports(&Session::from(engine.unwrap()), &|| ()), expected);
+    with_service(|path| {
+        let trainer = Trainer(Client::open(path, opening, Arc::new(Host)).unwrap());
+        assert_eq!(reports(&trainer.0, &|| trainer.stage()), expected);
     });
 }
 

@@ -115,6 +115,17 @@ impl Step {
     }
 }
 
+/// What a step with gradients did, as a training loop wants to hear it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct StepReport {
+    /// The unscaled norm; after a skip, the sum of squares that was not finite.
+    pub norm: f64,
+    /// The parameter whose gradient was not finite, if the step was skipped.
+    pub culprit: Option<usize>,
+    /// That of the next backward.
+    pub loss_scale: f64,
+}
+
 /// What a call needs that cannot be serialized.
 pub enum Operand {
     /// Nothing.
@@ -131,6 +142,20 @@ pub enum Operand {
 pub trait Transport: Send + Sync {
     /// Returns what the method returns, as JSON.
     fn call(&self, call: Call, operand: Operand, progress: OnProgress<'_>) -> Result<Value>;
+
+    /// Takes a step. Protocol 1 answers one with the norm alone, so the rest takes a second call.
+    fn take_step(&self, step: Step, weights_free: Event) -> Result<StepReport> {
+        let given = step.norm;
+        let ask = |call, operand| self.call(call, operand, &mut |_| Ok(()));
+        let applied = ask(Call::Step(step), Operand::WeightsFree(weights_free))?;
+        let loss_scale = ask(Call::LossScale, Operand::None)?.as_f64();
+        Ok(StepReport {
+            norm: applied.as_f64().unwrap_or(given.sum_of_squares),
+            culprit: given.first_non_finite,
+            loss_scale: loss_scale
+                .ok_or_else(|| Error::Internal("no loss scale came".to_owned()))?,
+        })
+    }
 
     /// Where this process sees the weights that are in RAM.
     fn weights_base(&self) -> *mut u8;

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-pub use self::call::{Call, Operand, Step, Transport};
+pub use self::call::{Call, Operand, Step, StepReport, Transport};
 use crate::base::{Error, OnProgress, Result};
 use crate::checkpoint::{Checkpoint, chunks, restore_shards, verify_shards, write_shards};
 use crate::engine::{Engine, Norm, Outcome};

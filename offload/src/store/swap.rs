@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::disk::SwapFile;
-use crate::base::{Error, Result};
+use crate::base::{Error, Result, format_bytes};
 use crate::plan::{Plan, Settings, SwapFolder};
 
 /// The bytes that have moved through the swap files.
@@ -35,8 +35,8 @@ impl Swap {
                 if let Error::SwapFolder { cause, .. } = &mut error
                     && plan.disk_bytes() > bytes
                 {
-                    let all_gib = plan.disk_bytes() as f64 / f64::from(1 << 30);
-                    *cause += &format!(". All of the job's swap takes {all_gib:.1} GiB");
+                    let all = format_bytes(plan.disk_bytes() as f64);
+                    *cause += &format!(". All of the job's swap takes {all}");
                 }
                 error
             })?;
