@@ -4,7 +4,6 @@ mod formats;
 mod keys;
 mod limits;
 mod properties;
-mod published;
 mod settings;
 
 use offramp::config::{Config, ConfigError, Level};

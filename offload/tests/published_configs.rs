@@ -1,10 +1,11 @@
-//! Other projects' configs, which are not ours to commit. Skipped where they are absent.
+//! Other projects' configs, which are not ours to commit. Where they are absent, the test is
+//! reported as ignored, which Rust's own harness cannot decide at run time.
 
 use std::path::Path;
+use std::process::ExitCode;
 
+use libtest_mimic::{Arguments, Trial};
 use offramp::config::{Config, Level};
-
-use crate::{assert_fails, notices};
 
 const REFUSED: [(&str, &str); 3] = [
     ("bert_lamb", "optimizer.type: the optimizer \"Lamb\""),
@@ -18,13 +19,19 @@ const REFUSED: [(&str, &str); 3] = [
 /// The configs that hold misspelled or misplaced keys, and how many.
 const SLIPS: [(&str, usize); 3] = [("megatron_infinity", 1), ("SwissArmy", 1), ("hydra", 2)];
 
-#[test]
-fn published_configs_get_their_verdicts() {
+fn main() -> ExitCode {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/configs");
-    let Ok(files) = folder.read_dir() else {
-        eprintln!("skipped: the published configs are absent");
-        return;
-    };
+    let is_absent = !folder.is_dir();
+    let trial = Trial::test("published_configs_get_their_verdicts", move || {
+        check_verdicts(&folder);
+        Ok(())
+    });
+    let trials = vec![trial.with_ignored_flag(is_absent)];
+    libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+}
+
+fn check_verdicts(folder: &Path) {
+    let files = folder.read_dir().unwrap();
     let paths = files.map(|file| file.unwrap().path());
     let paths: Vec<_> = paths
         .filter(|path| !path.ends_with("SOURCES.tsv"))
@@ -34,14 +41,18 @@ fn published_configs_get_their_verdicts() {
         let name = path.file_name().unwrap().to_string_lossy();
         let result = Config::from_path(&path, 1);
         if let Some((_, reason)) = REFUSED.iter().find(|(part, _)| name.contains(part)) {
-            assert_fails(result, &[&name, reason]);
+            let message = result.unwrap_err().to_string();
+            assert!(
+                message.contains(&*name) && message.contains(reason),
+                "{message}"
+            );
             continue;
         }
         let config = result.unwrap();
-        let warnings = notices(&config, Level::Warning);
-        let unknown = warnings
-            .iter()
-            .filter(|warning| warning.contains("unknown key"));
+        let warnings = &config.notices;
+        let unknown = warnings.iter().filter(|notice| {
+            notice.level == Level::Warning && notice.message.contains("unknown key")
+        });
         let slips = SLIPS.iter().find(|(part, _)| name.contains(part));
         assert_eq!(
             unknown.count(),
