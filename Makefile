@@ -43,6 +43,7 @@ lint: $(VENV)/.ready
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	PYTHONPATH=python $(BIN)/lint-imports --no-cache
 
 wheel: $(VENV)/.ready
 	rm -f dist/offramp-*.whl

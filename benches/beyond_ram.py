@@ -13,7 +13,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import offramp
-from offramp._bench.timing import describe_machine
+from offramp._cli._benchmarks.timing import describe_machine
 
 SHAPE: dict[str, Any] = {
     "hidden_size": 2048,

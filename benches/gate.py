@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import offramp
-from offramp._bench.timing import describe_machine, interleaved, ratios, summary
+from offramp._cli._benchmarks.timing import describe_machine, interleaved, ratios, summary
 
 WIDTH = 8
 SETTINGS = {"resident": {}, "streamed": {"device_memory": 64 * WIDTH * WIDTH * 4}}

@@ -10,7 +10,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import offramp
-from offramp._bench.timing import describe_machine, interleaved, ratios, summary
+from offramp._cli._benchmarks.timing import describe_machine, interleaved, ratios, summary
 
 FORMATS = ("fp32", "bf16", "int8")
 BATCH, LENGTH, HELD_OUT_SEQUENCES = 2, 64, 64

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 import offramp
-from offramp._bench.drive import Drive
-from offramp._bench.timing import describe_machine, interleaved, ratios, summary
+from offramp._cli._benchmarks.drive import Drive
+from offramp._cli._benchmarks.timing import describe_machine, interleaved, ratios, summary
 
 LAYERS, LAYER_ELEMENTS = 48, 4_000_000
 FORWARD_SECONDS, BACKWARD_SECONDS = 0.008, 0.016

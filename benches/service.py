@@ -15,9 +15,9 @@ from torch import nn
 
 import offramp
 import overlap
-from offramp._bench import steps
-from offramp._bench.models import Layers
-from offramp._bench.timing import describe_machine, ratios, summary
+from offramp._cli._benchmarks import steps
+from offramp._cli._benchmarks.models import Layers
+from offramp._cli._benchmarks.timing import describe_machine, ratios, summary
 
 WORKLOADS: dict[str, Callable[[], nn.Module]] = {
     "sleeping layers": overlap.Model,

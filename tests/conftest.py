@@ -7,11 +7,12 @@ import uuid
 import pytest
 import torch
 
-import offramp._heap
-import offramp._initialize
-import offramp._takeover
-import offramp._weights
+import offramp._base.heap
+import offramp._engine.initialize
+import offramp._params.weights
+import offramp._runtime.takeover
 import parity
+from marks import ON_CUDA
 from serving import Service
 
 try:
@@ -23,7 +24,6 @@ except ImportError:  # It exists only under gpu/double/on-card.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
-NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 SMALL_CARD_MIB = 96
 DEVICES = [
     "cpu",
@@ -33,9 +33,9 @@ DEVICES = [
     "streamed",
     # The engine in a service, in another process.
     "served",
-    pytest.param("cuda", marks=[pytest.mark.cuda, NEEDS_CUDA]),
-    pytest.param("cuda-streamed", marks=[pytest.mark.cuda, NEEDS_CUDA]),
-    pytest.param("cuda-served", marks=[pytest.mark.cuda, NEEDS_CUDA]),
+    pytest.param("cuda", marks=ON_CUDA),
+    pytest.param("cuda-streamed", marks=ON_CUDA),
+    pytest.param("cuda-served", marks=ON_CUDA),
 ]
 
 
@@ -72,7 +72,7 @@ def service():
 
 @pytest.fixture
 def _a_job_for_each_engine(service, monkeypatch):
-    read, jobs = offramp._initialize.Config, []
+    read, jobs = offramp._engine.initialize.Config, []
 
     def read_with_a_job(source, ranks):
         jobs.append(uuid.uuid4().hex)
@@ -80,11 +80,11 @@ def _a_job_for_each_engine(service, monkeypatch):
         section = source.get("offramp", {}) | service.section(jobs[-1])
         return read(source | {"offramp": section}, ranks)
 
-    monkeypatch.setattr(offramp._initialize, "Config", read_with_a_job)
+    monkeypatch.setattr(offramp._engine.initialize, "Config", read_with_a_job)
     yield
-    for runtime in list(offramp._runtime._LIVE):
-        if runtime._job in jobs and not runtime.shared.is_closed:
-            runtime.shared.close()
+    for managed in list(offramp._runtime.managed._LIVE):
+        if managed._job in jobs and not managed.connection.is_closed:
+            managed.close()
     for job in service.ask("list"):
         if job["job"] in jobs:
             with contextlib.suppress(ValueError):  # One that had failed is going by itself.
@@ -97,7 +97,9 @@ def device(request, monkeypatch):
         request.getfixturevalue("_a_job_for_each_engine")
     if request.param == "mirrored":
         monkeypatch.setattr(
-            offramp._takeover, "resident_class", lambda _: offramp._weights.MirroredWeights
+            offramp._runtime.takeover,
+            "resident_class",
+            lambda _: offramp._params.weights.MirroredWeights,
         )
     if request.param.endswith("streamed"):
         monkeypatch.setitem(parity.OFFRAMP_SECTION, "device_memory", 1)
@@ -120,7 +122,7 @@ def small_card(_seeded_on_cpu, monkeypatch):
     if not torch.cuda.is_available():
         pytest.skip("no CUDA device")
     monkeypatch.delenv("DS_ACCELERATOR", raising=False)
-    offramp._heap.collect_dropped_engines()
+    offramp._base.heap.collect_dropped_engines()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     _, total_bytes = torch.cuda.mem_get_info()

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import torch
 
-import offramp._takeover
-import offramp._weights
+import offramp._params.weights
+import offramp._runtime.takeover
 import parity
 from forked_jobs import fork_job, kill
 from test_checkpoints import everything, start
@@ -32,7 +32,7 @@ def run(settings, seed, last_step, result, tell):
 def main(folder, socket, tier, ranks, kills):
     torch.set_num_threads(1)
     if tier == "mirrored":
-        offramp._takeover.resident_class = lambda _: offramp._weights.MirroredWeights
+        offramp._runtime.takeover.resident_class = lambda _: offramp._params.weights.MirroredWeights
     plain = stage3(folder, host_memory=ranks * 600_000) if tier == "nvme" else {"offramp": {}}
     service = {"service": {"socket": socket, "job": f"killed-{tier}-{ranks}"}}
     served, draw, steps = plain | {"offramp": plain["offramp"] | service}, random.Random(0), 0

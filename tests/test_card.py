@@ -23,7 +23,7 @@ ON_ONE_CARD = [
     "test_gradients.py::test_a_gradient_leaves_its_parameter_during_backward[cuda]",
     "test_gradients.py::test_any_backward_call_trains[cuda-plain-True-2]",
     "test_gradients.py::test_any_backward_call_trains[cuda-streamed-engine-False-2]",
-    "test_optim.py::test_it_matches_pytorch_on_fp32_masters[cuda-AdamW-dtype1]",
+    "test_optim.py::test_it_matches_pytorch_on_fp32_masters[AdamW-dtype1-cuda]",
     "test_overflow.py::test_the_dynamic_loss_scale_follows_deepspeed[cuda-2-False]",
     "test_stage3.py::test_adapters_on_a_frozen_base_under_checkpointing[cuda-streamed-True]",
     "test_stage3.py::test_the_cache_is_bounded_and_filled_ahead[cuda]",

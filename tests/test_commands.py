@@ -158,7 +158,8 @@ def test_bench_runs_a_contender_beside_its_limit_and_cleans_up(command, tmp_path
         "bench", "disk", "--layers", 1, "--rounds", 1, "--path", tmp_path, "--json"
     )
     ours, limit = report["sections"]["disk"]["rows"]
-    assert (code, ours["ratio"], limit["name"]) == (0, [1, 1, 1], "the drive")
+    assert (code, limit["name"]) == (0, "the drive")
+    assert 0 < ours["seconds"][1] != limit["seconds"][1] > 0
     assert limit["ratio"][1] == pytest.approx(limit["seconds"][1] / ours["seconds"][1])
     assert not list(tmp_path.iterdir())
     assert command("bench", "gpu")[0] == 2

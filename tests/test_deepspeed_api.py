@@ -7,9 +7,10 @@ import torch
 import torch.distributed as dist
 
 import offramp
-from offramp import _model
+from offramp._base.devices import choose_device, on_device
 from offramp.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from parity import ADAMW, Twins, assert_near, assert_same_bits, config, loss_of, mlp, train
+from test_gate import Gated
 
 
 @pytest.mark.parametrize("in_engine", [False, True])
@@ -82,12 +83,12 @@ def test_accessors():
     assert not engine.zero_optimization_partition_weights()
 
 
-def test_compile_compiles_the_module():
-    twins, graphs = Twins(mlp()), []
-    twins.model.forward = lambda batch: torch.nn.Sequential.forward(twins.model, batch) * 1
-    twins.engine.compile(lambda graph, _: graphs.append(graph) or graph, {"dynamic": False})
+def test_compile_gives_the_module_to_the_backend_with_its_options():
+    twins, graphs = Twins(Gated()), []
+    torch.compiler.reset()
+    twins.engine.compile(lambda graph, _: graphs.append(graph.code) or graph, {"dynamic": True})
     twins.train(2)
-    assert graphs
+    assert any("sigmoid" in graph and "SymInt" in graph for graph in graphs)
 
 
 def test_the_consolidated_state_is_a_copy_with_its_ties():
@@ -121,5 +122,5 @@ def test_init_distributed_needs_no_launcher_but_does_not_guess_at_mpi(monkeypatc
 def test_a_trainer_on_the_cpu_keeps_the_engine_off_the_gpu(monkeypatch):
     monkeypatch.delenv("DS_ACCELERATOR")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    with _model.on_device(torch.device("cpu")):
-        assert _model.choose_device([]).type == "cpu"
+    with on_device(torch.device("cpu")):
+        assert choose_device([]).type == "cpu"

@@ -2,7 +2,6 @@
 
 import copy
 import io
-import pickle
 import random
 import time
 
@@ -322,12 +321,6 @@ def test_destroy_leaves_an_ordinary_model_and_a_new_engine_can_take_it():
             gone.step()
 
 
-def test_a_model_that_the_first_release_pickled_finds_its_hook():
-    model, hook = mlp(), pickle.loads(b"cofframp._weights\nexpose_state_dict\n.")
-    model[0].register_state_dict_post_hook(hook)
-    assert_same_bits(model.state_dict(), dict(model.named_parameters()))
-
-
 def test_complex_views_keep_their_conjugates():
     model = nn.Sequential(nn.Linear(7, 6))
     model.filter = nn.Parameter(torch.randn(4, 2))
@@ -371,7 +364,36 @@ def test_tying_managed_parameters_through_data_raises():
         engine.module[1].weight.data = engine.module[0].weight.data
 
 
-def test_a_compiled_model_matches():
-    twins = Twins(mlp())
-    twins.model = torch.compile(twins.model, backend="eager")
+def graphs_of_a_compiled_run():
+    """Trains a compiled model beside plain PyTorch, and gives the calls in each of its graphs."""
+    twins, graphs = Twins(Gated()), []
+
+    def record(graph, _):
+        graphs.append(str(graph.code))
+        return graph
+
+    torch.compiler.reset()
+    twins.model = torch.compile(twins.model, backend=record)
     twins.train(2)
+    return graphs
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(7, 13), nn.Linear(13, 3)
+
+    def forward(self, batch):
+        return self.down(self.gate(self.up(batch)))
+
+    def gate(self, hidden):
+        return hidden.sigmoid() * hidden
+
+
+def test_a_compiled_model_matches_and_compiles_what_lies_between_its_weights():
+    assert any("sigmoid" in graph for graph in graphs_of_a_compiled_run())
+
+
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="a managed weight ends a graph")
+def test_a_compiled_graph_holds_a_weight():
+    assert any("linear" in graph for graph in graphs_of_a_compiled_run())

@@ -9,9 +9,14 @@ import torch
 from torch import nn
 
 import offramp
+from marks import ON_CUDA
 from parity import ADAMW, DTYPES, MOMENTS, Reference, assert_near, assert_same_bits, loss_of, mlp
 
-pytestmark = pytest.mark.usefixtures("device")
+# Without an engine, nothing is mirrored, streamed or served.
+pytestmark = [
+    pytest.mark.usefixtures("device"),
+    pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=ON_CUDA)], indirect=True),
+]
 
 
 def step(model, optimizer, seed):

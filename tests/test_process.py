@@ -2,6 +2,7 @@
 
 import gc
 import os
+import pickle
 import signal
 import threading
 import weakref
@@ -12,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import offramp
+from marks import ON_CUDA
 from parity import Twins, assert_same_bits, config, loss_of, mlp, run_script, state_of, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -103,10 +105,17 @@ def test_ctrl_c_at_any_moment_leaves_whole_steps(tmp_path, device):
     assert_same_bits(state_of(engine), state_of(unbroken))
 
 
-def test_the_interpreter_exits_cleanly_during_an_update(tmp_path, device):
-    script = """
-        import test_process
+@pytest.mark.parametrize("section", [{}, {"device_memory": 1}], ids=["resident", "streamed"])
+@pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=ON_CUDA)])
+def test_the_interpreter_exits_cleanly_during_an_update(
+    accelerator, section, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("DS_ACCELERATOR", accelerator)
+    script = f"""
+        import parity, test_process
+        parity.OFFRAMP_SECTION.update({section})
         engine = test_process.large_engine(sys.argv[1])
+        assert engine.device.type == {accelerator!r}
         engine.backward(engine.module.large.sum())
         engine.step()
     """
@@ -118,7 +127,13 @@ def test_a_dropped_engine_is_collected(device):
     engine, *rest = offramp.initialize(model=mlp(), config=config())
     train(engine, 2)
     engine.backward(loss_of(engine, 0))
-    shared = weakref.ref(engine._runtime.shared)
+    connection = weakref.ref(engine._managed.connection)
     del engine, rest
     gc.collect()
-    assert shared() is None
+    assert connection() is None
+
+
+def test_a_model_that_the_first_release_pickled_finds_its_hook():
+    model, hook = mlp(), pickle.loads(b"cofframp._weights\nexpose_state_dict\n.")
+    model[0].register_state_dict_post_hook(hook)
+    assert_same_bits(model.state_dict(), dict(model.named_parameters()))

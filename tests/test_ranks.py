@@ -14,31 +14,56 @@ import resume_anywhere
 from parity import assert_same_bits
 
 TESTS = Path(__file__).parent
-SHARED = [
+# By id, since one that names no test is an error of pytest's, where a word would match nothing.
+ALWAYS = [
     "on_ranks.py",
-    "test_stage3.py",
+    "test_stage3.py::test_sizes_that_do_not_divide_by_the_ranks[streamed-False]",
+    "test_stage3.py::test_sizes_that_do_not_divide_by_the_ranks[streamed-True]",
+    "test_stage3.py::test_tied_weights_train_alike_at_every_stage[streamed-1]",
+    "test_stage3.py::test_a_weight_used_outside_its_module[streamed]",
+    "test_stage3.py::test_the_founding_gan_loop_runs_unchanged[streamed]",
+    "test_stage3.py::test_adapters_on_a_frozen_base_under_checkpointing[streamed-True]",
+    "test_stage3.py::test_ranks_route_to_different_experts[streamed-engine-True]",
+    "test_stage3.py::test_only_rank_0_looks_at_weights_gradients_and_state[streamed]",
+    "test_stage3.py::test_an_infinity_on_the_last_rank_skips_the_step_on_all[streamed]",
+    "test_stage3.py::test_ranks_start_from_the_weights_and_buffers_of_rank_0[streamed]",
+    *(
+        f"test_stage3.py::test_gathered_parameters_take_the_modifiers_values[streamed-{when}]"
+        for when in ("before initialize", "after initialize")
+    ),
+    "test_checkpoints.py::test_a_resumed_run_is_the_unbroken_one[cpu-disk-ram-dtype1]",
+    "test_checkpoints.py::test_a_full_disk_keeps_the_earlier_checkpoint_and_training_goes_on",
+]
+# The other tests whose reference holds for any number of ranks.
+LONG = [
     "test_random_models.py",
     "test_checkpoints.py",
-    "test_gradients.py",
-    "test_gate.py",
+    "test_gradients.py::test_any_backward_call_trains",
+    "test_gradients.py::test_zero_grad_before_each_micro_batch_keeps_the_window",
+    "test_gradients.py::test_zero_grad_that_would_split_a_window_warns_once",
+    "test_gradients.py::test_a_kept_gradient_keeps_its_values_after_the_step",
+    "test_gradients.py::test_boundaries_by_hand_with_a_short_last_window",
+    "test_gradients.py::test_without_scale_wrt_gas_micro_batches_are_summed",
+    "test_gate.py::test_every_reader_sees_the_finished_update",
+    "test_gate.py::test_a_kept_view_or_state_dict_follows_the_weights",
+    "test_gate.py::test_weights_loaded_after_initialize_stay_at_rate_zero",
+    "test_gate.py::test_a_set_master_reaches_the_model",
+    "test_gate.py::test_weights_swapped_out_through_data_come_back",
 ]
-ALWAYS = [
-    "on_ranks",
-    "streamed and (do_not_divide or every_stage[streamed-1] or outside_its_module)",
-    "streamed and (founding_gan or (adapters and True) or (experts and engine-True))",
-    "streamed and (only_rank_0 or an_infinity or ranks_start or gathered_parameters)",
-    "cpu and ((unbroken_one and disk-ram-dtype1) or full_disk)",
+LONG_IN_FP32 = [
+    "test_gradients.py::test_edits_reach_the_norm_and_the_update",
+    "test_gradients.py::test_four_micro_batches_with_a_large_third",
+    "test_gate.py::test_written_weights_are_trained_on_and_others_keep_their_masters",
 ]
-# OFFRAMP_LONG=1 adds the other cases whose reference holds for any number of ranks.
-LONG = [
-    "test_stage3 and streamed",
-    "generated_job",
-    "test_checkpoints and not (mirrored or streamed)",
-    "cpu and (any_backward or zero_grad_ or kept_gradient or boundaries)",
-    "cpu and dtype0 and (edits_reach or micro_batches or written_weights)",
-    "cpu and (every_reader or kept_view or loaded_after or set_master or swapped_out)",
-]
-SELECTED = ALWAYS + LONG * bool(os.environ.get("OFFRAMP_LONG"))
+# The words choose among values of the `device` fixture and of `dtype`, never among tests.
+ON_THE_CPU = "not (cuda or served or mirrored or streamed)"
+SELECTIONS = {"always": ALWAYS}
+if os.environ.get("OFFRAMP_LONG"):
+    SELECTIONS |= {
+        "streamed": ["test_stage3.py", "-k", "streamed and not cuda"],
+        "long": [*LONG, "-k", ON_THE_CPU],
+        "fp32": [*LONG_IN_FP32, "-k", f"dtype0 and {ON_THE_CPU}"],
+    }
 
 
 def free_port():
@@ -70,21 +95,11 @@ def started(commands, folder, environments=None):
 
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("ranks_on_machines", [[2], [3], [2, 1]], ids=str)
-def test_parity_on_several_ranks(ranks_on_machines, tmp_path):
-    selected = " or ".join(f"({expression})" for expression in SELECTED)
+@pytest.mark.parametrize("selection", SELECTIONS)
+def test_parity_on_several_ranks(selection, ranks_on_machines, tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={len(ranks_on_machines)}"]
     launcher += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    suite = [
-        "-m",
-        "pytest",
-        *SHARED,
-        "-xq",
-        "--tb=short",
-        "-p",
-        "no:cacheprovider",
-        "-k",
-        f"({selected}) and not cuda and not served",
-    ]
+    suite = ["-m", "pytest", *SELECTIONS[selection], "-xq", "--tb=short", "-p", "no:cacheprovider"]
     commands = [
         [*launcher, f"--node-rank={machine}", f"--nproc-per-node={ranks}", *suite]
         for machine, ranks in enumerate(ranks_on_machines)

@@ -150,8 +150,8 @@ def test_a_frozen_tensor_takes_room_for_its_weights_only(tmp_path):
 @pytest.mark.parametrize("backward", ["engine", "plain"])
 def test_ranks_route_to_different_experts(backward, tight, monkeypatch):
     if tight:  # Buckets then go before their gradients are in, and those come late.
-        monkeypatch.setattr(offramp._reduction, "BUCKET_BYTES", 300)
-        monkeypatch.setattr(offramp._reduction, "WAITING_BYTES", 100)
+        monkeypatch.setattr(offramp._ranks.reduction, "BUCKET_BYTES", 300)
+        monkeypatch.setattr(offramp._ranks.reduction, "WAITING_BYTES", 100)
 
     def loss(model, seed):
         route = random.Random(seed * RANKS + RANK).choices(range(4), k=3)  # Never the fifth.

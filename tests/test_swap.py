@@ -62,7 +62,7 @@ def test_a_drive_that_is_too_small_is_refused_before_any_large_allocation(tmp_pa
     model = nn.Module()
     model.huge = nn.Parameter(torch.zeros(1).expand(elements))
     monkeypatch.setattr(
-        offramp._model, "check_values", lambda *_, **__: None
+        offramp._runtime.checks, "check_values", lambda *_, **__: None
     )  # It would read them all.
     needed, _ = map(int, re.findall(r"(\d+) bytes", refusal(model, tmp_path)))
     assert 8 * elements <= needed < 8 * elements + 8192

@@ -28,7 +28,7 @@ def test_stats_count_the_bytes_and_name_the_limit(tmp_path):
     def limit_with(stalls):
         usage = {name: {"busy_seconds": 0, "stalled_seconds": 0, "bytes": 0} for name in stalls}
         later = {name: usage[name] | {"stalled_seconds": stalls[name]} for name in stalls}
-        return offramp._timing._summary(usage, later, seconds=1)["limit"]
+        return offramp._runtime.timing._summary(usage, later, seconds=1)["limit"]
 
     assert limit_with({"disk": 0.3, "update": 0.1, "download": 0, "upload": 0}) == "disk"
     assert limit_with({"disk": 0.03, "update": 0.01, "download": 0, "upload": 0}) == "compute"

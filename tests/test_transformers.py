@@ -68,12 +68,12 @@ def test_it_matches_and_generates_between_steps(name, checkpointing, device):
 def test_a_model_built_loaded_and_saved_through_the_shelf_is_the_plain_one(
     name, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(offramp._shelf, "_AT_HAND_BYTES", 0)
+    monkeypatch.setattr(offramp._gate.shelf, "_AT_HAND_BYTES", 0)
     settings, plain = config(**stage3(tmp_path)), build(name)
     plain.save_pretrained(tmp_path / "plain")
     with offramp.zero.Init(config_dict_or_path=settings):
         models = [build(name), type(plain).from_pretrained(tmp_path / "plain")]
-    assert all(offramp._shelf.is_shelved(p) for model in models for p in model.parameters())
+    assert all(offramp._gate.shelf.is_shelved(p) for model in models for p in model.parameters())
 
     results = []
     for model in (plain, *models):

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import offramp
-from offramp._shelf import is_shelved
+from offramp._gate.shelf import is_shelved
 from offramp.lightning import OfframpStrategy
 from offramp.utils import safe_get_full_optimizer_state
 from parity import ADAMW, MOMENTS, RANKS, assert_near, assert_same_bits, mlp

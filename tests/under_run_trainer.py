@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import offramp
-from offramp._shelf import is_shelved
+from offramp._gate.shelf import is_shelved
 from parity import RANK, RANKS, assert_near, assert_same_bits, mlp
 from test_transformers import build
 

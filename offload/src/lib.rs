@@ -58,7 +58,7 @@ pub mod binding {
     pub use crate::base::{Arena, OnProgress, format_bytes};
     pub use crate::checkpoint::{Checkpoint, Role, Save, Tensor, TensorWriter, export};
     pub use crate::config::resolve::{LIVE_PARAMETERS, PREFETCH_PARAMETERS};
-    pub use crate::config::scheduler::deepspeed_schedulers;
+    pub use crate::config::scheduler::scheduler_minimum;
     pub use crate::engine::Part;
     pub use crate::optim::{InPlaceOptimizer, InPlaceTensor, check_hyperparameter};
     pub use crate::plan::{Budget, Ram};

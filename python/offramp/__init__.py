@@ -21,18 +21,18 @@ __all__ = [
 
 if TYPE_CHECKING:
     from offramp import ops, optim, schedulers, utils, zero
-    from offramp._arguments import add_config_arguments
     from offramp._deepspeed import replace_deepspeed
-    from offramp._distributed import init_distributed
-    from offramp._engine import Engine
-    from offramp._initialize import initialize
+    from offramp._engine.arguments import add_config_arguments
+    from offramp._engine.engine import Engine
+    from offramp._engine.initialize import initialize
+    from offramp._ranks.startup import init_distributed
 else:
     # Loaded on first use, so that the command line runs without PyTorch.
     _HOMES = {
-        "Engine": "_engine",
-        "add_config_arguments": "_arguments",
-        "init_distributed": "_distributed",
-        "initialize": "_initialize",
+        "Engine": "_engine.engine",
+        "add_config_arguments": "_engine.arguments",
+        "init_distributed": "_ranks.startup",
+        "initialize": "_engine.initialize",
         "replace_deepspeed": "_deepspeed",
     }
 

@@ -21,10 +21,11 @@ from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch import Tensor
 from torch.optim import Optimizer
 
-from offramp import _model, zero
-from offramp._config import Config
-from offramp._engine import Engine
-from offramp._initialize import initialize
+from offramp import zero
+from offramp._base.config import Config
+from offramp._base.devices import on_device
+from offramp._engine.engine import Engine
+from offramp._engine.initialize import initialize
 
 __all__ = ["OfframpStrategy"]
 
@@ -215,7 +216,7 @@ class OfframpStrategy(DDPStrategy):
                 raise ValueError(f"OfframpStrategy takes one optimizer, not {len(self.optimizers)}")
         if self.lr_scheduler_configs:
             settings.pop("scheduler", None)
-        with _model.on_device(self.root_device):
+        with on_device(self.root_device):
             engine, optimizer, _, scheduler = initialize(
                 model=module, optimizer=next(iter(self.optimizers), None), config=settings
             )

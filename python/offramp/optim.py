@@ -7,8 +7,8 @@ bf16 or fp16 get fp32 masters and moments.
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from offramp._groups import ADAGRAD, ADAM, LION
-from offramp._host_optimizer import HostOptimizer
+from offramp._base.rules import ADAGRAD, ADAM, LION
+from offramp._optim.optimizer import HostOptimizer
 
 __all__ = ["Adagrad", "Adam", "AdamW", "Lion"]
 
@@ -123,10 +123,6 @@ class Adagrad(HostOptimizer):
         differentiable: bool = False,
         fused: bool | None = None,
     ) -> None:
-        if not initial_accumulator_value >= 0:
-            raise ValueError(
-                f"initial_accumulator_value is {initial_accumulator_value}; it must not be negative"
-            )
         defaults = {
             "lr": lr,
             "lr_decay": lr_decay,

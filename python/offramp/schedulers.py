@@ -16,6 +16,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer, lr_scheduler
 
+from offramp import _native
+
 __all__ = [
     "LRRangeTest",
     "OneCycle",
@@ -30,7 +32,8 @@ PerGroup = float | Sequence[float]
 _NOT_STARTED = -1
 
 
-def _number(key: str, value: Any, minimum: float = 0) -> float:
+def _number(key: str, value: Any) -> float:
+    minimum = _native.scheduler_minimum(key)
     is_number = isinstance(value, Real) and not isinstance(value, bool)
     if not is_number or not minimum <= float(value) < math.inf:
         raise ValueError(f"{key} must be a finite number of at least {minimum}, not {value!r}")
@@ -46,9 +49,7 @@ class _Scheduler(ABC):
 
     def __init__(self, optimizer: Optimizer, last_batch_iteration: int) -> None:
         self.optimizer = optimizer
-        self.last_batch_iteration = int(
-            _number("last_batch_iteration", last_batch_iteration, _NOT_STARTED)
-        )
+        self.last_batch_iteration = int(_number("last_batch_iteration", last_batch_iteration))
         self._last_lr = self._group_rates()
 
     @abstractmethod
@@ -224,7 +225,7 @@ class LRRangeTest(_Scheduler):
     ) -> None:
         super().__init__(optimizer, last_batch_iteration)
         self.min_lr = self._per_group("lr_range_test_min_lr", lr_range_test_min_lr)
-        self.step_size = _number("lr_range_test_step_size", lr_range_test_step_size, 1)
+        self.step_size = _number("lr_range_test_step_size", lr_range_test_step_size)
         self.step_rate = _number("lr_range_test_step_rate", lr_range_test_step_rate)
         self.staircase = lr_range_test_staircase
         self._start()
@@ -265,7 +266,7 @@ class OneCycle(_Scheduler):
             cycle_second_stair_count = cycle_first_stair_count
         self.min_lrs = self._per_group("cycle_min_lr", cycle_min_lr)
         self.max_lrs = self._per_group("cycle_max_lr", cycle_max_lr)
-        self.first_step_size = _number("cycle_first_step_size", cycle_first_step_size, 1)
+        self.first_step_size = _number("cycle_first_step_size", cycle_first_step_size)
         self.second_step_size = _number("cycle_second_step_size", cycle_second_step_size)
         self.total_size = self.first_step_size + self.second_step_size
         self.first_stair_count = _number("cycle_first_stair_count", cycle_first_stair_count)

@@ -6,8 +6,8 @@ With several ranks, all must call a writer, with the same value.
 
 from torch import Tensor
 
-from offramp._runtime import Runtime, runtime_of
-from offramp._slot import TrainedSlot
+from offramp._params.slot import TrainedSlot
+from offramp._runtime.managed import ManagedModel, manager_of
 
 __all__ = [
     "safe_get_full_fp32_param",
@@ -35,21 +35,21 @@ def safe_get_full_grad(param: Tensor) -> Tensor | None:
     if (found := _find(param)) is None:
         return param.grad
     gradient = found[1].gradient
-    found[0].shared.settle()
+    found[0].backward.conclude()
     gradient.reconcile()
     return gradient.full_precision() if gradient.is_present else None
 
 
 def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
     """Sets the weights in full precision."""
-    runtime, slot = _slot_for(param, value)
-    runtime.write_master(slot, value)
+    managed, slot = _slot_for(param, value)
+    managed.write_master(slot, value)
 
 
 def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
     """Sets a moment, named as for `safe_get_full_optimizer_state`."""
-    runtime, slot = _slot_for(param, value)
-    slot.write_state(_moment(runtime, optim_state_key), value)
+    managed, slot = _slot_for(param, value)
+    slot.write_state(_moment(managed, optim_state_key), value)
 
 
 def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
@@ -57,10 +57,10 @@ def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
     _slot_for(param, value)[1].gradient.replace(value.float())
 
 
-def _find(param: Tensor) -> tuple[Runtime, TrainedSlot] | None:
-    runtime = runtime_of(param)
-    slot = runtime and runtime.trained_slot(param)
-    return (runtime, slot) if runtime and slot else None
+def _find(param: Tensor) -> tuple[ManagedModel, TrainedSlot] | None:
+    managed = manager_of(param)
+    slot = managed and managed.trained_slot(param)
+    return (managed, slot) if managed and slot else None
 
 
 def _read(param: Tensor, field: str) -> Tensor | None:
@@ -68,14 +68,14 @@ def _read(param: Tensor, field: str) -> Tensor | None:
     return None if found is None else found[1].read_state(field).to(param.device)
 
 
-def _moment(runtime: Runtime, key: str) -> str:
-    name, moments = runtime.rule.name, runtime.rule.moments
+def _moment(managed: ManagedModel, key: str) -> str:
+    name, moments = managed.rule.name, managed.rule.moments
     if (field := moments.get(key, key)) not in moments.values():
         raise ValueError(f"unknown optimizer state {key!r}; {name} has {' and '.join(moments)}")
     return field
 
 
-def _slot_for(param: Tensor, value: Tensor) -> tuple[Runtime, TrainedSlot]:
+def _slot_for(param: Tensor, value: Tensor) -> tuple[ManagedModel, TrainedSlot]:
     if (found := _find(param)) is None:
         raise ValueError(f"no engine trains this parameter of shape {tuple(param.shape)}")
     if value.shape != param.shape:

@@ -13,14 +13,17 @@ from torch.nn.modules.module import (
     register_module_parameter_registration_hook,
 )
 
-from offramp import _model, _native, _ranks
-from offramp._buffer_types import BufferTypes
-from offramp._config import Config
-from offramp._log import logger
-from offramp._runtime import Runtime, runtime_of
-from offramp._shelf import Shelf
-from offramp._slot import Slot
-from offramp._waiting import keep_off_the_gpu
+from offramp import _native
+from offramp._base.config import Config
+from offramp._base.devices import choose_device
+from offramp._base.log import logger
+from offramp._gate.buffer_types import BufferTypes
+from offramp._gate.model import can_stream, dtype_after_cast
+from offramp._gate.shelf import Shelf
+from offramp._gate.waiting import keep_off_the_gpu
+from offramp._params.slot import Slot
+from offramp._ranks.group import connect, world_size
+from offramp._runtime.managed import ManagedModel, manager_of
 
 __all__ = ["GatheredParameters", "Init"]
 
@@ -67,7 +70,7 @@ class Init(AbstractContextManager["Init"]):
             raise ValueError("zero.Init has neither model parallelism (mpu) nor quantized weights")
         source = config if config_dict_or_path is None else config_dict_or_path
         if source is not None:
-            settings = Config(source, _ranks.world_size())
+            settings = Config(source, world_size())
             self._dtype = dtype or settings.precision
             self._casts_buffers = settings.buffer_dtype is None  # Else `initialize` casts them.
             native = _native.Shelf.open(settings.native)
@@ -99,13 +102,13 @@ class Init(AbstractContextManager["Init"]):
         self._blocks.pop().close()
 
     def _place(self, owner: nn.Module, name: str, parameter: Tensor) -> None:
-        dtype = _model.dtype_after_cast(parameter, self._dtype)
+        dtype = dtype_after_cast(parameter, self._dtype)
         if not nn.parameter.is_lazy(parameter):
             self._sizes[id(owner), name] = parameter.numel() * dtype.itemsize
         keep_off_the_gpu(owner, self._sizes)
         _number(parameter)
         is_plain = type(parameter).__torch_dispatch__ is Tensor.__torch_dispatch__
-        if not is_plain or not _model.can_stream(parameter, self._dtype):
+        if not is_plain or not can_stream(parameter, self._dtype):
             return
         if self._shelf is None:
             parameter.data = parameter.data.to("cpu", dtype)
@@ -132,22 +135,22 @@ class GatheredParameters(AbstractContextManager[None]):
             list({id(p): p for p in listed if p is not None}.values()) if enabled else []
         )
         self._modifier_rank = modifier_rank
-        size = _ranks.world_size()
+        size = world_size()
         if enabled and modifier_rank is not None and not 0 <= modifier_rank < size:
             raise ValueError(f"modifier_rank is {modifier_rank}, but the job has {size} ranks")
 
     def __exit__(self, failure: object, *_: object) -> None:
         if failure is not None or self._modifier_rank is None:
             return
-        managed: dict[Runtime, list[Slot]] = {}
+        by_manager: dict[ManagedModel, list[Slot]] = {}
         # Transformers passes a list made from a set, whose order differs between ranks.
         for parameter in sorted(self._parameters, key=lambda p: vars(p).get("offramp_serial", -1)):
-            if runtime := runtime_of(parameter):
-                managed.setdefault(runtime, []).append(runtime.slots[id(parameter)])
-            elif _ranks.world_size() > 1:
+            if managed := manager_of(parameter):
+                by_manager.setdefault(managed, []).append(managed.slot_of(parameter))
+            elif world_size() > 1:
                 _broadcast(parameter, self._modifier_rank)
-        for runtime, slots in managed.items():
-            runtime.share_writes(sorted(slots, key=lambda slot: slot.index), self._modifier_rank)
+        for managed, slots in by_manager.items():
+            managed.share_writes(sorted(slots, key=lambda slot: slot.index), self._modifier_rank)
 
     def __enter__(self) -> None:
         return None
@@ -160,8 +163,8 @@ def _number(tensor: Tensor | None) -> None:
 
 def _broadcast(parameter: Tensor, source: int) -> None:
     """For a parameter that no engine has yet, and so over the job's default group."""
-    device = _model.choose_device([parameter])
-    _ranks.connect(device)
+    device = choose_device([parameter])
+    connect(device)
     dense = (
         parameter.detach()
         .to("cpu" if dist.get_backend() == "gloo" else device, copy=True)

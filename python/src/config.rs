@@ -111,6 +111,11 @@ pub fn check_hyperparameter(key: &str, value: f64) -> PyResult<()> {
     binding::check_hyperparameter(key, value).map_err(exception)
 }
 
+#[pyfunction]
+pub fn scheduler_minimum(key: &str) -> i8 {
+    binding::scheduler_minimum(key)
+}
+
 pub fn optimizer_named(name: &str) -> offramp::Result<Optimizer> {
     [Optimizer::Adam, Optimizer::Lion, Optimizer::Adagrad]
         .into_iter()

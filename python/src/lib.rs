@@ -15,7 +15,6 @@ mod start;
 
 use offramp::binding;
 use pyo3::prelude::*;
-use pyo3::types::IntoPyDict;
 
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -23,8 +22,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("LIVE_PARAMETERS", binding::LIVE_PARAMETERS)?;
     module.add("PREFETCH_PARAMETERS", binding::PREFETCH_PARAMETERS)?;
-    let schedulers = binding::deepspeed_schedulers().into_py_dict(module.py())?;
-    module.add("SCHEDULERS", schedulers)?;
     module.add_class::<checkpoint::Checkpoint>()?;
     module.add_class::<checkpoint::Save>()?;
     module.add_class::<checkpoint::TensorWriter>()?;
@@ -46,6 +43,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(commands::stress, module)?)?;
     module.add_function(wrap_pyfunction!(commands::usable_ram_bytes, module)?)?;
     module.add_function(wrap_pyfunction!(config::check_hyperparameter, module)?)?;
+    module.add_function(wrap_pyfunction!(config::scheduler_minimum, module)?)?;
     module.add_function(wrap_pyfunction!(in_place::read_masters, module)?)?;
     module.add_function(wrap_pyfunction!(in_place::write_masters, module)?)?;
     module.add_function(wrap_pyfunction!(memory::release_tensors, module)?)?;

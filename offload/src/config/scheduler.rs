@@ -43,11 +43,21 @@ const TORCH_SCHEDULERS: &str = "ChainedScheduler ConstantLR CosineAnnealingLR
 const REQUIRED: [&str; 3] = ["total_num_steps", "cycle_min_lr", "cycle_max_lr"];
 
 /// The name of each of DeepSpeed's schedulers, and all of its parameters.
-pub fn deepspeed_schedulers() -> impl Iterator<Item = (&'static str, Vec<&'static str>)> {
+fn deepspeed_schedulers() -> impl Iterator<Item = (&'static str, Vec<&'static str>)> {
     DEEPSPEED_SCHEDULERS.into_iter().map(|(name, own)| {
         let all = own.split_whitespace().chain(["last_batch_iteration"]);
         (name, all.collect())
     })
+}
+
+/// The least value of a number among those parameters, in a config or in a script.
+pub fn scheduler_minimum(key: &str) -> i8 {
+    match key {
+        "cycle_first_step_size" | "lr_range_test_step_size" => 1,
+        "last_batch_iteration" => -1,
+        // Trainer fills in 0 warm-up steps by default.
+        _ => 0,
+    }
 }
 
 pub fn read(survey: &mut Survey) -> Result<Option<SchedulerConfig>, ConfigError> {
@@ -177,6 +187,7 @@ fn check_required(
 /// Stricter than the classes in the Python package, which also take fractional steps and
 /// momenta of 1 and more from a script, as DeepSpeed's do.
 fn typed(key: &str, entry: &Entry) -> Result<Value, ConfigError> {
+    let least = scheduler_minimum(key);
     Ok(match key {
         "warmup_min_lr"
         | "warmup_max_lr"
@@ -184,17 +195,16 @@ fn typed(key: &str, entry: &Entry) -> Result<Value, ConfigError> {
         | "cycle_max_lr"
         | "lr_range_test_min_lr" => per_group(entry, Entry::non_negative)?,
         "cycle_min_mom" | "cycle_max_mom" => per_group(entry, Entry::fraction)?,
-        "total_num_steps" | "cycle_first_step_size" | "lr_range_test_step_size" => {
-            entry.count()?.into()
-        }
-        // Trainer fills in 0 warm-up steps by default.
+        "total_num_steps" => entry.count()?.into(),
+        "last_batch_iteration" if entry.float() == Some(least.into()) => least.into(),
         "warmup_num_steps"
+        | "cycle_first_step_size"
         | "cycle_second_step_size"
         | "cycle_first_stair_count"
         | "cycle_second_stair_count"
-        | "decay_step_size" => entry.whole(0, MAX_COUNT)?.into(),
-        "last_batch_iteration" if entry.float() == Some(-1.0) => (-1).into(),
-        "last_batch_iteration" => entry.whole(0, MAX_COUNT)?.into(),
+        | "decay_step_size"
+        | "lr_range_test_step_size"
+        | "last_batch_iteration" => entry.whole(least.max(0) as u64, MAX_COUNT)?.into(),
         "cycle_momentum" | "lr_range_test_staircase" => entry.flag()?.into(),
         "warmup_type" => entry
             .choice(

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from offramp._runtime import Runtime
-from offramp._slot import Slot, TrainedSlot
+from offramp._params.slot import Slot, TrainedSlot
+from offramp._runtime.managed import ManagedModel
 
 STORED_TYPES = {
     torch.float64: "F64",
@@ -67,11 +67,10 @@ class Item:
         }
 
 
-def take_inventory(model: nn.Module, runtime: Runtime) -> tuple[list[Item], dict[str, Any]]:
+def take_inventory(managed: ManagedModel) -> tuple[list[Item], dict[str, Any]]:
     """The tensors, and whatever else the model's `state_dict()` holds."""
-    items = {
-        identity: Item(slot.name, slot.parameter, slot) for identity, slot in runtime.slots.items()
-    }
+    model = managed.model
+    items = {id(slot.parameter): Item(slot.name, slot.parameter, slot) for slot in managed.slots}
     registered = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
     extra_state = {}
     for key, value in model.state_dict(keep_vars=True).items():
@@ -95,8 +94,9 @@ def describe_shards(items: Iterable[Item]) -> list[dict[str, Any]]:
         {
             "parameter": item.slot.index,
             "tensor": item.describe(),
-            "start": item.slot.shared.ranks.shard(item.tensor.numel()).start,
-            "with_gradient": isinstance(item.slot, TrainedSlot) and item.slot.gradient.has_counted,
+            "start": item.slot.connection.ranks.shard(item.tensor.numel()).start,
+            "with_gradient": isinstance(item.slot, TrainedSlot)
+            and item.slot.gradient.holds.has_counted,
         }
         for item in items
         if item.slot is not None
@@ -106,7 +106,7 @@ def describe_shards(items: Iterable[Item]) -> list[dict[str, Any]]:
 def shard_bytes(items: Iterable[Item]) -> int:
     """About what this rank's engine writes for them."""
     return sum(
-        item.slot.shared.ranks.shard_length(item.tensor.numel())
+        item.slot.connection.ranks.shard_length(item.tensor.numel())
         * (12 if item.kind == "trained" else item.tensor.itemsize)
         for item in items
         if item.slot is not None

@@ -4,13 +4,17 @@ import json
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from offramp import _native
-from offramp._calls import ask
+from offramp._base.calls import ask
+from offramp._base.interrupts import uninterrupted
+from offramp._base.log import logger
+from offramp._base.progress import byte_progress
+from offramp._base.tensors import span
 from offramp._checkpoint import plain_data, training_state
 from offramp._checkpoint.inventory import (
     DTYPES_BY_NAME,
@@ -20,16 +24,10 @@ from offramp._checkpoint.inventory import (
     staged_runs,
     take_inventory,
 )
-from offramp._interrupts import uninterrupted
-from offramp._log import logger
-from offramp._progress import byte_progress
-from offramp._ranks import Request
-from offramp._runtime import Runtime
-from offramp._slot import TrainedSlot
-from offramp._tensors import span
-
-if TYPE_CHECKING:
-    from offramp._engine import Engine
+from offramp._params.slot import TrainedSlot
+from offramp._ranks.group import Request
+from offramp._runtime.managed import ManagedModel
+from offramp._runtime.state import TrainingState
 
 
 @dataclass(frozen=True)
@@ -47,19 +45,19 @@ class Wanted:
 
 
 def load(
-    engine: "Engine",
-    runtime: Runtime,
+    managed: ManagedModel,
+    training: TrainingState,
     root: str | os.PathLike[str],
     tag: str | None,
     wanted: Wanted,
 ) -> tuple[str, dict[Any, Any]] | tuple[None, None]:
-    ranks, loads = runtime.shared.ranks, []
-    runtime.shared.settle()
+    ranks, loads = managed.connection.ranks, []
+    managed.backward.conclude()
     ranks.meet(Request.LOAD)
 
     def verify() -> bool:
         if checkpoint := _native.Checkpoint.open(root, tag, ranks.rank, ranks.size):
-            loads.append(_Load(engine, runtime, checkpoint, wanted))
+            loads.append(_Load(managed, training, checkpoint, wanted))
         return bool(loads)
 
     found = ranks.together(verify)
@@ -76,11 +74,15 @@ class _Load:
     """Making one verifies the checkpoint, and changes nothing."""
 
     def __init__(
-        self, engine: "Engine", runtime: Runtime, checkpoint: _native.Checkpoint, wanted: Wanted
+        self,
+        managed: ManagedModel,
+        training: TrainingState,
+        checkpoint: _native.Checkpoint,
+        wanted: Wanted,
     ) -> None:
-        self._engine, self._runtime = engine, runtime
+        self._managed, self._training = managed, training
         self._checkpoint, self._wanted = checkpoint, wanted
-        everything, _ = take_inventory(engine.module, runtime)
+        everything, _ = take_inventory(managed)
         self._items = self._match(everything)
         checkpoint.check_fit(json.dumps([item.describe() for item in self._items]))
         try:
@@ -91,7 +93,7 @@ class _Load:
                 None
                 if wanted.module_only
                 else training_state.difference(
-                    engine, everything, self._state, wanted.optimizer, wanted.scheduler
+                    training, everything, self._state, wanted.optimizer, wanted.scheduler
                 )
             )
         except (AttributeError, LookupError, RecursionError, TypeError) as cause:
@@ -102,26 +104,26 @@ class _Load:
         self._read("verify", lambda *_: None, folder=folder, identity=checkpoint.identity())
 
     def apply(self) -> tuple[str, dict[Any, Any]]:
-        runtime, wanted, shared = self._runtime, self._wanted, self._runtime.shared
+        managed, wanted, connection = self._managed, self._wanted, self._managed.connection
         slots = [item.slot for item in self._items if item.slot is not None]
         if not wanted.module_only:
-            for slot in runtime.trained:
-                slot.gradient.consume()
-                shared.native.clear_gradient(slot.index)
+            for slot in managed.trained:
+                slot.gradient.consume(slot.gradient.copy_if_kept())
+                slot.gradient.host.clear()
         # What a hook made up is filled in here, and then handed to the model's own loader.
         for item in self._items:
             if not item.is_registered:
                 item.tensor = torch.empty_like(item.tensor)
                 self._extra_state |= dict.fromkeys(item.keys, item.tensor)
-        with runtime.rewriting(slots), torch.no_grad():
-            shared.ranks.together(lambda: self._read("restore", Tensor.copy_))
+        with managed.rewriting(slots), torch.no_grad():
+            connection.ranks.together(lambda: self._read("restore", Tensor.copy_))
         torch.autograd.graph.increment_version([slot.parameter for slot in slots])
         if self._extra_state:
-            self._engine.module.load_state_dict(self._extra_state, strict=False)
+            self._managed.model.load_state_dict(self._extra_state, strict=False)
         if not wanted.module_only:
-            shared.loss_scale = shared.native.loss_scale()
+            managed.backward.loss_scale = connection.native.loss_scale()
             self._adopt_gradients()
-            training_state.restore(self._engine, self._state, wanted.optimizer, wanted.scheduler)
+            training_state.restore(self._training, self._state, wanted.optimizer, wanted.scheduler)
         return self._checkpoint.folder(), self._client_state
 
     def _match(self, items: list[Item]) -> list[Item]:
@@ -152,11 +154,14 @@ class _Load:
         **arguments: str,
     ) -> None:
         """One pass over everything that is wanted."""
-        shared, others = self._runtime.shared, [item for item in self._items if item.slot is None]
+        connection, others = (
+            self._managed.connection,
+            [item for item in self._items if item.slot is None],
+        )
         total_bytes = shard_bytes(self._items) + sum(item.tensor.nbytes for item in others)
-        with byte_progress(call, total_bytes, shared.ranks.rank == 0) as progress:
+        with byte_progress(call, total_bytes, connection.ranks.rank == 0) as progress:
             shards, restore = describe_shards(self._items), self._wanted.restore
-            ask(shared.native, call, progress, shards=shards, restore=restore, **arguments)
+            ask(connection.native, call, progress, shards=shards, restore=restore, **arguments)
             for index, start, run, staging in staged_runs(item.tensor for item in others):
                 description = json.dumps(others[index].describe())
                 self._checkpoint.read_weights(description, start, span(staging))
@@ -165,13 +170,14 @@ class _Load:
 
     def _adopt_gradients(self) -> None:
         names = set(self._checkpoint.gradients() if self._wanted.optimizer else ())
-        self._runtime.shared.counted = [
+        self._managed.backward.counted = gradients = [
             item.slot.gradient
             for item in self._items
             if isinstance(item.slot, TrainedSlot) and item.name in names
         ]
-        for gradient in self._runtime.shared.counted:
-            gradient.adopt_restored()
+        for gradient in gradients:
+            gradient.arrive()
+            gradient.count()
 
     def _read_tensor(self, name: str) -> Tensor:
         _, stored, shape = json.loads(self._checkpoint.outline(name))

@@ -6,13 +6,16 @@ import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from offramp import _agreement, _native
-from offramp._calls import ask
+from offramp import _native
+from offramp._base.calls import ask
+from offramp._base.log import warn
+from offramp._base.progress import byte_progress
+from offramp._base.tensors import span
 from offramp._checkpoint import plain_data, training_state
 from offramp._checkpoint.inventory import (
     Item,
@@ -22,19 +25,16 @@ from offramp._checkpoint.inventory import (
     staged_runs,
     take_inventory,
 )
-from offramp._log import warn
-from offramp._progress import byte_progress
-from offramp._ranks import Request
-from offramp._runtime import Runtime
-from offramp._tensors import span
-
-if TYPE_CHECKING:
-    from offramp._engine import Engine
+from offramp._params.gradient import Holds
+from offramp._ranks.group import Request
+from offramp._runtime import agreement
+from offramp._runtime.managed import ManagedModel
+from offramp._runtime.state import TrainingState
 
 
 def save(
-    engine: "Engine",
-    runtime: Runtime,
+    managed: ManagedModel,
+    training: TrainingState,
     root: str | os.PathLike[str],
     tag: str,
     client_state: Mapping[Any, Any] | None,
@@ -43,8 +43,8 @@ def save(
 ) -> None:
     if not root:
         raise ValueError(f"save_dir must name a folder, not {root!r}")
-    shared, ranks = runtime.shared, runtime.shared.ranks
-    _settle(runtime)
+    connection, ranks = managed.connection, managed.connection.ranks
+    _hand_over_edits(managed)
     if len(set(tags := ranks.together(lambda: tag))) > 1:
         raise ValueError(f"the ranks must save under one tag, not {tags}")
     with ExitStack() as cleanup:
@@ -62,24 +62,24 @@ def save(
         place = (*folder_and_token, ranks.rank)
 
         def write() -> Any:
-            everything, extra_state = take_inventory(engine.module, runtime)
+            everything, extra_state = take_inventory(managed)
             items.extend(item for item in everything if not (without_frozen and item.is_frozen))
             kinds = ("buffer", "unmanaged") if ranks.rank == 0 else ("buffer",)
             local = {item.name: item.tensor for item in items if item.kind in kinds}
-            state = training_state.capture(engine, everything, extra_state)
+            state = training_state.capture(training, everything, extra_state)
             state["client_state"] = dict(client_state or {})
             encoded = plain_data.encode_each(state, local)
             total_bytes = shard_bytes(items) + sum(tensor.nbytes for tensor in local.values())
             with byte_progress(f"saving {tag}", total_bytes, ranks.rank == 0) as progress:
                 shards = describe_shards(items)
                 where = dict(zip(("folder", "token", "rank"), place, strict=True))
-                share = ask(shared.native, "write_shards", progress, shards=shards, **where)
+                share = ask(connection.native, "write_shards", progress, shards=shards, **where)
                 record = _write_file(partial(_native.TensorWriter.local, place), local, progress)
             share["files"]["local"] = json.loads(record)
             return share | {"state": encoded}
 
         shares = json.dumps(ranks.together(write))
-        model = json.dumps(describe_model(engine.module, items, without_frozen))
+        model = json.dumps(describe_model(managed.model, items, without_frozen))
         ranks.together(lambda: saves[0].commit(model, shares) if saves else None)
 
 
@@ -94,15 +94,15 @@ def describe_model(model: nn.Module, items: list[Item], without_frozen: bool) ->
     return {"tensors": tensors, "without_frozen": without_frozen, "config": config}
 
 
-def save_weights(model: nn.Module, runtime: Runtime, path: str, without_frozen: bool) -> None:
-    items, _ = take_inventory(model, runtime)
+def save_weights(managed: ManagedModel, path: str, without_frozen: bool) -> None:
+    items, _ = take_inventory(managed)
     kept = [item for item in items if not (without_frozen and item.is_frozen)]
     if path.endswith(".safetensors"):
         tensors = {key: item.tensor for item in kept for key in item.keys}
         with byte_progress("saving", sum(t.nbytes for t in tensors.values())) as progress:
             _write_file(partial(_native.TensorWriter, path), tensors, progress)
         return
-    state = model.state_dict()
+    state = managed.model.state_dict()
     for key in (key for item in items if without_frozen and item.is_frozen for key in item.keys):
         del state[key]
     os.makedirs(folder := os.path.dirname(path) or ".", exist_ok=True)
@@ -114,15 +114,15 @@ def save_weights(model: nn.Module, runtime: Runtime, path: str, without_frozen: 
         os.replace(unfinished, path)
 
 
-def _settle(runtime: Runtime) -> None:
+def _hand_over_edits(managed: ManagedModel) -> None:
     """Gives the engine everything that the user has done to weights and gradients."""
-    runtime.shared.settle()
-    gradients = [slot.gradient for slot in runtime.trained]
+    managed.backward.conclude()
+    gradients = [slot.gradient for slot in managed.trained]
     for gradient in gradients:
         gradient.reconcile()
-    runtime.shared.ranks.meet(Request.SAVE)
-    _agreement.publish_writes(runtime.shared, list(runtime.slots.values()))
-    if any(gradient.has_counted and gradient.has_uncounted for gradient in gradients):
+    managed.connection.ranks.meet(Request.SAVE)
+    agreement.publish_writes(managed.connection, managed.slots)
+    if any(gradient.holds is Holds.BOTH for gradient in gradients):
         warn(
             "save_checkpoint came between a backward and its engine.step(), inside an accumulation "
             "window, so that backward is saved with the counted ones. Save after the step"

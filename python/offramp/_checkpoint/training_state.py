@@ -1,29 +1,29 @@
-"""What training keeps outside the engine: counters, groups and the scheduler."""
+"""The training state as plain data, and back."""
 
 import copy
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from offramp import _torch_internals as internals
+from offramp._base import torch_internals as internals
+from offramp._base.log import warn
 from offramp._checkpoint.inventory import Item
-from offramp._log import warn
-
-if TYPE_CHECKING:
-    from offramp._engine import Engine
+from offramp._runtime.state import TrainingState
 
 _COUNTERS = ("global_steps", "micro_steps", "skipped_steps")
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr", "max_momentum", "base_momentum")
 
 
-def counters(engine: "Engine") -> dict[str, int]:
-    return {name: getattr(engine, name) for name in _COUNTERS}
+def counters(training: TrainingState) -> dict[str, int]:
+    return {name: getattr(training, name) for name in _COUNTERS}
 
 
-def capture(engine: "Engine", items: list[Item], extra_state: dict[str, Any]) -> dict[str, Any]:
-    scheduler = engine.lr_scheduler
+def capture(
+    training: TrainingState, items: list[Item], extra_state: dict[str, Any]
+) -> dict[str, Any]:
+    scheduler = training.scheduler
     return {
-        "counters": counters(engine),
-        "window_position": engine._window.position(engine.micro_steps),
-        "groups": _groups_by_name(engine, items),
+        "counters": counters(training),
+        "window_position": training.window.position(training.micro_steps),
+        "groups": _groups_by_name(training, items),
         "scheduler": (type(scheduler).__name__, scheduler.state_dict())
         if hasattr(scheduler, "state_dict")
         else None,
@@ -32,44 +32,44 @@ def capture(engine: "Engine", items: list[Item], extra_state: dict[str, Any]) ->
 
 
 def difference(
-    engine: "Engine", items: list[Item], state: dict[str, Any], groups: bool, scheduler: bool
+    training: TrainingState, items: list[Item], state: dict[str, Any], groups: bool, scheduler: bool
 ) -> tuple[str, str] | None:
     """Why the saved `groups` or `scheduler` do not fit, and the flag that leaves them out."""
     if not all(isinstance(state["counters"][name], int) for name in _COUNTERS):
         raise TypeError("a step count is no whole number")
-    if scheduler and state["scheduler"] is not None and engine.lr_scheduler is not None:
-        saved, ours = state["scheduler"][0], type(engine.lr_scheduler).__name__
+    if scheduler and state["scheduler"] is not None and training.scheduler is not None:
+        saved, ours = state["scheduler"][0], type(training.scheduler).__name__
         if saved != ours:
             return f"its scheduler is {saved}, not {ours}", "load_lr_scheduler_states"
-        if failure := _try_scheduler(engine, state["scheduler"][1]):
+        if failure := _try_scheduler(training, state["scheduler"][1]):
             return f"its {saved} does not fit this one ({failure!r})", "load_lr_scheduler_states"
-    if not groups or engine.optimizer is None:
+    if not groups or training.optimizer is None:
         return None
-    own_groups, flag = _groups_by_name(engine, items), "load_optimizer_states"
+    own_groups, flag = _groups_by_name(training, items), "load_optimizer_states"
     if len(own_groups) != len(state["groups"]):
         return f"it has {len(state['groups'])} parameter groups, not {len(own_groups)}", flag
     known = {item.name for item in items} & {name for g in state["groups"] for name in g["params"]}
     for at, (own, saved) in enumerate(zip(own_groups, state["groups"], strict=True)):
         if moved := sorted(known.intersection(saved["params"]).difference(own["params"])):
             return f"it trains '{moved[0]}' in group {at}, and this optimizer does not", flag
-        engine.optimizer.rule.read_group(own | saved)
+        training.rule.read_group(own | saved)
     return None
 
 
-def restore(engine: "Engine", state: dict[str, Any], groups: bool, scheduler: bool) -> None:
+def restore(training: TrainingState, state: dict[str, Any], groups: bool, scheduler: bool) -> None:
     for name in _COUNTERS:
-        setattr(engine, name, state["counters"][name])
+        setattr(training, name, state["counters"][name])
     # Without its gradients, a window starts afresh.
-    position = state.get("window_position", engine.micro_steps % engine._window.length)
-    engine._window.resume(engine.micro_steps, position if groups else 0)
-    has_scheduler = engine.lr_scheduler is not None
+    position = state.get("window_position", training.micro_steps % training.window.length)
+    training.window.resume(training.micro_steps, position if groups else 0)
+    has_scheduler = training.scheduler is not None
     loads_scheduler = scheduler and has_scheduler and state["scheduler"] is not None
     if loads_scheduler:
-        engine.lr_scheduler.load_state_dict(state["scheduler"][1])
-    if engine.optimizer is None:
+        training.scheduler.load_state_dict(state["scheduler"][1])
+    if training.optimizer is None:
         return
-    fits = len(state["groups"]) == len(engine.optimizer.param_groups)
-    for group, saved in zip(engine.optimizer.param_groups, state["groups"] * fits, strict=False):
+    fits = len(state["groups"]) == len(training.groups)
+    for group, saved in zip(training.groups, state["groups"] * fits, strict=False):
         # A schedule's rates belong to it: they come with it, or stay with the one that is kept.
         takes_rates = loads_scheduler if has_scheduler else groups
         for key in saved.keys() - {"params", "param_names"}:
@@ -77,18 +77,18 @@ def restore(engine: "Engine", state: dict[str, Any], groups: bool, scheduler: bo
                 group[key] = saved[key]
     # The service commits a step before the scheduler has followed it.
     if loads_scheduler and (lr_kwargs := state.get("scheduler_step")) is not None:
-        internals.mark_stepped(engine.optimizer.optimizer)
+        internals.mark_stepped(training.client)
         try:
-            engine.lr_scheduler.step(**lr_kwargs)
+            training.scheduler.step(**lr_kwargs)
         except Exception as failure:  # It may be what ended the trainer.
             warn(f"the scheduler could not follow the last step: {failure!r}")
 
 
-def _try_scheduler(engine: "Engine", saved: dict[str, Any]) -> Exception | None:
+def _try_scheduler(training: TrainingState, saved: dict[str, Any]) -> Exception | None:
     """What loading `saved` would raise. The scheduler and its rates are left as they are."""
     scheduler, groups = (
-        engine.lr_scheduler,
-        engine.optimizer.param_groups if engine.optimizer else [],
+        training.scheduler,
+        training.groups,
     )
     own, own_groups = scheduler.state_dict(), [dict(group) for group in groups]
     try:
@@ -102,9 +102,9 @@ def _try_scheduler(engine: "Engine", saved: dict[str, Any]) -> Exception | None:
     return None
 
 
-def _groups_by_name(engine: "Engine", items: list[Item]) -> list[dict[str, Any]]:
+def _groups_by_name(training: TrainingState, items: list[Item]) -> list[dict[str, Any]]:
     names = {id(item.tensor): item.name for item in items if item.kind == "trained"}
     return [
         group | {"params": [names[id(p)] for p in group["params"] if id(p) in names]}
-        for group in (engine.optimizer.param_groups if engine.optimizer else [])
+        for group in training.groups
     ]

@@ -9,8 +9,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from offramp._bench.suite import SECTIONS, run_section
-from offramp._bench.timing import describe_machine
+from offramp._cli._benchmarks.suite import SECTIONS, run_section
+from offramp._cli._benchmarks.timing import describe_machine
 from offramp._cli._options import add_json_flag, count
 
 

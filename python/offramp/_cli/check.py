@@ -9,7 +9,7 @@ from typing import Any
 
 from offramp import _native
 from offramp._cli._options import add_json_flag, count
-from offramp._device_plan import shown
+from offramp._native import format_bytes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
     width = max(map(len, settings))
     for name, value in settings.items():
         if value is not None and name.endswith("_bytes"):
-            print(f"{name.removesuffix('_bytes'):<{width}}  {shown(value)}")
+            print(f"{name.removesuffix('_bytes'):<{width}}  {format_bytes(value)}")
         elif value is not None or name in ("gradient_clipping", "optimizer", "scheduler"):
             print(f"{name:<{width}}  {_as_text(value)}")
     for notice in notices:

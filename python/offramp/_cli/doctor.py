@@ -11,7 +11,7 @@ from typing import NamedTuple
 from offramp import _native
 from offramp._cli._machine import first_gpu
 from offramp._cli._options import add_json_flag
-from offramp._device_plan import shown
+from offramp._native import format_bytes
 
 
 class _Finding(NamedTuple):
@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
             str(cores),
             "the update overlaps training only with a core to spare; widen taskset or --cpus",
         ),
-        "memory": _Finding(True, shown(machine["memory_bytes"]), ""),
+        "memory": _Finding(True, format_bytes(machine["memory_bytes"]), ""),
         **_examine_gpu(),
         "drive": _Finding(
             not in_ram,
@@ -89,10 +89,12 @@ def _examine_gpu() -> dict[str, _Finding]:
         }
     gpu = first_gpu()
     return {
-        "cuda": _Finding(True, f"{gpu[0]}, {shown(gpu[1])}" if gpu else "device 0 opens", ""),
+        "cuda": _Finding(
+            True, f"{gpu[0]}, {format_bytes(gpu[1])}" if gpu else "device 0 opens", ""
+        ),
         "pinning": _Finding(
             2 * pinned_bytes > wanted_bytes,
-            f"{shown(pinned_bytes)} of {shown(wanted_bytes)}",
+            f"{format_bytes(pinned_bytes)} of {format_bytes(wanted_bytes)}",
             "copies use a smaller ring meanwhile; under WSL2, raise `memory` in .wslconfig",
         ),
     }

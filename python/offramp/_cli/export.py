@@ -7,7 +7,7 @@ and buffers keep their type.
 import argparse
 
 from offramp import _native
-from offramp._progress import byte_progress
+from offramp._base.progress import byte_progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,8 +14,8 @@ from typing import Any
 from offramp import _native
 from offramp._cli._machine import first_gpu
 from offramp._cli._options import add_json_flag, count, size
-from offramp._device_plan import shown
-from offramp._planner import Machine, choose_config, plan_job, sizes_of_count, sizes_of_model
+from offramp._cli._planner import Machine, choose_config, plan_job, sizes_of_count, sizes_of_model
+from offramp._native import format_bytes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -78,7 +78,8 @@ def _disk_problems(report: dict[str, Any]) -> list[str]:
     free_bytes = shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
     if report["disk_bytes"] <= free_bytes:
         return []
-    return [f"{folder} has {shown(free_bytes)} free, and needs {shown(report['disk_bytes'])}"]
+    free, needed = format_bytes(free_bytes), format_bytes(report["disk_bytes"])
+    return [f"{folder} has {free} free, and needs {needed}"]
 
 
 def _as_text(report: dict[str, Any], tbw: int) -> str:
@@ -90,9 +91,14 @@ def _as_text(report: dict[str, Any], tbw: int) -> str:
     if report["places"]:
         lines.append(row("", "GPU", "RAM", "disk"))
         for name, place in (report["places"] | {"total": report}).items():
-            lines.append(row(name, *(shown(place[tier]) if place[tier] else "-" for tier in tiers)))
+            lines.append(
+                row(name, *(format_bytes(place[tier]) if place[tier] else "-" for tier in tiers))
+            )
         machine = (report["machine"][tier] for tier in tiers[:2])
-        lines += [row("the machine", *(shown(total) if total else "-" for total in machine)), ""]
+        lines += [
+            row("the machine", *(format_bytes(total) if total else "-" for total in machine)),
+            "",
+        ]
     if report["steps_to_wear_out"]:
         read, written = (report[f"disk_{way}_bytes_per_step"] / 1e9 for way in ("read", "written"))
         lines.append(

@@ -11,9 +11,9 @@ import sys
 from typing import Any
 
 from offramp import _native
+from offramp._base.progress import byte_progress
 from offramp._cli._options import add_json_flag, count, size
-from offramp._device_plan import shown
-from offramp._progress import byte_progress
+from offramp._native import format_bytes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -78,8 +78,8 @@ def _table(jobs: list[dict[str, Any]]) -> str:
             job["job"],
             "-" if job["step"] is None else str(job["step"]),
             str(job["ranks"]),
-            shown(job["host_bytes"]),
-            shown(job["disk_bytes"]),
+            format_bytes(job["host_bytes"]),
+            format_bytes(job["disk_bytes"]),
             "attached" if job["attached"] else "detached",
         )
         for job in jobs

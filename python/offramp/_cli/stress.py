@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from offramp import _native
+from offramp._base.progress import byte_progress
 from offramp._cli._options import add_json_flag, size
-from offramp._device_plan import shown
-from offramp._progress import byte_progress
+from offramp._native import format_bytes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,17 +46,17 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _as_text(report: dict[str, Any]) -> str:
     lines = [
-        f"{shown(report['size_bytes'])} for {report['seconds']:.1f} s",
+        f"{format_bytes(report['size_bytes'])} for {report['seconds']:.1f} s",
         f"bandwidth  {report['bytes_per_second'] / 1e6:.0f} MB/s, read plus written in updates",
     ]
     for name in ("reads", "writes"):
         lines.append(
             "{:<10} {}; ms a page: p50 {p50_ms:.2f}, p99 {p99_ms:.2f}, p99.9 {p999_ms:.2f}, "
-            "max {max_ms:.2f}".format(name, shown(report[name]["bytes"]), **report[name])
+            "max {max_ms:.2f}".format(name, format_bytes(report[name]["bytes"]), **report[name])
         )
     fastest = max((rate for _, rate in report["timeline"]), default=0) or 1
     for seconds, rate in report["timeline"]:
         lines.append(f"{seconds:7.1f} s {rate / 1e6:7.0f} MB/s  {'#' * round(40 * rate / fastest)}")
-    lines.append(f"verified   {shown(report['verified_bytes'])}")
+    lines.append(f"verified   {format_bytes(report['verified_bytes'])}")
     lines.append("no mismatch" if report["failure"] is None else f"FAILED: {report['failure']}")
     return "\n".join(lines)

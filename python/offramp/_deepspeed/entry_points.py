@@ -6,13 +6,16 @@ from typing import Any
 
 import torch
 
-from offramp import _initialize, _model, _ranks, zero
-from offramp._distributed import init_distributed
+from offramp import zero
+from offramp._base.devices import on_device
+from offramp._engine import initialize as _initialize
+from offramp._ranks.group import world_size
+from offramp._ranks.startup import init_distributed
 
 
 @functools.wraps(_initialize.initialize)
 def initialize(*args: Any, **kwargs: Any) -> Any:
-    with _model.on_device(_device_of_accelerate()):
+    with on_device(_device_of_accelerate()):
         init_distributed()
         return _initialize.initialize(*args, **kwargs)
 
@@ -20,7 +23,7 @@ def initialize(*args: Any, **kwargs: Any) -> Any:
 class Init(zero.Init):
     def __enter__(self) -> zero.Init:
         if self._enabled:
-            with _model.on_device(_device_of_accelerate()):
+            with on_device(_device_of_accelerate()):
                 init_distributed()
         return super().__enter__()
 
@@ -31,9 +34,9 @@ def _device_of_accelerate() -> torch.device | None:
     if accelerate is None or not accelerate.PartialState._shared_state:
         return None
     state = accelerate.PartialState()
-    if state.num_processes != _ranks.world_size():
+    if state.num_processes != world_size():
         raise RuntimeError(
-            f"the job has {_ranks.world_size()} ranks, but Accelerate sees {state.num_processes} "
+            f"the job has {world_size()} ranks, but Accelerate sees {state.num_processes} "
             "and would give them all the same batches. Without GPUs, pass use_cpu=True to "
             "TrainingArguments, or call accelerate.PartialState(cpu=True) before Accelerator()"
         )

@@ -9,10 +9,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
 
-from offramp._deepspeed.libraries import ADJUSTMENTS
-
-#: The release whose behaviour Offramp follows. Libraries compare it with their minimums.
-VERSION = "0.20.3+offramp"
+from offramp._deepspeed.libraries import ADJUSTMENTS, VERSION
 
 
 class Finder(importlib.metadata.DistributionFinder, Loader):

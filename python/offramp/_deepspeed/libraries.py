@@ -4,6 +4,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NoReturn
 
+#: The release whose behaviour Offramp follows. Libraries compare it with their minimums.
+VERSION = "0.20.3+offramp"
 _LOSS_SCALE_KEYS = (
     "loss_scale",
     "initial_scale_power",

@@ -10,15 +10,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from offramp import schedulers, utils, zero
-from offramp._arguments import add_config_arguments
+from offramp._base.host_memory import HostMemory
+from offramp._base.log import logger
 from offramp._deepspeed import entry_points, optimizers
 from offramp._deepspeed.accelerator import Accelerator
-from offramp._deepspeed.finder import VERSION
-from offramp._distributed import init_distributed
-from offramp._engine import Engine
-from offramp._host_memory import HostMemory
-from offramp._log import logger
-from offramp._state_dict import copy_for_saving
+from offramp._deepspeed.libraries import VERSION
+from offramp._engine.arguments import add_config_arguments
+from offramp._engine.engine import Engine
+from offramp._gate.state_dict import copy_for_saving
+from offramp._ranks.startup import init_distributed
 from offramp.ops import adam
 
 _SCHEDULERS = ["LRRangeTest", "OneCycle", "WarmupLR", "WarmupDecayLR", "WarmupCosineLR"]

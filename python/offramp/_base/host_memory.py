@@ -1,0 +1,127 @@
+"""The RAM that the engines of this process hold, and the place of any further copy of a tensor."""
+
+import os
+import shutil
+import weakref
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from offramp import _native
+from offramp._base.heap import collect_dropped_engines
+from offramp._base.log import logger
+from offramp._base.tensors import Layout, tensor_at
+
+#: A tensor below the first, or of a model below the second, is not worth a file.
+_SMALL_TENSOR_BYTES, _SMALL_MODEL_BYTES = 64 << 10, 16 << 20
+
+
+class _Claim(NamedTuple):
+    memory: "HostMemory"
+    size_bytes: int
+
+
+#: By their engines, oldest first.
+_CLAIMS: "weakref.WeakKeyDictionary[object, _Claim]" = weakref.WeakKeyDictionary()
+
+
+class HostMemory:
+    """One engine's view of the budget. Engines with the same `cap_bytes` share it."""
+
+    #: The copies in RAM, of all engines.
+    _copied_bytes = 0
+
+    def __init__(
+        self,
+        cap_bytes: int | None = None,
+        folder: str | None = None,
+        model_bytes: int = _SMALL_MODEL_BYTES,
+        ranks_on_machine: int = 1,
+    ) -> None:
+        self._cap_bytes, self._ranks = cap_bytes, ranks_on_machine
+        # Not /tmp, which is RAM on many systems.
+        self._folder = os.path.abspath(folder or os.environ.get("TMPDIR") or "/var/tmp")
+        self._model_bytes = model_bytes
+        self._machine_bytes = _native.usable_ram_bytes() // ranks_on_machine
+        self._has_warned = False
+
+    @classmethod
+    def of_latest_engine(cls) -> "HostMemory":
+        """For a copy of a tensor whose engine is not known."""
+        return next((claim.memory for claim in reversed(list(_CLAIMS.values()))), None) or cls()
+
+    def held_by_others(self) -> tuple[int, int]:
+        """The bytes of the engines so far: of all, and of those with this cap."""
+        all_bytes, under_cap_bytes = self._held()
+        if under_cap_bytes or all_bytes > self._machine_bytes // 16:
+            collect_dropped_engines()
+        return self._held()
+
+    def claim(self, engine: object, size_bytes: int) -> None:
+        _CLAIMS[engine] = _Claim(self, size_bytes)
+
+    def release(self, engine: object) -> None:
+        _CLAIMS.pop(engine, None)
+
+    def lift_cap(self) -> None:
+        """The cap ends with its engine, and then only the machine limits copies."""
+        self._cap_bytes = None
+
+    def empty(self, elements: int, dtype: torch.dtype) -> Tensor:
+        """For a copy that will be used again: in RAM while the budget has room, else in a file."""
+        if self._has_ram_for(elements * dtype.itemsize):
+            return _in_ram(elements, dtype)
+        return self.empty_in_file(elements, dtype)
+
+    def copy(self, values: Tensor) -> Tensor:
+        """Their elements, flat and in their own order, in memory from `empty`."""
+        flat = self.empty(values.numel(), values.dtype)
+        Layout(values).shaped(flat).copy_(values.detach())
+        return flat
+
+    def empty_in_file(self, elements: int, dtype: torch.dtype) -> Tensor:
+        """For a copy that is about to be saved, and so gains nothing from RAM."""
+        size_bytes = elements * dtype.itemsize
+        is_small = self._model_bytes < _SMALL_MODEL_BYTES or size_bytes < _SMALL_TENSOR_BYTES
+        if is_small or (self._has_ram_for(size_bytes) and self._would_crowd_the_drive(size_bytes)):
+            return _in_ram(elements, dtype)
+        try:
+            scratch = _native.Scratch(self._folder, size_bytes)
+        except OSError as cause:
+            if not self._has_warned:
+                self._has_warned = True
+                logger.warning("a copy of the model goes to RAM, beyond the budget: %s", cause)
+            return _in_ram(elements, dtype)
+        with torch.inference_mode(False):
+            return tensor_at(scratch.address(), elements, dtype, scratch)
+
+    def _has_ram_for(self, size_bytes: int) -> bool:
+        all_bytes, under_cap_bytes = self._held()
+        room_bytes = self._machine_bytes - all_bytes
+        if self._cap_bytes is not None:
+            room_bytes = self._cap_bytes // self._ranks - under_cap_bytes
+        return HostMemory._copied_bytes + size_bytes <= room_bytes
+
+    def _would_crowd_the_drive(self, size_bytes: int) -> bool:
+        """The save itself may be going to the same one."""
+        is_there = os.path.isdir(self._folder)
+        free_bytes = shutil.disk_usage(self._folder).free if is_there else 0
+        return 0 < free_bytes < size_bytes + self._model_bytes
+
+    def _held(self) -> tuple[int, int]:
+        claims = list(_CLAIMS.values())
+        sharing = [c for c in claims if self._cap_bytes and c.memory._cap_bytes == self._cap_bytes]
+        return sum(c.size_bytes for c in claims), sum(c.size_bytes for c in sharing)
+
+
+def _in_ram(elements: int, dtype: torch.dtype) -> Tensor:
+    with torch.inference_mode(False):
+        flat = torch.empty(elements, dtype=dtype, device="cpu")
+    _count_copied(flat.nbytes)
+    weakref.finalize(flat.untyped_storage(), _count_copied, -flat.nbytes)
+    return flat
+
+
+def _count_copied(size_bytes: int) -> None:
+    HostMemory._copied_bytes += size_bytes

@@ -1,0 +1,69 @@
+"""Tensors as the engine sees them: flat runs of memory."""
+
+import ctypes
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from offramp._base import torch_internals as internals
+
+DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+def current_stream(device: torch.device) -> int:
+    return int(torch.cuda.current_stream(device).cuda_stream) if device.type == "cuda" else 0
+
+
+def span(dense: Tensor) -> tuple[int, int, int, Tensor]:
+    """How a tensor crosses the binding. It must have memory, and fill one run of it."""
+    return dense.data_ptr(), dense.nbytes, current_stream(dense.device), dense
+
+
+def tensor_at(address: int, elements: int, dtype: torch.dtype, owner: object) -> Tensor:
+    """A flat CPU tensor over memory that lives as long as `owner`, which the tensor holds."""
+    if elements == 0:
+        return torch.empty(0, dtype=dtype, device="cpu")
+    memory: Any = (ctypes.c_char * (elements * dtype.itemsize)).from_address(address)
+    memory.owner = owner
+    return torch.frombuffer(memory, dtype=dtype)
+
+
+class Layout:
+    """A parameter's shape, and the order of its elements in memory, which its state shares."""
+
+    def __init__(self, parameter: Tensor) -> None:
+        self.shape = parameter.shape
+        self.elements = parameter.numel()
+        # A format such as channels_last picks the kernels that run, so it has to survive.
+        dense = (
+            parameter if internals.is_dense(parameter) else torch.empty(self.shape, device="meta")
+        )
+        self.strides = dense.stride()
+
+    def shaped(self, flat: Tensor) -> Tensor:
+        return flat.as_strided(self.shape, self.strides)
+
+    def copy(self, tensor: Tensor, device: torch.device | str, dtype: torch.dtype) -> Tensor:
+        """The elements of `tensor`, in new memory and in this order."""
+        flat = torch.empty(self.elements, dtype=dtype, device=device)
+        self.shaped(flat).copy_(tensor.detach())
+        return flat
+
+    def dense(self, tensor: Tensor) -> Tensor:
+        """`tensor` itself if it can cross the binding in this order, else a copy that can."""
+        if tensor.layout != torch.strided:
+            tensor = tensor.to_dense()
+        if type(tensor) is Tensor and tensor.stride() == self.strides and not tensor.is_neg():
+            return tensor.detach() if tensor.requires_grad else tensor
+        return self.copy(tensor, tensor.device, tensor.dtype)
+
+
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    """Of two flat tensors, on the device of the first."""
+    integers = _INTEGERS.get(first.itemsize, torch.int64)
+    return not first.numel() or torch.equal(
+        first.view(integers), second.to(first.device).view(integers)
+    )

@@ -1,0 +1,180 @@
+"""The sections of the benchmark, and the turns that their contenders take."""
+
+import json
+import os
+import select
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from offramp._cli._benchmarks.timing import quartiles, ratios
+
+LAYER_ELEMENTS = 4_000_000
+_SMALL_ELEMENTS, _SMALL_TENSORS_A_LAYER = 1024, 10_000 / 48
+#: As a GPU's allocator does. Page faults on each new gradient would otherwise outweigh the model.
+_KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
+}
+#: Enough for DeepSpeed to compile its kernels.
+_PATIENCE_SECONDS = 300
+_LIMITS = ("memory, side by side", "memory, one by one")
+_IN_RAM = ("PyTorch", "DeepSpeed stage 2", "DeepSpeed stage 3")
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    workload: str
+    #: Ratios are to the first.
+    contenders: tuple[str, ...]
+
+
+SECTIONS = {
+    "bf16": Section(
+        "The bf16 update, casts included",
+        "bf16",
+        ("Offramp", "PyTorch", "PyTorch with .float()", "DeepSpeed", *_LIMITS),
+    ),
+    "fp32": Section("The fp32 update", "fp32", ("Offramp", "PyTorch", "DeepSpeed", *_LIMITS)),
+    "disk": Section("The update on NVMe", "layers", ("Offramp NVMe, update alone", "the drive")),
+    "ram": Section(
+        "A whole step, state in RAM",
+        "layers",
+        ("Offramp", *_IN_RAM, "the model alone", "Offramp, a tenth of the layers"),
+    ),
+    "nvme": Section(
+        "A whole step, state on NVMe",
+        "layers",
+        (
+            "Offramp NVMe",
+            "DeepSpeed NVMe",
+            "the drive",
+            "Offramp NVMe, bf16 moments",
+            "Offramp NVMe, int8 moments",
+        ),
+    ),
+    "small": Section(
+        "A whole step, small tensors", "small", ("Offramp", *_IN_RAM, "the model alone")
+    ),
+    "transformer": Section(
+        "A whole step of distilgpt2's shape in fp32",
+        "transformer",
+        ("Offramp", *_IN_RAM, "the model alone"),
+    ),
+    "memory": Section(
+        "Peak RAM and disk traffic",
+        "layers",
+        (
+            "Offramp",
+            *_IN_RAM,
+            "Offramp NVMe",
+            "DeepSpeed NVMe",
+            "Offramp NVMe, bf16 moments",
+            "Offramp NVMe, int8 moments",
+        ),
+    ),
+}
+
+
+class _Worker:
+    def __init__(self, job: dict[str, Any], variables: dict[str, str], cleanup: ExitStack) -> None:
+        self.parameters: int = job["tensors"] * job["elements"]
+        self.answers: list[dict[str, float]] = []
+        self.failure: str | None = None
+        self._log = cleanup.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
+        # DeepSpeed looks for ninja on the PATH, which need not hold this interpreter's folder.
+        path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "offramp._cli._benchmarks.worker", json.dumps(job)],
+            env=os.environ | {"DS_ACCELERATOR": "cpu", "PATH": path} | variables,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            bufsize=0,
+        )
+        cleanup.enter_context(self._process)
+        cleanup.callback(self._process.kill)
+
+    def run(self) -> None:
+        assert self._process.stdin is not None
+        assert self._process.stdout is not None
+        try:
+            self._process.stdin.write(b"\n")
+            if not select.select([self._process.stdout], [], [], _PATIENCE_SECONDS)[0]:
+                self._process.kill()
+                self.failure = f"a run took over {_PATIENCE_SECONDS} s"
+                return
+            self.answers.append(json.loads(self._process.stdout.readline()))
+        except (OSError, ValueError):
+            code = self._process.wait()
+            self._log.seek(0)
+            errors = [line.strip() for line in self._log if "Error" in line]
+            self.failure = errors[-1] if errors else f"it ended with status {code}"
+
+
+def run_section(name: str, layers: int, rounds: int, folder: Path) -> list[dict[str, Any]]:
+    """A row for each contender. One that cannot run has the reason instead of figures."""
+    section = SECTIONS[name]
+    names = [one for one in section.contenders if "DeepSpeed" not in one or find_spec("deepspeed")]
+    if name == "memory":
+        return [_footprint(one, section, layers, folder) for one in names]
+    with _started(names, section, layers, folder, _KEEP_FREED_MEMORY) as workers:
+        for _ in range(1 + rounds):
+            for worker in workers:
+                if worker.failure is None:
+                    worker.run()
+    seconds = [[answer["seconds"] for answer in worker.answers[1:]] for worker in workers]
+    rows: list[dict[str, Any]] = []
+    for one, worker, own in zip(names, workers, seconds, strict=True):
+        if failure := worker.failure or workers[0].failure:
+            rows.append({"name": one, "failure": failure})
+            continue
+        figures = {"seconds": quartiles(own), "ratio": quartiles(ratios(own, seconds[0]))}
+        sized = {} if section.workload == "transformer" else {"parameters": worker.parameters}
+        rows.append({"name": one, **sized, **figures})
+    return rows
+
+
+def _footprint(name: str, section: Section, layers: int, folder: Path) -> dict[str, Any]:
+    """In a run of its own, with an allocator that gives large blocks back at once."""
+    variables = {"MALLOC_MMAP_THRESHOLD_": "1048576"}
+    with _started([name], section, layers, folder, variables) as (worker,):
+        worker.run()
+        if "NVMe" in name:
+            worker.run()  # The first step reads nothing.
+    if worker.failure:
+        return {"name": name, "failure": worker.failure}
+    sizes = {
+        key: worker.answers[-1][key] / worker.parameters for key in ("peak_bytes", "disk_bytes")
+    }
+    return {"name": name, "bytes_a_parameter": sizes}
+
+
+@contextmanager
+def _started(
+    names: list[str], section: Section, layers: int, folder: Path, variables: dict[str, str]
+) -> Iterator[list[_Worker]]:
+    tensors, elements = layers, LAYER_ELEMENTS
+    if section.workload == "small":
+        tensors, elements = round(layers * _SMALL_TENSORS_A_LAYER), _SMALL_ELEMENTS
+    elif section.workload in ("bf16", "fp32"):
+        tensors = max(1, layers * 2 // 3)
+    with ExitStack() as cleanup:
+        jobs = [
+            {
+                "name": name,
+                "workload": section.workload,
+                "tensors": max(1, round(tensors / 10)) if "a tenth" in name else tensors,
+                "elements": elements,
+                "folder": cleanup.enter_context(tempfile.TemporaryDirectory(dir=folder.absolute())),
+            }
+            for name in names
+        ]
+        yield [_Worker(job, variables, cleanup) for job in jobs]

@@ -1,0 +1,1 @@
+"""What `initialize` returns, with DeepSpeed's names."""

@@ -1,0 +1,126 @@
+"""What scripts and libraries ask of a DeepSpeed engine, beyond training with it."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch import Tensor, nn
+
+from offramp._base.config import Config
+from offramp._engine.optimizer import EngineOptimizer
+from offramp._gate.state_dict import copy_for_saving
+from offramp._runtime.managed import ManagedModel
+from offramp._runtime.state import TrainingState
+
+
+class Accessors(nn.Module):
+    """A base of `Engine`, which sets these attributes."""
+
+    module: nn.Module
+    optimizer: EngineOptimizer | None
+    global_rank: int
+    world_size: int
+    #: The path or dict that `initialize` was given. The model's own is `engine.module.config`.
+    config: Any
+    _config: Config
+    _managed: ManagedModel
+    _training: TrainingState
+
+    @property
+    def global_steps(self) -> int:
+        """The optimizer steps so far, skipped ones included."""
+        return self._training.global_steps
+
+    @global_steps.setter
+    def global_steps(self, steps: int) -> None:
+        self._training.global_steps = steps
+
+    @property
+    def skipped_steps(self) -> int:
+        """The steps that were skipped for a non-finite gradient."""
+        return self._training.skipped_steps
+
+    @skipped_steps.setter
+    def skipped_steps(self, steps: int) -> None:
+        self._training.skipped_steps = steps
+
+    @property
+    def micro_steps(self) -> int:
+        """The calls of `step()`, whether or not they ended a window."""
+        return self._training.micro_steps
+
+    @micro_steps.setter
+    def micro_steps(self, steps: int) -> None:
+        self._training.micro_steps = steps
+
+    @property
+    def lr_scheduler(self) -> Any:
+        return self._training.scheduler
+
+    @lr_scheduler.setter
+    def lr_scheduler(self, scheduler: Any) -> None:
+        self._training.scheduler = scheduler
+
+    @property
+    def global_samples(self) -> int | None:
+        """The steps so far times the batch size; None if the config gives no batch size."""
+        size = self._config.train_batch_size
+        return None if size is None else self.global_steps * size
+
+    @property
+    def dp_world_size(self) -> int:
+        return self.world_size
+
+    def get_data_parallel_rank(self) -> int:
+        return self.global_rank
+
+    def get_batch_info(self) -> tuple[int | None, int | None, int]:
+        """The batch size, the micro-batch size and the accumulation steps."""
+        config = self._config
+        return config.train_batch_size, config.micro_batch_size, config.accumulation_steps
+
+    def get_mom(self) -> list[Any]:
+        """Each group's betas; None for an optimizer that has none."""
+        groups = self.optimizer.param_groups if self.optimizer else []
+        return [group.get("betas") for group in groups]
+
+    def steps_per_print(self) -> int | None:
+        return self._config.steps_per_print
+
+    def zero_optimization(self) -> bool:
+        return self._config.stage > 0
+
+    def zero_optimization_partition_gradients(self) -> bool:
+        return self._config.stage >= 2
+
+    def zero_optimization_partition_weights(self) -> bool:
+        return self._config.stage == 3
+
+    def zero_gather_16bit_weights_on_model_save(self) -> bool:
+        """True whatever the config says, since any rank can read every weight."""
+        return True
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        """Changes nothing: a rank keeps only its shard of a gradient, so each backward reduces."""
+        return nullcontext()
+
+    def compile(self, backend: Any = "inductor", compile_kwargs: Any = None) -> None:
+        """Compiles the module in place, with `torch.compile`."""
+        self.module.compile(**{**(compile_kwargs or {}), "backend": backend})
+
+    def _zero3_consolidated_16bit_state_dict(
+        self, exclude_frozen_parameters: bool = False
+    ) -> dict[str, Any] | None:
+        """A copy of the weights on the CPU, on rank 0. Trainer and Accelerate save through this."""
+        if self.global_rank != 0:
+            return None
+        state: dict[str, Any] = {}
+        copies: dict[int, Tensor] = {}  # Tied weights stay one tensor.
+        for name, entry in self.module.state_dict(keep_vars=True).items():
+            is_frozen = isinstance(entry, nn.Parameter) and not entry.requires_grad
+            if not isinstance(entry, Tensor):
+                state[name] = entry
+            elif not (is_frozen and exclude_frozen_parameters):
+                if id(entry) not in copies:
+                    copies[id(entry)] = copy_for_saving(entry, self._managed.weights.memory)
+                state[name] = copies[id(entry)]
+        return state

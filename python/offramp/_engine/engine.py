@@ -1,0 +1,279 @@
+"""The engine that `initialize` returns, with DeepSpeed's names."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from offramp import _checkpoint
+from offramp._base import torch_internals as internals
+from offramp._base.calls import ask
+from offramp._base.config import Config
+from offramp._base.log import logger
+from offramp._checkpoint.job import JobClient
+from offramp._engine.accessors import Accessors
+from offramp._engine.optimizer import EngineOptimizer
+from offramp._runtime.managed import ManagedModel
+from offramp._runtime.state import TrainingState, WindowEnd
+from offramp._runtime.timing import Timing
+
+
+class Engine(Accessors):
+    """A model with its optimizer. Make one with `offramp.initialize`.
+
+    Attributes that the engine lacks are looked up on `module`.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        managed: ManagedModel,
+        training: TrainingState,
+        job: JobClient | None,
+        optimizer: EngineOptimizer | None,
+    ) -> None:
+        super().__init__()
+        self.module = managed.model
+        self.optimizer = optimizer
+        self.device = managed.connection.device
+        ranks = managed.connection.ranks
+        self.global_rank, self.world_size = ranks.rank, ranks.size
+        self.local_rank = int(os.environ.get("LOCAL_RANK", ranks.mates.index(ranks.rank)))
+        self._config, self._managed, self._training, self._job = config, managed, training, job
+        self._boundary_by_hand: bool | None = None
+        self._timing = Timing(managed.connection, config.timeline)
+        if job is not None:
+            job.start()
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "module" or not hasattr(self.module, name):
+                raise
+            return getattr(self.module, name)
+
+    def __getstate__(self) -> NoReturn:
+        raise TypeError("an engine cannot be copied or pickled; do that to engine.module")
+
+    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        """Calls the module."""
+        self._managed.connection.native.check()
+        if self._config.auto_cast_inputs:
+            inputs = internals.map_tensors(
+                lambda t: t.half() if t.is_floating_point() else t, inputs
+            )
+        with self._timing.phase("forward"):
+            return self.module(*inputs, **kwargs)
+
+    def backward(
+        self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
+    ) -> Tensor:
+        """Adds the gradients of `loss`, divided by the accumulation steps, and returns that."""
+        self._require_optimizer("backward")
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            found = (
+                f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            )
+            raise ValueError(f"backward needs the loss as a tensor of one element, not {found}")
+        if scale_wrt_gas and self._config.accumulation_steps > 1:
+            loss = loss / self._config.accumulation_steps
+        with self._timing.phase("backward"):
+            self._managed.backward.run(loss, retain_graph=retain_graph)
+        return loss
+
+    def scale(self, loss: Tensor) -> Tensor:
+        """The loss times the fp16 loss scale, for `engine.scale(loss).backward()`."""
+        backward = self._managed.backward
+        scaled = backward.scaled(loss)
+        if scaled is not loss:
+            scaled.register_hook(backward.note_scaled)
+        return scaled
+
+    def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
+        """Counts a micro-batch. At the end of a window, starts the update and steps the scheduler.
+
+        It returns once the gradient norm is known. Each weight is waited for when it is next used.
+        """
+        optimizer = self._require_optimizer("step")
+        training = self._training
+        training.step_applied, counted = False, training.micro_steps + 1
+        if not self.is_gradient_accumulation_boundary():
+            self._managed.count_micro_batch()
+            training.micro_steps = counted
+            return
+        # This one needs a metric, so without `lr_kwargs` the script steps it itself.
+        waits = isinstance(training.scheduler, ReduceLROnPlateau) and not lr_kwargs
+        is_stepped = not waits and training.scheduler is not None
+        training.window_end = WindowEnd(counted, (lr_kwargs or {}) if is_stepped else None)
+        try:
+            with self._timing.phase("step"):
+                optimizer.step()  # With the user's hooks.
+                if training.micro_steps == counted:
+                    self._report_step()
+        finally:
+            training.window_end = None
+        training.micro_steps = counted
+        self._timing.flush(steps=1)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Clears the gradients, except micro-batches that `step()` has counted."""
+        trained = (slot.parameter for slot in self._managed.trained)
+        self._managed.zero_grad({*self.module.parameters(), *trained}, set_to_none)
+
+    def synchronize(self) -> None:
+        """Waits until the last step's update is finished, on the disk and the device too."""
+        self._managed.connection.native.synchronize()
+        self._timing.flush()
+
+    def save_checkpoint(
+        self,
+        save_dir: str | os.PathLike[str],
+        tag: object = None,
+        client_state: Mapping[Any, Any] | None = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Saves all training state under `save_dir/tag`, atomically. All ranks must call it.
+
+        The default tag is `global_step<N>`. `client_state` may hold plain data, tensors and arrays.
+        """
+        name = f"global_step{self.global_steps}" if tag is None else str(tag)
+        _checkpoint.save(
+            self._managed,
+            self._training,
+            save_dir,
+            name,
+            client_state,
+            save_latest,
+            exclude_frozen_parameters,
+        )
+        return True
+
+    def load_checkpoint(
+        self,
+        load_dir: str | os.PathLike[str],
+        tag: object = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+        custom_load_fn: None = None,
+    ) -> tuple[str, dict[Any, Any]] | tuple[None, None]:
+        """Verifies a checkpoint, then loads it. All ranks must call it.
+
+        Returns its folder and its `client_state`, or two Nones if no tag is given and nothing was
+        ever saved in `load_dir`.
+        """
+        if custom_load_fn is not None:
+            raise ValueError(
+                "custom_load_fn is not supported: run `offramp export`, and load that file yourself"
+            )
+        wanted = _checkpoint.Wanted(
+            load_module_strict, load_optimizer_states, load_lr_scheduler_states, load_module_only
+        )
+        name = None if tag is None else str(tag)
+        loaded = _checkpoint.load(self._managed, self._training, load_dir, name, wanted)
+        if self._job is not None and loaded[0] is not None:
+            self._job.after_load()
+        return loaded
+
+    def save_16bit_model(
+        self,
+        save_dir: str | os.PathLike[str],
+        save_filename: str = "pytorch_model.bin",
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Saves the model's `state_dict()` with `torch.save`, or in the format of a name that
+        ends in `.safetensors`. Only the first rank writes."""
+        if self.global_rank == 0:
+            path = os.path.join(save_dir, save_filename)
+            _checkpoint.save_weights(self._managed, path, exclude_frozen_parameters)
+        return True
+
+    def destroy(self) -> None:
+        """Frees the optimizer state and the swap file, and leaves an ordinary PyTorch model.
+
+        In the service it only detaches, and the job lives on.
+        """
+        self._managed.destroy()
+
+    def stats(self) -> dict[str, Any]:
+        """What this rank holds, the bytes that it has moved, and where its time has gone."""
+        native, cache = self._managed.connection.native, self._managed.cache
+        stats = ask(native, "stats")
+        del stats["usage"], stats["keeps_weights_resident"]
+        return {
+            **stats,
+            "device_bytes": self._managed.weights.plan.total_bytes,
+            "pinned_bytes": native.pinned_bytes(),
+            "cache_peak_bytes": cache.peak_bytes if cache else 0,
+            "cache_misses": cache.misses if cache else 0,
+            "cache_prefetches": cache.prefetches if cache else 0,
+            **self._timing.totals(),
+        }
+
+    def get_global_grad_norm(self) -> float | None:
+        """The last step's gradient norm before clipping; None before the first."""
+        return self._training.norm
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        """Whether the next `step()` updates."""
+        if self._boundary_by_hand is not None:
+            return self._boundary_by_hand
+        return self._training.window.position(self.micro_steps + 1) == 0
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
+        """Decides that by hand from now on; None returns to counting."""
+        self._boundary_by_hand = is_boundary
+
+    def was_step_applied(self) -> bool:
+        return self._training.step_applied
+
+    def get_lr(self) -> list[float]:
+        return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
+
+    def gradient_accumulation_steps(self) -> int:
+        return self._config.accumulation_steps
+
+    def train_micro_batch_size_per_gpu(self) -> int | None:
+        return self._config.micro_batch_size
+
+    def train_batch_size(self) -> int | None:
+        return self._config.train_batch_size
+
+    def gradient_clipping(self) -> float:
+        return self._config.gradient_clipping
+
+    def zero_optimization_stage(self) -> int:
+        return self._config.stage
+
+    def fp16_enabled(self) -> bool:
+        return self._config.precision == torch.float16
+
+    def bfloat16_enabled(self) -> bool:
+        return self._config.precision == torch.bfloat16
+
+    def _report_step(self) -> None:
+        breaks_down = self._config.wall_clock_breakdown
+        every = self._config.steps_per_print or int(breaks_down)
+        if every and self.global_steps % every == 0 and self.global_rank == 0:
+            logger.info(
+                "step %d: lr %s, gradient norm %.4g, %d skipped%s",
+                self.global_steps,
+                self.get_lr(),
+                self._training.norm,
+                self.skipped_steps,
+                f"; {self._timing.breakdown()}" if breaks_down else "",
+            )
+
+    def _require_optimizer(self, method: str) -> EngineOptimizer:
+        if self.optimizer is None:
+            raise RuntimeError(
+                f"{method}() needs an optimizer: pass one to offramp.initialize, or add an "
+                '"optimizer" section to the config'
+            )
+        return self.optimizer

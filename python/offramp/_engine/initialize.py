@@ -1,0 +1,157 @@
+"""`offramp.initialize`: from a model and a DeepSpeed config to an engine."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+from offramp import optim
+from offramp._base.config import Config
+from offramp._base.devices import choose_device
+from offramp._checkpoint.job import JobClient
+from offramp._engine.engine import Engine
+from offramp._engine.optimizer import EngineOptimizer, check_client
+from offramp._ranks.group import connect, world_size
+from offramp._runtime.managed import ManagedModel
+from offramp._runtime.state import TrainingState, Window
+from offramp._runtime.timing import check_timeline
+from offramp.schedulers import build_scheduler
+
+
+def initialize(
+    args: Any = None,
+    model: nn.Module | None = None,
+    optimizer: Optimizer | Callable[..., Optimizer] | None = None,
+    model_parameters: Iterable[Any] | None = None,
+    training_data: Dataset[Any] | None = None,
+    lr_scheduler: Any = None,
+    distributed_port: int = 29500,
+    mpu: Any = None,
+    dist_init_required: bool | None = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    config: Any = None,
+    mesh_param: Any = None,
+    config_params: Any = None,
+) -> tuple[Engine, EngineOptimizer | None, DataLoader[Any] | None, Any]:
+    """Returns `(engine, optimizer, loader, scheduler)`. The arguments are DeepSpeed's.
+
+    `config` is a path or a dict; `args.deepspeed_config` may give it instead. An `optimizer` or
+    `lr_scheduler`, or a function that builds one, takes the place of the config's. The model is
+    cast to the config's precision and moved to the GPU, if there is one.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"initialize needs model=, a torch.nn.Module, not {type(model).__name__}")
+    if isinstance(model, Engine):
+        model = model.module
+    if mpu is not None or mesh_param is not None:
+        raise ValueError("Offramp has no model parallelism, so it cannot take mpu or mesh_param")
+    source = _config_source(args, config, config_params)
+    settings = Config(source, world_size())
+    device = choose_device(model.parameters())
+    connect(device)
+    client = _client_optimizer(optimizer, model, model_parameters, settings)
+    loader = None if training_data is None else _loader(training_data, collate_fn, settings)
+    if client is not None:
+        settings.rule = check_client(client)
+        settings.fresh_moment = settings.rule.fresh_moment(client.defaults)
+        lr_scheduler = _scheduler(lr_scheduler, client, settings)
+    # Asked for now: an earlier engine may hold this optimizer's state, and is about to go.
+    client_state = client.state_dict() if client else None
+    if world_size() == 1 or torch.distributed.get_rank() == 0:
+        settings.announce()
+    check_timeline(settings.timeline)
+
+    managed = ManagedModel(model, client.param_groups if client else [], settings, device)
+    has_state = client_state and client_state["state"] and not managed.connection.is_resumed
+    window = Window(settings.accumulation_steps if settings.managed_accumulation else 1)
+    training = TrainingState(window, settings.rule, lr_scheduler, client)
+    job = None if settings.job is None else JobClient(managed, training, settings.job)
+    training.optimizer = wrapped = client and EngineOptimizer(
+        managed, training, job, client, client_state if has_state else None
+    )
+    engine = Engine(settings, managed, training, job, wrapped)
+    engine.config = source
+    return engine, wrapped, loader, lr_scheduler
+
+
+def _config_source(args: Any, config: Any, config_params: Any) -> Any:
+    sources = {
+        "config": config,
+        "config_params": config_params,
+        "args.deepspeed_config": getattr(args, "deepspeed_config", None),
+    }
+    given = {name: source for name, source in sources.items() if source is not None}
+    if not given:
+        raise ValueError("initialize needs config=, the path of a DeepSpeed config or a dict")
+    first, *others = given.values()
+    if any(other != first for other in others):
+        raise ValueError(f"initialize got different configs in {' and '.join(given)}")
+    return first
+
+
+def _client_optimizer(
+    optimizer: Any, model: nn.Module, parameters: Iterable[Any] | None, settings: Config
+) -> Any:
+    if isinstance(optimizer, EngineOptimizer):
+        return optimizer.optimizer
+    if optimizer is not None and not callable(optimizer):
+        return optimizer
+    parameters = list(model.parameters() if parameters is None else parameters)
+    if optimizer is not None:
+        return optimizer(parameters)
+    if (wanted := settings.optimizer) is None:
+        return None
+    if wanted["type"] == "Lion":
+        return optim.Lion(parameters, wanted["lr"], tuple(wanted["betas"]), wanted["weight_decay"])
+    if wanted["type"] == "Adagrad":
+        return optim.Adagrad(parameters, **{key: wanted[key] for key in wanted.keys() - {"type"}})
+    built = optim.Adam(
+        parameters,
+        wanted["lr"],
+        tuple(wanted["betas"]),
+        wanted["eps"],
+        wanted["weight_decay"],
+        decoupled_weight_decay=wanted["decoupled_decay"],
+    )
+    for group in built.param_groups:
+        group.setdefault("bias_correction", wanted["bias_correction"])
+    return built
+
+
+def _scheduler(scheduler: Any, client: Optimizer, settings: Config) -> Any:
+    if callable(scheduler):
+        return scheduler(client)
+    if scheduler is None and settings.scheduler is not None:
+        return build_scheduler(settings.scheduler["name"], settings.scheduler["params"], client)
+    return scheduler
+
+
+def _loader(
+    data: Dataset[Any], collate_fn: Callable[[list[Any]], Any] | None, settings: Config
+) -> DataLoader[Any]:
+    if settings.micro_batch_size is None:
+        raise ValueError(
+            "training_data needs train_micro_batch_size_per_gpu or train_batch_size in the config"
+        )
+    shuffle = not isinstance(data, torch.utils.data.IterableDataset)
+    sampler = _ReshufflingSampler(data) if shuffle and world_size() > 1 else None
+    return DataLoader(
+        data,
+        settings.micro_batch_size,
+        shuffle=shuffle and sampler is None,
+        sampler=sampler,
+        collate_fn=collate_fn,
+        drop_last=settings.drop_last_batch,
+    )
+
+
+class _ReshufflingSampler(DistributedSampler[int]):
+    """Each rank's share of the data, in a new order at each epoch without `set_epoch`."""
+
+    def __iter__(self) -> Iterator[int]:
+        indices = super().__iter__()
+        self.set_epoch(self.epoch + 1)
+        return indices

@@ -1,0 +1,386 @@
+"""The gate: a tensor without memory, which gets its values only when an operator needs them.
+
+It stands in for every managed parameter and for its `.grad`. Views of it stay lazy. Any other
+operator asks the tensor's source for the real values, and reports a write through its schema.
+"""
+
+import copy
+import weakref
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import cache, wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from offramp._base import torch_internals as internals
+from offramp._base.host_memory import HostMemory
+from offramp._base.tensors import Layout
+from offramp._base.torch_internals import Operator
+
+aten = torch.ops.aten
+_SCALINGS = {aten.mul_, aten.div_, aten.neg_, aten.zero_, aten._foreach_mul_, aten._foreach_div_}
+# Their result differs from its base in a flag, which a lazy view would drop.
+_FLAGGING_VIEWS = {aten._neg_view.default, aten._conj.default}
+_REBINDINGS = {aten.set_, aten.resize_, aten.resize_as_}
+_SCRIPT_IS_CASTING = ContextVar("script_is_casting", default=False)
+
+
+class Source:
+    """Where lazy tensors get their values, as one flat tensor."""
+
+    def read(self) -> Tensor:
+        raise NotImplementedError
+
+    def expose(self, raw: bool = False) -> Tensor:
+        """Like `read`, for a caller who keeps the memory, and may use it past the gate."""
+        return self.read()
+
+    def begin_write(self, only_scales: bool) -> Tensor:
+        """The tensor to write. If the operator `only_scales`, it may be a multiple of `read`."""
+        return self.read()
+
+    def end_write(self, flat: Tensor) -> None:
+        """Takes back what `begin_write` gave."""
+
+    def refuses_zeroing(self) -> bool:
+        return False
+
+    def assign(self, tensor: "LazyTensor", value: Tensor) -> None:
+        """Carries out `tensor.data = value`."""
+        tensor.check_assignable(value)
+        tensor.detach().copy_(value)
+
+    def copy_into(self, flat: Tensor) -> None:
+        """Like `read`, into the caller's own memory on the CPU."""
+        flat.copy_(self.read())
+
+    def cast(self, dtype: torch.dtype) -> "Source | None":
+        """What stands for a copy in `dtype`; None if an ordinary tensor will do."""
+        return None
+
+    def adopt(self, copy: Tensor) -> Tensor:
+        """Hears of a deep copy, which is an ordinary tensor unless this makes it something else."""
+        return copy
+
+    def stash(self, values: Tensor, memory: HostMemory) -> "Source":
+        """A copy of `values` on the host, in the kind of place that this source is."""
+        return Snapshot(memory.copy(values))
+
+
+class Snapshot(Source):
+    """Values that the engine no longer manages."""
+
+    def __init__(self, flat: Tensor) -> None:
+        self._flat = flat
+
+    def read(self) -> Tensor:
+        return self._flat
+
+
+class Link:
+    """What a lazy tensor and all its views share."""
+
+    def __init__(
+        self, source: Source, dtype: torch.dtype, device: torch.device, elements: int
+    ) -> None:
+        self.source, self.dtype, self.device, self.elements = source, dtype, device, elements
+
+    def tensor(self, layout: Layout, cls: "type[LazyTensor] | None" = None) -> "LazyTensor":
+        like = torch.empty_strided(layout.shape, layout.strides, dtype=self.dtype, device="meta")
+        return self.view(like, cls)
+
+    def view(self, like: Tensor, cls: "type[LazyTensor] | None" = None) -> "LazyTensor":
+        storage_bytes = self.elements * self.dtype.itemsize
+        lazy = internals.make_wrapper(cls or _LazyView, like, self.device, storage_bytes)
+        lazy.offramp_link = self
+        return lazy
+
+
+def freeze(link: "weakref.ref[Link]", snapshot: Callable[[], Source]) -> None:
+    """If the user still holds a tensor of `link`, lets it keep its values, as PyTorch would."""
+    if (held := link()) is not None:
+        held.source = snapshot()
+
+
+def _asked_by_script(cast: Any) -> Any:
+    """Only autocast's own casts may be lazy. A script's may go anywhere, as to C++."""
+
+    @wraps(cast)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        token = _SCRIPT_IS_CASTING.set(True)
+        try:
+            return cast(*args, **kwargs)
+        finally:
+            _SCRIPT_IS_CASTING.reset(token)
+
+    return method
+
+
+class LazyTensor(Tensor):
+    offramp_link: Link
+    #: The class that it has when it is not behind the gate.
+    plain_class: type[Tensor] = torch.nn.Parameter
+
+    __torch_function__ = internals.NO_TORCH_FUNCTION
+    to, type, type_as = map(_asked_by_script, (Tensor.to, Tensor.type, Tensor.type_as))
+    half, bfloat16 = map(_asked_by_script, (Tensor.half, Tensor.bfloat16))
+    float, double = map(_asked_by_script, (Tensor.float, Tensor.double))
+
+    @classmethod
+    @internals.never_compiled
+    def __torch_dispatch__(
+        cls,
+        operator: Operator,
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        traits, kwargs = internals.traits_of(operator), kwargs or {}
+        if traits.decomposes:
+            return internals.decompose(operator, args, kwargs)
+        if traits.is_view and isinstance(args[0], LazyTensor) and operator not in _FLAGGING_VIEWS:
+            return _view(operator, args, kwargs)
+        if traits.changes_shape:
+            return _change_shape(operator, args, kwargs)
+        if traits.is_foreach and any(isinstance(arg, list) and len(arg) > 1 for arg in args):
+            return _one_by_one(operator, args, kwargs)
+        if traits.written:
+            return _write(operator, args, kwargs, traits.written)
+        if operator is aten._to_copy.default and (cast := _autocast(args[0], **kwargs)) is not None:
+            return cast
+        return operator(*_read(args), **{name: _read(value) for name, value in kwargs.items()})
+
+    def over(self, flat: Tensor) -> Tensor:
+        """This view of the real values."""
+        if self.dtype != self.offramp_link.dtype:
+            flat = flat[: flat.numel() - flat.nbytes % self.itemsize // flat.itemsize].view(
+                self.dtype
+            )
+        return flat.as_strided(self.shape, self.stride(), self.storage_offset())
+
+    def is_whole(self) -> bool:
+        """Whether it shows each of the real values once."""
+        link = self.offramp_link
+        is_as_large = (self.numel(), self.dtype) == (link.elements, link.dtype)
+        return is_as_large and internals.is_dense(self)
+
+    def exposed(self, raw: bool = False) -> Tensor:
+        """An ordinary tensor over the real memory."""
+        return self.over(self.offramp_link.source.expose(raw))
+
+    # The methods below reach for memory without an operator, so dispatch never sees them.
+
+    def data_ptr(self) -> int:
+        return self.exposed(raw=True).data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self.exposed(raw=True).untyped_storage()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.exposed(raw=True).requires_grad_(self.requires_grad).numpy(force=force)
+
+    def tolist(self) -> Any:
+        return _read(self).tolist()
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.exposed(raw=True).requires_grad_(self.requires_grad).__dlpack__(*args, **kwargs)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return repr(self._plain(_read(self)))
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self._plain(_read(self)), format_spec)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        plain = self._plain(self.exposed())
+        vars(plain).update(self._user_attributes())
+        return plain.__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        plain = self._plain(_read(self).clone())
+        plain = memo[id(self)] = self.offramp_link.source.adopt(plain)
+        vars(plain).update(copy.deepcopy(self._user_attributes(), memo))
+        return plain
+
+    @property
+    def data(self) -> Tensor:
+        data: Tensor = super().data
+        return data
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if value is not self:
+            self.offramp_link.source.assign(self, value.detach())
+
+    def check_assignable(self, value: Tensor) -> None:
+        mine, theirs = ((tuple(t.shape), t.dtype, t.device) for t in (self, value))
+        if mine != theirs:
+            raise RuntimeError(
+                f"a tensor that Offramp manages cannot change from {mine} to {theirs}. Change the "
+                "model before offramp.initialize, or after engine.destroy()"
+            )
+
+    def _plain(self, real: Tensor) -> Tensor:
+        if isinstance(self, torch.nn.Parameter):
+            return torch.nn.Parameter(real, self.requires_grad)
+        return real.requires_grad_(self.requires_grad)
+
+    def _user_attributes(self) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if name != "_is_param" and not name.startswith("offramp_")
+        }
+
+
+class _AnyTensorIsOne(type(Tensor)):  # type: ignore[misc]
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, Tensor)
+
+
+class _LazyView(LazyTensor, metaclass=_AnyTensorIsOne):
+    """`p.detach()` and `p.grad`. `torch.testing.assert_close` compares one with a Parameter only
+    if either is an instance of the other's class."""
+
+
+def put_behind_gate(parameter: Tensor, link: Link, layout: Layout) -> None:
+    plain_class = parameter.plain_class if isinstance(parameter, LazyTensor) else type(parameter)
+    internals.swap_contents(parameter, link.tensor(layout, _gated_class(plain_class)))
+    vars(parameter).update(offramp_link=link, _is_param=True)
+
+
+def take_from_gate(parameter: Tensor, flat: Tensor) -> None:
+    """Makes a parameter an ordinary one over `flat`, which its views now read too."""
+    assert isinstance(parameter, LazyTensor)
+    parameter.offramp_link.source = Snapshot(flat)
+    plain = internals.as_leaf(parameter.plain_class, parameter.over(flat))
+    del vars(parameter)["offramp_link"], vars(parameter)["_is_param"]
+    internals.swap_contents(parameter, plain)
+
+
+@cache
+def _gated_class(plain_class: type[Tensor]) -> type[LazyTensor]:
+    """Keeps the methods of a user's Parameter subclass."""
+    if plain_class is torch.nn.Parameter:
+        return LazyTensor
+    return type(plain_class.__name__, (LazyTensor, plain_class), {"plain_class": plain_class})
+
+
+def _map_lazy(value: Any, change: Callable[[LazyTensor], Any]) -> Any:
+    if isinstance(value, LazyTensor):
+        return change(value)
+    if type(value) in (list, tuple):
+        return type(value)([_map_lazy(item, change) for item in value])
+    return value
+
+
+def _read(value: Any) -> Any:
+    return _map_lazy(value, lambda lazy: lazy.over(lazy.offramp_link.source.read()))
+
+
+def _view(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    base, link = args[0], args[0].offramp_link
+    if operator is aten.detach.default or operator is aten.alias.default:
+        shapes = base
+    else:
+        meta = base.over(torch.empty(link.elements, dtype=link.dtype, device="meta"))
+        shapes = operator(meta, *_read(args[1:]), **kwargs)
+    if torch.is_inference_mode_enabled() and not base.is_inference():
+        # A view shares its base's version counter, which an inference tensor cannot have.
+        with torch.inference_mode(False):
+            return _wrap(link, shapes)
+    return _wrap(link, shapes)
+
+
+def _wrap(link: Link, shapes: Any) -> Any:
+    return link.view(shapes) if isinstance(shapes, Tensor) else [link.view(one) for one in shapes]
+
+
+def _one_by_one(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """All of a model's weights or gradients may not fit the device at once."""
+    parts = internals.split_foreach(operator, args, kwargs)
+    results = [operator(*own_args, **own_kwargs) for own_args, own_kwargs in parts]
+    return None if results[0] is None else [tensor for (tensor,) in results]
+
+
+def _autocast(
+    tensor: LazyTensor, dtype: torch.dtype | None = None, **options: Any
+) -> LazyTensor | None:
+    link = tensor.offramp_link
+    only_casts = (
+        dtype not in (None, tensor.dtype)
+        and not _SCRIPT_IS_CASTING.get()
+        and options.get("device") in (None, link.device)
+        and options.get("layout") in (None, torch.strided)
+        and options.get("memory_format") in (None, torch.preserve_format)
+    )
+    if dtype is None or not (only_casts and internals.is_autocasting() and tensor.is_whole()):
+        return None
+    if (source := link.source.cast(dtype)) is None:
+        return None
+    return Link(source, dtype, link.device, link.elements).tensor(Layout(tensor))
+
+
+def _change_shape(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    target = args[0]
+    if not isinstance(target, LazyTensor):
+        return operator(*_map_lazy(args, LazyTensor.exposed), **kwargs)
+    if operator is aten.set_.source_Tensor:  # Parametrizations assign this way.
+        target.offramp_link.source.assign(target, args[1].detach())
+        return target
+    if operator.overloadpacket in _REBINDINGS or isinstance(target, torch.nn.Parameter):
+        raise RuntimeError(
+            f"{operator} cannot reshape a tensor that Offramp manages; use a .clone()"
+        )
+    return internals.call_on_metadata(operator, args, kwargs)
+
+
+def _write(
+    operator: Operator,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    written: tuple[tuple[int, str], ...],
+) -> Any:
+    if operator is aten._foreach_zero_.default:
+        args[0][0].zero_()
+        return None
+    targets: list[LazyTensor] = []
+    _map_lazy(
+        [args[at] if at < len(args) else kwargs.get(name) for at, name in written], targets.append
+    )
+    if operator is aten.zero_.default:
+        link = args[0].offramp_link
+        if args[0].numel() == link.elements and link.source.refuses_zeroing():
+            return args[0]
+
+    operands: list[LazyTensor] = []
+    _map_lazy([args, list(kwargs.values())], operands.append)
+    only_scales = (
+        operator.overloadpacket in _SCALINGS
+        and kwargs.get("rounding_mode") is None
+        and len(operands) == len(targets)
+        and all(target.dtype == target.offramp_link.dtype for target in targets)
+    )
+    sources = {target.offramp_link.source for target in targets}
+    flats = {source: source.begin_write(only_scales) for source in sources}
+    lazies: dict[int, LazyTensor] = {}
+
+    def realize(lazy: LazyTensor) -> Tensor:
+        source = lazy.offramp_link.source
+        real = lazy.over(flats[source] if source in flats else source.read())
+        lazies[id(real)] = lazy
+        return real
+
+    real_args = _map_lazy(args, realize)
+    real_kwargs = {name: _map_lazy(value, realize) for name, value in kwargs.items()}
+    try:
+        result = operator(*real_args, **real_kwargs)
+        internals.finish_collective(operator, result)
+    finally:
+        for source, flat in flats.items():
+            source.end_write(flat)
+    if isinstance(result, tuple):
+        return tuple(lazies.get(id(item), item) for item in result)
+    return lazies.get(id(result), result)

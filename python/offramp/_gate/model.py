@@ -1,0 +1,74 @@
+"""Which of a model's parameters can stand behind the gate, and in which type."""
+
+import torch
+from torch import Tensor, nn
+
+from offramp._base import torch_internals as internals
+from offramp._base.tensors import DTYPE_NAMES
+from offramp._gate.lazy import LazyTensor
+from offramp._gate.off_device import is_parked
+from offramp._gate.shelf import is_shelved
+
+CASTABLE = (*DTYPE_NAMES, torch.float64)
+
+
+def is_waiting(parameter: Tensor) -> bool:
+    """Whether it is behind the gate although no engine has it."""
+    return is_shelved(parameter) or is_parked(parameter)
+
+
+def values_of(parameter: Tensor) -> Tensor:
+    """Its values, without a detour over the GPU if they are on the host."""
+    if isinstance(parameter, LazyTensor) and is_parked(parameter):
+        return parameter.exposed()
+    return parameter.detach()
+
+
+def can_stream(parameter: Tensor, precision: torch.dtype | None) -> bool:
+    """Whether an engine can hold these weights, and no other one does."""
+    return (
+        (type(parameter).__torch_dispatch__ is Tensor.__torch_dispatch__ or is_waiting(parameter))
+        and not nn.parameter.is_lazy(parameter)
+        and dtype_after_cast(parameter, precision) in DTYPE_NAMES
+        and parameter.layout == torch.strided
+        and parameter.device.type in ("cpu", "cuda")
+    )
+
+
+def dtype_after_cast(tensor: Tensor, precision: torch.dtype | None) -> torch.dtype:
+    return precision if precision and tensor.dtype in CASTABLE else tensor.dtype
+
+
+def check_trainable(label: str, parameter: Tensor, dtype: torch.dtype) -> None:
+    """Refuses a parameter that cannot be trained in `dtype`."""
+    if dtype not in DTYPE_NAMES:
+        raise TypeError(
+            f"parameter {label} is {dtype}; Offramp trains float32, bfloat16 and float16"
+        )
+    if parameter.layout != torch.strided:
+        raise TypeError(f"parameter {label} is {parameter.layout}; Offramp trains dense tensors")
+    if type(parameter).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not isinstance(
+        parameter, LazyTensor
+    ):
+        raise TypeError(
+            f"parameter {label} is a {type(parameter).__name__}, which Offramp cannot train"
+        )
+    if parameter.device.type not in ("cpu", "cuda"):
+        raise ValueError(
+            f"parameter {label} is on {parameter.device}; Offramp needs the CPU or CUDA"
+        )
+
+
+def open_to_cudnn(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            _show_storage(module)
+            internals.add_forward_pre_hook(module, _show_storage)  # For its deep copies.
+
+
+def _show_storage(rnn: nn.Module, *_: object) -> None:
+    """Before any dispatch, cuDNN looks whether the storage of an RNN's first weight is large enough
+    to hold them all. It is not, so cuDNN copies the weights through operators."""
+    first = dict(rnn.named_parameters(recurse=False)).get("weight_ih_l0")
+    if isinstance(first, LazyTensor) and first.is_cuda:
+        internals.allow_storage_lookup(first)

@@ -1,0 +1,194 @@
+"""Values that live on the host, and visit the device only while an operator uses them."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from offramp._base import card
+from offramp._base.host_memory import HostMemory
+from offramp._base.tensors import Layout
+from offramp._gate.lazy import LazyTensor, Link, Snapshot, Source, put_behind_gate, take_from_gate
+from offramp._gate.loans import Loan, loans_on
+
+
+class OffDevice(Source):
+    """What keeps such values from piling up on the device: lazy casts, and loans of raw memory."""
+
+    device: torch.device
+    memory: HostMemory
+    _loan: Loan | None = None
+    _casts: "weakref.WeakSet[_Cast] | None" = None
+
+    def cast(self, dtype: torch.dtype) -> Source:
+        if self._casts is None:
+            self._casts = weakref.WeakSet()
+        self._casts.add(cast := _Cast(self, dtype))
+        return cast
+
+    def detach_casts(self) -> None:
+        """A cast is a copy, so it must have values of its own before these change."""
+        for cast in list(self._casts or ()):
+            cast.detach()
+        self._casts = None
+
+    def _read_unlent(self) -> Tensor:
+        """The values without what a kernel may have written to a loan, in other memory."""
+        raise NotImplementedError
+
+    def _take_raw_write(self, flat: Tensor) -> None:
+        raise NotImplementedError
+
+    def _lend(self) -> Tensor:
+        self._loan = loans_on(self.device).lend(self._loan, self.read, self._end_loan)
+        return self._loan.flat
+
+    def _read_loan(self) -> Tensor | None:
+        if self._loan is None:
+            return None
+        if card.use_here(self._loan.flat, self._loan.stream):
+            card.follow(self._loan.stream)
+        return self._loan.flat
+
+    def _begin_gated_write(self) -> Tensor:
+        self.detach_casts()
+        if self._loan is not None:
+            self._loan.before = None  # It is about to be out of date.
+        return self.read()
+
+    def _collect_raw_write(self) -> None:
+        if self._loan is not None and self._loan.take_write(self._read_unlent):
+            self._take_raw_write(self._loan.flat)
+
+    def _end_loan(self, loan: Loan) -> None:
+        if loan is self._loan:
+            self._collect_raw_write()
+            self._loan = None
+
+
+class _Cast(Source):
+    """Made anew for each operator, because autocast and autograd would each keep every one."""
+
+    def __init__(self, origin: OffDevice, dtype: torch.dtype) -> None:
+        self._origin: OffDevice | None = origin
+        self._dtype = dtype
+        self._own: Source = origin
+
+    def read(self) -> Tensor:
+        return self._own.read().to(self._dtype)
+
+    def detach(self) -> None:
+        if (origin := self._origin) is not None:
+            self._own, self._origin = park(self.read(), origin.memory), None
+
+    def expose(self, raw: bool = False) -> Tensor:
+        self._own, self._origin = Snapshot(self.read()), None
+        return self._own.read()
+
+    def begin_write(self, only_scales: bool) -> Tensor:
+        return self.expose()
+
+
+class Parked(OffDevice):
+    """Values that no engine manages, and that would not fit the device beside all their kin: a kept
+    gradient, a copy of a model, or a model that is waiting for `initialize`."""
+
+    def __init__(self, host: Source, device: torch.device, memory: HostMemory) -> None:
+        self.host, self.device, self.memory = host, device, memory
+
+    def read(self) -> Tensor:
+        lent = self._read_loan()
+        return self._read_unlent() if lent is None else lent
+
+    def expose(self, raw: bool = False) -> Tensor:
+        if raw:
+            return self._lend()
+        if self._loan is not None:
+            self._end_loan(self._loan)
+        self.detach_casts()
+        return self.host.expose()
+
+    def begin_write(self, only_scales: bool) -> Tensor:
+        return self._begin_gated_write()
+
+    def end_write(self, flat: Tensor) -> None:
+        self.host.end_write(self.host.begin_write(False).copy_(flat))
+
+    def assign(self, tensor: LazyTensor, value: Tensor) -> None:
+        if not isinstance(tensor, torch.nn.Parameter):
+            return super().assign(tensor, value)
+        # Any shape, dtype and device will do, as for an ordinary parameter.
+        return park_parameter(tensor, self.host.stash(value, self.memory), value, self.memory)
+
+    def adopt(self, copy: Tensor) -> Tensor:
+        return park_copy(copy, self.host.stash(copy, self.memory), self.memory)
+
+    def _read_unlent(self) -> Tensor:
+        return self.host.read().to(self.device)
+
+    def _take_raw_write(self, flat: Tensor) -> None:
+        self.end_write(flat)
+
+
+def shown_on(host: Source, device: torch.device, memory: HostMemory) -> Source:
+    return host if device.type == "cpu" else Parked(host, device, memory)
+
+
+def park(flat: Tensor, memory: HostMemory) -> Source:
+    """A copy of `flat` that takes no room on its device."""
+    return shown_on(Snapshot(memory.copy(flat)), flat.device, memory)
+
+
+def park_copy(copy: Tensor, host: Source, memory: HostMemory) -> Tensor:
+    """Turns a new deep copy into a tensor that stands for `host`."""
+    if isinstance(copy, torch.nn.Parameter):
+        park_parameter(copy, host, copy, memory)
+        return copy
+    source = shown_on(host, copy.device, memory)
+    lazy = Link(source, copy.dtype, copy.device, copy.numel()).tensor(Layout(copy))
+    return lazy.requires_grad_(copy.requires_grad)
+
+
+def park_parameter(
+    parameter: Tensor,
+    host: Source,
+    like: Tensor,
+    memory: HostMemory,
+    device: torch.device | None = None,
+) -> None:
+    """Makes `parameter` stand for the values in `host`, with the layout and the type of `like`."""
+    device = device or like.device
+    link = Link(shown_on(host, device, memory), like.dtype, device, like.numel())
+    layout = Layout(like)
+    is_alike = (parameter.shape, parameter.stride()) == (layout.shape, layout.strides)
+    if (
+        is_parked(parameter)
+        and is_alike
+        and (parameter.dtype, parameter.device) == (link.dtype, device)
+    ):
+        vars(parameter)["offramp_link"] = link  # A graph that has used it stays connected.
+        return
+    with _keeping_gradient(parameter):
+        put_behind_gate(parameter, link, layout)
+        if isinstance(link.source, Snapshot):
+            take_from_gate(parameter, link.source.read())
+
+
+def unpark(parameter: LazyTensor) -> None:
+    """Makes it an ordinary parameter on the device that it claims."""
+    with _keeping_gradient(parameter), torch.inference_mode(False):
+        take_from_gate(parameter, parameter.offramp_link.source.read())
+
+
+@contextmanager
+def _keeping_gradient(parameter: Tensor) -> Iterator[None]:
+    gradient = parameter.grad
+    yield
+    if gradient is not None and gradient.shape == parameter.shape:
+        parameter.grad = gradient.to(parameter.device, parameter.dtype)
+
+
+def is_parked(tensor: Tensor) -> bool:
+    return isinstance(tensor, LazyTensor) and isinstance(tensor.offramp_link.source, Parked)

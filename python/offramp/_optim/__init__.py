@@ -1,0 +1,1 @@
+"""The optimizers of `offramp.optim`, which need no engine."""

@@ -1,0 +1,103 @@
+"""One engine's backward passes: their scale, their pace, and what must happen as each ends."""
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+
+import torch
+
+from offramp._base import torch_internals as internals
+from offramp._base.log import warn
+from offramp._params.connection import Connection
+from offramp._ranks.reduction import Reducible, Reduction
+
+#: For each thread that is inside `engine.backward`, that engine's.
+_RUNNING: dict[int, "Backward"] = {}
+
+
+class Backward:
+    def __init__(
+        self, connection: Connection, accumulation_steps: int, bytes_in_flight: int
+    ) -> None:
+        self.connection, self.accumulation_steps = connection, accumulation_steps
+        self._bytes_in_flight = bytes_in_flight
+        #: The engine decides it, and tells it with each step's outcome.
+        self.loss_scale = connection.native.loss_scale()
+        #: Set if there are several ranks.
+        self.reduction: Reduction | None = None
+        #: The gradients that hold counted micro-batches.
+        self.counted: Sequence[Reducible] = []
+        self._warned_of_partial_window = self._warned_of_unscaled_loss = False
+        #: Lives as long as the backward of a loss that came from `engine.scale`, however it ends.
+        self._scaled_backward: Callable[[], object] = lambda: None
+        self._watched_backward: int | None = None
+
+    def run(self, loss: torch.Tensor, **options: bool) -> None:
+        """Runs the backward of a loss that has its share of the window already."""
+        self.conclude()
+        if self.reduction is not None:
+            self.reduction.begin()  # Also on a rank whose loss reaches none of the parameters.
+        _RUNNING[threading.get_ident()] = self
+        try:
+            self.scaled(loss).backward(**options)
+        finally:
+            _RUNNING.pop(threading.get_ident(), None)
+        self.conclude()
+
+    def conclude(self) -> None:
+        """Raises a latched failure, and ends the reduction of the last pass, even if it raised."""
+        self.connection.native.check()
+        if self.reduction is not None:
+            self.reduction.finish()
+
+    def scaled(self, loss: torch.Tensor) -> torch.Tensor:
+        return loss if self.loss_scale == 1 else loss.float() * self.loss_scale
+
+    def missing_factor(self) -> float:
+        """What the running backward's gradients lack, to be as `engine.backward` makes them."""
+        starter = _RUNNING.get(threading.get_ident())
+        if starter is None and self.connection.device.type == "cuda":
+            running = list(_RUNNING.values())  # Hooks run on the device's thread.
+            starter = self if self in running else next(iter(running), None)
+        if starter is not None:
+            # It may be another engine's, as when a generator's loss flows through its critic.
+            return self.loss_scale / starter.loss_scale
+        if self.loss_scale == 1 or self._scaled_backward() is not None:
+            return 1 / self.accumulation_steps
+        if not self._warned_of_unscaled_loss:
+            self._warned_of_unscaled_loss = True
+            warn(
+                "a plain loss.backward() runs without the fp16 loss scale, so small gradients "
+                "become zero. Use engine.backward(loss) or engine.scale(loss).backward()"
+            )
+        return self.loss_scale / self.accumulation_steps
+
+    def note_scaled(self, _: torch.Tensor) -> None:
+        def marker() -> None:
+            self._scaled_backward = lambda: None
+
+        internals.after_backward(marker)
+        self._scaled_backward = weakref.ref(marker)
+
+    def warn_of_partial_window(self) -> None:
+        if not self._warned_of_partial_window:
+            self._warned_of_partial_window = True
+            warn(
+                "zero_grad() came between a backward and its engine.step(), inside an accumulation "
+                "window. That backward is already added to the counted micro-batches, so all of "
+                "them are kept. Call zero_grad() before backward, or not at all"
+            )
+
+    def pace(self) -> None:
+        """Bounds the gradients that wait on the device, and lands them all as backward ends."""
+        if self._watched_backward != (running := internals.backward_id()):
+            self._watched_backward = running
+            internals.after_backward(self._land_all)
+        self.connection.native.wait_gradients_below(self._bytes_in_flight)
+
+    def _land_all(self) -> None:
+        self.conclude()
+        # A module's zero_grad() emptied `.grad`, and this backward may not have reached them all.
+        for gradient in self.counted:
+            gradient.reconcile()
+        self.connection.native.wait_gradients()

@@ -1,0 +1,67 @@
+"""The copy of a streamed parameter's weights that the engines of a machine hold between them."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from offramp._base.tensors import span
+from offramp._params.connection import Connection
+from offramp._params.pool import Pool
+from offramp._ranks.holders import Holders
+
+
+class StoredWeights:
+    def __init__(
+        self,
+        connection: Connection,
+        pool: Pool,
+        holders: Holders,
+        index: int,
+        elements: int,
+        dtype: torch.dtype,
+    ) -> None:
+        self._connection, self._ranks, self._copied = connection, connection.ranks, holders.copied
+        self._index, self._elements, self._dtype = index, elements, dtype
+        self._pool, self._parts = pool, holders.parts(index)
+        self.size_bytes = elements * dtype.itemsize
+
+    def allocate(self, elements: int | None = None, is_needed: bool = True) -> Tensor:
+        """Room on the device; by default, for all of them. If it `is_needed`, caches give way."""
+        elements = self._elements if elements is None else elements
+        with torch.inference_mode(False):  # It may stay cached, and be written, after the block.
+            empty = partial(
+                torch.empty, elements, dtype=self._dtype, device=self._connection.device
+            )
+            return self._pool.allocate(empty) if is_needed else empty()
+
+    def start_fetch(self, flat: Tensor) -> None:
+        self._connection.native.fetch(self._index, self._parts, span(flat))
+
+    def wait_fetched(self) -> None:
+        self._connection.native.wait_fetched(self._index)
+
+    def fetch(self, flat: Tensor | None = None) -> Tensor:
+        """Without a place in the cache, or in its record of the order."""
+        self.start_fetch(flat := self.allocate() if flat is None else flat)
+        self.wait_fetched()
+        return flat
+
+    def store(self, flat: Tensor, writer: int) -> None:
+        """Takes the weights that rank `writer` passes. All ranks call it."""
+        self._ranks.broadcast(flat, writer)
+        for rank in (self._ranks.rank, *self._copied):
+            self._store_shard(flat, rank)
+
+    def copy_between_machines(self) -> None:
+        """Brings this machine's copies of other machines' shards up to date. All ranks call it."""
+        own = self.allocate(self._ranks.shard_length(self._elements))
+        self._connection.native.fetch(self._index, [(None, self._index)], span(own))
+        self.wait_fetched()
+        flat = self._ranks.gather(own, self._elements)
+        for rank in self._copied:
+            self._store_shard(flat, rank)
+
+    def _store_shard(self, flat: Tensor, rank: int) -> None:
+        shard = flat[self._ranks.shard(self._elements, rank)].cpu()
+        self._connection.native.write_weights(self._parts[rank][1], span(shard))

@@ -1,0 +1,268 @@
+"""Weights that the device fetches when it needs them, from this rank's engine and its peers'.
+
+A streamed weight's state is where its newest values are, which `Newest` says:
+
+    write     through the gate, a raw pointer or an entry    any -> WRITTEN
+    commit    the next write to another weight, or a step    WRITTEN -> STORED, or PRIVATE
+    publish   the ranks agree on one rank's writes           any -> STORED
+
+Only STORED weights are cached or fetched ahead, and every write drops them from the cache. A loan
+of raw memory is newer still until it ends, and is then a write or nothing. Beside that, `Entry`
+says what the ordinary tensor is that `state_dict()` handed out. Its holder writes unseen, so each
+read looks.
+"""
+
+from enum import Enum, auto
+
+import torch
+from torch import Tensor
+
+from offramp._base import card
+from offramp._base.tensors import Layout, same_bits
+from offramp._gate.aliases import Alias, ArenaAlias
+from offramp._gate.lazy import Snapshot, Source
+from offramp._gate.off_device import OffDevice, park, park_copy
+from offramp._params.cache import WeightCache
+from offramp._params.stored import StoredWeights
+from offramp._params.weights import Weights, WeightSet
+from offramp._ranks.holders import Holders
+
+
+class Newest(Enum):
+    STORED = auto()
+    #: In a copy, which may be on the device, and which the engine has not heard of.
+    WRITTEN = auto()
+    #: In a copy on the CPU until the ranks agree on it. If each stored its own at once,
+    #: `p.mul_(2)` on all would be applied to the weights that they share several times.
+    PRIVATE = auto()
+
+
+class Entry(Enum):
+    NONE = auto()
+    #: The engine's own memory.
+    LIVE = auto()
+    #: The same, since nobody has been seen to hold it any more.
+    LEFT = auto()
+    #: A copy that had the newest values when it was last looked at.
+    CURRENT = auto()
+    #: A copy, from a change to the weights until `expose` gives it the new values.
+    STALE = auto()
+
+
+class StreamedWeights(Weights, OffDevice):
+    #: Only while the newest values are not STORED.
+    _written: Tensor
+    #: Only while there is an entry.
+    _alias: Alias
+
+    def __init__(
+        self,
+        cache: WeightCache,
+        holders: Holders,
+        weight_set: WeightSet,
+        index: int,
+        parameter: Tensor,
+        layout: Layout,
+        dtype: torch.dtype,
+    ) -> None:
+        connection, self._cache = weight_set.connection, cache
+        self.device, self.memory = connection.device, weight_set.memory
+        self.stored = StoredWeights(
+            connection, weight_set.pool, holders, index, layout.elements, dtype
+        )
+        self._newest, self._entry = Newest.STORED, Entry.NONE
+        super().__init__(weight_set, index, parameter, layout, dtype)
+
+    @property
+    def is_written(self) -> bool:
+        return self._newest is not Newest.STORED
+
+    @property
+    def needs_no_fetch(self) -> bool:
+        return self._loan is not None or self.is_written
+
+    def read(self) -> Tensor:
+        if self._entry is not Entry.NONE:
+            self._take_entry_write()
+        if (lent := self._read_loan()) is not None:
+            self._cache.note_use(self)
+            return lent
+        if self._newest is not Newest.STORED:
+            card.follow(self._writer)
+            if self._written.is_cuda:
+                card.use_here(self._written, self._writer)
+            return self._written.to(self.device)
+        if self._entry is Entry.CURRENT and self._alias.flat.is_cuda:
+            return self._alias.flat  # Or the GPU would hold the weights twice.
+        return self._cache.get(self)
+
+    def copy_into(self, flat: Tensor) -> None:
+        self.commit()
+        self._copy_newest(flat)
+
+    def begin_write(self, only_scales: bool) -> Tensor:
+        flat = self._begin_gated_write()
+        self._note_write(flat)
+        return flat
+
+    def end_write(self, flat: Tensor) -> None:
+        # An operator that writes several weights may have had this one committed meanwhile.
+        self._newest, self._written = Newest.WRITTEN, flat
+        super().end_write(flat)
+        if self._entry is not Entry.NONE:
+            self.expose()
+
+    def expose(self, raw: bool = False) -> Tensor:
+        if raw:
+            return self._lend()
+        self.commit()
+        if self._entry is Entry.NONE:
+            self._open_entry()
+        if isinstance(self._alias, ArenaAlias):
+            self._entry = Entry.LIVE
+            self._connection.native.wait_weights(self._index)
+            self.invalidate()  # The holder may write through `.data`, which nothing records.
+        else:
+            self._copy_newest(self._alias.flat)
+            self._alias.take_write()
+            self._entry = Entry.CURRENT
+        return self._alias.hand_out()
+
+    def adopt(self, copy: Tensor) -> Tensor:
+        if copy.is_cuda and not self._set.plan.parks_copies:
+            return copy
+        host = self.memory.copy(copy)
+        if copy.is_cuda:
+            return park_copy(copy, Snapshot(host), self.memory)
+        copy.data = Layout(copy).shaped(host)
+        return copy
+
+    def is_exposed(self) -> bool:
+        return self._entry is not Entry.NONE and self._alias.is_held()
+
+    def commit(self) -> None:
+        self._collect_raw_write()
+        if self._entry is not Entry.NONE:
+            self._take_entry_write(compare=True)
+        self._commit_written()
+
+    def prepare_for_change(self) -> None:
+        self.detach_casts()
+
+    def invalidate(self) -> None:
+        self.detach_casts()
+        self._loan = None
+        self._forget_copies()
+
+    def overlay_writes(self, masters: Tensor) -> None:
+        if self.is_written:
+            is_unchanged = self._written == self.stored.fetch().cpu()
+            masters.copy_(torch.where(is_unchanged, masters, self._written))
+
+    def publish(self, writer: int | None) -> None:
+        """Makes one rank's writes everyone's, and drops the others'. All ranks must be idle."""
+        written = self._take_written()
+        if written is not None or writer is not None:
+            self.invalidate()
+        if writer is not None:
+            if written is None:
+                written = torch.empty(self._layout.elements, dtype=self._dtype, device="cpu")
+            self.stored.store(written, writer)
+
+    def _place(self, values: Tensor) -> None:
+        if not self._connection.is_resumed:
+            self.stored.store(self._layout.copy(values, "cpu", self._dtype), writer=0)
+
+    def _surrender(self) -> Tensor:
+        self.detach_casts()
+        if self._set.plan.offloads:
+            self._copy_newest(flat := self.memory.empty(self._layout.elements, self._dtype))
+        else:
+            self._forget_copies()
+            flat = self._read_unlent().to(self.device)
+        self.invalidate()
+        self._take_written()
+        self._close_entry()
+        return flat
+
+    def _copy(self) -> Source:
+        return park(self.read(), self.memory)
+
+    def _read_unlent(self) -> Tensor:
+        return self._written if self.is_written else self.stored.fetch()
+
+    def _copy_newest(self, flat: Tensor) -> None:
+        if not self.is_written and flat.device == self.device:
+            self.stored.fetch(flat)
+        else:
+            flat.copy_(self._read_unlent())
+
+    def _take_raw_write(self, flat: Tensor) -> None:
+        self._note_write(flat)
+        self._commit_written()
+
+    def _note_write(self, flat: Tensor) -> None:
+        self._forget_copies()
+        self._newest, self._written = Newest.WRITTEN, flat
+
+    def _commit_written(self) -> None:
+        if self._newest is not Newest.WRITTEN:
+            return
+        card.follow(self._writer)
+        self._written = self._written.cpu()
+        if self._connection.ranks.size == 1:
+            self.stored.store(self._written, writer=0)
+        elif not same_bits(self.stored.fetch(), self._written):
+            self._newest = Newest.PRIVATE
+            return
+        self._take_written()
+
+    def _take_written(self) -> Tensor | None:
+        self._newest = Newest.STORED
+        written: Tensor | None = vars(self).pop("_written", None)
+        return written
+
+    def _forget_copies(self) -> None:
+        if self._entry is Entry.CURRENT:
+            self._entry = Entry.STALE
+        self._cache.drop(self)
+
+    def _open_entry(self) -> None:
+        native, elements = self._connection.native, self._layout.elements
+        address = native.weights_address(self._index) if self._connection.ranks.size == 1 else None
+        if address is not None:
+            with torch.inference_mode(False):
+                self._alias = ArenaAlias(native, self._index, address, elements, self._dtype)
+        elif self.device.type == "cuda" and not self._set.plan.offloads:
+            self._forget_copies()
+            self._alias = Alias(self.stored.allocate())
+        else:
+            self._alias = Alias(self.memory.empty_in_file(elements, self._dtype))
+        self._entry = Entry.STALE if address is None else Entry.LIVE
+
+    def _close_entry(self) -> None:
+        self._entry = Entry.NONE
+        vars(self).pop("_alias", None)
+
+    def _take_entry_write(self, compare: bool = False) -> None:
+        alias = self._alias
+        if isinstance(alias, ArenaAlias):
+            is_written, is_held = alias.report(written_through_gate=False), alias.is_held()
+            # A holder that has gone may have written through `.data`, which nothing records.
+            if is_written or (self._entry is Entry.LIVE and not is_held):
+                self.invalidate()
+            self._entry = Entry.LIVE if is_held else Entry.LEFT
+            if is_held:
+                alias.hand_out()
+            return
+        is_held = alias.is_held()
+        # Only a comparison shows a write through `.data`; it is too slow to make at every read.
+        if alias.take_write() or (
+            (compare or not is_held)
+            and self._entry is Entry.CURRENT
+            and not same_bits(self._read_unlent(), alias.flat)
+        ):
+            self.invalidate()
+            self._note_write(alias.flat.clone())
+        if not is_held:
+            self._close_entry()

@@ -1,0 +1,1 @@
+"""The processes of one job, and what they send each other."""

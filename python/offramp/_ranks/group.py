@@ -1,0 +1,196 @@
+"""The processes of one job: who shares a machine, and the collectives between them."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from offramp._base import torch_internals as internals
+
+_T = TypeVar("_T")
+
+
+class Request(IntEnum):
+    """What a rank has come to a meeting for. The lowest goes first."""
+
+    # Any one rank may ask for these, and the others join in from wherever they next meet.
+    GRADIENT = 0
+    MASTER = 1
+    EXP_AVG = 2
+    EXP_AVG_SQ = 3
+    BACKWARD = 4
+    # These need every rank to ask.
+    KEPT_GRADIENT = 5
+    WRITE = 6
+    STEP = 7
+    SAVE = 8
+    LOAD = 9
+
+
+def world_size() -> int:
+    if dist.is_available() and dist.is_initialized():
+        return int(dist.get_world_size())
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def connect(device: torch.device) -> None:
+    """Starts `torch.distributed` from the launcher's variables, unless the script has."""
+    if world_size() > 1 and not dist.is_initialized():
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+
+
+class Ranks:
+    """One engine's own process groups, so that its collectives never mix with anyone else's."""
+
+    def __init__(self, device: torch.device) -> None:
+        connect(device)
+        self.size = world_size()
+        self.rank: int = dist.get_rank() if self.size > 1 else 0
+        #: The ranks on this machine, this one included, and how many of them share its cores.
+        self.mates, self.ranks_on_cores = [self.rank], 1
+        self.servers: dict[Request, Callable[[int], object]] = {}
+        #: Called before each meeting, and with the message of a failed collective.
+        self.before_meeting: Callable[[], None] = lambda: None
+        self.on_failure: Callable[[str], None] = lambda _: None
+        if self.size == 1:
+            return
+        self.timeout = internals.default_group_timeout(device)
+        self._control: Any = dist.new_group(backend="gloo", timeout=self.timeout)
+        self._data: Any = self._control
+        if device.type == "cuda" and dist.get_backend() != "gloo":
+            self._data = dist.new_group(backend="nccl", timeout=self.timeout)
+        machine, cores = _machine_identity(), os.sched_getaffinity(0)
+        everyone = self.together(lambda: (machine, cores))
+        self.mates = [rank for rank, (theirs, _) in enumerate(everyone) if theirs == machine]
+        self.ranks_on_cores = sum(bool(everyone[rank][1] & cores) for rank in self.mates)
+
+    def shard_elements(self, elements: int) -> int:
+        """The length of a full shard. The last ones are shorter, or empty."""
+        return -(-elements // self.size)
+
+    def shard(self, elements: int, rank: int | None = None) -> slice:
+        full = self.shard_elements(elements)
+        start = full * (self.rank if rank is None else rank)
+        return slice(min(start, elements), min(start + full, elements))
+
+    def shard_length(self, elements: int, rank: int | None = None) -> int:
+        return len(range(elements)[self.shard(elements, rank)])
+
+    def together(self, work: Callable[[], _T]) -> list[_T]:
+        """Every rank's result of `work`. If it raises on one, it raises on all."""
+        if self.size == 1:
+            return [work()]
+        result, failure = None, None
+        try:
+            result = work()
+        except Exception as caught:
+            failure = caught
+        outcomes: list[Any] = [None] * self.size
+        with self._guarded(), torch.device("cpu"):
+            dist.all_gather_object(outcomes, (result, failure and str(failure)), self._control)
+        if failure is not None:
+            raise failure
+        for rank, (_, message) in enumerate(outcomes):
+            if message is not None:
+                raise RuntimeError(f"rank {rank} failed: {message}")
+        return [result for result, _ in outcomes]
+
+    def meet(self, request: Request, index: int = 0) -> None:
+        """Returns when every rank is ready for the collectives of `request`.
+
+        Ranks that took different paths meet here first, so a mismatch is served or refused by
+        name, and never pairs one collective with another.
+        """
+        if self.size == 1:
+            return
+        self.before_meeting()
+        while True:
+            asked = [(Request(int(kind)), int(at)) for kind, at in self.exchange([request, index])]
+            kind, at = min(asked)
+            if kind not in self.servers and len(set(asked)) > 1:
+                doing = ", ".join(
+                    f"rank {r} at a {what.name.lower().replace('_', ' ')}"
+                    for r, (what, _) in enumerate(asked)
+                )
+                raise RuntimeError(
+                    f"the ranks are out of step ({doing}); "
+                    "all must make this call, with the same parameter"
+                )
+            if (kind, at) == (request, index):
+                return
+            self.servers[kind](at)
+
+    def exchange(self, numbers: list[float]) -> list[list[float]]:
+        """Every rank's `numbers`. It is a barrier too."""
+        if self.size == 1:
+            return [numbers]
+        mine = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        everyone = mine.new_empty(self.size * len(numbers))
+        with self._guarded():
+            dist.all_gather_into_tensor(everyone, mine, self._control)
+        return list(everyone.view(self.size, len(numbers)).tolist())
+
+    def barrier(self) -> None:
+        self.exchange([0])
+
+    def gather(self, shard: Tensor, elements: int) -> Tensor:
+        """The flat tensor of which each rank passes its shard."""
+        if self.size == 1 or elements == 0:
+            return shard
+        full = self.shard_elements(elements)
+        padded = torch.nn.functional.pad(shard, (0, full - shard.numel()))
+        whole = shard.new_empty(self.size * full)
+        with self._guarded():
+            dist.all_gather_into_tensor(whole, padded, self._group_for(shard))
+        return whole[:elements]
+
+    def broadcast(self, dense: Tensor, source: int) -> None:
+        if self.size > 1 and dense.numel():
+            with self._guarded():
+                dist.broadcast(dense.view(-1).view(torch.uint8), source, self._group_for(dense))
+
+    def start_reduce_scatter(self, rows: Tensor) -> Callable[[], Tensor]:
+        """Starts summing every rank's `rows`. The result waits for the sum of this rank's row."""
+        mine = rows.new_empty(rows.shape[1])
+        with self._guarded():
+            work = dist.reduce_scatter_tensor(mine, rows.view(-1), group=self._data, async_op=True)
+
+        def finish(_keep_alive: Tensor = rows) -> Tensor:
+            with self._guarded():
+                assert work is not None
+                work.wait()
+            return mine
+
+        return finish
+
+    def close(self) -> None:
+        self.on_failure = lambda _: None
+        if self.size > 1 and dist.is_initialized():
+            for group in {self._control, self._data}:
+                dist.destroy_process_group(group)
+
+    def _group_for(self, tensor: Tensor) -> Any:
+        return self._control if tensor.is_cpu else self._data
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as cause:
+            message = (
+                f"rank {self.rank} lost another rank, which has died or fallen behind: {cause}"
+            )
+            self.on_failure(message)
+            raise RuntimeError(message) from cause
+
+
+def _machine_identity() -> tuple[object, ...]:
+    """Equal for ranks of one launcher that can open each other's files through /proc."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    return boot, os.readlink("/proc/self/ns/pid"), os.getuid(), os.environ.get("GROUP_RANK")

@@ -1,0 +1,188 @@
+"""Reduce-scatters the gradients of each backward, in the same order on every rank.
+
+Collectives follow the plan's order, never the order of arrival, so ranks may take different paths
+through the model. A bucket goes when its gradients are in, or with zeros for the missing ones once
+waiting would hold too much device memory. Those that come after that go in an agreed last pass.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from offramp._base import torch_internals as internals
+from offramp._ranks.group import Ranks, Request
+
+#: On a small GPU, both shrink with the room for gradients in flight.
+BUCKET_BYTES = 32 << 20
+WAITING_BYTES = 8 * BUCKET_BYTES
+_BUCKETS_IN_FLIGHT = 2
+
+
+class Sum(Protocol):
+    """Where this rank's shard of a gradient adds up."""
+
+    elements: int
+    dtype: torch.dtype
+
+    def add(self, shard: Tensor, scale: float = 1.0) -> None: ...
+
+
+class Reducible(Protocol):
+    """A parameter's gradient."""
+
+    @property
+    def host(self) -> Sum: ...
+
+    def reconcile(self) -> None: ...
+
+    def end_round(self, used: bool) -> None: ...
+
+
+Bucket = list[Reducible]
+
+
+class Reduction:
+    """A *round* is one backward on every rank."""
+
+    def __init__(
+        self, ranks: Ranks, device: torch.device, gradients: Sequence[Reducible], room_bytes: int
+    ) -> None:
+        """`room_bytes` is the same on all ranks."""
+        self._ranks, self._device, self._gradients = ranks, device, gradients
+        self._bucket_bytes = min(BUCKET_BYTES, room_bytes // 4)
+        self._waiting_limit_bytes = min(WAITING_BYTES, room_bytes)
+        self._buckets = _pack(gradients, self._bucket_bytes)
+        self._bucket_of = {
+            gradient: at for at, bucket in enumerate(self._buckets) for gradient in bucket
+        }
+        self._in_flight: deque[tuple[Bucket, Callable[[], Tensor]]] = deque()
+        self.is_open = False
+        ranks.servers[Request.BACKWARD] = self._join
+        ranks.before_meeting = self._end_before_meeting
+
+    def begin(self) -> None:
+        if not self.is_open:
+            self._ranks.meet(Request.BACKWARD)
+            self._open()
+
+    def take(self, gradient: Reducible, flat: Tensor, factor: float) -> None:
+        """Adds `factor` times this rank's gradient to the round."""
+        self._factor = factor
+        self._used.add(gradient)
+        at = self._bucket_of[gradient]
+        if at < self._sent:
+            # On the host, since a rank that is out of order may be late with everything.
+            self._late[gradient] = (
+                flat.cpu() + self._late[gradient] if gradient in self._late else flat.cpu()
+            )
+        elif gradient in self._waiting:
+            self._waiting[gradient] = self._waiting[gradient] + flat
+        else:
+            self._waiting[gradient] = flat
+            self._waiting_bytes += flat.nbytes
+            self._missing[at] -= 1
+        while self._sent < len(self._buckets) and (
+            self._missing[self._sent] == 0 or self._waiting_bytes > self._waiting_limit_bytes
+        ):
+            self._send_next()
+
+    def finish(self) -> None:
+        if not self.is_open:
+            return
+        self.is_open = False
+        # All buckets go before the agreement: another rank may be waiting for one of them.
+        while self._sent < len(self._buckets):
+            self._send_next()
+        flags = self._ranks.exchange(
+            [(gradient in self._used) + (gradient in self._late) for gradient in self._gradients]
+        )
+        anywhere = [max(column) for column in zip(*flags, strict=True)]
+        late = [
+            gradient for gradient, flag in zip(self._gradients, anywhere, strict=True) if flag == 2
+        ]
+        for bucket in _pack(late, self._bucket_bytes):
+            self._send(bucket, self._late)
+        while self._in_flight:
+            self._land_oldest()
+        for gradient, flag in zip(self._gradients, anywhere, strict=True):
+            gradient.end_round(used=flag > 0)
+
+    def _open(self) -> None:
+        for gradient in self._gradients:
+            gradient.reconcile()
+        self._waiting: dict[Reducible, Tensor] = {}
+        self._late: dict[Reducible, Tensor] = {}
+        self._used: set[Reducible] = set()
+        self._missing = [len(bucket) for bucket in self._buckets]
+        self._sent = self._waiting_bytes = 0
+        self._factor = 1.0
+        self.is_open = True
+
+    def _join(self, _: int) -> None:
+        """Adds zeros to a backward that only other ranks ran."""
+        self._open()
+        self.finish()
+
+    def _end_before_meeting(self) -> None:
+        """Ends a round whose backward raised."""
+        if self.is_open and internals.backward_id() != -1:
+            raise RuntimeError(
+                "with several ranks, gradients and optimizer state cannot be read during backward"
+            )
+        self.finish()
+
+    def _send_next(self) -> None:
+        bucket = self._buckets[self._sent]
+        self._sent += 1
+        self._waiting_bytes -= sum(self._waiting[g].nbytes for g in bucket if g in self._waiting)
+        self._send(bucket, self._waiting)
+
+    def _send(self, bucket: Bucket, flats: dict[Reducible, Tensor]) -> None:
+        # One row for each rank, holding that rank's shard of every gradient.
+        widths = [self._ranks.shard_elements(gradient.host.elements) for gradient in bucket]
+        rows = torch.zeros(
+            self._ranks.size, max(sum(widths), 1), dtype=bucket[0].host.dtype, device=self._device
+        )
+        start = 0
+        for gradient, width in zip(bucket, widths, strict=True):
+            if (flat := flats.pop(gradient, None)) is not None and width:
+                columns, (full, rest) = rows[:, start : start + width], divmod(flat.numel(), width)
+                columns[:full].copy_(flat[: full * width].view(full, width))
+                if rest:
+                    columns[full, :rest].copy_(flat[full * width :])
+            start += width
+        # Divided before the sum, which could otherwise overflow fp16.
+        rows.mul_(self._factor / self._ranks.size)
+        self._in_flight.append((bucket, self._ranks.start_reduce_scatter(rows)))
+        if len(self._in_flight) > _BUCKETS_IN_FLIGHT:
+            self._land_oldest()
+
+    def _land_oldest(self) -> None:
+        bucket, finish = self._in_flight.popleft()
+        row, start = finish(), 0
+        for gradient in bucket:
+            gradient.host.add(row[start : start + self._ranks.shard_length(gradient.host.elements)])
+            start += self._ranks.shard_elements(gradient.host.elements)
+
+
+def _pack(gradients: Sequence[Reducible], bucket_bytes: int) -> list[Bucket]:
+    """Buckets of one dtype each, in the order that backward tends to fill them."""
+    buckets: list[Bucket] = []
+    latest: dict[torch.dtype, tuple[Bucket, int]] = {}
+    for gradient in reversed(gradients):
+        size_bytes = gradient.host.elements * gradient.host.dtype.itemsize
+        bucket, held_bytes = latest.get(gradient.host.dtype, ([], 0))
+        # Another dtype's buckets wait behind this one, so it may not stay open for long either.
+        if (
+            not bucket
+            or held_bytes + size_bytes > bucket_bytes
+            or not any(bucket is b for b in buckets[-2:])
+        ):
+            buckets.append(bucket := [])
+            held_bytes = 0
+        bucket.append(gradient)
+        latest[gradient.host.dtype] = bucket, held_bytes + size_bytes
+    return buckets

@@ -1,0 +1,67 @@
+"""What the ranks agree on among themselves around a step."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from offramp._params.connection import Connection
+from offramp._params.slot import Slot, TrainedSlot
+from offramp._params.streamed import StreamedWeights
+
+
+class Norm(NamedTuple):
+    sum_of_squares: float
+    #: The first parameter whose gradient is not finite.
+    culprit: int | None
+    any_gradient: bool
+
+
+def publish_writes(
+    connection: Connection, slots: Sequence[Slot], only_from: int | None = None
+) -> None:
+    """Gives all ranks the weights that the lowest writing rank, or rank `only_from`, wrote.
+
+    On return every rank is idle, and no rank is still reading another's weights.
+    """
+    for slot in slots:
+        slot.weights.commit()
+    connection.native.synchronize()
+    streamed = [slot.weights for slot in slots if isinstance(slot.weights, StreamedWeights)]
+    if connection.ranks.size == 1:
+        return
+    flags = connection.ranks.exchange([weights.is_written for weights in streamed])
+    for weights, column in zip(streamed, zip(*flags, strict=True), strict=True):
+        writers = (rank for rank, wrote in enumerate(column) if wrote and only_from in (None, rank))
+        weights.publish(next(writers, None))
+    if any(map(any, flags)):
+        connection.ranks.barrier()
+
+
+def copy_between_machines(connection: Connection, slots: Sequence[Slot]) -> None:
+    """Sends this machine's changed shards to the others, and takes theirs."""
+    if len(connection.ranks.mates) == connection.ranks.size:
+        return
+    for slot in slots:
+        assert isinstance(slot.weights, StreamedWeights)
+        slot.weights.stored.copy_between_machines()
+    connection.ranks.barrier()
+
+
+def global_norm(connection: Connection, slots: Sequence[TrainedSlot]) -> Norm:
+    """The norm over every rank's shards, summed in the order of the ranks."""
+    squares, culprit, any_gradient = connection.native.norm()
+    if connection.ranks.size == 1:
+        return Norm(squares, culprit, any_gradient)
+    histories = [slot.gradient.history for slot in slots]
+    rows = connection.ranks.exchange([squares, -1 if culprit is None else culprit, *histories])
+    all_squares, culprits, *columns = zip(*rows, strict=True)
+    for slot, column in zip(slots, columns, strict=True):
+        if len(set(column)) > 1:
+            raise RuntimeError(
+                f"the gradient of '{slot.name}' was edited or cleared on some ranks only. Each "
+                "rank holds a shard of it, so all must make the same changes"
+            )
+    return Norm(
+        sum(all_squares),
+        min((int(at) for at in culprits if at >= 0), default=None),
+        any_gradient,
+    )

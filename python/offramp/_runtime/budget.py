@@ -1,0 +1,109 @@
+"""Fits a new engine into the job's budget, which all engines of the process share."""
+
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from offramp._base import card
+from offramp._base.calls import ask
+from offramp._base.config import Config
+from offramp._base.device_plan import DevicePlan, ModelBytes, plan_device
+from offramp._base.heap import collect_dropped_engines
+from offramp._base.host_memory import HostMemory
+from offramp._gate.lazy import LazyTensor
+from offramp._gate.model import dtype_after_cast, is_waiting
+from offramp._params.connection import Connection
+from offramp._params.pool import pool_for
+from offramp._params.weights import WeightSet
+from offramp._ranks.group import Ranks
+
+
+class Budget:
+    """Making one refuses, on every rank, a model that the GPU cannot hold. It changes nothing."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        managed: dict[str, Tensor],
+        trained: dict[str, Tensor],
+        config: Config,
+        device: torch.device,
+        ranks: Ranks,
+    ) -> None:
+        self._config, self._device, self._ranks = config, device, ranks
+        ids = {id(parameter) for parameter in managed.values()}
+        rest = [
+            tensor
+            for tensor in chain(model.parameters(), model.buffers())
+            if id(tensor) not in ids and (is_waiting(tensor) or not isinstance(tensor, LazyTensor))
+        ]
+        sizes = [self._size_bytes(parameter) for parameter in managed.values()]
+        self._model = ModelBytes(
+            weights=sum(sizes),
+            element=min((self._dtype(p).itemsize for p in managed.values()), default=4),
+            largest_weight=max(sizes, default=0),
+            largest_gradient=max(map(self._size_bytes, trained.values()), default=0),
+            rest=sum(map(self._size_bytes, rest)),
+        )
+        self.memory = HostMemory(
+            config.host_memory_bytes, config.swap_folder, sum(sizes), len(ranks.mates)
+        )
+        self._pool = pool_for(device, config.cache_bound)
+        self._room_bytes: int | None = None
+        if device.type == "cuda":
+            tensors = [*managed.values(), *rest]
+            # The least, so that all ranks plan alike.
+            self._room_bytes = min(ranks.together(lambda: self._measure_room(tensors)))
+            ranks.together(lambda: self._check_fit(rest if config.streams_weights else tensors))
+
+    def admit(self, connection: Connection) -> WeightSet:
+        """Enters a started engine in the budget."""
+        stats = ask(connection.native, "stats")
+        spills_on_cpu = self._device.type == "cpu" and not stats["keeps_weights_resident"]
+        plan = self._plan(spills_on_cpu, self._pool.resident_bytes())
+        if plan.cache_bytes is not None and self._plan(spills_on_cpu).cache_bytes is None:
+            self._pool.forget_the_dropped()
+            plan = self._plan(spills_on_cpu, self._pool.resident_bytes())
+        self._pool.join(connection, plan)
+        self.memory.claim(connection, 0 if self._config.job else stats["host_bytes"])
+        return WeightSet(connection, plan, self._pool, self.memory)
+
+    def _plan(self, spills_on_cpu: bool = False, resident_bytes: int = 0) -> DevicePlan:
+        resolved, ranks = self._config.resolved, self._ranks.size
+        return plan_device(
+            resolved, self._model, self._room_bytes, ranks, spills_on_cpu, resident_bytes
+        )
+
+    def _measure_room(self, tensors: list[Tensor]) -> int:
+        own_bytes = sum(tensor.nbytes for tensor in tensors if self._is_on_device(tensor))
+        self._room_bytes = card.room_bytes(self._device) + own_bytes
+        if not self._plan().fits:
+            collect_dropped_engines()
+        return card.room_bytes(self._device) + own_bytes
+
+    def _check_fit(self, staying: list[Tensor]) -> None:
+        plan = self._plan()
+        sizes = [self._size_bytes(tensor) for tensor in staying if not self._is_on_device(tensor)]
+        if not plan.fits or not self._can_allocate(sizes):
+            raise ValueError(plan.refusal())
+
+    def _can_allocate(self, sizes: list[int]) -> bool:
+        """The allocator rounds up, so only trying tells whether a tight model fits."""
+        try:
+            _ = [torch.UntypedStorage(size, device=self._device) for size in sizes]
+        except torch.OutOfMemoryError:
+            return False
+        return True
+
+    def _is_on_device(self, tensor: Tensor) -> bool:
+        is_real = not isinstance(tensor, LazyTensor) and tensor.layout == torch.strided
+        return is_real and tensor.device == self._device
+
+    def _dtype(self, tensor: Tensor) -> torch.dtype:
+        is_parameter = isinstance(tensor, nn.Parameter)
+        precision = self._config.precision if is_parameter else self._config.buffer_dtype
+        return dtype_after_cast(tensor, precision)
+
+    def _size_bytes(self, tensor: Tensor) -> int:
+        return tensor.numel() * self._dtype(tensor).itemsize * (tensor.layout == torch.strided)

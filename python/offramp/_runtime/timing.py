@@ -1,0 +1,137 @@
+"""Where a step's time goes: as figures, as log lines, and as a timeline that Perfetto opens."""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from offramp._base.calls import ask
+from offramp._params.connection import Connection
+
+#: Below this share of the time spent waiting, the model's own compute is the limit.
+_NEGLIGIBLE_STALL = 0.1
+_TIMELINE_STEPS = 100
+_TRACKS = ["forward", "backward", "step", "stalled", "download", "update", "disk", "upload"]
+
+
+class Timing:
+    _reported: dict[str, Any]
+    _reported_at: float
+
+    def __init__(self, connection: Connection, timeline: str | None) -> None:
+        self._connection = connection
+        self._restart()
+        #: A script that calls only the module and the optimizer is timed from here until now.
+        self._has_phases = False
+        self._timeline = None if timeline is None else _Timeline(Path(timeline), connection)
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        start = time.monotonic()
+        if not self._has_phases:
+            self._has_phases = True
+            self._restart()
+        yield
+        self._latest = time.monotonic()
+        if self._timeline is not None:
+            self._timeline.add(name, name, start, self._latest)
+
+    def flush(self, steps: int = 0) -> None:
+        """Notes that an update has started or ended, and makes `steps` more of the timeline."""
+        self._latest = time.monotonic()
+        if self._timeline is not None and not self._timeline.flush(steps):
+            self._timeline = None
+
+    def totals(self) -> dict[str, Any]:
+        now = self._usage()
+        end = self._latest if self._has_phases else time.monotonic()
+        return _summary(self._at_first, now, end - self._first)
+
+    def breakdown(self) -> str:
+        """What happened since the last call."""
+        before, self._reported = self._reported, self._usage()
+        since, self._reported_at = self._reported_at, time.monotonic()
+        found = _summary(before, self._reported, self._reported_at - since)
+        return (
+            "{seconds:.3f} s, of which {stalled_seconds:.3f} stalled; busy: update "
+            "{update_seconds:.3f}, disk {disk_seconds:.3f} for {0:.0f} MB, download "
+            "{download_seconds:.3f} for {1:.0f} MB, upload {upload_seconds:.3f} for {2:.0f} MB; "
+            "limited by {limit}"
+        ).format(
+            (self._reported["disk"]["bytes"] - before["disk"]["bytes"]) / 1e6,
+            found["download_bytes"] / 1e6,
+            found["upload_bytes"] / 1e6,
+            **found,
+        )
+
+    def _restart(self) -> None:
+        self._first = self._latest = self._reported_at = time.monotonic()
+        self._at_first = self._reported = self._usage()
+
+    def _usage(self) -> dict[str, Any]:
+        stats = ask(self._connection.native, "stats")
+        usage = dict(stats["usage"])
+        usage["disk"]["bytes"] = stats["disk_read_bytes"] + stats["disk_written_bytes"]
+        return usage
+
+
+def _summary(before: dict[str, Any], after: dict[str, Any], seconds: float) -> dict[str, Any]:
+    def growth(field: str) -> dict[str, Any]:
+        return {resource: after[resource][field] - before[resource][field] for resource in after}
+
+    stalls = growth("stalled_seconds")
+    stalled_seconds = sum(stalls.values())
+    is_stalled = stalled_seconds > _NEGLIGIBLE_STALL * seconds
+    return {
+        "seconds": seconds,
+        "stalled_seconds": stalled_seconds,
+        **{f"{resource}_seconds": busy for resource, busy in growth("busy_seconds").items()},
+        **{f"{way}_bytes": growth("bytes")[way] for way in ("download", "upload")},
+        "limit": max(stalls, key=stalls.__getitem__) if is_stalled else "compute",
+    }
+
+
+class _Timeline:
+    """A file in Chrome's trace format, which is whole JSON after each flush."""
+
+    def __init__(self, path: Path, connection: Connection) -> None:
+        self._connection, self._rank, self._steps = connection, connection.ranks.rank, 0
+        self._path = path.with_stem(path.stem + f".rank{self._rank}" * (self._rank > 0)).absolute()
+        names = [
+            {"ph": "M", "name": "thread_name", "pid": self._rank, "tid": at, "args": {"name": name}}
+            for at, name in enumerate(_TRACKS, 1)
+        ]
+        self._path.write_text(json.dumps(names))
+        self._events: list[dict[str, Any]] = []
+        ask(connection.native, "take_spans")
+
+    def add(self, track: str, name: str, start_seconds: float, end_seconds: float) -> None:
+        place = {"pid": self._rank, "tid": _TRACKS.index(track) + 1}
+        times = {"ts": start_seconds * 1e6, "dur": (end_seconds - start_seconds) * 1e6}
+        self._events.append({"ph": "X", "name": name, **place, **times})
+
+    def flush(self, steps: int) -> bool:
+        """Returns whether there is room for more."""
+        for span in ask(self._connection.native, "take_spans"):
+            track = "stalled" if span["is_stall"] else span["resource"]
+            self.add(track, span["resource"], span["start_seconds"], span["end_seconds"])
+        with self._path.open("r+b") as file:
+            file.seek(-1, os.SEEK_END)
+            file.write("".join(f",\n{json.dumps(event)}" for event in self._events).encode() + b"]")
+        self._events.clear()
+        self._steps += steps
+        return self._steps < _TIMELINE_STEPS
+
+
+def check_timeline(path: str | None) -> None:
+    """Refuses a path that cannot be written, before the engine takes the model."""
+    if path is None:
+        return
+    try:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).open("a").close()
+    except OSError as cause:
+        raise OSError(f"offramp.timeline: cannot write {path}: {cause.strerror}") from None
