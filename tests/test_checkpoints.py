@@ -323,3 +323,14 @@ def test_an_engine_without_an_optimizer_saves_and_loads(folder):
         engine.load_checkpoint(folder)
         engine.save_checkpoint(folder, "again")
     assert loss_of(engine, 0) == loss_of(saved, 0)
+
+
+def test_a_module_that_was_wrapped_after_initialize_is_saved_whole(folder):
+    engine, *_ = offramp.initialize(model=mlp(), config=config())
+    engine.module = nn.Sequential(engine.module, nn.BatchNorm1d(3, affine=False))
+    train(engine, 2)
+    saved = engine.module[1].running_mean.clone()
+    engine.save_checkpoint(folder)
+    train(engine, 2)
+    engine.load_checkpoint(folder)
+    assert_same_bits(engine.module[1].running_mean, saved)

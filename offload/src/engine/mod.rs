@@ -12,6 +12,9 @@
 //! slot cannot deadlock. The other locks come last, and are held only for a moment: a segment's
 //! overwritten weights, a mirror, a pager's ring, the meters and the tracker's counts.
 //!
+//! A download holds a slot of the pinned ring before all of these, and an upload takes one after
+//! them. Each direction has slots of its own, so neither waits for the other.
+//!
 //! No worker takes the ledger, so the caller may hold it while it waits for them. Nobody waits for
 //! a [`Milestone`] while holding squares or a page, since the awaited work may need them.
 

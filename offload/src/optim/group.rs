@@ -131,7 +131,7 @@ fn check_betas(beta1: f64, beta2: f64) -> Result<()> {
 pub fn check_hyperparameter(key: &str, value: impl Copy + Into<f64> + fmt::Display) -> Result<()> {
     let bound = Bound::of(key);
     let bound = bound.ok_or_else(|| Error::Invalid(format!("{key} is no hyperparameter")))?;
-    bound.check(key, value)
+    bound.check(if key == "lr" { "learning rate" } else { key }, value)
 }
 
 /// The values that a number may take.

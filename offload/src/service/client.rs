@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 
-use offramp_gpu::{Device, DeviceBuffer};
+use offramp_gpu::{Device, DeviceBuffer, Event};
 use parking_lot::{Mutex, MutexGuard};
 use serde_json::Value;
 
@@ -21,7 +21,7 @@ use super::socket::{self, PATIENCE, Quiet};
 use super::wire::{self, Wire};
 use crate::base::{Arena, Error, OnProgress, Result};
 use crate::engine::{Board, Milestone};
-use crate::session::{Call, Operand, Transport, reply};
+use crate::session::{Call, Operand, Step, StepReport, Transport, reply};
 
 /// Few enough for their responses to fit the socket's buffer.
 const MAX_UNANSWERED: usize = 32;
@@ -272,10 +272,6 @@ impl Transport for Client {
             }
             (_, Operand::Device(buffer)) => Some(self.lender.lend(buffer, Purpose::OnDevice)),
             (_, Operand::Host(buffer)) => Some(self.lender.lend(buffer, Purpose::InRam)),
-            (_, Operand::WeightsFree(event)) => {
-                self.lender.hold_mirrors_until(&event);
-                None
-            }
             (_, Operand::None) => None,
         };
         let is_norm = matches!(call, Call::Norm);
@@ -289,6 +285,22 @@ impl Transport for Client {
             }
             None => self.request(&request, progress),
         }
+    }
+
+    /// Protocol 1 answers a step with the norm alone, and with nothing if it was skipped.
+    fn take_step(&self, step: Step, weights_free: Event) -> Result<StepReport> {
+        self.lender.hold_mirrors_until(&weights_free);
+        let (given, ask) = (step.norm, |call| {
+            self.call(call, Operand::None, &mut |_| Ok(()))
+        });
+        let applied = ask(Call::Step(step))?.as_f64();
+        let loss_scale = ask(Call::LossScale)?.as_f64();
+        Ok(StepReport {
+            norm: applied.unwrap_or(given.sum_of_squares),
+            culprit: given.first_non_finite.filter(|_| applied.is_none()),
+            loss_scale: loss_scale
+                .ok_or_else(|| Error::Internal("no loss scale came".to_owned()))?,
+        })
     }
 
     fn weights_base(&self) -> *mut u8 {

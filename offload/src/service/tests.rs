@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use offramp_gpu::{Device, Event, Host};
+use offramp_gpu::{Device, Host};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
@@ -225,7 +225,7 @@ impl Trainer {
     fn step(&self) -> Value {
         self.call("push_gradient", Operand::Device(Host.allocate(12).unwrap()));
         self.stage();
-        self.call("step", Operand::WeightsFree(Event::done()));
+        self.call("step", Operand::None);
         self.call("step_count", Operand::None)
     }
 }

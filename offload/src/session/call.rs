@@ -134,8 +134,6 @@ pub enum Operand {
     Device(DeviceBuffer),
     /// A tensor in RAM.
     Host(DeviceBuffer),
-    /// For a step: completes when the device has stopped reading the old weights.
-    WeightsFree(Event),
 }
 
 /// The way to an engine.
@@ -143,19 +141,8 @@ pub trait Transport: Send + Sync {
     /// Returns what the method returns, as JSON.
     fn call(&self, call: Call, operand: Operand, progress: OnProgress<'_>) -> Result<Value>;
 
-    /// Takes a step. Protocol 1 answers one with the norm alone, so the rest takes a second call.
-    fn take_step(&self, step: Step, weights_free: Event) -> Result<StepReport> {
-        let given = step.norm;
-        let ask = |call, operand| self.call(call, operand, &mut |_| Ok(()));
-        let applied = ask(Call::Step(step), Operand::WeightsFree(weights_free))?;
-        let loss_scale = ask(Call::LossScale, Operand::None)?.as_f64();
-        Ok(StepReport {
-            norm: applied.as_f64().unwrap_or(given.sum_of_squares),
-            culprit: given.first_non_finite,
-            loss_scale: loss_scale
-                .ok_or_else(|| Error::Internal("no loss scale came".to_owned()))?,
-        })
-    }
+    /// Takes a step. `weights_free` completes when the device has stopped reading the old weights.
+    fn take_step(&self, step: Step, weights_free: Event) -> Result<StepReport>;
 
     /// Where this process sees the weights that are in RAM.
     fn weights_base(&self) -> *mut u8;

@@ -40,6 +40,20 @@ impl Transport for Session {
         self.execute(call, operand, &Host, progress)
     }
 
+    fn take_step(&self, step: Step, weights_free: Event) -> Result<StepReport> {
+        let (engine, groups) = (&self.engine, step.groups_for(&self.engine)?);
+        let (norm, culprit) = match engine.step_with_norm(step.norm, &groups, weights_free)? {
+            Outcome::Applied { norm } => (norm, None),
+            Outcome::Skipped { parameter } => (step.norm.sum_of_squares, Some(parameter)),
+            Outcome::NoGradients => (0.0, None),
+        };
+        Ok(StepReport {
+            norm,
+            culprit,
+            loss_scale: engine.loss_scale(),
+        })
+    }
+
     fn weights_base(&self) -> *mut u8 {
         self.engine.weights_arena().as_ptr()
     }
@@ -79,9 +93,6 @@ impl Session {
             (Call::FetchGradient(p), OnDevice(target)) => reply(engine.fetch_gradient(p, &target)),
             (Call::ClearGradient(p), _) => reply(engine.clear_gradient(p)),
             (Call::Norm, _) => reply(engine.norm()),
-            (Call::Step(step), Operand::WeightsFree(event)) => {
-                reply(self.step(step.norm, &step.groups_for(engine)?, event))
-            }
             (Call::LossScale, _) => reply(Ok(engine.loss_scale())),
             (Call::Fetch { parameter, parts }, OnDevice(target)) => {
                 reply(engine.fetch_parts(parameter, &parts, &target))

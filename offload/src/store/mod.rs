@@ -9,9 +9,9 @@
 //! ring, so a second user finds the slot empty and waits. A dropped page stays in its slot, changes
 //! and all, until it is written back or the slot is needed.
 //!
-//! Two readers hold no `Page`: the caller, through the address of resident weights, and the other
-//! ranks, through the arena and the swap file. The engine's milestones keep them apart from the
-//! update, and since ranks cannot see the ring, every write of weights is written back at once.
+//! Two users hold no `Page`. The caller reads and writes resident weights through their address,
+//! and the other ranks read the arena and the swap file. The engine's milestones keep both apart
+//! from the update. Since ranks cannot see the ring, every write of weights is written back at once.
 
 pub(crate) mod disk;
 mod pager;

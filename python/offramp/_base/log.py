@@ -7,7 +7,11 @@ import warnings
 
 import torch
 
-_LIBRARY_FOLDERS = tuple(os.path.dirname(path) + os.sep for path in (__file__, torch.__file__))
+import offramp
+
+_LIBRARY_FOLDERS = tuple(
+    os.path.dirname(path) + os.sep for path in (offramp.__file__, torch.__file__)
+)
 
 
 class _UnlessConfigured(logging.Handler):

@@ -67,9 +67,8 @@ class Item:
         }
 
 
-def take_inventory(managed: ManagedModel) -> tuple[list[Item], dict[str, Any]]:
+def take_inventory(managed: ManagedModel, model: nn.Module) -> tuple[list[Item], dict[str, Any]]:
     """The tensors, and whatever else the model's `state_dict()` holds."""
-    model = managed.model
     items = {id(slot.parameter): Item(slot.name, slot.parameter, slot) for slot in managed.slots}
     registered = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
     extra_state = {}

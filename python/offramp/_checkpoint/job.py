@@ -104,7 +104,7 @@ class JobClient:
             held = [item for item in items if item.slot is not None]
             lacks_some = any(item.kind == "unmanaged" for item in items)
             description = {
-                "model": describe_model(self._managed.model, held, without_frozen=lacks_some),
+                "model": describe_model(self._training.module, held, without_frozen=lacks_some),
                 "shards": [shard | {"with_gradient": False} for shard in describe_shards(held)],
             }
             connection.native.commit_job(json.dumps(description))
@@ -112,7 +112,7 @@ class JobClient:
         connection.ranks.together(commit)
 
     def _stage(self, changes: dict[str, Any]) -> list[Item]:
-        items, extra_state = take_inventory(self._managed)
+        items, extra_state = take_inventory(self._managed, self._training.module)
         state = training_state.capture(self._training, items, extra_state) | changes
         buffers = [item for item in items if item.kind == "buffer"]
         tensors = {item.name: item.tensor for item in buffers}
@@ -135,7 +135,7 @@ class JobClient:
         training, (packed, views) = self._training, _packed(memo["tensors"])
         self._managed.connection.native.recall(span(packed))
         state = plain_data.decode_each(json.loads(memo["state"]), lambda name: views[name].clone())
-        items, _ = take_inventory(self._managed)
+        items, _ = take_inventory(self._managed, self._training.module)
         if difference := training_state.difference(training, items, state, True, True):
             raise ValueError(
                 f"job '{self._name}' is another model's: {difference[0]}. Choose another name, or "
@@ -151,9 +151,9 @@ class JobClient:
             else:  # Training has made it, or changed its size.
                 values = values.to(self._managed.connection.device, copy=True)
                 for owner, _, name in (key.rpartition(".") for key in buffer["keys"]):
-                    self._managed.model.get_submodule(owner).register_buffer(name, values)
+                    self._training.module.get_submodule(owner).register_buffer(name, values)
         if for_model:
-            self._managed.model.load_state_dict(for_model, strict=False)
+            self._training.module.load_state_dict(for_model, strict=False)
         training_state.restore(training, state, True, True)
         self._warn_of_gaps(memo, state)
 

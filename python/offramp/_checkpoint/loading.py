@@ -82,7 +82,7 @@ class _Load:
     ) -> None:
         self._managed, self._training = managed, training
         self._checkpoint, self._wanted = checkpoint, wanted
-        everything, _ = take_inventory(managed)
+        everything, _ = take_inventory(managed, training.module)
         self._items = self._match(everything)
         checkpoint.check_fit(json.dumps([item.describe() for item in self._items]))
         try:
@@ -119,7 +119,7 @@ class _Load:
             connection.ranks.together(lambda: self._read("restore", Tensor.copy_))
         torch.autograd.graph.increment_version([slot.parameter for slot in slots])
         if self._extra_state:
-            self._managed.model.load_state_dict(self._extra_state, strict=False)
+            self._training.module.load_state_dict(self._extra_state, strict=False)
         if not wanted.module_only:
             managed.backward.loss_scale = connection.native.loss_scale()
             self._adopt_gradients()

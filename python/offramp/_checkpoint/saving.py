@@ -62,7 +62,7 @@ def save(
         place = (*folder_and_token, ranks.rank)
 
         def write() -> Any:
-            everything, extra_state = take_inventory(managed)
+            everything, extra_state = take_inventory(managed, training.module)
             items.extend(item for item in everything if not (without_frozen and item.is_frozen))
             kinds = ("buffer", "unmanaged") if ranks.rank == 0 else ("buffer",)
             local = {item.name: item.tensor for item in items if item.kind in kinds}
@@ -79,7 +79,7 @@ def save(
             return share | {"state": encoded}
 
         shares = json.dumps(ranks.together(write))
-        model = json.dumps(describe_model(managed.model, items, without_frozen))
+        model = json.dumps(describe_model(training.module, items, without_frozen))
         ranks.together(lambda: saves[0].commit(model, shares) if saves else None)
 
 
@@ -94,15 +94,15 @@ def describe_model(model: nn.Module, items: list[Item], without_frozen: bool) ->
     return {"tensors": tensors, "without_frozen": without_frozen, "config": config}
 
 
-def save_weights(managed: ManagedModel, path: str, without_frozen: bool) -> None:
-    items, _ = take_inventory(managed)
+def save_weights(managed: ManagedModel, model: nn.Module, path: str, without_frozen: bool) -> None:
+    items, _ = take_inventory(managed, model)
     kept = [item for item in items if not (without_frozen and item.is_frozen)]
     if path.endswith(".safetensors"):
         tensors = {key: item.tensor for item in kept for key in item.keys}
         with byte_progress("saving", sum(t.nbytes for t in tensors.values())) as progress:
             _write_file(partial(_native.TensorWriter, path), tensors, progress)
         return
-    state = managed.model.state_dict()
+    state = model.state_dict()
     for key in (key for item in items if without_frozen and item.is_frozen for key in item.keys):
         del state[key]
     os.makedirs(folder := os.path.dirname(path) or ".", exist_ok=True)

@@ -17,6 +17,7 @@ class Accessors(nn.Module):
 
     module: nn.Module
     optimizer: EngineOptimizer | None
+    lr_scheduler: Any
     global_rank: int
     world_size: int
     #: The path or dict that `initialize` was given. The model's own is `engine.module.config`.
@@ -51,14 +52,6 @@ class Accessors(nn.Module):
     @micro_steps.setter
     def micro_steps(self, steps: int) -> None:
         self._training.micro_steps = steps
-
-    @property
-    def lr_scheduler(self) -> Any:
-        return self._training.scheduler
-
-    @lr_scheduler.setter
-    def lr_scheduler(self, scheduler: Any) -> None:
-        self._training.scheduler = scheduler
 
     @property
     def global_samples(self) -> int | None:

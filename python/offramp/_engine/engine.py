@@ -20,6 +20,9 @@ from offramp._runtime.managed import ManagedModel
 from offramp._runtime.state import TrainingState, WindowEnd
 from offramp._runtime.timing import Timing
 
+#: Attributes that a script may replace, and the fields that must then follow.
+_IN_TRAINING_STATE = {"module": "module", "optimizer": "optimizer", "lr_scheduler": "scheduler"}
+
 
 class Engine(Accessors):
     """A model with its optimizer. Make one with `offramp.initialize`.
@@ -36,13 +39,13 @@ class Engine(Accessors):
         optimizer: EngineOptimizer | None,
     ) -> None:
         super().__init__()
-        self.module = managed.model
+        self._config, self._managed, self._training, self._job = config, managed, training, job
+        self.module, self.lr_scheduler = training.module, training.scheduler
         self.optimizer = optimizer
         self.device = managed.connection.device
         ranks = managed.connection.ranks
         self.global_rank, self.world_size = ranks.rank, ranks.size
         self.local_rank = int(os.environ.get("LOCAL_RANK", ranks.mates.index(ranks.rank)))
-        self._config, self._managed, self._training, self._job = config, managed, training, job
         self._boundary_by_hand: bool | None = None
         self._timing = Timing(managed.connection, config.timeline)
         if job is not None:
@@ -55,6 +58,11 @@ class Engine(Accessors):
             if name == "module" or not hasattr(self.module, name):
                 raise
             return getattr(self.module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in _IN_TRAINING_STATE:
+            setattr(self._training, _IN_TRAINING_STATE[name], value)
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("an engine cannot be copied or pickled; do that to engine.module")
@@ -191,7 +199,7 @@ class Engine(Accessors):
         ends in `.safetensors`. Only the first rank writes."""
         if self.global_rank == 0:
             path = os.path.join(save_dir, save_filename)
-            _checkpoint.save_weights(self._managed, path, exclude_frozen_parameters)
+            _checkpoint.save_weights(self._managed, self.module, path, exclude_frozen_parameters)
         return True
 
     def destroy(self) -> None:

@@ -67,9 +67,9 @@ def initialize(
     managed = ManagedModel(model, client.param_groups if client else [], settings, device)
     has_state = client_state and client_state["state"] and not managed.connection.is_resumed
     window = Window(settings.accumulation_steps if settings.managed_accumulation else 1)
-    training = TrainingState(window, settings.rule, lr_scheduler, client)
+    training = TrainingState(model, window, settings.rule, lr_scheduler, client)
     job = None if settings.job is None else JobClient(managed, training, settings.job)
-    training.optimizer = wrapped = client and EngineOptimizer(
+    wrapped = client and EngineOptimizer(
         managed, training, job, client, client_state if has_state else None
     )
     engine = Engine(settings, managed, training, job, wrapped)

@@ -132,10 +132,9 @@ class EngineOptimizer(Optimizer):
         internals.mark_stepped(self.optimizer)
         step = Step(self._managed, self._training)
         if step.has_gradients:
-            with uninterrupted():
+            with uninterrupted(), step.taking():
                 if self._job is not None:
                     self._job.stage_step(step.will_be_skipped)
-                step.take()
         step.refresh_aliases()
         return loss
 

@@ -21,7 +21,7 @@ class HostOptimizer(Optimizer):
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         for key in {"lr", "weight_decay", "initial_accumulator_value"} & defaults.keys():
-            _native.check_hyperparameter(key, float(defaults[key]))
+            _native.check_hyperparameter(key, defaults[key])
         self._kernel: _native.InPlaceOptimizer | None = None
         self._hosts: dict[Tensor, HostState] = {}
         super().__init__(params, defaults)

@@ -4,7 +4,7 @@ A gradient's states are those of `Holds`, and only four events move it:
 
     arrive    a backward, or the user, gives values    NOTHING -> FRESH, COUNTED -> BOTH
     count     `engine.step()` inside a window          FRESH, BOTH -> COUNTED
-    clear     `zero_grad()`, or `.grad = None`         FRESH -> NOTHING; counted ones refuse
+    clear     `.grad = None`, as by `zero_grad()`      FRESH -> NOTHING; counted ones refuse
     consume   the update, or a load                    any -> NOTHING
 
 In every state but NOTHING, `.grad` is a *placeholder*, a lazy tensor with this as its source.

@@ -2,14 +2,15 @@
 
 A streamed weight's state is where its newest values are, which `Newest` says:
 
-    write     through the gate, a raw pointer or an entry    any -> WRITTEN
-    commit    the next write to another weight, or a step    WRITTEN -> STORED, or PRIVATE
-    publish   the ranks agree on one rank's writes           any -> STORED
+    write     through the gate, a raw pointer or a copied entry    any -> WRITTEN
+    commit    a write to another weight, a step, a save, or a      WRITTEN -> STORED, or PRIVATE
+              read of `state_dict()` or of the optimizer's state
+    publish   the ranks agree on one rank's writes                 any -> STORED
 
 Only STORED weights are cached or fetched ahead, and every write drops them from the cache. A loan
 of raw memory is newer still until it ends, and is then a write or nothing. Beside that, `Entry`
-says what the ordinary tensor is that `state_dict()` handed out. Its holder writes unseen, so each
-read looks.
+says what the ordinary tensor is that `state_dict()` handed out. Its holder writes unseen: into the
+stored weights themselves if it is LIVE. Each read looks at its version, and a commit at its values.
 """
 
 from enum import Enum, auto

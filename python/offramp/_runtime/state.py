@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from torch import nn
 from torch.optim import Optimizer
 
 from offramp._base.rules import Rule
@@ -34,6 +35,8 @@ class WindowEnd(NamedTuple):
 
 @dataclass(eq=False)
 class TrainingState:
+    #: `engine.module`, which a script may wrap after `initialize`.
+    module: nn.Module
     window: Window
     rule: Rule
     scheduler: Any

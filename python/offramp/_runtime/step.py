@@ -1,5 +1,7 @@
 """One optimizer step. All that can be refused comes first, so that a step is whole or not begun."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -46,10 +48,27 @@ class Step:
     def will_be_skipped(self) -> bool:
         return self._norm.culprit is not None
 
-    def take(self) -> None:
+    @contextmanager
+    def taking(self) -> Iterator[None]:
+        """The block is the last thing that may refuse the step, which is taken as it ends."""
+        try:
+            copies = [slot.gradient.copy_if_kept() for slot in self._updated]
+            yield
+        except BaseException:
+            for slot in self._updated:
+                slot.gradient.show_placeholder()
+            raise
+        self._take(copies)
+
+    def refresh_aliases(self) -> None:
+        """Waits for the update, if tensors outside the gate have to show it."""
+        if self._exposed:
+            self._managed.note_exposure(self._exposed[0].name)
+        refresh_aliases(self._exposed)
+
+    def _take(self, copies: list[Source | None]) -> None:
         """Starts the update, consumes the gradients, and counts the step."""
         managed, connection, updated = self._managed, self._managed.connection, self._updated
-        copies = self._copy_kept_gradients()
         connection.epoch += 1
         if not self.will_be_skipped:
             for slot in updated:
@@ -62,27 +81,15 @@ class Step:
                 slot.gradient.consume(kept)
             managed.backward.counted = []
         managed.backward.loss_scale = outcome.loss_scale
-        if outcome.culprit is None:
-            # As after any in-place update, a graph that saved the old weights now refuses to run.
-            torch.autograd.graph.increment_version([slot.parameter for slot in updated])
-            agreement.copy_between_machines(connection, updated)
-        else:
-            self._log_skip(managed.slots[outcome.culprit].name, outcome.loss_scale)
-        self._state.count_step(outcome.norm, is_skipped=outcome.culprit is not None)
-
-    def refresh_aliases(self) -> None:
-        """Waits for the update, if tensors outside the gate have to show it."""
-        if self._exposed:
-            self._managed.note_exposure(self._exposed[0].name)
-        refresh_aliases(self._exposed)
-
-    def _copy_kept_gradients(self) -> list[Source | None]:
         try:
-            return [slot.gradient.copy_if_kept() for slot in self._updated]
-        except BaseException:
-            for slot in self._updated:
-                slot.gradient.show_placeholder()
-            raise
+            if outcome.culprit is None:
+                # As after any in-place update, a graph that saved the old weights refuses to run.
+                torch.autograd.graph.increment_version([slot.parameter for slot in updated])
+                agreement.copy_between_machines(connection, updated)
+            else:
+                self._log_skip(managed.slots[outcome.culprit].name, outcome.loss_scale)
+        finally:
+            self._state.count_step(outcome.norm, is_skipped=outcome.culprit is not None)
 
     def _log_skip(self, culprit: str, loss_scale: float) -> None:
         scale = "" if loss_scale == 1 else f"; the loss scale is now {loss_scale:g}"
