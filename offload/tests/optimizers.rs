@@ -66,7 +66,8 @@ fn code_and_configs_are_held_to_the_same_hyperparameters() {
             match check_hyperparameter(key, value) {
                 Ok(()) => assert!(is_usable, "{key} {value}"),
                 Err(refusal) => {
-                    let start = format!("{key} is {value}; it must be ");
+                    let name = if key == "lr" { "learning rate" } else { key };
+                    let start = format!("{name} is {value}; it must be ");
                     assert!(
                         !is_usable && refusal.to_string().starts_with(&start),
                         "{refusal}"
