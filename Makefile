@@ -36,6 +36,7 @@ test-long: build
 	OFFRAMP_SCHEDULES=10000 cargo test --locked -p offramp --lib fault_schedule -- --nocapture
 	OFFRAMP_LONG=1 $(BIN)/pytest -s -k 'killed or several_ranks'
 	OFFRAMP_LONG=1 $(BIN)/pytest tests/test_card.py
+	OFFRAMP_LONG=1 $(BIN)/pytest -k 'no_sequence_differs or random_sequences'
 
 lint: $(VENV)/.ready
 	cargo fmt --all --check

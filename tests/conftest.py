@@ -83,7 +83,7 @@ def _a_job_for_each_engine(service, monkeypatch):
     monkeypatch.setattr(offramp._engine.initialize, "Config", read_with_a_job)
     yield
     for managed in list(offramp._runtime.managed._LIVE):
-        if managed._job in jobs and not managed.connection.is_closed:
+        if managed.config.job in jobs and not managed.connection.is_closed:
             managed.close()
     for job in service.ask("list"):
         if job["job"] in jobs:

@@ -103,3 +103,61 @@ def test_a_refusal_on_one_rank_is_raised_on_all(tmp_path):
         (tmp_path := tmp_path / "file").touch()
     with pytest.raises((OSError, RuntimeError), match="it is a file"):
         offramp.initialize(model=mlp(), config=config(swap=tmp_path))
+
+
+def test_one_rank_reads_while_the_others_wait_in_a_collective(tmp_path):
+    twins = Twins(mlp(), swap=tmp_path)
+    ours, theirs = twins.model[0].weight, twins.plain[0].weight
+    for seed in range(2):
+        twins.backward(loss_of, seed)
+        kept = ours.grad, theirs.grad
+        if RANK == 0:
+            torch.testing.assert_close(ours.grad.norm(), theirs.grad.norm())
+        dist.barrier()
+        twins.step()
+        if RANK == 0:
+            torch.testing.assert_close(kept[0].clone(), kept[1])
+            states = (
+                each.state_dict()["state"] for each in (twins.optimizer, twins.reference.optimizer)
+            )
+            torch.testing.assert_close(*states)
+        dist.all_reduce(torch.ones(1))
+
+
+def test_a_rank_that_is_ahead_changes_nothing_under_one_that_is_behind():
+    twins = Twins(mlp())
+    twins.train(1)
+    twins.backward(loss_of, 1)
+    ours, master = twins.model[0].weight, twins.reference.masters["0.weight"]
+    pairs = [
+        (ours.grad, twins.plain[0].weight.grad),
+        (twins.model[0].bias.grad, twins.plain[0].bias.grad),
+    ]
+    pairs.append(
+        (twins.optimizer.state[ours]["exp_avg"], twins.reference.optimizer.state[master]["exp_avg"])
+    )
+    for turn in range(RANKS):
+        for pair, edit in zip(pairs, ("mul_", "add_", "sub_"), strict=True) if turn == RANK else ():
+            torch.testing.assert_close(*(getattr(tensor, edit)(0.5).clone() for tensor in pair))
+        dist.barrier()
+    twins.step()
+
+
+def test_state_edited_on_one_rank_is_refused():
+    engine, optimizer, _, _ = offramp.initialize(model=mlp(), config=config())
+    train(engine, 1)
+    if RANK == 0:
+        optimizer.state[engine.module[2].bias]["exp_avg"].zero_()
+    with pytest.raises(RuntimeError, match=r"state of '2\.bias' was edited or cleared on some"):
+        train(engine, 1)
+
+
+def test_a_rank_that_has_destroyed_its_engine_is_still_read():
+    twins = Twins(mlp())
+    twins.train(1)
+    if RANK > 0:
+        twins.engine.destroy()
+    dist.barrier()
+    if RANK == 0:
+        twins.reference.check(twins.engine)
+        twins.engine.destroy()

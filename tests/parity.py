@@ -118,7 +118,7 @@ class Reference:
         average_gradients(self.model)
         for p, master in self.pairs():
             master.grad = (
-                None if p.grad is None else p.grad.detach().to_dense().float() / loss_scale
+                None if p.grad is None else (p.grad.detach().to_dense() + 0).float() / loss_scale
             )
             p.grad = None
         self.norm = float(nn.utils.clip_grad_norm_(self.masters.values(), self.clip or torch.inf))

@@ -164,8 +164,6 @@ WRITES = {
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("write", WRITES)
 def test_written_weights_are_trained_on_and_others_keep_their_masters(write, dtype, tmp_path):
-    if (write, dtype) == ("state dict data", torch.bfloat16):
-        pytest.skip("in the engine's own memory, such a write keeps the old remainder")
     twins = Twins(mlp(), dtype, swap=tmp_path)
     twins.train(1)
     for seed in range(1, 4):

@@ -31,6 +31,9 @@ ALWAYS = [
         f"test_stage3.py::test_gathered_parameters_take_the_modifiers_values[streamed-{when}]"
         for when in ("before initialize", "after initialize")
     ),
+    "test_habits_gradients.py::test_clipping_by_hand_and_looking_again[True-cpu-nvme]",
+    "test_habits_optimizer.py::test_edits_to_the_state_are_trained_on[dtype0-cpu-ram]",
+    "test_habits_optimizer.py::test_gradual_unfreezing[engine-dtype0-streamed-disk]",
     "test_checkpoints.py::test_a_resumed_run_is_the_unbroken_one[cpu-disk-ram-dtype1]",
     "test_checkpoints.py::test_a_full_disk_keeps_the_earlier_checkpoint_and_training_goes_on",
 ]
@@ -111,6 +114,14 @@ def test_parity_on_several_ranks(selection, ranks_on_machines, tmp_path):
             assert output(machine).count(" passed") == ranks_on_machines[machine]
 
 
+@pytest.mark.timeout(7200)
+def test_random_sequences_on_two_ranks(tmp_path):
+    script = "import sys, pytest; sys.exit(pytest.main(sys.argv[1:]))"
+    case = "test_sequences.py::test_no_sequence_differs_from_pytorch"
+    with on_ranks(2, script, case, "-p", "no:cacheprovider", folder=tmp_path) as (ranks, output):
+        assert [rank.wait() for rank in ranks] == [0, 0], output(0) + output(1)
+
+
 RELAY = """
 import sys, offramp, parity, resume_anywhere, test_stage3
 
@@ -141,6 +152,22 @@ def test_two_ranks_hand_a_job_to_three_and_to_one(tmp_path):
         for _ in range(5 - saved_at):
             resume_anywhere.step(resumed)
         assert_same_bits(resume_anywhere.result(resumed), resume_anywhere.result(unbroken))
+
+
+LAST_WORD = """
+import time, offramp, parity
+
+engine, optimizer, _, _ = offramp.initialize(model=parity.mlp(), config=parity.config())
+parity.train(engine, 1)
+if parity.RANK == 0:
+    time.sleep(2)
+    assert len(optimizer.state_dict()["state"]) == 4
+"""
+
+
+def test_rank_0_reads_the_state_after_the_others_script_has_ended(tmp_path):
+    with on_ranks(2, LAST_WORD, folder=tmp_path) as (ranks, output):
+        assert [rank.wait(timeout=90) for rank in ranks] == [0, 0], output(0) + output(1)
 
 
 DOOMED = """

@@ -259,3 +259,59 @@ def test_one_jobs_disk_error_harms_no_other(service, tmp_path):
     assert_same_bits(everything(healthy), everything(unbroken))
     doomed.destroy()
     assert on_disk("doomed").global_steps == 0, "a failed job must not be attached to"
+
+
+def stop(service):
+    service.process.terminate()
+    assert service.process.wait(timeout=60) == 0
+
+
+def test_a_restarted_service_resumes_its_jobs(tmp_path, caplog):
+    unbroken = start(0, torch.bfloat16)
+    for seed in range(3):
+        with Service("--checkpoint-dir", tmp_path) as service:
+            engine = start(seed, torch.bfloat16, offramp=service.section("again"))
+            for each in (engine, unbroken):
+                train(each, 2, 2 * seed)
+            assert_same_bits(everything(engine), everything(unbroken))
+            stop(service)
+    assert "resumed the job 'again' at step 4" in caplog.text
+    with (
+        Service("--checkpoint-dir", tmp_path) as service,
+        pytest.raises(ValueError, match=f"Choose another name, or move {tmp_path}/again away"),
+    ):
+        start(0, torch.bfloat16, 14, offramp=service.section("again"))
+
+
+def test_a_service_never_overwrites_later_work(tmp_path):
+    with Service("--checkpoint-dir", tmp_path) as service:
+        train(start(0, offramp=service.section("behind")), 1)
+        ahead = start(1)
+        for _ in range(2):
+            train(ahead, 1)
+            ahead.save_checkpoint(tmp_path / "behind")
+        stop(service)
+        assert "holds step 2, which stays the latest" in service.log.read_text()
+    assert (tmp_path / "behind/latest").read_text().strip() == "global_step2"
+    assert {"global_step1", "global_step1-2"} < set(os.listdir(tmp_path / "behind"))
+
+
+def test_a_service_that_cannot_save_keeps_its_job(tmp_path):
+    with Service("--checkpoint-dir", tmp_path) as service:
+        train(engine := start(0, offramp=service.section("kept")), 2)
+        before = everything(engine)
+        (obstacle := tmp_path / "kept").touch()
+        service.process.terminate()
+        while "keeps its jobs" not in service.log.read_text():
+            assert service.process.poll() is None
+        obstacle.unlink()
+        assert_same_bits(everything(start(1, offramp=service.section("kept"))), before)
+        stop(service)
+    assert (obstacle / "latest").exists()
+
+
+def test_a_job_cannot_grow(service):
+    engine = start(0, offramp=service.section("fixed"))
+    engine.module.first.bias.requires_grad_(True)
+    with pytest.raises(RuntimeError, match="set requires_grad to False after it"):
+        train(engine, 1)

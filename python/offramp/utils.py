@@ -21,13 +21,17 @@ __all__ = [
 
 def safe_get_full_fp32_param(param: Tensor) -> Tensor | None:
     """The weights in full precision."""
-    return _read(param, "master")
+    found = _find(param)
+    return None if found is None else found[1].read_master().to(param.device)
 
 
 def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor | None:
     """The moment "exp_avg" or "exp_avg_sq". Adagrad's "sum" also answers to the latter."""
-    found = _find(param)
-    return None if found is None else _read(param, _moment(found[0], optim_state_key))
+    if (found := _find(param)) is None:
+        return None
+    managed, slot = found
+    managed.reconcile_state([slot])
+    return slot.read_moment(_moment(managed, optim_state_key)).to(param.device)
 
 
 def safe_get_full_grad(param: Tensor) -> Tensor | None:
@@ -43,13 +47,14 @@ def safe_get_full_grad(param: Tensor) -> Tensor | None:
 def safe_set_full_fp32_param(param: Tensor, value: Tensor) -> None:
     """Sets the weights in full precision."""
     managed, slot = _slot_for(param, value)
-    managed.write_master(slot, value)
+    managed.write_masters({slot: value})
 
 
 def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
     """Sets a moment, named as for `safe_get_full_optimizer_state`."""
     managed, slot = _slot_for(param, value)
-    slot.write_state(_moment(managed, optim_state_key), value)
+    managed.reconcile_state([slot])
+    slot.moments[_moment(managed, optim_state_key)].replace(value)
 
 
 def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
@@ -63,16 +68,15 @@ def _find(param: Tensor) -> tuple[ManagedModel, TrainedSlot] | None:
     return (managed, slot) if managed and slot else None
 
 
-def _read(param: Tensor, field: str) -> Tensor | None:
-    found = _find(param)
-    return None if found is None else found[1].read_state(field).to(param.device)
-
-
 def _moment(managed: ManagedModel, key: str) -> str:
-    name, moments = managed.rule.name, managed.rule.moments
-    if (field := moments.get(key, key)) not in moments.values():
-        raise ValueError(f"unknown optimizer state {key!r}; {name} has {' and '.join(moments)}")
-    return field
+    """Its name in `optimizer.state`."""
+    moments = managed.rule.moments
+    for name, field in moments.items():
+        if key in (name, field):
+            return name
+    raise ValueError(
+        f"unknown optimizer state {key!r}; {managed.rule.name} has {' and '.join(moments)}"
+    )
 
 
 def _slot_for(param: Tensor, value: Tensor) -> tuple[ManagedModel, TrainedSlot]:

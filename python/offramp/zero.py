@@ -145,8 +145,8 @@ class GatheredParameters(AbstractContextManager[None]):
         by_manager: dict[ManagedModel, list[Slot]] = {}
         # Transformers passes a list made from a set, whose order differs between ranks.
         for parameter in sorted(self._parameters, key=lambda p: vars(p).get("offramp_serial", -1)):
-            if managed := manager_of(parameter):
-                by_manager.setdefault(managed, []).append(managed.slot_of(parameter))
+            if (managed := manager_of(parameter)) and (slot := managed.find_slot(parameter)):
+                by_manager.setdefault(managed, []).append(slot)
             elif world_size() > 1:
                 _broadcast(parameter, self._modifier_rank)
         for managed, slots in by_manager.items():

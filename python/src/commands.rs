@@ -74,7 +74,8 @@ pub fn pin_ring(py: Python<'_>) -> PyResult<(usize, usize)> {
     })
 }
 
-/// Serves for as long as `goes_on`, which is asked many times a second.
+/// Serves for as long as `goes_on`, which is asked many times a second. If the jobs then cannot be
+/// saved, it tells `on_unsaved` why, and serves on.
 #[pyfunction]
 pub fn serve(
     py: Python<'_>,
@@ -83,6 +84,7 @@ pub fn serve(
     threads: Option<usize>,
     checkpoint_folder: Option<PathBuf>,
     goes_on: Py<PyAny>,
+    on_unsaved: Py<PyAny>,
 ) -> PyResult<()> {
     let options = Options {
         host_memory_bytes,
@@ -90,14 +92,19 @@ pub fn serve(
         checkpoint_folder,
     };
     let mut server = detached(py, || Server::bind(&socket, options))?;
-    let mut serve = || {
-        while goes_on.call0(py)?.is_truthy(py)? {
-            py.detach(|| server.accept(SIGNAL_POLL));
+    loop {
+        let mut serve = || {
+            while goes_on.call0(py)?.is_truthy(py)? {
+                py.detach(|| server.accept(SIGNAL_POLL));
+            }
+            Ok(())
+        };
+        let served = serve();
+        match detached(py, || server.stop()) {
+            Err(cause) if served.is_ok() => drop(on_unsaved.call1(py, (cause,))?),
+            stopped => return stopped.and(served),
         }
-        Ok(())
-    };
-    let served = serve();
-    detached(py, || server.stop()).and(served)
+    }
 }
 
 #[pyfunction]

@@ -1,5 +1,7 @@
 //! The engine's calls, wherever it runs, with waits that Ctrl-C can end.
 
+use std::path::PathBuf;
+
 use offramp::binding::{Call, Operand, Part, Step, StepReport};
 use offramp::{Error, Field, Milestone, Norm, Result};
 use pyo3::prelude::*;
@@ -7,7 +9,7 @@ use serde::de::DeserializeOwned;
 
 use crate::calls::{SIGNAL_POLL, Unforked, detached, exception, from_json, to_json, with_progress};
 use crate::config::{Config, Group};
-use crate::memory::{Span, dtype_named, record};
+use crate::memory::{Arena, Span, dtype_named, record};
 use crate::start::{Held, Ranks, Shape, Started};
 
 /// Where the tensor of a call is.
@@ -47,7 +49,9 @@ impl Engine {
         self.run(py, |started| {
             let operand = match with {
                 With::Nothing => Operand::None,
-                With::Device(span) => Operand::Device(span.on(&*started.device)?),
+                With::Device(span) => {
+                    Operand::Device(span.on(&*started.device, started.cuda_ordinal)?)
+                }
                 With::Host(span) => Operand::Host(span.in_ram()?),
             };
             let value = started.transport().call(call, operand, &mut |_| Ok(()))?;
@@ -162,6 +166,11 @@ impl Engine {
         self.call(py, Call::FetchGradient(parameter), With::Device(target))
     }
 
+    /// [`fetch_gradient`](Self::fetch_gradient) into RAM, which no work on the device can hold up.
+    fn read_gradient(&self, py: Python<'_>, parameter: usize, out: Span) -> PyResult<()> {
+        self.call(py, Call::FetchGradient(parameter), With::Host(out))
+    }
+
     fn clear_gradient(&self, py: Python<'_>, parameter: usize) -> PyResult<()> {
         self.call(py, Call::ClearGradient(parameter), With::Nothing)
     }
@@ -267,17 +276,26 @@ impl Engine {
         self.call(py, Call::PullWeights(parameter), With::Device(source))
     }
 
-    fn weights_address(&self, py: Python<'_>, parameter: usize) -> PyResult<Option<usize>> {
-        let offset_bytes: Option<usize> =
-            self.call(py, Call::WeightsOffset(parameter), With::Nothing)?;
-        let base = self.0.get()?.transport().weights_base();
-        Ok(offset_bytes.map(|offset_bytes| base as usize + offset_bytes))
+    /// Where a parameter's weights start in [`weights`](Self::weights); None if any are on disk.
+    fn weights_offset(&self, py: Python<'_>, parameter: usize) -> PyResult<Option<usize>> {
+        self.call(py, Call::WeightsOffset(parameter), With::Nothing)
     }
 
-    fn set_weights_inherited(&self, inherited: bool) -> PyResult<()> {
-        self.0
-            .get()
-            .map(|started| started.transport().set_weights_inherited(inherited))
+    fn weights(&self) -> PyResult<Arena> {
+        Ok(Arena(self.0.get()?.transport().weights().clone()))
+    }
+
+    fn succeed(
+        &self,
+        py: Python<'_>,
+        old: &Self,
+        places: Vec<usize>,
+        keeps_weights: bool,
+    ) -> PyResult<()> {
+        let old = old.0.get()?;
+        self.run(py, |new| {
+            (new.session()?).succeed(old.session()?, &places, keeps_weights)
+        })
     }
 
     fn note_overwrite(
@@ -323,6 +341,13 @@ impl Engine {
                 .ok()
                 .and_then(|client| client.resumed.as_ref());
             memo.map(to_json).transpose()
+        })
+    }
+
+    /// Where the service saves its jobs, if anywhere.
+    fn checkpoint_folder(&self, py: Python<'_>) -> PyResult<Option<PathBuf>> {
+        self.run(py, |started| {
+            Ok(started.client()?.checkpoint_folder().map(PathBuf::from))
         })
     }
 

@@ -1,7 +1,8 @@
 //! Tensors as they cross the binding.
 //!
-//! The package makes every [`Span`] from a live, dense tensor, and touches that tensor only when
-//! the engine is done with it. All the binding's `unsafe` rests on that.
+//! The package makes every [`Span`] from a live, dense tensor whose storage it has found large
+//! enough, and touches that tensor only when the engine is done with it. All the binding's `unsafe`
+//! rests on that.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -12,30 +13,36 @@ use pyo3::prelude::*;
 
 use crate::calls::{detached, exception};
 
-/// A tensor's address, its length in bytes, the CUDA stream that last used it, and the tensor.
+/// The fields of the package's `Span`.
 #[derive(FromPyObject)]
-pub struct Span(usize, usize, usize, Py<PyAny>);
+pub struct Span {
+    #[pyo3(item(0))]
+    address: usize,
+    #[pyo3(item(1))]
+    len_bytes: usize,
+    /// None for the CPU.
+    #[pyo3(item(2))]
+    cuda_ordinal: Option<usize>,
+    /// The CUDA stream that last used it.
+    #[pyo3(item(3))]
+    stream: usize,
+    #[pyo3(item(4))]
+    tensor: Py<PyAny>,
+}
 
 impl Span {
     /// The tensor as the work queued on its stream so far leaves it.
-    pub fn on(self, device: &dyn Device) -> Result<DeviceBuffer> {
-        let Self(address, len_bytes, stream, tensor) = self;
-        // SAFETY: the buffer holds the tensor, and so its memory. If a worker drops it, PyO3
-        // defers the release to the next thread that has the GIL.
-        Ok(unsafe {
-            DeviceBuffer::new(
-                address,
-                len_bytes,
-                record(device, stream)?,
-                Arc::new(tensor),
-            )
-        })
+    pub fn on(self, device: &dyn Device, cuda_ordinal: Option<usize>) -> Result<DeviceBuffer> {
+        self.check(cuda_ordinal)?;
+        let (ready, owner) = (record(device, self.stream)?, Arc::new(self.tensor));
+        // SAFETY: the buffer holds the tensor, and so its memory, which is on this device. If a
+        // worker drops it, PyO3 defers the release to the next thread that has the GIL.
+        Ok(unsafe { DeviceBuffer::new(self.address, self.len_bytes, ready, owner) })
     }
 
     /// A CPU tensor, whatever the engine's device.
-    pub fn in_ram(mut self) -> Result<DeviceBuffer> {
-        self.2 = 0;
-        self.on(&Host)
+    pub fn in_ram(self) -> Result<DeviceBuffer> {
+        self.on(&Host, None)
     }
 
     /// The elements of a CPU tensor.
@@ -52,19 +59,34 @@ impl Span {
         Ok(unsafe { std::slice::from_raw_parts_mut(start, len) })
     }
 
-    fn parts<T>(&self) -> Result<(*mut T, usize)> {
-        // An empty tensor's address is null; this one is aligned for every dtype.
-        let start = if self.1 == 0 {
-            std::ptr::dangling_mut::<u64>().cast()
+    fn check(&self, cuda_ordinal: Option<usize>) -> Result<()> {
+        let place =
+            |ordinal: Option<usize>| ordinal.map_or("cpu".to_owned(), |n| format!("cuda:{n}"));
+        let fault = if self.cuda_ordinal != cuda_ordinal {
+            format!(
+                "is on {}, not {}",
+                place(self.cuda_ordinal),
+                place(cuda_ordinal)
+            )
+        } else if self.address == 0 && self.len_bytes > 0 {
+            "has no memory".to_owned()
         } else {
-            self.0 as *mut T
+            return Ok(());
         };
-        if start.is_null() || !start.is_aligned() {
-            return Err(Error::Invalid(
-                "a tensor's memory is missing or misaligned".to_owned(),
-            ));
+        Err(Error::Invalid(format!("a tensor for the engine {fault}")))
+    }
+
+    fn parts<T>(&self) -> Result<(*mut T, usize)> {
+        self.check(None)?;
+        // An empty tensor's address is null; this one is aligned for every dtype.
+        let start: *mut T = match self.len_bytes {
+            0 => std::ptr::dangling_mut::<u64>().cast(),
+            _ => self.address as *mut T,
+        };
+        match start.is_aligned() {
+            true => Ok((start, self.len_bytes / size_of::<T>())),
+            false => Err(Error::Invalid("a tensor's memory is misaligned".to_owned())),
         }
-        Ok((start, self.1 / size_of::<T>()))
     }
 }
 
@@ -85,13 +107,14 @@ pub fn dtype_named(name: &str) -> Result<Dtype> {
 }
 
 #[pyclass(frozen, weakref, module = "offramp._native")]
-pub struct Arena(binding::Arena);
+pub struct Arena(pub Arc<binding::Arena>);
 
 #[pymethods]
 impl Arena {
     #[new]
     fn new(len_bytes: usize) -> PyResult<Self> {
-        binding::Arena::new(len_bytes).map(Self).map_err(exception)
+        let arena = binding::Arena::new(len_bytes).map_err(exception)?;
+        Ok(Self(Arc::new(arena)))
     }
 
     fn address(&self) -> usize {

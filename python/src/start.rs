@@ -38,6 +38,7 @@ pub enum Home {
 pub struct Started {
     pub home: Home,
     pub device: Arc<dyn Device>,
+    pub cuda_ordinal: Option<usize>,
 }
 
 impl Started {
@@ -67,6 +68,7 @@ impl Started {
             return Ok(Self {
                 home: Home::Embedded(Box::new(session)),
                 device,
+                cuda_ordinal,
             });
         };
         // The service has another working directory.
@@ -91,6 +93,7 @@ impl Started {
         Ok(Self {
             home: Home::Service(Box::new(client)),
             device,
+            cuda_ordinal,
         })
     }
 
@@ -98,6 +101,13 @@ impl Started {
         match &self.home {
             Home::Embedded(session) => &**session,
             Home::Service(client) => &**client,
+        }
+    }
+
+    pub fn session(&self) -> Result<&Session> {
+        match &self.home {
+            Home::Embedded(session) => Ok(session),
+            Home::Service(_) => Err(Error::Invalid("this engine is in a service".to_owned())),
         }
     }
 

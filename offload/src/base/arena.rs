@@ -3,9 +3,10 @@
 use std::fs::File;
 use std::io;
 use std::mem::ManuallyDrop;
+use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 
-use memmap2::{Advice, MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 use rustix::fs::{MemfdFlags, SealFlags};
 
 use super::{Bytes, Error, Result};
@@ -88,6 +89,23 @@ impl Arena {
         } else {
             Advice::DontFork
         });
+    }
+
+    /// Gives the kernel back the memory that lies wholly within `bytes`, which then reads as zeros.
+    ///
+    /// # Safety
+    ///
+    /// No reference to those bytes may be alive.
+    pub(crate) unsafe fn discard(&self, bytes: Range<usize>) {
+        let page_bytes = rustix::param::page_size();
+        let start = bytes.start.next_multiple_of(page_bytes);
+        let len_bytes = (bytes.end - bytes.end % page_bytes).saturating_sub(start);
+        let advice = match self.file {
+            Some(_) => UncheckedAdvice::Remove,
+            None => UncheckedAdvice::DontNeed,
+        };
+        // SAFETY: the caller's promise. Only room is at stake if the kernel refuses.
+        let _ = unsafe { self.map.unchecked_advise_range(advice, start, len_bytes) };
     }
 
     pub(crate) fn bytes(&self) -> &[u8] {

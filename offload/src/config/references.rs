@@ -110,9 +110,12 @@ impl<'a> References<'a> {
                 return Ok(target);
             }
         }
-        Err(format!(
-            "${{{reference}}} refers to no key in this config; write the value instead"
-        ))
+        std::env::var(reference).map(Value::from).map_err(|_| {
+            format!(
+                "${{{reference}}} refers to no key in this config, and to no environment variable; \
+                 write the value instead"
+            )
+        })
     }
 
     fn look_up(&mut self, path: &str) -> Result<Option<Value>, String> {

@@ -261,7 +261,14 @@ fn offload(survey: &Survey, section: &str, old_switch: &str) -> Result<Offload, 
 
 fn path(entry: &Entry, what: &str) -> Result<PathBuf, ConfigError> {
     let text = entry.value.as_str().filter(|text| !text.trim().is_empty());
-    text.map(PathBuf::from).ok_or_else(|| entry.expected(what))
+    let expanded = shellexpand::full(text.ok_or_else(|| entry.expected(what))?);
+    let expanded = expanded.map_err(|unset| {
+        entry.error(format!(
+            "the environment variable {} is not set",
+            unset.var_name
+        ))
+    })?;
+    Ok(PathBuf::from(&*expanded))
 }
 
 fn service(survey: &Survey) -> Result<Option<Service>, ConfigError> {

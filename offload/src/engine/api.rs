@@ -16,6 +16,7 @@ use super::landing::LandingQueue;
 use super::ledger::{Ledger, Norm, Outcome};
 use super::peer::{self, Peer};
 use super::state::OptimizerState;
+use super::succession::{Move, Stores, move_pages};
 use super::tracker::{Milestone, Tracker};
 use super::update::{PageUpdate, Updater};
 use super::weights::HostWeights;
@@ -86,7 +87,7 @@ impl Engine {
         let bus = Bus::new(device, Arc::clone(&meters));
 
         let store = Store::new(&plan.weights, swap.weights.as_ref(), is_shared, &meters)?;
-        let weights = Arc::new(HostWeights::new(plan.clone(), store, bus.clone()));
+        let weights = Arc::new(HostWeights::new(plan.clone(), store, bus.clone(), settings));
         let store = Store::new(&plan.gradients, swap.gradients.as_ref(), false, &meters)?;
         let gradients = Arc::new(Gradients::new(
             plan.clone(),
@@ -273,13 +274,7 @@ impl Engine {
     /// Copies the parameter's summed gradient to the device, in the plan's type for it and with
     /// the loss scale still in it. A cleared or consumed one stays readable until the next arrives.
     pub fn fetch_gradient(&self, parameter: usize, target: &DeviceBuffer) -> Result<()> {
-        self.tracker.guard(|| {
-            self.plan.check_trainable(parameter)?;
-            let dtype = self.plan.gradient_dtype(parameter);
-            self.plan
-                .check_whole(parameter, target.len_bytes(), dtype)?;
-            self.gradients.upload(parameter, self.bus.untimed(), target)
-        })
+        self.fetch_gradient_to(self.bus.untimed(), parameter, target)
     }
 
     /// Reads `field` of the elements from `start` on.
@@ -418,7 +413,7 @@ impl Engine {
         &self.tracker.board
     }
 
-    pub(crate) fn weights_arena(&self) -> &Arena {
+    pub(crate) fn weights_arena(&self) -> &Arc<Arena> {
         self.weights.store().arena()
     }
 
@@ -451,6 +446,21 @@ impl Engine {
         self.tracker.guard(|| {
             let name = &self.plan.parameter(parameter)?.name;
             self.fetchers.fetch(parameter, name, parts, target)
+        })
+    }
+
+    pub(crate) fn fetch_gradient_to(
+        &self,
+        device: &dyn Device,
+        parameter: usize,
+        target: &DeviceBuffer,
+    ) -> Result<()> {
+        self.tracker.guard(|| {
+            self.plan.check_trainable(parameter)?;
+            let dtype = self.plan.gradient_dtype(parameter);
+            self.plan
+                .check_whole(parameter, target.len_bytes(), dtype)?;
+            self.gradients.upload(parameter, device, target)
         })
     }
 
@@ -530,6 +540,51 @@ impl Engine {
         let mut policy = settings.policy();
         policy.restore(&self.policy_state());
         self.ledger.lock().policy = policy;
+    }
+
+    /// Takes over from `old`, each of whose parameters has the index in `places` here. A failure
+    /// leaves neither engine whole, so it latches.
+    pub(crate) fn succeed(&self, old: &Self, places: &[usize], keeps_weights: bool) -> Result<()> {
+        old.synchronize()?;
+        let fits = |(was, &place): (&Parameter, &usize)| {
+            self.plan.parameters.get(place).is_some_and(|is| {
+                (is.elements, is.dtype) == (was.elements, was.dtype)
+                    && is.trainable >= was.trainable
+            })
+        };
+        let parameters = &old.plan.parameters;
+        if places.len() != parameters.len() || !parameters.iter().zip(places).all(fits) {
+            return Err(Error::Invalid(
+                "the new engine lacks a parameter".to_owned(),
+            ));
+        }
+        let (was, mut is) = (old.ledger.lock(), self.ledger.lock());
+        is.policy.restore(&was.policy.state());
+        let moves = places.iter().enumerate().map(|(from, &parameter)| {
+            is.has_gradient[parameter] = was.has_gradient[from];
+            is.has_master[parameter] = was.has_master[from];
+            is.step_counts[parameter] = was.step_counts[from];
+            Move {
+                parameter,
+                has_gradient: was.has_gradient[from],
+                has_remainders: was.has_master[from] && parameters[from].dtype == Dtype::Bf16,
+            }
+        });
+        let moves: Vec<_> = moves.collect();
+        let moved = move_pages(&old.stores(), &self.stores(), &moves, keeps_weights);
+        moved.or_else(|cause| {
+            let message = format!("the optimizer's state is half moved to a new engine: {cause}");
+            old.fail(message.clone()).and(self.fail(message))
+        })
+    }
+
+    fn stores(&self) -> Stores<'_> {
+        Stores {
+            plan: &self.plan,
+            state: &self.state,
+            gradients: &self.gradients,
+            weights: &self.weights,
+        }
     }
 
     /// Finishes the update, and lets go of the gradients since and of all the caller's memory.

@@ -44,6 +44,10 @@ impl Gradients {
         }
     }
 
+    pub fn store(&self) -> &Store {
+        &self.store
+    }
+
     pub fn lock(&self, page: usize) -> Result<Page<'_>> {
         self.store.lock(page)
     }

@@ -26,8 +26,10 @@ mod gradients;
 mod landing;
 mod ledger;
 mod order;
+mod overwrites;
 mod peer;
 mod state;
+mod succession;
 #[cfg(test)]
 mod tests;
 mod tracker;

@@ -6,12 +6,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use bytemuck::{cast_slice, cast_slice_mut};
 use offramp_gpu::Event;
 use offramp_simd::{Dtype, Floats, Kernels, Moment, Weights, read_masters};
 
 use super::weights::HostWeights;
 use crate::base::{Error, Result};
-use crate::optim::Field;
+use crate::optim::{Field, Overwritten};
 use crate::plan::{Piece, Plan, Segment};
 use crate::store::{Page, Store};
 
@@ -38,7 +39,11 @@ impl OptimizerState {
         state.fill_fresh_sums().map(|()| state)
     }
 
-    /// The page as it is stored: with any [`overwritten`](HostWeights::overwritten) remainders.
+    pub fn store(&self) -> &Store {
+        &self.store
+    }
+
+    /// The page as it is stored: with the remainders of [overwritten](HostWeights::overwrites) weights.
     pub fn lock(&self, page: usize) -> Result<Page<'_>> {
         self.store.lock(page)
     }
@@ -67,11 +72,45 @@ impl OptimizerState {
                 None => {
                     let page = self.weights.lock(segment.page)?;
                     let weights = Floats::from_bytes(dtype, &page[piece.narrow(&segment.weights)]);
-                    read_masters(weights, &state[piece.narrow(&segment.master_extra)], out);
+                    match self.weights.overwrites.get(piece.index)? {
+                        Overwritten::Nothing => {
+                            read_masters(weights, &state[piece.narrow(&segment.master_extra)], out);
+                        }
+                        // In a copy, since the weights may yet get their old bits back.
+                        overwritten => {
+                            let mut extra = words(&state[segment.master_extra.clone()]);
+                            overwritten.clear_in(cast_slice_mut(&mut extra));
+                            read_masters(
+                                weights,
+                                cast_slice(&extra[piece.in_segment.clone()]),
+                                out,
+                            );
+                        }
+                    }
                 }
             }
             Ok(())
         })
+    }
+
+    /// A whole segment's masters, as they were before the writes since its last update.
+    pub fn read_masters_before_writes(&self, index: usize, out: &mut [f32]) -> Result<()> {
+        let segment = &self.plan.segments[index];
+        let overwritten = self.weights.overwrites.get(index)?;
+        if overwritten == Overwritten::Nothing {
+            return self.read(
+                segment.parameter,
+                Field::Master,
+                segment.elements.start,
+                out,
+            );
+        }
+        let mut extra = words(&self.store.lock(segment.page)?[segment.master_extra.clone()]);
+        let mut weights = words(&self.weights.lock(segment.page)?[segment.weights.clone()]);
+        overwritten.undo_in(cast_slice_mut(&mut weights), cast_slice_mut(&mut extra));
+        let weights = Floats::from_bytes(Dtype::Bf16, cast_slice(&weights));
+        read_masters(weights, cast_slice(&extra), out);
+        Ok(())
     }
 
     pub fn write(
@@ -93,6 +132,8 @@ impl OptimizerState {
                 ),
                 None => {
                     let mut page = self.weights.lock(segment.page)?;
+                    let overwritten = self.weights.overwrites.take(piece.index)?;
+                    overwritten.clear_in(&mut state[segment.master_extra.clone()]);
                     let extra = &mut state[piece.narrow(&segment.master_extra)];
                     Weights::from_bytes(dtype, &mut page[piece.narrow(&segment.weights)], extra)
                         .write_masters(values);
@@ -126,7 +167,7 @@ impl OptimizerState {
         Ok(())
     }
 
-    /// Visits the state pages of a range of elements, with stale remainders cleared.
+    /// Visits the state pages of a range of elements.
     fn visit(
         &self,
         parameter: usize,
@@ -144,15 +185,15 @@ impl OptimizerState {
         }
         for piece in self.plan.pieces(parameter, start, len) {
             let mut state = self.store.lock(piece.segment.page)?;
-            let mut overwritten = std::mem::take(&mut *self.weights.overwritten(piece.index));
-            // Even borrowing the page to write would send it back to the disk.
-            if !overwritten.is_empty() {
-                overwritten.clear_in(&mut state[piece.segment.master_extra.clone()]);
-            }
             visit(&piece, &mut state, spec.dtype)?;
         }
         Ok(())
     }
+}
+
+/// A copy of bf16 weights or of their remainders.
+fn words(bytes: &[u8]) -> Vec<u16> {
+    cast_slice(bytes).to_vec()
 }
 
 /// Which moment `field` is, if any, and its bytes in the segment's page of state.

@@ -134,11 +134,12 @@ impl PageUpdate {
         let gradients = self.gradients.lock(page)?;
         let mut weights = self.weights.lock(page)?;
         let (state_bytes, gradient_bytes, weight_bytes) = (&mut *state, &*gradients, &mut *weights);
+        for (index, segment, _) in active() {
+            let overwritten = self.weights.overwrites.take(index)?;
+            overwritten.clear_in(&mut state_bytes[segment.master_extra.clone()]);
+        }
         let update = || {
-            for (index, segment, step) in active() {
-                self.weights
-                    .overwritten(index)
-                    .clear_in(&mut state_bytes[segment.master_extra.clone()]);
+            for (_, segment, step) in active() {
                 self.update_segment(segment, step, gradient_bytes, weight_bytes, state_bytes);
             }
         };

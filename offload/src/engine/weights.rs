@@ -6,13 +6,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use offramp_gpu::{Device, DeviceBuffer, Event};
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::bus::Bus;
+use super::overwrites::Overwrites;
 use crate::base::Result;
-use crate::optim::Overwritten;
-use crate::plan::{Plan, Segment, in_bytes};
+use crate::plan::{Plan, Segment, Settings, in_bytes};
 use crate::store::{Page, Store};
 
 /// The weights of one parameter within one page.
@@ -25,18 +25,17 @@ pub(super) struct Run {
 pub(super) struct HostWeights {
     plan: Arc<Plan>,
     store: Store,
-    /// For each segment, the bf16 weights whose remainders a user's write has made stale. Noting
-    /// them here spares a write of the weights a round trip of the state through the disk.
-    overwritten: Vec<Mutex<Overwritten>>,
+    /// Whoever uses the remainders in a page of state must first apply these to them.
+    pub overwrites: Overwrites,
     /// For each parameter, the device's copy that is kept up to date.
     mirrors: Vec<Mutex<Option<DeviceBuffer>>>,
     bus: Bus,
 }
 
 impl HostWeights {
-    pub fn new(plan: Arc<Plan>, store: Store, bus: Bus) -> Self {
+    pub fn new(plan: Arc<Plan>, store: Store, bus: Bus, settings: &Settings) -> Self {
         Self {
-            overwritten: plan.segments.iter().map(|_| Mutex::default()).collect(),
+            overwrites: Overwrites::new(plan.clone(), settings),
             mirrors: plan.parameters.iter().map(|_| Mutex::default()).collect(),
             plan,
             store,
@@ -51,11 +50,6 @@ impl HostWeights {
 
     pub fn lock(&self, page: usize) -> Result<Page<'_>> {
         self.store.lock(page)
-    }
-
-    /// Whoever loads a segment's state must clear these remainders before using any.
-    pub fn overwritten(&self, segment: usize) -> MutexGuard<'_, Overwritten> {
-        self.overwritten[segment].lock()
     }
 
     pub fn runs_of(&self, parameter: usize) -> Result<Vec<Run>> {
@@ -112,8 +106,8 @@ impl HostWeights {
             }
             let old = &mut page[piece.narrow(&piece.segment.weights)];
             if has_remainders {
-                self.overwritten(piece.index)
-                    .note(piece.in_segment.start, Some(old), new);
+                self.overwrites
+                    .note(piece.index, piece.in_segment.start, Some(old), new)?;
             }
             old.copy_from_slice(new);
             page.write_back()?; // Other ranks read the disk, not this ring.
@@ -160,7 +154,7 @@ impl HostWeights {
                 before.map(|all| &all[bytes]),
                 &page[piece.segment.weights.clone()],
             );
-            self.overwritten(piece.index).note(0, before, after);
+            self.overwrites.note(piece.index, 0, before, after)?;
         }
         Ok(())
     }

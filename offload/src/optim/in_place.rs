@@ -4,7 +4,7 @@ use offramp_simd::{Dtype, Floats, Kernels, Step, Weights};
 use rayon::ThreadPool;
 use rayon::iter::{IndexedParallelIterator, IntoParallelIterator, ParallelIterator};
 
-use super::{Field, Group, Overwritten};
+use super::{Field, Group};
 use crate::base::{Error, Result, machine};
 
 /// Long enough to stream at full speed, short enough to keep all threads busy to the end.
@@ -69,9 +69,15 @@ impl InPlaceOptimizer {
 
     fn update(&self, step: &Step, run: InPlaceTensor<'_>) {
         if let Some(shadow) = &run.shadow {
-            let mut overwritten = Overwritten::default();
-            overwritten.note(0, Some(shadow), run.weights);
-            overwritten.clear_in(run.master_extra);
+            let pairs = shadow
+                .as_chunks::<2>()
+                .0
+                .iter()
+                .zip(run.weights.as_chunks().0);
+            for (remainder, (old, new)) in run.master_extra.as_chunks_mut().0.iter_mut().zip(pairs)
+            {
+                *remainder = if old == new { *remainder } else { [0; 2] };
+            }
         }
         let weights = Weights::from_bytes(run.dtype, run.weights, run.master_extra);
         self.kernels

@@ -15,7 +15,7 @@ use serde_json::Value;
 
 use super::handover::{Description, Memo, Opening};
 use super::lender::{Lender, Purpose};
-use super::protocol::{self, Request, Response, VERSION};
+use super::protocol::{self, CHECKPOINT_FOLDER, Request, Response, VERSION};
 use super::remote::CHANNELS;
 use super::socket::{self, PATIENCE, Quiet};
 use super::wire::{self, Wire};
@@ -40,6 +40,8 @@ pub struct Control {
     turn: Mutex<Turn>,
     /// Once the connection is broken, every later request fails the same way.
     failure: OnceLock<Error>,
+    /// Where the service saves its jobs.
+    checkpoint_folder: Option<PathBuf>,
 }
 
 impl Control {
@@ -52,13 +54,15 @@ impl Control {
                 "cannot reach the service at {path}: {cause}. Start it with `offramp serve --socket {path}`"
             ))
         })?;
-        let control = Self {
+        let mut control = Self {
             path: path.to_owned(),
             stream,
             turn: Mutex::default(),
             failure: OnceLock::new(),
+            checkpoint_folder: None,
         };
-        control.request(&Request::Hello { version: VERSION }, &mut |_| Ok(()))?;
+        let greeting = control.request(&Request::Hello { version: VERSION }, &mut |_| Ok(()))?;
+        control.checkpoint_folder = greeting[CHECKPOINT_FOLDER].as_str().map(PathBuf::from);
         Ok(control)
     }
 
@@ -148,7 +152,7 @@ impl Control {
 pub struct Client {
     control: Arc<Control>,
     lender: Arc<Lender>,
-    weights: Arena,
+    weights: Arc<Arena>,
     board: Board,
     channels: Vec<(UnixStream, JoinHandle<()>)>,
     /// What the job had committed, if it was there before.
@@ -176,7 +180,7 @@ impl Client {
                 });
             Ok(Self {
                 resumed: serde_json::from_value::<Option<wire::Memo>>(resumed)?.into_own(),
-                weights: Arena::view(&File::from(weights))?,
+                weights: Arc::new(Arena::view(&File::from(weights))?),
                 board: Board::view(Arena::view(&File::from(board))?),
                 channels: channels.collect::<io::Result<_>>()?,
                 control: control.clone(),
@@ -184,6 +188,11 @@ impl Client {
             })
         };
         start().map_err(|cause| control.lost(cause))
+    }
+
+    /// Where the service saves each job, under its name, when it stops.
+    pub fn checkpoint_folder(&self) -> Option<&Path> {
+        self.control.checkpoint_folder.as_deref()
     }
 
     /// Hands over what the next step commits. `tensors` is in RAM.
@@ -303,12 +312,8 @@ impl Transport for Client {
         })
     }
 
-    fn weights_base(&self) -> *mut u8 {
-        self.weights.as_ptr()
-    }
-
-    fn set_weights_inherited(&self, inherited: bool) {
-        self.weights.set_inherited(inherited);
+    fn weights(&self) -> &Arc<Arena> {
+        &self.weights
     }
 }
 

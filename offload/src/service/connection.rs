@@ -4,18 +4,19 @@ use std::io;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use offramp_gpu::{Device, Event};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{PidfdFlags, pidfd_open};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::handover::{Memo, Opening};
 use super::job::Snapshot;
 use super::note;
-use super::protocol::{self, Loan, Request, Response, VERSION};
+use super::protocol::{self, CHECKPOINT_FOLDER, Loan, Request, Response, VERSION};
 use super::registry::Seat;
 use super::remote::{Link, Remote};
 use super::server::JobKeeper;
@@ -52,7 +53,11 @@ fn converse(keeper: &JobKeeper, stream: &UnixStream) -> io::Result<()> {
     stream.set_write_timeout(Some(PATIENCE))?;
     let pid = socket::check_peer(stream)?;
     match protocol::receive(stream)? {
-        Request::Hello { version: VERSION } => respond(stream, Ok(Value::Null), Vec::new())?,
+        Request::Hello { version: VERSION } => {
+            let folder = keeper.checkpoint_folder.as_deref().and_then(Path::to_str);
+            let greeting = folder.map_or(Value::Null, |path| json!({ CHECKPOINT_FOLDER: path }));
+            respond(stream, Ok(greeting), Vec::new())?;
+        }
         Request::Hello { version } => {
             let cause = format!(
                 "the client speaks protocol {version}, and this service {VERSION}. Upgrade the service"

@@ -8,9 +8,10 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::handover::{Description, Memo};
+use super::note;
 use super::registry::Reservation;
 use crate::base::{Error, OnProgress, Result};
-use crate::checkpoint::{Role, Save, TensorWriter, write_shards};
+use crate::checkpoint::{Checkpoint, Role, Save, TensorWriter, write_shards};
 use crate::session::Session;
 
 pub(super) struct Job {
@@ -155,7 +156,7 @@ impl Job {
         let ranks =
             ranks.ok_or_else(|| Error::Invalid(format!("job '{}' has no state yet", self.name)))?;
         let (_, first, first_description) = &ranks[0];
-        let save = Save::begin(root, &format!("global_step{}", first.memo.step), true)?;
+        let save = self.begin_save(root, first.memo.step)?;
         let (folder, mut shares) = (save.folder(), Vec::new());
         for (rank, (engine, snapshot, description)) in ranks.iter().enumerate() {
             let Snapshot { memo, tensors } = &**snapshot;
@@ -174,4 +175,30 @@ impl Job {
         model.tensors.extend_from_slice(&first.memo.buffers);
         save.commit(model, shares).map(|()| folder)
     }
+
+    /// Beside any later work that `root` holds, which stays the latest and keeps all its tags.
+    fn begin_save(&self, root: &Path, step: u64) -> Result<Save> {
+        let tag = format!("global_step{step}");
+        let Some(later) = latest_step(root).filter(|&saved| saved > step) else {
+            return Save::begin(root, &tag, true);
+        };
+        note(format_args!(
+            "job '{}' is at step {step}, and {} holds step {later}, which stays the latest",
+            self.name,
+            root.display()
+        ));
+        let mut tags = std::iter::once(tag.clone()).chain((2..).map(|n| format!("{tag}-{n}")));
+        let free = tags.find(|tag| !root.join(tag).exists());
+        Save::begin(root, &free.unwrap_or(tag), false)
+    }
+}
+
+/// None if there is no checkpoint that can be read.
+fn latest_step(root: &Path) -> Option<u64> {
+    let latest = Checkpoint::open(root, None, 0, 1).ok()??;
+    let state: Value = serde_json::from_str(latest.state()).ok()?;
+    // The package stores a dict as its pairs.
+    let counters = state["counters"]["dict"].as_array()?;
+    let steps = counters.iter().find(|pair| pair[0] == "global_steps")?;
+    steps[1].as_u64()
 }

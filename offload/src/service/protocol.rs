@@ -14,6 +14,8 @@ use super::wire::{Call, Description, Memo, Opening};
 use crate::base::Error;
 
 pub(super) const VERSION: u32 = 1;
+/// A key of the reply to a hello. The first release's clients do not read that reply.
+pub(super) const CHECKPOINT_FOLDER: &str = "checkpoint_folder";
 pub(super) const MAX_MESSAGE_BYTES: usize = 32 << 20;
 
 /// From a client. Each gets one [`Response::Done`] or [`Response::Failed`].

@@ -30,7 +30,7 @@ pub struct Options {
 /// The jobs, and where they are saved. Every connection has it.
 pub(super) struct JobKeeper {
     pub registry: Registry,
-    checkpoint_folder: Option<PathBuf>,
+    pub checkpoint_folder: Option<PathBuf>,
 }
 
 impl JobKeeper {
@@ -127,8 +127,8 @@ impl Server {
     }
 
     /// Detaches every client, and saves the jobs if there is a folder for that. One that cannot be
-    /// saved does not keep the others from it.
-    pub fn stop(mut self) -> Result<()> {
+    /// saved does not keep the others from it, and all are still there to be served.
+    pub fn stop(&mut self) -> Result<()> {
         for (stream, _) in &self.connections {
             let _ = stream.shutdown(Shutdown::Both);
         }

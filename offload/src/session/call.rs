@@ -1,13 +1,14 @@
 //! The engine's methods as values, and the way that they take to an engine.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use offramp_gpu::{DeviceBuffer, Event};
 use offramp_simd::Dtype;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::base::{Error, OnProgress, Result};
+use crate::base::{Arena, Error, OnProgress, Result};
 use crate::checkpoint::{Restore, Shard};
 use crate::engine::{Engine, Milestone, Norm, Part};
 use crate::optim::{Field, Group};
@@ -40,7 +41,7 @@ pub enum Call {
     AttachMirror(usize),
     PullWeights(usize),
     WriteWeights(usize),
-    /// Where the weights start, from [`Transport::weights_base`]; None if any are on disk.
+    /// Where the weights start, in [`Transport::weights`]; None if any are on disk.
     WeightsOffset(usize),
     NoteOverwrite(usize),
     Read {
@@ -144,9 +145,6 @@ pub trait Transport: Send + Sync {
     /// Takes a step. `weights_free` completes when the device has stopped reading the old weights.
     fn take_step(&self, step: Step, weights_free: Event) -> Result<StepReport>;
 
-    /// Where this process sees the weights that are in RAM.
-    fn weights_base(&self) -> *mut u8;
-
-    /// Says whether children forked from now on see them too.
-    fn set_weights_inherited(&self, inherited: bool);
+    /// The weights that are in RAM, as this process sees them.
+    fn weights(&self) -> &Arc<Arena>;
 }

@@ -5,6 +5,7 @@
 
 mod call;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use offramp_gpu::{Device, DeviceBuffer, Event, Host};
@@ -14,7 +15,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 pub use self::call::{Call, Operand, Step, StepReport, Transport};
-use crate::base::{Error, OnProgress, Result};
+use crate::base::{Arena, Error, OnProgress, Result};
 use crate::checkpoint::{Checkpoint, chunks, restore_shards, verify_shards, write_shards};
 use crate::engine::{Engine, Norm, Outcome};
 use crate::optim::{Field, Group};
@@ -54,16 +55,18 @@ impl Transport for Session {
         })
     }
 
-    fn weights_base(&self) -> *mut u8 {
-        self.engine.weights_arena().as_ptr()
-    }
-
-    fn set_weights_inherited(&self, inherited: bool) {
-        self.engine.weights_arena().set_inherited(inherited);
+    fn weights(&self) -> &Arc<Arena> {
+        self.engine.weights_arena()
     }
 }
 
 impl Session {
+    /// Takes over all that `old` holds. `places` has the index here of each parameter there. The
+    /// old engine's RAM is freed on the way, less its weights if it `keeps_weights`.
+    pub fn succeed(&self, old: &Self, places: &[usize], keeps_weights: bool) -> Result<()> {
+        self.engine.succeed(&old.engine, places, keeps_weights)
+    }
+
     /// `host` reaches the caller's RAM.
     pub(crate) fn execute(
         &self,
@@ -91,6 +94,9 @@ impl Session {
                 OnDevice(gradient),
             ) => reply(engine.push_gradient(parameter, gradient, dtype, scale)),
             (Call::FetchGradient(p), OnDevice(target)) => reply(engine.fetch_gradient(p, &target)),
+            (Call::FetchGradient(p), InRam(target)) => {
+                reply(engine.fetch_gradient_to(host, p, &target))
+            }
             (Call::ClearGradient(p), _) => reply(engine.clear_gradient(p)),
             (Call::Norm, _) => reply(engine.norm()),
             (Call::LossScale, _) => reply(Ok(engine.loss_scale())),
@@ -104,9 +110,9 @@ impl Session {
             }
             (Call::WeightsOffset(p), _) => {
                 let address = engine.weights_address(p)?;
-                reply(Ok(
-                    address.map(|address| address.addr() - self.weights_base().addr())
-                ))
+                reply(Ok(address.map(|address| {
+                    address.addr() - self.weights().as_ptr().addr()
+                })))
             }
             (Call::NoteOverwrite(p), Operand::None) => reply(engine.note_overwrite(p, None)),
             (Call::NoteOverwrite(p), InRam(before)) => {

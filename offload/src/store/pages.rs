@@ -12,7 +12,8 @@ use crate::plan::Layout;
 
 pub(crate) struct Store {
     layout: Layout,
-    arena: Arena,
+    /// Shared, since tensors over the weights may outlive the engine.
+    arena: Arc<Arena>,
     resident_locks: Vec<Mutex<()>>,
     pub pager: Option<Pager>,
 }
@@ -37,7 +38,7 @@ impl Store {
         let pager = swap.filter(|_| layout.resident_pages < layout.extents.len());
         Ok(Self {
             layout: layout.clone(),
-            arena: Arena::create(layout.resident_bytes(), shared)?,
+            arena: Arc::new(Arena::create(layout.resident_bytes(), shared)?),
             resident_locks: (0..layout.resident_pages).map(|_| Mutex::new(())).collect(),
             pager: pager
                 .map(|swap| Pager::new(layout, swap.clone(), shared, meters.clone()))
@@ -75,7 +76,16 @@ impl Store {
         page < self.layout.resident_pages
     }
 
-    pub fn arena(&self) -> &Arena {
+    /// Gives back the RAM of a page, whose bytes are then lost.
+    pub fn discard(&self, page: usize) {
+        if let Some(lock) = self.resident_locks.get(page) {
+            let _lock = lock.lock();
+            // SAFETY: only the holder of a page's lock has a reference to its bytes.
+            unsafe { self.arena.discard(self.layout.extents[page].clone()) }
+        }
+    }
+
+    pub fn arena(&self) -> &Arc<Arena> {
         &self.arena
     }
 }

@@ -6,9 +6,13 @@ lies beside it. Streaming a model through the heap would thus leave all of it re
 
 import ctypes
 import gc
+import weakref
+from collections.abc import Callable
+from typing import TypeVar
 
 from offramp import _native
 
+_T = TypeVar("_T")
 _TRIM_EVERY_BYTES = 128 << 20
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
 _freed_bytes = 0
@@ -20,6 +24,14 @@ def note_freed(size_bytes: int) -> None:
     if _freed_bytes >= _TRIM_EVERY_BYTES:
         _freed_bytes = 0
         _malloc_trim(0)
+
+
+def weakly(value: _T | None) -> Callable[[], _T | None]:
+    """Gives `value` back, without keeping it alive unless its class allows nothing else."""
+    try:
+        return weakref.ref(value)
+    except TypeError:
+        return lambda: value
 
 
 def collect_dropped_engines() -> None:

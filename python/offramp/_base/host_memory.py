@@ -52,11 +52,11 @@ class HostMemory:
         return next((claim.memory for claim in reversed(list(_CLAIMS.values()))), None) or cls()
 
     def held_by_others(self) -> tuple[int, int]:
-        """The bytes of the engines so far: of all, and of those with this cap."""
-        all_bytes, under_cap_bytes = self._held()
+        """The bytes of the other engines: of all, and of those with this cap."""
+        all_bytes, under_cap_bytes = self._held(but=self)
         if under_cap_bytes or all_bytes > self._machine_bytes // 16:
             collect_dropped_engines()
-        return self._held()
+        return self._held(but=self)
 
     def claim(self, engine: object, size_bytes: int) -> None:
         _CLAIMS[engine] = _Claim(self, size_bytes)
@@ -70,7 +70,7 @@ class HostMemory:
 
     def empty(self, elements: int, dtype: torch.dtype) -> Tensor:
         """For a copy that will be used again: in RAM while the budget has room, else in a file."""
-        if self._has_ram_for(elements * dtype.itemsize):
+        if self.has_ram_for(elements * dtype.itemsize):
             return _in_ram(elements, dtype)
         return self.empty_in_file(elements, dtype)
 
@@ -84,7 +84,7 @@ class HostMemory:
         """For a copy that is about to be saved, and so gains nothing from RAM."""
         size_bytes = elements * dtype.itemsize
         is_small = self._model_bytes < _SMALL_MODEL_BYTES or size_bytes < _SMALL_TENSOR_BYTES
-        if is_small or (self._has_ram_for(size_bytes) and self._would_crowd_the_drive(size_bytes)):
+        if is_small or (self.has_ram_for(size_bytes) and self._would_crowd_the_drive(size_bytes)):
             return _in_ram(elements, dtype)
         try:
             scratch = _native.Scratch(self._folder, size_bytes)
@@ -96,7 +96,7 @@ class HostMemory:
         with torch.inference_mode(False):
             return tensor_at(scratch.address(), elements, dtype, scratch)
 
-    def _has_ram_for(self, size_bytes: int) -> bool:
+    def has_ram_for(self, size_bytes: int) -> bool:
         all_bytes, under_cap_bytes = self._held()
         room_bytes = self._machine_bytes - all_bytes
         if self._cap_bytes is not None:
@@ -109,8 +109,8 @@ class HostMemory:
         free_bytes = shutil.disk_usage(self._folder).free if is_there else 0
         return 0 < free_bytes < size_bytes + self._model_bytes
 
-    def _held(self) -> tuple[int, int]:
-        claims = list(_CLAIMS.values())
+    def _held(self, but: "HostMemory | None" = None) -> tuple[int, int]:
+        claims = [claim for claim in list(_CLAIMS.values()) if claim.memory is not but]
         sharing = [c for c in claims if self._cap_bytes and c.memory._cap_bytes == self._cap_bytes]
         return sum(c.size_bytes for c in claims), sum(c.size_bytes for c in sharing)
 

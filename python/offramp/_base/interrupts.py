@@ -1,23 +1,63 @@
-"""Keeps Ctrl-C from landing between two halves of a step."""
+"""Keeps a signal's handler, which may save or raise, from seeing half of a step."""
 
 import signal
+import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import FrameType
+from typing import Any
+
+_NUMBERS = sorted(map(int, signal.valid_signals()))
+_is_deferring = False
+
+
+def handlers_deferred() -> AbstractContextManager[None]:
+    """Runs the script's handlers after the block. A plain Ctrl-C still ends it, like any error."""
+    return _deferred(_NUMBERS, but=signal.default_int_handler)
 
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Delivers SIGINT after the block, which therefore must not wait for long."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+    """Defers Ctrl-C too, so the block must not wait for long."""
+    with handlers_deferred(), _deferred([signal.SIGINT]):
+        yield
+
+
+class _Deferral:
+    def __init__(self, number: int, handler: Callable[[int, FrameType | None], Any]) -> None:
+        self._number, self._handler = number, handler
+        self._is_over = self._has_come = False
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if self._is_over:  # Code in the block has kept this, as the handler before its own.
+            self._handler(number, frame)
+        else:
+            self._has_come = True
+
+    def end(self) -> None:
+        self._is_over = True
+        if id(signal.getsignal(self._number)) == id(self):
+            signal.signal(self._number, self._handler)
+        if self._has_come:
+            self._handler(self._number, sys._getframe())
+
+
+@contextmanager
+def _deferred(numbers: list[int], but: object = None) -> Iterator[None]:
+    global _is_deferring
+    is_outermost = not _is_deferring
+    if threading.current_thread() is not threading.main_thread() or (but and not is_outermost):
         yield
         return
-    received: list[int] = []
-    signal.signal(signal.SIGINT, lambda number, _: received.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if received:
-            handler(signal.SIGINT, None)
+    with ExitStack() as endings:
+        for number in numbers:
+            handler = signal.getsignal(number)
+            if callable(handler) and handler is not but:
+                endings.callback((deferral := _Deferral(number, handler)).end)
+                signal.signal(number, deferral)
+        try:
+            _is_deferring = True
+            yield
+        finally:
+            _is_deferring = not is_outermost

@@ -1,7 +1,7 @@
 """Tensors as the engine sees them: flat runs of memory."""
 
 import ctypes
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,9 +17,26 @@ def current_stream(device: torch.device) -> int:
     return int(torch.cuda.current_stream(device).cuda_stream) if device.type == "cuda" else 0
 
 
-def span(dense: Tensor) -> tuple[int, int, int, Tensor]:
-    """How a tensor crosses the binding. It must have memory, and fill one run of it."""
-    return dense.data_ptr(), dense.nbytes, current_stream(dense.device), dense
+class Span(NamedTuple):
+    """A tensor as it crosses the binding."""
+
+    address: int
+    size_bytes: int
+    #: None for the CPU.
+    cuda_ordinal: int | None
+    stream: int
+    tensor: Tensor
+
+
+def span(dense: Tensor) -> Span:
+    """The engine trusts the address, so this refuses a tensor that lacks the memory behind it."""
+    device, size_bytes = dense.device, dense.nbytes
+    if size_bytes and not internals.fills_its_memory(dense):
+        raise ValueError(
+            f"a tensor of shape {tuple(dense.shape)} on {device} has no memory for its elements"
+        )
+    ordinal = device.index if dense.is_cuda else None
+    return Span(dense.data_ptr(), size_bytes, ordinal, current_stream(device), dense)
 
 
 def tensor_at(address: int, elements: int, dtype: torch.dtype, owner: object) -> Tensor:
@@ -46,9 +63,14 @@ class Layout:
     def shaped(self, flat: Tensor) -> Tensor:
         return flat.as_strided(self.shape, self.strides)
 
+    def fits(self, tensor: Tensor) -> bool:
+        return tensor.shape == self.shape and tensor.stride() == self.strides
+
     def copy(self, tensor: Tensor, device: torch.device | str, dtype: torch.dtype) -> Tensor:
         """The elements of `tensor`, in new memory and in this order."""
         flat = torch.empty(self.elements, dtype=dtype, device=device)
+        if internals.is_zero_without_memory(tensor):
+            return flat.zero_()
         self.shaped(flat).copy_(tensor.detach())
         return flat
 
@@ -56,7 +78,7 @@ class Layout:
         """`tensor` itself if it can cross the binding in this order, else a copy that can."""
         if tensor.layout != torch.strided:
             tensor = tensor.to_dense()
-        if type(tensor) is Tensor and tensor.stride() == self.strides and not tensor.is_neg():
+        if internals.is_as_stored(tensor) and tensor.stride() == self.strides:
             return tensor.detach() if tensor.requires_grad else tensor
         return self.copy(tensor, tensor.device, tensor.dtype)
 

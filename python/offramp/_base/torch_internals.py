@@ -1,6 +1,7 @@
-"""Every private PyTorch call, so that a new release has one file to break."""
+"""PyTorch's private calls on tensors, modules and autograd, where a new release may break them."""
 
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import timedelta
@@ -12,13 +13,13 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch._prims_common import is_non_overlapping_and_dense_or_false
-from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.hooks import RemovableHandle
 
 _C: Any = torch._C
 _T = TypeVar("_T", bound=Tensor)
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
+_BACKWARD_CALL = torch.autograd.graph._engine_run_backward.__code__
 
 Operator = Any
 never_compiled: Callable[[Any], Any] = _disable_dynamo
@@ -143,12 +144,43 @@ def swap_contents(parameter: Tensor, replacement: Tensor) -> None:
     target: Any = parameter
     hooks = target._backward_hooks, target._post_accumulate_grad_hooks
     replacement.requires_grad_(parameter.requires_grad)
-    parameter.__class__, replacement.__class__ = replacement.__class__, parameter.__class__
     _C._swap_tensor_impl(parameter, replacement)
+    parameter.__class__, replacement.__class__ = replacement.__class__, parameter.__class__
     if hooks[0] is not None:
         target._backward_hooks = hooks[0]
     if hooks[1] is not None:
         target._post_accumulate_grad_hooks = hooks[1]
+
+
+def can_swap_contents(tensor: Tensor) -> bool:
+    """Not while C++ refers to it weakly, as do the results of a profiler that recorded shapes."""
+    other = torch.empty(0, device="cpu")
+    try:
+        _C._swap_tensor_impl(tensor, other)
+    except RuntimeError:
+        return False
+    _C._swap_tensor_impl(tensor, other)
+    return True
+
+
+def set_data(tensor: Tensor, other: Tensor) -> None:
+    """`tensor.data = other`, past any override of that."""
+    _C.TensorBase.data.__set__(tensor, other)
+
+
+def is_in_a_graph(parameter: Tensor) -> bool:
+    return bool(parameter._use_count() > 1)
+
+
+def exchange_memory(first: Tensor, second: Tensor) -> None:
+    """Every view of each gets the memory of the other, which has the same size."""
+    storage: Any = first.untyped_storage()
+    if not hasattr(storage, "_swap_data_ptr_"):
+        raise RuntimeError(
+            f"PyTorch {torch.__version__} cannot move a state_dict() of these weights that is "
+            "still alive. Delete it first, or keep clones of its tensors"
+        )
+    storage._swap_data_ptr_(second.untyped_storage())
 
 
 def as_leaf(cls: type[_T], data: Tensor) -> _T:
@@ -165,6 +197,27 @@ def run_hook_first(parameter: Any, hook: RemovableHandle) -> None:
 def is_dense(tensor: Tensor) -> bool:
     """Whether the elements fill one run of memory, in any order of dimensions."""
     return tensor.is_contiguous() or bool(is_non_overlapping_and_dense_or_false(tensor))
+
+
+def is_zero_without_memory(tensor: Tensor) -> bool:
+    return tensor._is_zerotensor()
+
+
+def is_as_stored(tensor: Tensor) -> bool:
+    """Whether its memory holds its values. PyTorch keeps zeros and negations as mere flags."""
+    return type(tensor) is Tensor and not (tensor.is_neg() or tensor._is_zerotensor())
+
+
+def fills_its_memory(tensor: Tensor) -> bool:
+    """Whether `nbytes` at `data_ptr()` are its values, in RAM or on a GPU."""
+    if not (is_as_stored(tensor) and (tensor.is_cpu or tensor.is_cuda) and is_dense(tensor)):
+        return False
+    end_bytes = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
+    return bool(end_bytes <= tensor.untyped_storage().nbytes())
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], nested: Any) -> Any:
@@ -213,6 +266,11 @@ def storage_users(tensor: Tensor) -> int:
     return int(_C._storage_Use_Count(tensor.untyped_storage()._cdata))
 
 
+def has_other_views(tensor: Tensor) -> bool:
+    """Besides the tensor, its storage's own Python object counts as a user."""
+    return type(tensor) is torch.nn.Parameter and storage_users(tensor) > 2
+
+
 def running_accumulator(parameter: Tensor) -> Any:
     """The node about to add to `parameter.grad`; None if the gradient goes to `autograd.grad`."""
     node = _C._current_autograd_node()
@@ -254,6 +312,26 @@ def running_calls() -> Iterator[int]:
         yield node._sequence_nr()
 
 
+def backward_is_inside_forward() -> bool:
+    """Whether a module or an autograd function has started the running backward, or the outermost
+    one that it is nested in."""
+    # A GPU's hooks run on a thread of autograd's, while the one that started the backward waits.
+    own = [t.ident for t in threading.enumerate() if type(t).__name__ != "_DummyThread"]
+    starters = [threading.get_ident()] if threading.get_ident() in own else own
+    return any(_calls_backward_in_forward(sys._current_frames().get(t or 0)) for t in starters)
+
+
+def _calls_backward_in_forward(frame: FrameType | None) -> bool:
+    is_in_backward = is_in_forward = False
+    while frame is not None:
+        if frame.f_code is _BACKWARD_CALL:
+            is_in_backward, is_in_forward = True, False
+        # An autograd function is called from C++, so only its name shows.
+        is_in_forward |= frame.f_code is _MODULE_CALL or frame.f_code.co_name == "forward"
+        frame = frame.f_back
+    return is_in_backward and is_in_forward
+
+
 def remove_forward_pre_hook(module: torch.nn.Module, hook: Callable[..., None]) -> None:
     for key in [key for key, known in module._forward_pre_hooks.items() if known is hook]:
         del module._forward_pre_hooks[key]
@@ -264,21 +342,11 @@ def add_state_dict_hook(module: torch.nn.Module, hook: Callable[..., None]) -> N
         module.register_state_dict_post_hook(hook)
 
 
+def remove_state_dict_hook(module: torch.nn.Module, hook: Callable[..., None]) -> None:
+    for key in [key for key, known in module._state_dict_hooks.items() if known is hook]:
+        del module._state_dict_hooks[key]
+
+
 def is_batch_statistics(module: torch.nn.Module) -> bool:
     """Whether the module's kernels need its running statistics in its weights' dtype."""
     return isinstance(module, torch.nn.modules.batchnorm._NormBase) and module.affine
-
-
-def share_step_hooks(source: Optimizer, target: Optimizer) -> None:
-    target._optimizer_step_pre_hooks = source._optimizer_step_pre_hooks
-    target._optimizer_step_post_hooks = source._optimizer_step_post_hooks
-
-
-def mark_stepped(optimizer: Any) -> None:
-    """Tells PyTorch's schedulers that the optimizer stepped before they did."""
-    optimizer._opt_called = True
-
-
-def mark_scheduler_aware(step: Any) -> None:
-    """Keeps PyTorch's schedulers from wrapping `step`, or warning that it was replaced."""
-    step._wrapped_by_lr_sched = True

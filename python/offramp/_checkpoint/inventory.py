@@ -61,7 +61,9 @@ class Item:
             "name": self.name,
             "keys": self.keys,
             "kind": self.kind,
-            "dtype": STORED_TYPES[self.tensor.dtype],
+            "dtype": STORED_TYPES[
+                self.tensor.dtype if self.slot is None else self.slot.weights.dtype
+            ],
             "shape": list(self.tensor.shape),
             "order": order,
         }
@@ -88,14 +90,19 @@ def take_inventory(managed: ManagedModel, model: nn.Module) -> tuple[list[Item],
     return list(items.values()), extra_state
 
 
-def describe_shards(items: Iterable[Item]) -> list[dict[str, Any]]:
+def describe_shards(items: Iterable[Item], with_fresh: bool = False) -> list[dict[str, Any]]:
+    """Gradients go along if a window has counted them, or `with_fresh` ones too."""
     return [
         {
             "parameter": item.slot.index,
             "tensor": item.describe(),
             "start": item.slot.connection.ranks.shard(item.tensor.numel()).start,
             "with_gradient": isinstance(item.slot, TrainedSlot)
-            and item.slot.gradient.holds.has_counted,
+            and (
+                item.slot.gradient.is_present
+                if with_fresh
+                else item.slot.gradient.holds.has_counted
+            ),
         }
         for item in items
         if item.slot is not None

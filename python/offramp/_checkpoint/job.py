@@ -5,6 +5,7 @@ Buffers, counters, groups and the scheduler travel with each step, and are commi
 
 import json
 import math
+import os
 import traceback
 from typing import Any
 
@@ -22,7 +23,9 @@ from offramp._checkpoint.inventory import (
     outlines_of,
     take_inventory,
 )
+from offramp._checkpoint.loading import Wanted, load
 from offramp._checkpoint.saving import describe_model
+from offramp._runtime import optimizer_state
 from offramp._runtime.managed import ManagedModel
 from offramp._runtime.state import TrainingState
 
@@ -43,15 +46,34 @@ class JobClient:
         connection = self._managed.connection
         try:
             if (memo := connection.native.resumed()) is None:
-                self._commit()
-                logger.info("started the job '%s' in the service", self._name)
+                self._begin()
                 return
             connection.ranks.together(lambda: self._resume(json.loads(memo)))
         except BaseException:
             self._managed.destroy()
             raise
+        optimizer_state.show_loaded(self._managed.shown_state, self._managed.trained)
         self._attached_at = self._training.global_steps
         logger.info("attached to the job '%s' at step %d", self._name, self._attached_at)
+
+    def _begin(self) -> None:
+        """From what an earlier service saved of this job, if it did."""
+        folder = self._managed.connection.native.checkpoint_folder()
+        root = folder and os.path.join(folder, self._name)
+        if not root or not os.path.exists(os.path.join(root, "latest")):
+            self._commit()
+            logger.info("started the job '%s' in the service", self._name)
+            return
+        try:
+            load(self._managed, self._training, root, None, Wanted(True, True, True, False))
+        except ValueError as cause:
+            raise ValueError(
+                f"the job '{self._name}' cannot go on from what the service saved of it. Choose "
+                f"another name, or move {root} away. The cause is: {cause}"
+            ) from cause
+        self._commit()
+        self._attached_at = self._training.global_steps
+        logger.info("resumed the job '%s' at step %d, from %s", self._name, self._attached_at, root)
 
     def after_load(self) -> None:
         attached_at, self._attached_at = self._attached_at, 0
@@ -70,7 +92,7 @@ class JobClient:
             raise RuntimeError(
                 f"the job '{self._name}' is at step {self._attached_at}, but {self._trainer} would "
                 "start its data and its schedule anew. Resume from a checkpoint, or drop the job "
-                "with `offramp serve drop`"
+                "with `offramp serve drop` and move away any folder that the service saved it in"
             )
         self._attached_at = 0
         micro_steps, lr_kwargs = engines_own or (training.micro_steps, self._scripts_own_step())

@@ -26,6 +26,8 @@ from offramp._checkpoint.inventory import (
 )
 from offramp._params.slot import TrainedSlot
 from offramp._ranks.group import Request
+from offramp._runtime import optimizer_state
+from offramp._runtime.growth import train_newcomers
 from offramp._runtime.managed import ManagedModel
 from offramp._runtime.state import TrainingState
 
@@ -51,23 +53,34 @@ def load(
     tag: str | None,
     wanted: Wanted,
 ) -> tuple[str, dict[Any, Any]] | tuple[None, None]:
-    ranks, loads = managed.connection.ranks, []
+    ranks, checkpoints, loads = managed.connection.ranks, [], []
     managed.backward.conclude()
     ranks.meet(Request.LOAD)
 
-    def verify() -> bool:
+    def find() -> bool:
+        managed.check_not_converted(managed.slots)
         if checkpoint := _native.Checkpoint.open(root, tag, ranks.rank, ranks.size):
-            loads.append(_Load(managed, training, checkpoint, wanted))
-        return bool(loads)
+            checkpoints.append(checkpoint)
+        return bool(checkpoints)
 
-    found = ranks.together(verify)
+    found = ranks.together(find)
     if not any(found):
         logger.warning("%s holds no checkpoint, so nothing was loaded", os.fspath(root))
         return None, None
     if not all(found):
         raise FileNotFoundError(f"rank {found.index(False)} finds no checkpoint in {root}")
+    if wanted.restore == "everything":
+        train_newcomers(managed, training, _trained_in(checkpoints[0], training))
+    ranks.together(lambda: loads.append(_Load(managed, training, checkpoints[0], wanted)))
     with uninterrupted():
         return loads[0].apply()
+
+
+def _trained_in(checkpoint: _native.Checkpoint, training: TrainingState) -> set[int]:
+    """The ids of the parameters that it has state for. The script may unfreeze them only later."""
+    tensors = json.loads(checkpoint.model())["tensors"]
+    keys = {key for tensor in tensors if tensor["kind"] == "trained" for key in tensor["keys"]}
+    return {id(p) for name, p in training.module.named_parameters() if name in keys}
 
 
 class _Load:
@@ -89,6 +102,7 @@ class _Load:
             self._state = plain_data.decode_each(json.loads(checkpoint.state()), self._read_tensor)
             self._client_state = dict(self._state["client_state"])
             self._extra_state = dict(self._state["extra_state"])
+            self._own_keys = {k: dict(v) for k, v in self._state.get("optimizer_state", {}).items()}
             difference = (
                 None
                 if wanted.module_only
@@ -106,7 +120,9 @@ class _Load:
     def apply(self) -> tuple[str, dict[Any, Any]]:
         managed, wanted, connection = self._managed, self._wanted, self._managed.connection
         slots = [item.slot for item in self._items if item.slot is not None]
+        trained = [slot for slot in slots if isinstance(slot, TrainedSlot)]
         if not wanted.module_only:
+            optimizer_state.take_out(managed.shown_state, trained)
             for slot in managed.trained:
                 slot.gradient.consume(slot.gradient.copy_if_kept())
                 slot.gradient.host.clear()
@@ -123,6 +139,7 @@ class _Load:
         if not wanted.module_only:
             managed.backward.loss_scale = connection.native.loss_scale()
             self._adopt_gradients()
+            self._show_state(trained)
             training_state.restore(self._training, self._state, wanted.optimizer, wanted.scheduler)
         return self._checkpoint.folder(), self._client_state
 
@@ -167,6 +184,13 @@ class _Load:
                 self._checkpoint.read_weights(description, start, span(staging))
                 for_others(run, staging)
                 progress(run.nbytes)
+
+    def _show_state(self, slots: list[TrainedSlot]) -> None:
+        state = self._managed.shown_state
+        optimizer_state.show_loaded(state, slots)
+        for item in self._items if self._wanted.optimizer else ():
+            if isinstance(item.slot, TrainedSlot) and item.name in self._own_keys:
+                optimizer_state.restore_own_keys(state, item.slot, self._own_keys[item.name])
 
     def _adopt_gradients(self) -> None:
         names = set(self._checkpoint.gradients() if self._wanted.optimizer else ())

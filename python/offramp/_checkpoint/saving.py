@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from offramp import _native
+from offramp._base import torch_internals as internals
 from offramp._base.calls import ask
 from offramp._base.log import warn
 from offramp._base.progress import byte_progress
@@ -26,9 +27,12 @@ from offramp._checkpoint.inventory import (
     take_inventory,
 )
 from offramp._params.gradient import Holds
+from offramp._params.slot import TrainedSlot
 from offramp._ranks.group import Request
 from offramp._runtime import agreement
+from offramp._runtime.growth import train_newcomers
 from offramp._runtime.managed import ManagedModel
+from offramp._runtime.optimizer_state import own_keys
 from offramp._runtime.state import TrainingState
 
 
@@ -44,7 +48,7 @@ def save(
     if not root:
         raise ValueError(f"save_dir must name a folder, not {root!r}")
     connection, ranks = managed.connection, managed.connection.ranks
-    _hand_over_edits(managed)
+    _hand_over_edits(managed, training)
     if len(set(tags := ranks.together(lambda: tag))) > 1:
         raise ValueError(f"the ranks must save under one tag, not {tags}")
     with ExitStack() as cleanup:
@@ -68,10 +72,12 @@ def save(
             local = {item.name: item.tensor for item in items if item.kind in kinds}
             state = training_state.capture(training, everything, extra_state)
             state["client_state"] = dict(client_state or {})
+            if own_keys := _own_keys(managed, items):
+                state["optimizer_state"] = own_keys
             encoded = plain_data.encode_each(state, local)
             total_bytes = shard_bytes(items) + sum(tensor.nbytes for tensor in local.values())
             with byte_progress(f"saving {tag}", total_bytes, ranks.rank == 0) as progress:
-                shards = describe_shards(items)
+                shards = describe_shards(items, with_fresh=training.window.is_held_open)
                 where = dict(zip(("folder", "token", "rank"), place, strict=True))
                 share = ask(connection.native, "write_shards", progress, shards=shards, **where)
                 record = _write_file(partial(_native.TensorWriter.local, place), local, progress)
@@ -114,15 +120,28 @@ def save_weights(managed: ManagedModel, model: nn.Module, path: str, without_fro
         os.replace(unfinished, path)
 
 
-def _hand_over_edits(managed: ManagedModel) -> None:
-    """Gives the engine everything that the user has done to weights and gradients."""
+def _own_keys(managed: ManagedModel, items: list[Item]) -> dict[str, dict[str, Any]]:
+    slots = {item.name: item.slot for item in items if isinstance(item.slot, TrainedSlot)}
+    found = {name: own_keys(managed.shown_state, slot) for name, slot in slots.items()}
+    return {name: keys for name, keys in found.items() if keys}
+
+
+def _hand_over_edits(managed: ManagedModel, training: TrainingState) -> None:
+    """Gives the engine everything that the user has done to weights, gradients and state."""
     managed.backward.conclude()
-    gradients = [slot.gradient for slot in managed.trained]
-    for gradient in gradients:
-        gradient.reconcile()
+    # A signal's handler may be saving from inside autograd, which has `.grad` to itself.
+    if internals.backward_id() == -1:
+        train_newcomers(managed, training)
+        for slot in managed.trained:
+            slot.gradient.reconcile()
+    managed.reconcile_state(managed.trained)
+    for managed_slot in managed.slots:
+        managed_slot.weights.take_back_converted()
     managed.connection.ranks.meet(Request.SAVE)
+    managed.flush_edits()
     agreement.publish_writes(managed.connection, managed.slots)
-    if any(gradient.holds is Holds.BOTH for gradient in gradients):
+    has_both = any(slot.gradient.holds is Holds.BOTH for slot in managed.trained)
+    if has_both and not training.window.is_held_open:
         warn(
             "save_checkpoint came between a backward and its engine.step(), inside an accumulation "
             "window, so that backward is saved with the counted ones. Save after the step"

@@ -3,8 +3,8 @@
 import copy
 from typing import Any
 
-from offramp._base import torch_internals as internals
 from offramp._base.log import warn
+from offramp._base.optimizer_internals import mark_stepped
 from offramp._checkpoint.inventory import Item
 from offramp._runtime.state import TrainingState
 
@@ -43,7 +43,7 @@ def difference(
             return f"its scheduler is {saved}, not {ours}", "load_lr_scheduler_states"
         if failure := _try_scheduler(training, state["scheduler"][1]):
             return f"its {saved} does not fit this one ({failure!r})", "load_lr_scheduler_states"
-    if not groups or training.optimizer is None:
+    if not groups or training.client is None:
         return None
     own_groups, flag = _groups_by_name(training, items), "load_optimizer_states"
     if len(own_groups) != len(state["groups"]):
@@ -66,7 +66,7 @@ def restore(training: TrainingState, state: dict[str, Any], groups: bool, schedu
     loads_scheduler = scheduler and has_scheduler and state["scheduler"] is not None
     if loads_scheduler:
         training.scheduler.load_state_dict(state["scheduler"][1])
-    if training.optimizer is None:
+    if training.client is None:
         return
     fits = len(state["groups"]) == len(training.groups)
     for group, saved in zip(training.groups, state["groups"] * fits, strict=False):
@@ -77,7 +77,7 @@ def restore(training: TrainingState, state: dict[str, Any], groups: bool, schedu
                 group[key] = saved[key]
     # The service commits a step before the scheduler has followed it.
     if loads_scheduler and (lr_kwargs := state.get("scheduler_step")) is not None:
-        internals.mark_stepped(training.client)
+        mark_stepped(training.client)
         try:
             training.scheduler.step(**lr_kwargs)
         except Exception as failure:  # It may be what ended the trainer.

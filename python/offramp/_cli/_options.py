@@ -2,14 +2,19 @@
 
 import argparse
 import json
+import re
 
 from offramp import _native
 
+_LEAST_BARE_BYTES = 4096
+
 
 def size(text: str) -> int:
-    """Bytes, written as in a config."""
+    """Bytes, written as in a config. A bare number too small to mean bytes means GiB."""
+    is_bare = re.fullmatch(r"\d+(\.\d*)?", text.strip())
+    written = f"{text.strip()}GiB" if is_bare and float(text) < _LEAST_BARE_BYTES else text
     try:
-        config = _native.Config.from_json(json.dumps({"offramp": {"host_memory": text}}), 1)
+        config = _native.Config.from_json(json.dumps({"offramp": {"host_memory": written}}), 1)
         return int(json.loads(config.to_json())["host_memory_bytes"])
     except (TypeError, ValueError):
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 8GiB or 500MB") from None

@@ -68,8 +68,18 @@ def _serve(arguments: argparse.Namespace) -> None:
             print(f"offramp: {notice}", file=sys.stderr)
         return not stops
 
+    def on_unsaved(cause: Exception) -> None:
+        stops.clear()
+        print(
+            f"offramp: {cause}",
+            "offramp: the service keeps its jobs, and goes on. Mend that and stop it again, save a "
+            "job elsewhere with `checkpoint JOB --checkpoint-dir DIR`, or `drop` it",
+            sep="\n",
+            file=sys.stderr,
+        )
+
     options = arguments.host_memory, arguments.threads, arguments.checkpoint_dir
-    _native.serve(arguments.socket, *options, goes_on)
+    _native.serve(arguments.socket, *options, goes_on, on_unsaved)
 
 
 def _table(jobs: list[dict[str, Any]]) -> str:

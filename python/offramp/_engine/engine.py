@@ -12,16 +12,23 @@ from offramp import _checkpoint
 from offramp._base import torch_internals as internals
 from offramp._base.calls import ask
 from offramp._base.config import Config
+from offramp._base.interrupts import handlers_deferred
 from offramp._base.log import logger
 from offramp._checkpoint.job import JobClient
 from offramp._engine.accessors import Accessors
 from offramp._engine.optimizer import EngineOptimizer
+from offramp._runtime.growth import train_newcomers, train_newcomers_early
 from offramp._runtime.managed import ManagedModel
 from offramp._runtime.state import TrainingState, WindowEnd
 from offramp._runtime.timing import Timing
 
 #: Attributes that a script may replace, and the fields that must then follow.
-_IN_TRAINING_STATE = {"module": "module", "optimizer": "optimizer", "lr_scheduler": "scheduler"}
+_IN_TRAINING_STATE = {"module": "module", "lr_scheduler": "scheduler"}
+
+
+def _folder(path: str | os.PathLike[str]) -> str | os.PathLike[str]:
+    """With `~` as the home folder, unless something was saved in a folder of that very name."""
+    return os.path.expanduser(path) if path and not os.path.lexists(path) else path
 
 
 class Engine(Accessors):
@@ -46,7 +53,6 @@ class Engine(Accessors):
         ranks = managed.connection.ranks
         self.global_rank, self.world_size = ranks.rank, ranks.size
         self.local_rank = int(os.environ.get("LOCAL_RANK", ranks.mates.index(ranks.rank)))
-        self._boundary_by_hand: bool | None = None
         self._timing = Timing(managed.connection, config.timeline)
         if job is not None:
             job.start()
@@ -70,6 +76,7 @@ class Engine(Accessors):
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         """Calls the module."""
         self._managed.connection.native.check()
+        train_newcomers_early(self._managed, self._training)
         if self._config.auto_cast_inputs:
             inputs = internals.map_tensors(
                 lambda t: t.half() if t.is_floating_point() else t, inputs
@@ -107,9 +114,15 @@ class Engine(Accessors):
         It returns once the gradient norm is known. Each weight is waited for when it is next used.
         """
         optimizer = self._require_optimizer("step")
+        with handlers_deferred():
+            self._step(optimizer, lr_kwargs)
+
+    def _step(self, optimizer: EngineOptimizer, lr_kwargs: dict[str, Any] | None) -> None:
         training = self._training
         training.step_applied, counted = False, training.micro_steps + 1
         if not self.is_gradient_accumulation_boundary():
+            self._managed.backward.conclude()
+            train_newcomers(self._managed, training)
             self._managed.count_micro_batch()
             training.micro_steps = counted
             return
@@ -150,15 +163,16 @@ class Engine(Accessors):
         The default tag is `global_step<N>`. `client_state` may hold plain data, tensors and arrays.
         """
         name = f"global_step{self.global_steps}" if tag is None else str(tag)
-        _checkpoint.save(
-            self._managed,
-            self._training,
-            save_dir,
-            name,
-            client_state,
-            save_latest,
-            exclude_frozen_parameters,
-        )
+        with handlers_deferred():
+            _checkpoint.save(
+                self._managed,
+                self._training,
+                _folder(save_dir),
+                name,
+                client_state,
+                save_latest,
+                exclude_frozen_parameters,
+            )
         return True
 
     def load_checkpoint(
@@ -184,9 +198,12 @@ class Engine(Accessors):
             load_module_strict, load_optimizer_states, load_lr_scheduler_states, load_module_only
         )
         name = None if tag is None else str(tag)
-        loaded = _checkpoint.load(self._managed, self._training, load_dir, name, wanted)
-        if self._job is not None and loaded[0] is not None:
-            self._job.after_load()
+        with handlers_deferred():
+            loaded = _checkpoint.load(
+                self._managed, self._training, _folder(load_dir), name, wanted
+            )
+            if self._job is not None and loaded[0] is not None:
+                self._job.after_load()
         return loaded
 
     def save_16bit_model(
@@ -198,7 +215,7 @@ class Engine(Accessors):
         """Saves the model's `state_dict()` with `torch.save`, or in the format of a name that
         ends in `.safetensors`. Only the first rank writes."""
         if self.global_rank == 0:
-            path = os.path.join(save_dir, save_filename)
+            path = os.path.join(_folder(save_dir), save_filename)
             _checkpoint.save_weights(self._managed, self.module, path, exclude_frozen_parameters)
         return True
 
@@ -230,13 +247,13 @@ class Engine(Accessors):
 
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the next `step()` updates."""
-        if self._boundary_by_hand is not None:
-            return self._boundary_by_hand
+        if self._training.window.ends_by_hand is not None:
+            return self._training.window.ends_by_hand
         return self._training.window.position(self.micro_steps + 1) == 0
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
         """Decides that by hand from now on; None returns to counting."""
-        self._boundary_by_hand = is_boundary
+        self._training.window.end_by_hand(is_boundary)
 
     def was_step_applied(self) -> bool:
         return self._training.step_applied

@@ -13,7 +13,7 @@ from offramp._base.config import Config
 from offramp._base.devices import choose_device
 from offramp._checkpoint.job import JobClient
 from offramp._engine.engine import Engine
-from offramp._engine.optimizer import EngineOptimizer, check_client
+from offramp._engine.optimizer import EngineOptimizer, check_client, copy_state, take_over_optimizer
 from offramp._ranks.group import connect, world_size
 from offramp._runtime.managed import ManagedModel
 from offramp._runtime.state import TrainingState, Window
@@ -59,17 +59,18 @@ def initialize(
         settings.fresh_moment = settings.rule.fresh_moment(client.defaults)
         lr_scheduler = _scheduler(lr_scheduler, client, settings)
     # Asked for now: an earlier engine may hold this optimizer's state, and is about to go.
-    client_state = client.state_dict() if client else None
+    client_state = client and copy_state(client)
     if world_size() == 1 or torch.distributed.get_rank() == 0:
         settings.announce()
     check_timeline(settings.timeline)
 
-    managed = ManagedModel(model, client.param_groups if client else [], settings, device)
+    managed = ManagedModel(model, client, settings, device)
     has_state = client_state and client_state["state"] and not managed.connection.is_resumed
     window = Window(settings.accumulation_steps if settings.managed_accumulation else 1)
     training = TrainingState(model, window, settings.rule, lr_scheduler, client)
+    training.parameters += (slot.parameter for slot in managed.slots)
     job = None if settings.job is None else JobClient(managed, training, settings.job)
-    wrapped = client and EngineOptimizer(
+    wrapped = client and take_over_optimizer(
         managed, training, job, client, client_state if has_state else None
     )
     engine = Engine(settings, managed, training, job, wrapped)

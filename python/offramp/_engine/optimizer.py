@@ -1,21 +1,32 @@
 """The optimizer that `initialize` returns: PyTorch's interface to the engine's step."""
 
 import inspect
+import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable
+from functools import partial
 from types import MethodType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from offramp._base import torch_internals as internals
-from offramp._base.interrupts import uninterrupted
+from offramp._base.interrupts import handlers_deferred, uninterrupted
+from offramp._base.optimizer_internals import (
+    load_with_hooks,
+    mark_scheduler_aware,
+    mark_stepped,
+    save_with_hooks,
+    share_hooks,
+    without_state_hooks,
+)
 from offramp._base.rules import ADAGRAD, ADAM, Rule
 from offramp._checkpoint.job import JobClient
 from offramp._optim.optimizer import HostOptimizer
 from offramp._optim.saved_state import match_saved_state, pack_groups, restore_groups
+from offramp._runtime import optimizer_state
+from offramp._runtime.growth import train_newcomers
 from offramp._runtime.managed import ManagedModel
 from offramp._runtime.state import TrainingState
 from offramp._runtime.step import Step
@@ -43,41 +54,49 @@ def check_client(client: object) -> Rule:
     return rule
 
 
-class _State(Mapping[Tensor, dict[str, Tensor]]):
-    """`optimizer.state`. Each look-up copies the parameter's state out of the engine."""
+def copy_state(client: Optimizer) -> dict[str, Any]:
+    with without_state_hooks(client):
+        return client.state_dict()
 
-    def __init__(self, managed: ManagedModel) -> None:
-        self._managed = managed
 
-    def __contains__(self, parameter: object) -> bool:
-        return isinstance(parameter, Tensor) and self._steps(parameter) > 0
+def take_over_optimizer(
+    managed: ManagedModel,
+    training: TrainingState,
+    job: JobClient | None,
+    client: Optimizer,
+    client_state: dict[str, Any] | None,
+) -> "EngineOptimizer":
+    """Makes the methods of `client` lead to the engine, so that either optimizer can be used."""
+    client.state = defaultdict(dict)
+    optimizer = EngineOptimizer(managed, training, job, client)
+    if client_state is not None:
+        optimizer._load(client_state)
+    # Nothing here holds either optimizer, or dropping them would not free the engine.
+    first, own = weakref.ref(optimizer), weakref.ref(client)
+    earlier = {name: vars(client).get(name) for name in _REDIRECTED}
 
-    def __getitem__(self, parameter: Tensor) -> dict[str, Tensor]:
-        slot, steps = self._managed.trained_slot(parameter), self._steps(parameter)
-        if slot is None or steps == 0:
-            return {}
-        fields = dict(self._managed.rule.moments)
-        if parameter.dtype != torch.float32:
-            fields["master"] = "master"
-        step = torch.tensor(steps, dtype=torch.float32, device="cpu")
-        return {"step": step} | {name: slot.read_state(field) for name, field in fields.items()}
+    def redirect(name: str) -> MethodType:
+        def redirected(_: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+            target = first() or EngineOptimizer(managed, training, job, cast(Optimizer, own()))
+            return getattr(target, name)(*args, **kwargs)
 
-    def __iter__(self) -> Iterator[Tensor]:
-        return (slot.parameter for slot in self._managed.trained if slot.parameter in self)
+        mark_scheduler_aware(redirected)
+        return MethodType(redirected, weakref.proxy(client))
 
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
+    vars(client).update({name: redirect(name) for name in _REDIRECTED})
+    managed.on_destroy.append(partial(_give_back, own, earlier))
+    return optimizer
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return defaultdict, (dict, dict(self))
 
-    def _steps(self, parameter: Tensor) -> int:
-        slot = self._managed.trained_slot(parameter)
-        return self._managed.connection.native.step_count(slot.index) if slot else 0
+def _give_back(own: Callable[[], Optimizer | None], earlier: dict[str, Any]) -> None:
+    if (client := own()) is not None:
+        client.state = defaultdict(dict)
+        for name, method in earlier.items():
+            vars(client).update({name: method}) if method else vars(client).pop(name)
 
 
 class EngineOptimizer(Optimizer):
-    """Shares its groups with `client`, whose methods now lead here, so either can be used."""
+    """Shares its groups, its state and its hooks with `client`."""
 
     def __init__(
         self,
@@ -85,24 +104,27 @@ class EngineOptimizer(Optimizer):
         training: TrainingState,
         job: JobClient | None,
         client: Optimizer,
-        client_state: dict[str, Any] | None,
     ) -> None:
         self._managed, self.optimizer, self.rule = managed, client, managed.rule
         self._training, self._job = training, job
-        self.__setstate__(
-            {
-                "defaults": client.defaults,
-                "state": _State(managed),
-                "param_groups": client.param_groups,
-            }
-        )
-        internals.share_step_hooks(client, self)
-        if client_state is not None:
-            self.load_state_dict(client_state)
-        client.state = self.state
-        managed.on_destroy.append(lambda: setattr(client, "state", defaultdict(dict)))
-        for name in _REDIRECTED:
-            self._redirect(name)
+        self.__setstate__({"defaults": client.defaults})
+        share_hooks(client, self)
+
+    @property
+    def state(self) -> Any:
+        return self.optimizer.state
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self.optimizer.state = state
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return self.optimizer.param_groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        self.optimizer.param_groups = groups
 
     @property
     def loss_scale(self) -> float:
@@ -128,14 +150,15 @@ class EngineOptimizer(Optimizer):
         """Steps on the gradients so far and consumes them. The scheduler is left alone."""
         with torch.enable_grad():
             loss = closure() if closure else None
-        internals.mark_stepped(self)
-        internals.mark_stepped(self.optimizer)
-        step = Step(self._managed, self._training)
-        if step.has_gradients:
-            with uninterrupted(), step.taking():
-                if self._job is not None:
-                    self._job.stage_step(step.will_be_skipped)
-        step.refresh_aliases()
+        mark_stepped(self)
+        mark_stepped(self.optimizer)
+        with handlers_deferred():
+            step = Step(self._managed, self._training)
+            if step.has_gradients:
+                with uninterrupted(), step.taking():
+                    if self._job is not None:
+                        self._job.stage_step(step.will_be_skipped)
+            step.refresh_aliases()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -144,37 +167,43 @@ class EngineOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state in PyTorch's format, with 16-bit weights' masters."""
-        state = {key: self.state[p] for key, p in enumerate(self._parameters()) if p in self.state}
-        return {"state": state, "param_groups": pack_groups(self.param_groups)}
+        return save_with_hooks(self, self._copy)
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("the engine's optimizer cannot be copied or pickled; use its state_dict()")
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Restores what `state_dict` gave, here or in PyTorch. Masters set the weights."""
-        native, rule = self._managed.connection.native, self.rule
-        saved = match_saved_state(rule, self.param_groups, state_dict)
-        restore_groups(self.param_groups, state_dict)
-        fresh = torch.tensor(rule.fresh_moment(self.defaults), dtype=torch.float32, device="cpu")
-        for slot in self._managed.trained:
-            state = saved.get(id(slot.parameter), {})
-            native.set_step_count(slot.index, int(state.get("step", 0)))
-            for name, field in rule.moments.items():
-                slot.write_state(field, state.get(name, fresh.expand(slot.parameter.shape)))
-            if "master" in state:
-                self._managed.write_master(slot, state["master"])
+        load_with_hooks(self, self._load, state_dict)
+
+    def _copy(self) -> dict[str, Any]:
+        managed, state = self._managed, {}
+        managed.reconcile_state(managed.trained)
+        for key, parameter in enumerate(self._parameters()):
+            entry, slot = dict(self.state.get(parameter) or {}), managed.trained_slot(parameter)
+            if slot is not None and slot.shown_steps is not None:
+                entry["step"] = entry["step"].clone()
+                entry |= {name: slot.read_moment(name) for name in slot.moments}
+                if slot.weights.dtype != torch.float32:
+                    entry["master"] = slot.read_master()
+            if entry:
+                state[key] = entry
+        return {"state": state, "param_groups": pack_groups(self.param_groups)}
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
+        managed = self._managed
+        saved = match_saved_state(self.rule, self.param_groups, state_dict)
+        with handlers_deferred():
+            # A parameter that is frozen for now keeps its state until it trains again.
+            stepped = {known for known, entry in saved.items() if float(entry.get("step", 0))}
+            train_newcomers(managed, self._training, stepped)
+            entries = {slot: dict(saved.get(id(slot.parameter), {})) for slot in managed.trained}
+            masters = {slot: own.pop("master") for slot, own in entries.items() if "master" in own}
+            managed.check_not_converted(masters)
+            restore_groups(self.param_groups, state_dict)
+            optimizer_state.replace(self.state, entries, managed.config.fresh_moment)
+            if masters:
+                managed.write_masters(masters)
 
     def _parameters(self) -> Iterable[Tensor]:
         return (parameter for group in self.param_groups for parameter in group["params"])
-
-    def _redirect(self, name: str) -> None:
-        def redirected(_: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
-            return getattr(self, name)(*args, **kwargs)
-
-        internals.mark_scheduler_aware(redirected)
-        attributes = vars(self.optimizer)
-        earlier = attributes.get(name)
-        attributes[name] = MethodType(redirected, self.optimizer)
-        self._managed.on_destroy.append(
-            lambda: attributes.update({name: earlier}) if earlier else attributes.pop(name)
-        )

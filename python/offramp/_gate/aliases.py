@@ -1,11 +1,14 @@
-"""Weights handed out as ordinary tensors, as by `state_dict()`, which the gate cannot watch."""
+"""Ordinary tensors that the gate cannot watch: those of `state_dict()`, and the script's own."""
+
+import weakref
 
 import torch
 from torch import Tensor
 
 from offramp import _native
 from offramp._base import torch_internals as internals
-from offramp._base.tensors import span, tensor_at
+from offramp._base.log import warn
+from offramp._base.tensors import same_bits, span, tensor_at
 
 
 class Alias:
@@ -25,6 +28,9 @@ class Alias:
             self._own_users = None
         return self._own_users is not None
 
+    def has_new_version(self) -> bool:
+        return self._version != internals.version_of(self.flat)
+
     def take_write(self) -> bool:
         """Whether it has been written since the last call."""
         version, self._version = self._version, internals.version_of(self.flat)
@@ -35,37 +41,72 @@ class ArenaAlias(Alias):
     """An alias of the engine's own copy, where a write lands before the engine can compare it."""
 
     def __init__(
-        self, native: _native.Engine, index: int, address: int, elements: int, dtype: torch.dtype
+        self, arena: _native.Arena, offset_bytes: int, elements: int, dtype: torch.dtype
     ) -> None:
-        super().__init__(tensor_at(address, elements, dtype, native))
-        self._native, self._index, self._address = native, index, address
+        self._arena, self._address = arena, arena.address() + offset_bytes
+        with torch.inference_mode(False):
+            super().__init__(tensor_at(self._address, elements, dtype, arena))
         #: The weights before the writes that are not reported yet.
-        self._before: Tensor | None = None
-        self._is_written_by_holders = False
+        self.before: Tensor | None = None
+        self.is_written_by_holders = False
 
     def hand_out(self) -> Tensor:
         if self._own_users is None:
-            self._native.set_weights_inherited(True)
-        # A copy for every reader of state_dict() would double the model, so only writers pay.
-        if self._is_written_by_holders:
-            self.remember()
+            self._arena.set_inherited(True)
         return super().hand_out()
 
-    def remember(self) -> None:
-        if self._before is None and self.flat.dtype == torch.bfloat16:
-            self._before = self.flat.clone()
-
-    def report(self, written_through_gate: bool) -> bool:
+    def report(self, native: _native.Engine, index: int, written_through_gate: bool) -> bool:
         """Tells the engine of any write, and returns whether there was one."""
-        written = self.take_write() or written_through_gate
         if self.flat.numel() and self.flat.data_ptr() != self._address:
             # Sending it to another process has moved it to shared memory, away from the engine.
-            home = tensor_at(self._address, self.flat.numel(), self.flat.dtype, self._native)
+            written_through_gate |= self.take_write()
+            home = tensor_at(self._address, self.flat.numel(), self.flat.dtype, self._arena)
             Alias.__init__(self, home.copy_(self.flat))
+        written = self.take_write() or written_through_gate
+        if not written and self.before is not None:  # A write through `.data` has no version.
+            written = not same_bits(self.before, self.flat)
         if written:
-            self._is_written_by_holders |= not written_through_gate
-            self._native.note_overwrite(
-                self._index, None if self._before is None else span(self._before)
-            )
-        self._before = None
+            self.is_written_by_holders |= not written_through_gate
+            native.note_overwrite(index, None if self.before is None else span(self.before))
+        if not self.is_held():
+            self.before = None
+        elif written and self.before is not None:
+            self.before.copy_(self.flat)
         return written
+
+    def leave_to_holders(self, copy: Tensor) -> None:
+        """Its holders get `copy`'s memory in place of the engine's."""
+        internals.exchange_memory(self.flat, copy)
+        # Raw pointers, such as NumPy's, stay behind, and must not dangle.
+        weakref.finalize(self.flat.untyped_storage(), lambda _: None, self._arena)
+
+    def as_plain(self) -> Alias:
+        plain = Alias(self.flat)
+        plain._own_users = self._own_users
+        return plain
+
+    def move_to(self, other: "ArenaAlias") -> None:
+        """Takes its holders along to the same weights in another arena."""
+        self.leave_to_holders(other.flat)
+        self._arena, self._address = other._arena, other._address
+
+
+class Assigned:
+    """A tensor that the script gave as `p.data`, `p.grad` or state. PyTorch would have gone on
+    sharing its memory, where the engine took a copy."""
+
+    def __init__(self, tensor: Tensor, role: str) -> None:
+        self._base, self._role = weakref.ref(internals.base_of(tensor)), role
+        self._version = self._read_version()
+
+    def warn_if_written(self, name: str) -> None:
+        if (version := self._read_version()) not in (None, self._version):
+            self._version = version
+            warn(
+                f"a tensor was written after it was assigned as the {self._role} of '{name}'. "
+                "Offramp had copied it, so that write has no effect; assign the tensor again"
+            )
+
+    def _read_version(self) -> int | None:
+        base = self._base()
+        return None if base is None or base.is_inference() else internals.version_of(base)

@@ -7,6 +7,7 @@ operator asks the tensor's source for the real values, and reports a write throu
 import copy
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from contextvars import ContextVar
 from functools import cache, wraps
 from typing import Any
@@ -18,12 +19,14 @@ from offramp._base import torch_internals as internals
 from offramp._base.host_memory import HostMemory
 from offramp._base.tensors import Layout
 from offramp._base.torch_internals import Operator
+from offramp._gate.lock import GATE_LOCK
 
 aten = torch.ops.aten
 _SCALINGS = {aten.mul_, aten.div_, aten.neg_, aten.zero_, aten._foreach_mul_, aten._foreach_div_}
 # Their result differs from its base in a flag, which a lazy view would drop.
 _FLAGGING_VIEWS = {aten._neg_view.default, aten._conj.default}
 _REBINDINGS = {aten.set_, aten.resize_, aten.resize_as_}
+_UNLOCKED = nullcontext()
 _SCRIPT_IS_CASTING = ContextVar("script_is_casting", default=False)
 
 
@@ -44,13 +47,20 @@ class Source:
     def end_write(self, flat: Tensor) -> None:
         """Takes back what `begin_write` gave."""
 
+    def defer(self, method: str, factors: list[Any]) -> bool:
+        """Whether it has taken over a method, such as `mul_`, that scales every value alike."""
+        return False
+
     def refuses_zeroing(self) -> bool:
         return False
 
+    def stands_for(self, tensor: "LazyTensor") -> bool:
+        """Whether `tensor` is the parameter or the gradient itself, and no mere view of it."""
+        return False
+
     def assign(self, tensor: "LazyTensor", value: Tensor) -> None:
-        """Carries out `tensor.data = value`."""
-        tensor.check_assignable(value)
-        tensor.detach().copy_(value)
+        """Carries out `tensor.data = value`, if it `stands_for` the tensor."""
+        raise NotImplementedError
 
     def copy_into(self, flat: Tensor) -> None:
         """Like `read`, into the caller's own memory on the CPU."""
@@ -93,7 +103,7 @@ class Link:
 
     def view(self, like: Tensor, cls: "type[LazyTensor] | None" = None) -> "LazyTensor":
         storage_bytes = self.elements * self.dtype.itemsize
-        lazy = internals.make_wrapper(cls or _LazyView, like, self.device, storage_bytes)
+        lazy = internals.make_wrapper(cls or _Lazy, like, self.device, storage_bytes)
         lazy.offramp_link = self
         return lazy
 
@@ -147,10 +157,14 @@ class LazyTensor(Tensor):
         if traits.is_foreach and any(isinstance(arg, list) and len(arg) > 1 for arg in args):
             return _one_by_one(operator, args, kwargs)
         if traits.written:
-            return _write(operator, args, kwargs, traits.written)
+            with GATE_LOCK:
+                return _write(operator, args, kwargs, traits.written)
         if operator is aten._to_copy.default and (cast := _autocast(args[0], **kwargs)) is not None:
             return cast
-        return operator(*_read(args), **{name: _read(value) for name, value in kwargs.items()})
+        # Or another thread's step could come between the read and a GPU's kernel. The CPU's would
+        # hold the lock for too long.
+        with GATE_LOCK if torch.cuda.is_initialized() else _UNLOCKED:
+            return operator(*_read(args), **{name: _read(value) for name, value in kwargs.items()})
 
     def over(self, flat: Tensor) -> Tensor:
         """This view of the real values."""
@@ -211,12 +225,28 @@ class LazyTensor(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if value is not self:
-            self.offramp_link.source.assign(self, value.detach())
+        if self.shows_the_same(value):  # `p.data *= 2` ends so.
+            return
+        with GATE_LOCK:
+            if (source := self.offramp_link.source).stands_for(self):
+                source.assign(self, value)
+            else:
+                self.relink(_as_lazy(value.detach()))  # What it was a view of stays as it is.
+
+    def shows_the_same(self, other: Tensor) -> bool:
+        if not isinstance(other, LazyTensor) or other.offramp_link is not self.offramp_link:
+            return False
+        mine, theirs = ((t.dtype, t.shape, t.stride(), t.storage_offset()) for t in (self, other))
+        return mine == theirs
+
+    def relink(self, other: "LazyTensor") -> None:
+        """Shows what `other` does, and keeps its hooks and its gradient."""
+        internals.set_data(self, other)
+        self.offramp_link = other.offramp_link
 
     def check_assignable(self, value: Tensor) -> None:
-        mine, theirs = ((tuple(t.shape), t.dtype, t.device) for t in (self, value))
-        if mine != theirs:
+        if self.shape != value.shape or value.device.type not in ("cpu", "cuda"):
+            mine, theirs = (f"{tuple(t.shape)} on {t.device}" for t in (self, value))
             raise RuntimeError(
                 f"a tensor that Offramp manages cannot change from {mine} to {theirs}. Change the "
                 "model before offramp.initialize, or after engine.destroy()"
@@ -240,9 +270,21 @@ class _AnyTensorIsOne(type(Tensor)):  # type: ignore[misc]
         return isinstance(instance, Tensor)
 
 
-class _LazyView(LazyTensor, metaclass=_AnyTensorIsOne):
-    """`p.detach()` and `p.grad`. `torch.testing.assert_close` compares one with a Parameter only
-    if either is an instance of the other's class."""
+class _Lazy(LazyTensor, metaclass=_AnyTensorIsOne):
+    """A parameter and its views, which `nn.Parameter(p)` wants to be of one class.
+    `torch.testing.assert_close` compares two tensors only if either is of the other's class."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return torch.nn.Parameter(*args, **kwargs)  # Libraries copy one with `type(p)(values)`.
+
+
+def _as_lazy(tensor: Tensor) -> LazyTensor:
+    """A lazy tensor over the very memory of `tensor`."""
+    if isinstance(tensor, LazyTensor):
+        return tensor
+    elements = tensor.untyped_storage().nbytes() // tensor.itemsize
+    flat = tensor.as_strided((elements,), (1,), 0)
+    return Link(Snapshot(flat), flat.dtype, flat.device, elements).view(tensor)
 
 
 def put_behind_gate(parameter: Tensor, link: Link, layout: Layout) -> None:
@@ -252,19 +294,23 @@ def put_behind_gate(parameter: Tensor, link: Link, layout: Layout) -> None:
 
 
 def take_from_gate(parameter: Tensor, flat: Tensor) -> None:
-    """Makes a parameter an ordinary one over `flat`, which its views now read too."""
+    """Makes a parameter an ordinary one over `flat`, which its views now read too. If PyTorch will
+    not let it change its class, it only acts as one."""
     assert isinstance(parameter, LazyTensor)
     parameter.offramp_link.source = Snapshot(flat)
-    plain = internals.as_leaf(parameter.plain_class, parameter.over(flat))
-    del vars(parameter)["offramp_link"], vars(parameter)["_is_param"]
-    internals.swap_contents(parameter, plain)
+    if internals.can_swap_contents(parameter):
+        plain = internals.as_leaf(parameter.plain_class, parameter.over(flat))
+        internals.swap_contents(parameter, plain)
+        del vars(parameter)["offramp_link"], vars(parameter)["_is_param"]
+    else:
+        parameter.relink(_as_lazy(parameter.over(flat)))
 
 
 @cache
 def _gated_class(plain_class: type[Tensor]) -> type[LazyTensor]:
     """Keeps the methods of a user's Parameter subclass."""
     if plain_class is torch.nn.Parameter:
-        return LazyTensor
+        return _Lazy
     return type(plain_class.__name__, (LazyTensor, plain_class), {"plain_class": plain_class})
 
 
@@ -327,8 +373,10 @@ def _change_shape(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, A
     target = args[0]
     if not isinstance(target, LazyTensor):
         return operator(*_map_lazy(args, LazyTensor.exposed), **kwargs)
-    if operator is aten.set_.source_Tensor:  # Parametrizations assign this way.
-        target.offramp_link.source.assign(target, args[1].detach())
+    if operator is aten.set_.source_Tensor and (
+        target.shows_the_same(args[1]) or target.offramp_link.source.stands_for(target)
+    ):
+        target.data = args[1]  # Parametrizations assign this way.
         return target
     if operator.overloadpacket in _REBINDINGS or isinstance(target, torch.nn.Parameter):
         raise RuntimeError(
@@ -363,6 +411,8 @@ def _write(
         and len(operands) == len(targets)
         and all(target.dtype == target.offramp_link.dtype for target in targets)
     )
+    if only_scales and _is_deferred(operator, targets[0], args):
+        return None if isinstance(args[0], list) else args[0]
     sources = {target.offramp_link.source for target in targets}
     flats = {source: source.begin_write(only_scales) for source in sources}
     lazies: dict[int, LazyTensor] = {}
@@ -384,3 +434,11 @@ def _write(
     if isinstance(result, tuple):
         return tuple(lazies.get(id(item), item) for item in result)
     return lazies.get(id(result), result)
+
+
+def _is_deferred(operator: Operator, target: LazyTensor, args: tuple[Any, ...]) -> bool:
+    factors = [arg[0] if isinstance(arg, list) else arg for arg in args[1:]]
+    if not target.is_whole() or any(isinstance(f, Tensor) and f.dim() for f in factors):
+        return False
+    method = operator.overloadpacket.__name__.removeprefix("_foreach_")
+    return target.offramp_link.source.defer(method, factors)

@@ -5,7 +5,6 @@ without moving a byte across the bus.
 """
 
 import sys
-import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,6 +17,7 @@ from torch import Tensor
 from offramp._base import card
 from offramp._base import torch_internals as internals
 from offramp._base.tensors import same_bits
+from offramp._gate.lock import GATE_LOCK
 
 #: More than one kernel has arguments, so that no address goes stale before its launch. On a card
 #: that is short of room, a loan also ends once the call that asked for it has returned.
@@ -61,7 +61,7 @@ class Loans:
         self, loan: Loan | None, read: Callable[[], Tensor], on_end: Callable[[Loan], None]
     ) -> Loan:
         """Renews `loan`, or makes one of what `read` gives."""
-        with _LOCK:
+        with GATE_LOCK:
             if loan is not None and loan in self._open:
                 self._open.remove(loan)
             self._end_old_ones()
@@ -102,7 +102,6 @@ class Loans:
         return sum(loan.size_bytes for loan in self._open)
 
 
-_LOCK = threading.RLock()
 _BY_DEVICE: dict[torch.device, Loans] = {}
 
 
@@ -112,7 +111,7 @@ def loans_on(device: torch.device) -> Loans:
 
 def end_loans(device: torch.device) -> None:
     """For a moment at which no launch can be under way."""
-    with _LOCK:
+    with GATE_LOCK:
         if device in _BY_DEVICE:
             _BY_DEVICE[device].end_all()
             del _BY_DEVICE[device]

@@ -5,16 +5,20 @@ from torch import Tensor, nn
 
 from offramp._base import torch_internals as internals
 from offramp._base.tensors import DTYPE_NAMES
-from offramp._gate.lazy import LazyTensor
+from offramp._gate.lazy import LazyTensor, Snapshot
 from offramp._gate.off_device import is_parked
 from offramp._gate.shelf import is_shelved
+from offramp._gate.state_dict import buffers_follow_weights, expose_state_dict
 
 CASTABLE = (*DTYPE_NAMES, torch.float64)
 
 
 def is_waiting(parameter: Tensor) -> bool:
     """Whether it is behind the gate although no engine has it."""
-    return is_shelved(parameter) or is_parked(parameter)
+    if not isinstance(parameter, LazyTensor) or "offramp_manager" in vars(parameter):
+        return False
+    is_left = isinstance(parameter.offramp_link.source, Snapshot)
+    return is_left or is_shelved(parameter) or is_parked(parameter)
 
 
 def values_of(parameter: Tensor) -> Tensor:
@@ -64,6 +68,16 @@ def open_to_cudnn(model: nn.Module) -> None:
         if isinstance(module, nn.RNNBase):
             _show_storage(module)
             internals.add_forward_pre_hook(module, _show_storage)  # For its deep copies.
+
+
+def remove_hooks(model: nn.Module) -> None:
+    """Takes Offramp's off each module whose parameters all have memory of their own."""
+    for module in model.modules():
+        lazies = (p for p in module.parameters(recurse=False) if isinstance(p, LazyTensor))
+        if all(isinstance(p.offramp_link.source, Snapshot) for p in lazies):
+            internals.remove_state_dict_hook(module, expose_state_dict)
+            internals.remove_forward_pre_hook(module, _show_storage)
+    internals.remove_state_dict_hook(model, buffers_follow_weights)
 
 
 def _show_storage(rnn: nn.Module, *_: object) -> None:

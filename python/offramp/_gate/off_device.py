@@ -116,11 +116,12 @@ class Parked(OffDevice):
     def end_write(self, flat: Tensor) -> None:
         self.host.end_write(self.host.begin_write(False).copy_(flat))
 
+    def stands_for(self, tensor: LazyTensor) -> bool:
+        return isinstance(tensor, torch.nn.Parameter)
+
     def assign(self, tensor: LazyTensor, value: Tensor) -> None:
-        if not isinstance(tensor, torch.nn.Parameter):
-            return super().assign(tensor, value)
         # Any shape, dtype and device will do, as for an ordinary parameter.
-        return park_parameter(tensor, self.host.stash(value, self.memory), value, self.memory)
+        park_parameter(tensor, self.host.stash(value, self.memory), value, self.memory)
 
     def adopt(self, copy: Tensor) -> Tensor:
         return park_copy(copy, self.host.stash(copy, self.memory), self.memory)

@@ -75,11 +75,12 @@ class ShelvedWeights(Source):
             self._place.write(span(flat))
             self._is_saved = True
 
+    def stands_for(self, tensor: LazyTensor) -> bool:
+        return isinstance(tensor, torch.nn.Parameter)
+
     def assign(self, tensor: LazyTensor, value: Tensor) -> None:
-        if not isinstance(tensor, torch.nn.Parameter):
-            return super().assign(tensor, value)
         # Nothing is planned yet, so any shape and dtype will do.
-        return self._shelf.put(tensor, value, value.dtype)
+        self._shelf.put(tensor, value, value.dtype)
 
     def adopt(self, copy: Tensor) -> Tensor:
         if isinstance(copy, torch.nn.Parameter):

@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from offramp import _native
+from offramp._base.optimizer_internals import load_with_hooks, save_with_hooks
 from offramp._base.rules import Rule
 from offramp._gate.model import check_trainable
-from offramp._optim.saved_state import match_saved_state, restore_groups
+from offramp._optim.saved_state import match_saved_state, pack_groups, restore_groups
 from offramp._optim.state import HostState
 
 
@@ -46,15 +47,22 @@ class HostOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """PyTorch's format, with a "master" beside the moments of 16-bit weights."""
-        packed = super().state_dict()
-        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
-        for key, state in packed["state"].items():
-            if host := self._hosts.get(parameters[key]):
-                packed["state"][key] = state | host.for_saving()
-        return packed
+        return save_with_hooks(self, self._pack)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Unlike PyTorch's, keeps the state in RAM and in fp32."""
+        load_with_hooks(self, self._load, state_dict)
+
+    def _pack(self) -> dict[str, Any]:
+        parameters = (parameter for group in self.param_groups for parameter in group["params"])
+        state = {key: self._saved(p) for key, p in enumerate(parameters) if p in self.state}
+        return {"state": state, "param_groups": pack_groups(self.param_groups)}
+
+    def _saved(self, parameter: Tensor) -> dict[str, Any]:
+        host, state = self._hosts.get(parameter), self.state[parameter]
+        return dict(state) if host is None else state | host.for_saving(state)
+
+    def _load(self, state_dict: dict[str, Any]) -> None:
         saved = match_saved_state(self.rule, self.param_groups, state_dict)
         restore_groups(self.param_groups, state_dict)
         for group in self.param_groups:
@@ -63,13 +71,11 @@ class HostOptimizer(Optimizer):
                 self.state.pop(parameter, None)
                 if state := saved.get(id(parameter)):
                     self.state[parameter].update(state)
+                if state and "step" in state:
                     self._host(parameter)
 
     def __getstate__(self) -> dict[str, Any]:
-        saved = {
-            p: state | (self._hosts[p].for_saving() if p in self._hosts else {})
-            for p, state in self.state.items()
-        }
+        saved = {parameter: self._saved(parameter) for parameter in list(self.state)}
         return super().__getstate__() | {
             "state": type(self.state)(dict, saved),
             "_kernel": None,
@@ -80,6 +86,9 @@ class HostOptimizer(Optimizer):
         host, state = self._hosts.get(parameter), self.state[parameter]
         if host is None or not host.is_current(state):
             check_trainable(f"of shape {tuple(parameter.shape)}", parameter, parameter.dtype)
+            # A reset of the moments leaves the masters alone.
+            if host is not None and "master" not in state and host.fits_parameter():
+                state.update(host.read_master())
             host = self._hosts[parameter] = HostState(
                 parameter, state, self.rule, self.rule.fresh_moment(self.defaults)
             )

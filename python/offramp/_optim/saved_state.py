@@ -6,6 +6,7 @@ from typing import Any
 from offramp._base.rules import RULES, Rule
 
 _ANY_MOMENT = {name for rule in RULES for name in rule.moments}
+_OF_OTHERS = {"momentum_buffer"}
 
 
 def pack_groups(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -32,7 +33,10 @@ def match_saved_state(
         rule.read_group(group | saved_group)
         for parameter, key in zip(group["params"], saved_group["params"], strict=True):
             if state := state_dict["state"].get(key):
-                if missing := {"step", *rule.moments} - state.keys():
+                needed = {"step", *rule.moments}
+                # One without any such key holds only the script's own.
+                has_stepped = not state.keys().isdisjoint(needed | _ANY_MOMENT | _OF_OTHERS)
+                if has_stepped and (missing := needed - state.keys()):
                     raise ValueError(
                         f"the saved state of parameter {key} lacks {sorted(missing)}; "
                         f"is it {rule.name}'s?"

@@ -72,15 +72,23 @@ class HostState:
             state is self._state
             and "step" in state
             and all(state.get(name) is moment for name, moment in self._moments.items())
-            and (self._parameter.dtype, self._parameter.shape) == (self._dtype, self._layout.shape)
+            and self.fits_parameter()
         )
 
-    def for_saving(self) -> dict[str, Tensor]:
-        """The moments, and the masters of 16-bit weights."""
+    def fits_parameter(self) -> bool:
+        return (self._parameter.dtype, self._parameter.shape) == (self._dtype, self._layout.shape)
+
+    def for_saving(self, state: dict[str, Any]) -> dict[str, Tensor]:
+        """The moments that `state` still has, and the masters of 16-bit weights."""
         self._set_inherited(True)  # A forked process may be the one that saves.
-        saved = {name: alias.hand_out().detach() for name, alias in self._aliases.items()}
+        kept = [name for name, moment in self._moments.items() if state.get(name) is moment]
+        saved = {name: self._aliases[name].hand_out().detach() for name in kept}
+        return saved | (self.read_master() if "step" in state and self.fits_parameter() else {})
+
+    def read_master(self) -> dict[str, Tensor]:
+        """As an entry of the state, which weights in fp32 have no need of."""
         if self._extra is None:
-            return saved
+            return {}
         weights = self._layout.copy(self._parameter, "cpu", self._dtype)
         self._notice_writes()
         extra = self._extra
@@ -88,7 +96,7 @@ class HostState:
             extra = extra * (self._shadow.view(torch.int16) == weights.view(torch.int16))
         master = torch.empty(self._layout.elements, dtype=torch.float32, device="cpu")
         _native.read_masters(DTYPE_NAMES[self._dtype], span(weights), span(extra), span(master))
-        return saved | {"master": self._layout.shaped(master)}
+        return {"master": self._layout.shaped(master)}
 
     @staticmethod
     def update_all(

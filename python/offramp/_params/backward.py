@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from offramp._base import torch_internals as internals
+from offramp._base.interrupts import handlers_deferred
 from offramp._base.log import warn
 from offramp._params.connection import Connection
 from offramp._ranks.reduction import Reducible, Reduction
@@ -31,17 +32,32 @@ class Backward:
         #: Lives as long as the backward of a loss that came from `engine.scale`, however it ends.
         self._scaled_backward: Callable[[], object] = lambda: None
         self._watched_backward: int | None = None
+        self._has_arrivals = False
+        #: The last backward that was looked at, and whether a forward had started it.
+        self._origin = (-1, False)
+        #: The `missing_factor`s of the gradients that are left in parameters with no slot yet.
+        self.factors: set[float] = set()
+        self.has_left_gradients: Callable[[], bool] = lambda: False
 
     def run(self, loss: torch.Tensor, **options: bool) -> None:
         """Runs the backward of a loss that has its share of the window already."""
         self.conclude()
+        with handlers_deferred():
+            self._run(loss, options)
+
+    def _run(self, loss: torch.Tensor, options: dict[str, bool]) -> None:
         if self.reduction is not None:
             self.reduction.begin()  # Also on a rank whose loss reaches none of the parameters.
-        _RUNNING[threading.get_ident()] = self
+        thread = threading.get_ident()
+        outer, _RUNNING[thread] = _RUNNING.get(thread), self
+        self.factors.add(1.0)
         try:
             self.scaled(loss).backward(**options)
         finally:
-            _RUNNING.pop(threading.get_ident(), None)
+            del _RUNNING[thread]
+            if outer is not None:
+                _RUNNING[thread] = outer
+            self._forget_needless_factors()
         self.conclude()
 
     def conclude(self) -> None:
@@ -55,6 +71,10 @@ class Backward:
 
     def missing_factor(self) -> float:
         """What the running backward's gradients lack, to be as `engine.backward` makes them."""
+        self.factors.add(factor := self._find_missing_factor())
+        return factor
+
+    def _find_missing_factor(self) -> float:
         starter = _RUNNING.get(threading.get_ident())
         if starter is None and self.connection.device.type == "cuda":
             running = list(_RUNNING.values())  # Hooks run on the device's thread.
@@ -62,7 +82,12 @@ class Backward:
         if starter is not None:
             # It may be another engine's, as when a generator's loss flows through its critic.
             return self.loss_scale / starter.loss_scale
-        if self.loss_scale == 1 or self._scaled_backward() is not None:
+        is_scaled = self.loss_scale == 1 or self._scaled_backward() is not None
+        if is_scaled and self.accumulation_steps == 1:
+            return 1.0
+        if self._is_inside_forward():  # A tiled loss divides by whatever it needs to.
+            return 1.0 if is_scaled else self.loss_scale
+        if is_scaled:
             return 1 / self.accumulation_steps
         if not self._warned_of_unscaled_loss:
             self._warned_of_unscaled_loss = True
@@ -70,7 +95,17 @@ class Backward:
                 "a plain loss.backward() runs without the fp16 loss scale, so small gradients "
                 "become zero. Use engine.backward(loss) or engine.scale(loss).backward()"
             )
+        return self.plain_factor
+
+    @property
+    def plain_factor(self) -> float:
+        """What the gradients of a plain `loss.backward()` lack."""
         return self.loss_scale / self.accumulation_steps
+
+    def _is_inside_forward(self) -> bool:
+        if self._origin[0] != (running := internals.backward_id()):
+            self._origin = running, internals.backward_is_inside_forward()
+        return self._origin[1]
 
     def note_scaled(self, _: torch.Tensor) -> None:
         def marker() -> None:
@@ -90,12 +125,22 @@ class Backward:
 
     def pace(self) -> None:
         """Bounds the gradients that wait on the device, and lands them all as backward ends."""
+        self._has_arrivals = True
         if self._watched_backward != (running := internals.backward_id()):
             self._watched_backward = running
             internals.after_backward(self._land_all)
         self.connection.native.wait_gradients_below(self._bytes_in_flight)
 
+    def _forget_needless_factors(self) -> None:
+        if not self.has_left_gradients():
+            self.factors.clear()
+
     def _land_all(self) -> None:
+        # Each backward that was nested in this one calls too.
+        if not self._has_arrivals:
+            return
+        self._has_arrivals = False
+        self._forget_needless_factors()
         self.conclude()
         # A module's zero_grad() emptied `.grad`, and this backward may not have reached them all.
         for gradient in self.counted:

@@ -14,6 +14,7 @@ from torch import Tensor
 from offramp._base import card
 from offramp._base import torch_internals as internals
 from offramp._base.heap import note_freed
+from offramp._gate.lock import GATE_LOCK
 from offramp._params.connection import Connection
 from offramp._params.pool import Pool
 from offramp._params.stored import StoredWeights
@@ -63,7 +64,7 @@ class WeightCache:
         self._pool.members.add(self)
 
     def get(self, weights: Cacheable) -> Tensor:
-        with self._pool.lock:
+        with GATE_LOCK:
             self._begin_use(weights)
             entry, spare = self._touch(weights, is_needed=True), self._pool.spare
             is_fresh = weights in self._on_their_way
@@ -82,18 +83,22 @@ class WeightCache:
 
     def note_use(self, weights: Cacheable) -> None:
         """Keeps fetching ahead of weights that come from elsewhere."""
-        with self._pool.lock:
+        with GATE_LOCK:
             self._begin_use(weights)
             if weights is not self._place[1]:
                 self._advance(weights)
 
     def drop(self, weights: Cacheable) -> None:
         """Forgets weights that are changing."""
-        with self._pool.lock:
+        with GATE_LOCK:
             if self._pool.spare is not None:
                 self._pool.spare.forget(weights)
             if weights in self._entries:
                 self._remove(weights)
+
+    def finish_fetches(self) -> None:
+        for weights in list(self._on_their_way):
+            self._remove(weights)
 
     def evict_one(self) -> None:
         self._remove(evicted := self._least_wanted())

@@ -19,7 +19,8 @@ class Connection:
         self.is_resumed = native.resumed() is not None
         #: Changes whenever an update may have started. A weight is waited for once in each.
         self.epoch = 0
-        ranks.on_failure = native.fail
+        self.successions = 0
+        ranks.serve_from(native)
         _LIVE.add(self)
 
     @property
@@ -33,6 +34,13 @@ class Connection:
     @property
     def is_closed(self) -> bool:
         return self._native is None
+
+    def move_to(self, native: _native.Engine) -> None:
+        """Goes on with an engine that has taken over from this one."""
+        self._native = native
+        self.epoch += 1
+        self.successions += 1
+        self.ranks.serve_from(native)
 
     def close(self) -> None:
         self.native.detach()
@@ -51,20 +59,30 @@ class ParameterSource(Source):
         layout: Layout,
         dtype: torch.dtype,
     ) -> None:
-        self._connection, self._index, self._layout, self._dtype = connection, index, layout, dtype
+        self._connection, self._index, self._layout, self.dtype = connection, index, layout, dtype
         # A tensor holds its hooks and `.grad` where the collector cannot see them, so a strong
         # reference back from either would keep the model and the engine alive for ever.
         self._parameter_ref = weakref.ref(parameter)
 
     @property
-    def _parameter(self) -> torch.Tensor:
+    def is_orphan(self) -> bool:
+        return self._parameter_ref() is None
+
+    @property
+    def is_converted(self) -> bool:
+        """Whether the script has given the parameter another type or device than the engine's."""
+        parameter = self.parameter
+        return parameter.dtype != self.dtype or parameter.device != self._connection.device
+
+    @property
+    def parameter(self) -> torch.Tensor:
         parameter = self._parameter_ref()
         if parameter is None:
             raise RuntimeError("the parameter that this tensor belongs to no longer exists")
         return parameter
 
     def _new_link(self) -> Link:
-        return Link(self, self._dtype, self._connection.device, self._layout.elements)
+        return Link(self, self.dtype, self._connection.device, self._layout.elements)
 
 
 _LIVE: "weakref.WeakSet[Connection]" = weakref.WeakSet()

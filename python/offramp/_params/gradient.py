@@ -19,7 +19,7 @@ Two short cycles run beside that. `_Arrival` takes the placeholder out of autogr
 import threading
 import weakref
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,10 +27,13 @@ from torch.utils.hooks import RemovableHandle
 
 from offramp._base import torch_internals as internals
 from offramp._base.tensors import Layout, same_bits
+from offramp._gate.aliases import Assigned
 from offramp._gate.lazy import LazyTensor, Link, Source, freeze
+from offramp._gate.off_device import park
 from offramp._params.backward import Backward
 from offramp._params.connection import ParameterSource
-from offramp._params.host_gradient import HostGradient
+from offramp._params.converted import refusal
+from offramp._params.sharded import HostGradient
 
 
 class Holds(Enum):
@@ -77,12 +80,34 @@ class _Arrival(NamedTuple):
     placeholder_set_aside: Tensor | None = None
 
 
+class _InGraph(torch.autograd.Function):
+    """Ties a placeholder to the gradients that it sums, for `create_graph=True`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, placeholder: list[Tensor], earlier: Tensor | None, new: Tensor, factor: float
+    ) -> Tensor:
+        ctx.factor = factor
+        return placeholder[0]
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return None, upstream if ctx.needs_input_grad[1] else None, upstream * ctx.factor, None
+
+
 class Gradient(ParameterSource):
     def __init__(
-        self, backward: Backward, host: HostGradient, index: int, parameter: Tensor, layout: Layout
+        self,
+        backward: Backward,
+        host: HostGradient,
+        index: int,
+        name: str,
+        parameter: Tensor,
+        layout: Layout,
     ) -> None:
         super().__init__(backward.connection, index, parameter, layout, parameter.dtype)
-        self._backward, self.host = backward, host
+        self._backward, self.host, self._name = backward, host, name
+        self.assigned: Assigned | None = None
         self.holds = Holds.NOTHING
         #: The placeholder's. Weak, to tell whether the user kept a reference.
         self._link: weakref.ref[Link] | None = None
@@ -90,10 +115,12 @@ class Gradient(ParameterSource):
         self._edits = 0
         self._arrival: _Arrival | None = None
         self._copy: _Copy | None = None
+        was_unfrozen, parameter.requires_grad = parameter.requires_grad, True  # For the hooks.
         self._hooks = [
             parameter.register_hook(self._before_accumulate),
             parameter.register_post_accumulate_grad_hook(self._after_accumulate),
         ]
+        parameter.requires_grad = was_unfrozen
         internals.run_hook_first(parameter, self._hooks[1])  # So that the user's see the sum.
 
     @property
@@ -110,20 +137,24 @@ class Gradient(ParameterSource):
     def reconcile(self) -> None:
         """Makes the host gradient what the user has left in `.grad`."""
         self._finish_arrival()
-        gradient = self._parameter.grad
+        gradient = self.parameter.grad
         if gradient is None:
             self._clear()
-        elif not self._is_placeholder(gradient):
+        elif not self._is_placeholder(gradient) and not self.is_converted:
+            assigned = Assigned(gradient, "gradient")
             self.replace(gradient)
+            self.assigned = assigned
         self._take_back_raw()
 
     def zero(self, set_to_none: bool) -> None:
         self._finish_arrival()
         if set_to_none:
-            self._parameter.grad = None
+            self.parameter.grad = None
             self._clear()
-        elif self._parameter.grad is not None:
-            self._parameter.grad.detach().zero_()
+        elif self.parameter.grad is not None:
+            if self.parameter.grad.grad_fn is not None:
+                self.parameter.grad.detach_()
+            self.parameter.grad.detach().zero_()
 
     def replace(self, gradient: Tensor) -> None:
         """Sets the host gradient to unscaled values."""
@@ -132,6 +163,15 @@ class Gradient(ParameterSource):
         del gradient
         self._drop_placeholder(self.copy_if_kept())
         self._overwrite(flat, self._backward.loss_scale)
+        self.arrive()
+
+    def add(self, gradient: Tensor, factor: float) -> None:
+        """Adds `factor` times this rank's gradient of one backward."""
+        dense, reduction = self._layout.dense(gradient), self._backward.reduction
+        if reduction is None:
+            self.host.add(dense, factor)
+        else:
+            reduction.take(self, dense.as_strided((self._layout.elements,), (1,)), factor)
         self.arrive()
 
     def arrive(self) -> None:
@@ -145,10 +185,10 @@ class Gradient(ParameterSource):
     def copy_if_kept(self) -> Source | None:
         """Empties `.grad`, and copies the values if the user still refers to them. This is the part
         of `consume` that can fail, and `show_placeholder` undoes it."""
-        self._parameter.grad = None
+        self.parameter.grad = None
         if self._link is None or self._link() is None:
             return None
-        return self.host.keep(self._visible(self.host.fetch_shard()))
+        return self.host.keep(self.read())
 
     def consume(self, kept: Source | None) -> None:
         """`kept` is from `copy_if_kept`."""
@@ -168,11 +208,11 @@ class Gradient(ParameterSource):
         """Stops managing the gradient. With `keep`, returns a tensor that still has its values."""
         for hook in self._hooks:
             hook.remove()
-        gradient = self._parameter.grad if keep else None
+        gradient = self.parameter.grad if keep else None
         if keep:
             self._take_back_raw()
             self.consume(self.copy_if_kept())
-        self._parameter.grad = None
+        self.parameter.grad = None
         return gradient
 
     def _clear(self) -> None:
@@ -190,24 +230,25 @@ class Gradient(ParameterSource):
         link = self._link() if self._link else None
         link = link or self._new_link()
         self._link = weakref.ref(link)
-        self._parameter.grad = link.tensor(self._layout)
+        if self.parameter.dtype == self.dtype and self.parameter.device == link.device:
+            self.parameter.grad = link.tensor(self._layout)
 
     def full_precision(self) -> Tensor:
-        return self._layout.shaped(self.host.fetch().float() / self._loss_scale)
+        return self._layout.shaped(self.host.read().float() / self._loss_scale)
 
     def read(self) -> Tensor:
         lent = self._lent()
-        return self._visible(self.host.fetch()) if lent is None else lent.visible
+        return self._visible(self.host.read()) if lent is None else lent.visible
 
     def expose(self, raw: bool = False) -> Tensor:
         if raw and self._lent() is None:
-            visible = self._visible(stored := self.host.fetch())
+            visible = self._visible(stored := self.host.read())
             self._copy = _Copy(_Access.RAW_POINTER, visible, stored, visible.clone())
         return self.read()
 
     def begin_write(self, only_scales: bool) -> Tensor:
         self._take_back_raw()
-        stored = self.host.fetch()
+        stored = self.host.read()
         visible = stored if only_scales else self._visible(stored)
         before = visible if visible is stored else visible.clone()
         self._copy = _Copy(_Access.OPERATOR, visible, stored, before)
@@ -221,25 +262,39 @@ class Gradient(ParameterSource):
             flat = torch.where(untouched, copy.stored.float(), flat.float() * self._loss_scale)
         self._overwrite(flat, 1.0)
 
+    def defer(self, method: str, factors: list[Any]) -> bool:
+        self._take_back_raw()
+        self._edits += (is_deferred := self.host.defer(method, factors))
+        return is_deferred
+
     def refuses_zeroing(self) -> bool:
         if self.holds is Holds.BOTH:
             self._backward.warn_of_partial_window()
         return self.holds.has_counted
 
+    def stands_for(self, tensor: LazyTensor) -> bool:
+        return not self.is_orphan and tensor is self.parameter.grad
+
     def assign(self, tensor: LazyTensor, value: Tensor) -> None:
-        if tensor is not self._parameter.grad:
-            return super().assign(tensor, value)
         tensor.check_assignable(value)
+        if (value.dtype, value.device) != (
+            tensor.dtype,
+            tensor.device,
+        ):  # As the model is converted.
+            kept = park(self._layout.copy(value, value.device, value.dtype), self.host.memory)
+            link = Link(kept, value.dtype, value.device, self._layout.elements)
+            return tensor.relink(link.tensor(self._layout))
         # An earlier `.grad.data` keeps the old values, and this very tensor gets the new ones.
         self.replace(value)
-        assert isinstance(self._parameter.grad, LazyTensor)
-        tensor.offramp_link = self._parameter.grad.offramp_link
+        assert isinstance(self.parameter.grad, LazyTensor)
+        tensor.offramp_link = self.parameter.grad.offramp_link
+        self.assigned = Assigned(value, "gradient")
         return None
 
     def _drop_placeholder(self, kept: Source | None) -> None:
         if self._link is not None and kept is not None:
             freeze(self._link, lambda: kept)
-        self._link, self._copy, self._edits = None, None, 0
+        self._link, self._copy, self._edits, self.assigned = None, None, 0, None
 
     def _lent(self) -> _Copy | None:
         copy = self._copy
@@ -257,7 +312,7 @@ class Gradient(ParameterSource):
 
     def _visible(self, stored: Tensor) -> Tensor:
         unscaled = stored if self._loss_scale == 1 else stored.float() / self._loss_scale
-        return unscaled.to(self._dtype)
+        return unscaled.to(self.dtype)
 
     def _is_placeholder(self, gradient: Tensor) -> bool:
         return (
@@ -270,16 +325,18 @@ class Gradient(ParameterSource):
     # Autograd's hooks.
 
     def _before_accumulate(self, _: Tensor) -> None:
-        node, reduction = internals.running_accumulator(self._parameter), self._backward.reduction
+        node, reduction = internals.running_accumulator(self.parameter), self._backward.reduction
         if self._arrival is not None and self._arrival.thread != threading.get_ident():
             raise RuntimeError(
                 "two threads cannot run backward through one managed parameter at once"
             )
+        if node is not None and self.is_converted:
+            raise refusal(self._name, self.parameter, self.dtype, self._connection.device)
         if reduction is None:
             self.reconcile()
         elif node is not None:
             self._finish_arrival()
-            if self.is_present and self._parameter.grad is None:
+            if self.is_present and self.parameter.grad is None:
                 reduction.finish()  # Cleared since, so an open round is of a backward that raised.
             reduction.begin()
         if node is None:
@@ -292,22 +349,35 @@ class Gradient(ParameterSource):
     def _set_placeholder_aside(self, _: object) -> None:
         # Autograd now stores the new gradient as it is, and the host does the adding.
         if self._arrival is not None:
-            self._arrival = self._arrival._replace(placeholder_set_aside=self._parameter.grad)
-            self._parameter.grad = None
+            self._arrival = self._arrival._replace(placeholder_set_aside=self.parameter.grad)
+            self.parameter.grad = None
 
     def _after_accumulate(self, _: Tensor) -> None:
-        gradient, reduction = self._parameter.grad, self._backward.reduction
+        gradient = self.parameter.grad
         if gradient is not None and not self._is_placeholder(gradient):
-            dense, factor = self._layout.dense(gradient), self._backward.missing_factor()
-            if reduction is None:
-                self.host.add(dense, factor)
+            factor = self._backward.missing_factor()
+            if torch.is_grad_enabled():
+                self._add_in_graph(gradient, factor)
             else:
-                reduction.take(self, dense.as_strided((self._layout.elements,), (1,)), factor)
-            self.arrive()
-            del dense
+                self.add(gradient, factor)
         del gradient
         self._finish_arrival()
         self._backward.pace()
+
+    def _add_in_graph(self, gradient: Tensor, factor: float) -> None:
+        """Under `create_graph=True`, where PyTorch leaves the earlier `.grad` as it is."""
+        self.parameter.grad = None
+        self._finish_arrival()
+        earlier = self.parameter.grad
+        if earlier is not None and self._backward.reduction is None:
+            self._drop_placeholder(self.copy_if_kept())
+        elif earlier is not None:  # It cannot be read now, so a graph that needs it must refuse.
+            torch.autograd.graph.increment_version(earlier)
+        self.add(gradient, factor)
+        visible_factor = factor / self._loss_scale
+        self.parameter.grad = _InGraph.apply(
+            [self.parameter.grad], earlier, gradient, visible_factor
+        )
 
     def _finish_arrival(self) -> None:
         """Undoes `_before_accumulate`, also after a backward that raised half-way through it."""
@@ -315,4 +385,4 @@ class Gradient(ParameterSource):
         if arrival is not None and arrival.node_hook is not None:
             arrival.node_hook.remove()
         if arrival is not None and arrival.placeholder_set_aside is not None:
-            self._parameter.grad = arrival.placeholder_set_aside
+            self.parameter.grad = arrival.placeholder_set_aside

@@ -1,6 +1,5 @@
 """The room for weights on one device, which engines whose configs set the same bound share."""
 
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Protocol
@@ -11,6 +10,7 @@ from torch import Tensor
 from offramp._base import card
 from offramp._base.device_plan import DevicePlan
 from offramp._base.heap import collect_dropped_engines
+from offramp._gate.lock import GATE_LOCK
 from offramp._params.spare import Spare
 
 
@@ -25,8 +25,6 @@ class Member(Protocol):
 class Pool:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        #: Held while any member's entries change, since one may evict another's.
-        self.lock = threading.RLock()
         self.members: weakref.WeakSet[Member] = weakref.WeakSet()
         self._plans: weakref.WeakKeyDictionary[object, DevicePlan] = weakref.WeakKeyDictionary()
         self.spare: Spare | None = None
@@ -44,12 +42,12 @@ class Pool:
             collect_dropped_engines()
 
     def join(self, engine: object, plan: DevicePlan) -> None:
-        with self.lock:
+        with GATE_LOCK:
             self._plans[engine] = plan
             self._divide(plan)
 
     def leave(self, engine: object) -> None:
-        with self.lock:
+        with GATE_LOCK:
             self._divide(self._plans.pop(engine))
 
     def firm_bytes(self) -> int:
@@ -68,7 +66,7 @@ class Pool:
         try:
             return allocate()
         except torch.OutOfMemoryError:
-            with self.lock:
+            with GATE_LOCK:
                 self.make_room(None, 0, 0)
         return allocate()
 

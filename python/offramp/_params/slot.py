@@ -5,17 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from offramp._base.tensors import Layout, span
+from offramp._base.tensors import Layout
 from offramp._params.connection import Connection
 from offramp._params.gradient import Gradient
+from offramp._params.moment import Moment
+from offramp._params.sharded import Sharded
 from offramp._params.weights import Weights
-from offramp._ranks.group import Request
-
-STATE_REQUESTS = {
-    "master": Request.MASTER,
-    "exp_avg": Request.EXP_AVG,
-    "exp_avg_sq": Request.EXP_AVG_SQ,
-}
 
 
 @dataclass(eq=False)
@@ -23,41 +18,41 @@ class Slot:
     connection: Connection
     index: int
     name: str
-    parameter: Tensor
     layout: Layout
     weights: Weights
+
+    @property
+    def parameter(self) -> Tensor:
+        return self.weights.parameter
 
 
 @dataclass(eq=False)
 class TrainedSlot(Slot):
     gradient: Gradient
+    master: Sharded
+    #: By their names in `optimizer.state`.
+    moments: dict[str, Moment]
+    #: The step count in `optimizer.state` as it was last seen; None if that has no entry.
+    shown_steps: int | None = None
 
-    def read_state(self, field: str) -> Tensor:
-        """A copy of "master", "exp_avg" or "exp_avg_sq", on the CPU."""
-        self.connection.ranks.meet(STATE_REQUESTS[field], self.index)
-        whole = self.gather_state(field)
-        if field == "master":
-            self.weights.overlay_writes(whole)
+    def read_master(self) -> Tensor:
+        """A copy on the CPU."""
+        self.connection.native.wait_weights(self.index)
+        self.weights.commit()
+        self.weights.overlay_writes(whole := self.master.read())
         return self.layout.shaped(whole)
 
-    def gather_state(self, field: str) -> Tensor:
-        native, ranks = self.connection.native, self.connection.ranks
-        native.wait_weights(self.index)
-        self.weights.commit()
-        shard = torch.empty(
-            ranks.shard_length(self.layout.elements), dtype=torch.float32, device="cpu"
-        )
-        native.read(self.index, field, span(shard))
-        return ranks.gather(shard, self.layout.elements)
+    def read_moment(self, name: str) -> Tensor:
+        """A copy on the CPU."""
+        self.moments[name].collect_raw_write()
+        return self.layout.shaped(self.moments[name].stored.read())
 
-    def write_state(self, field: str, values: Tensor) -> None:
-        """Sets this rank's shard. For masters, see `ManagedModel.write_master`."""
-        if values.shape != self.layout.shape:
-            raise ValueError(
-                f"'{self.name}' has shape {tuple(self.layout.shape)}, not {tuple(values.shape)}"
-            )
-        shard = self.layout.copy(values, "cpu", torch.float32)[
-            self.connection.ranks.shard(self.layout.elements)
-        ]
-        self.connection.native.wait_weights(self.index)
-        self.connection.native.write(self.index, field, span(shard))
+    def warn_of_lost_writes(self) -> None:
+        of_state = (moment.assigned for moment in self.moments.values())
+        for assigned in filter(None, (self.weights.assigned, self.gradient.assigned, *of_state)):
+            assigned.warn_if_written(self.name)
+
+    def write_master(self, values: Tensor) -> None:
+        """Only inside `ManagedModel.rewriting`."""
+        self.master.overwrite(self.layout.copy(values, "cpu", torch.float32))
+        self.master.flush()

@@ -23,8 +23,12 @@ class StoredWeights:
     ) -> None:
         self._connection, self._ranks, self._copied = connection, connection.ranks, holders.copied
         self._index, self._elements, self._dtype = index, elements, dtype
-        self._pool, self._parts = pool, holders.parts(index)
+        self._pool, self._holders = pool, holders
+        self.find_parts()
         self.size_bytes = elements * dtype.itemsize
+
+    def find_parts(self) -> None:
+        self._parts = self._holders.parts(self._index)
 
     def allocate(self, elements: int | None = None, is_needed: bool = True) -> Tensor:
         """Room on the device; by default, for all of them. If it `is_needed`, caches give way."""

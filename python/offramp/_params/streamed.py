@@ -10,9 +10,11 @@ A streamed weight's state is where its newest values are, which `Newest` says:
 Only STORED weights are cached or fetched ahead, and every write drops them from the cache. A loan
 of raw memory is newer still until it ends, and is then a write or nothing. Beside that, `Entry`
 says what the ordinary tensor is that `state_dict()` handed out. Its holder writes unseen: into the
-stored weights themselves if it is LIVE. Each read looks at its version, and a commit at its values.
+stored weights themselves if it is LIVE. So while it is held, reads come from it and not from the
+cache, and a commit compares its values.
 """
 
+import weakref
 from enum import Enum, auto
 
 import torch
@@ -22,6 +24,7 @@ from offramp._base import card
 from offramp._base.tensors import Layout, same_bits
 from offramp._gate.aliases import Alias, ArenaAlias
 from offramp._gate.lazy import Snapshot, Source
+from offramp._gate.lock import GATE_LOCK
 from offramp._gate.off_device import OffDevice, park, park_copy
 from offramp._params.cache import WeightCache
 from offramp._params.stored import StoredWeights
@@ -50,6 +53,9 @@ class Entry(Enum):
     STALE = auto()
 
 
+_HELD = (Entry.LIVE, Entry.CURRENT)
+
+
 class StreamedWeights(Weights, OffDevice):
     #: Only while the newest values are not STORED.
     _written: Tensor
@@ -66,7 +72,8 @@ class StreamedWeights(Weights, OffDevice):
         layout: Layout,
         dtype: torch.dtype,
     ) -> None:
-        connection, self._cache = weight_set.connection, cache
+        # Weak, since it refers to these. It lives as long as any of the model's parameters.
+        connection, self._cache = weight_set.connection, weakref.ref(cache)
         self.device, self.memory = connection.device, weight_set.memory
         self.stored = StoredWeights(
             connection, weight_set.pool, holders, index, layout.elements, dtype
@@ -80,26 +87,23 @@ class StreamedWeights(Weights, OffDevice):
 
     @property
     def needs_no_fetch(self) -> bool:
-        return self._loan is not None or self.is_written
+        return self._loan is not None or self.is_written or self._entry in _HELD
 
     def read(self) -> Tensor:
-        if self._entry is not Entry.NONE:
-            self._take_entry_write()
-        if (lent := self._read_loan()) is not None:
-            self._cache.note_use(self)
-            return lent
-        if self._newest is not Newest.STORED:
-            card.follow(self._writer)
-            if self._written.is_cuda:
-                card.use_here(self._written, self._writer)
-            return self._written.to(self.device)
-        if self._entry is Entry.CURRENT and self._alias.flat.is_cuda:
-            return self._alias.flat  # Or the GPU would hold the weights twice.
-        return self._cache.get(self)
+        with GATE_LOCK:
+            if self._entry is not Entry.NONE:
+                self._take_entry_write()
+            cache, own = self._cache(), self._read_loan()
+            if own is None and (own := self._read_entry_or_written()) is None:
+                return self.stored.fetch() if cache is None else cache.get(self)
+            if cache is not None and (self._loan is not None or self._entry in _HELD):
+                cache.note_use(self)
+            return own
 
     def copy_into(self, flat: Tensor) -> None:
-        self.commit()
-        self._copy_newest(flat)
+        with GATE_LOCK:
+            self.commit()
+            self._copy_newest(flat)
 
     def begin_write(self, only_scales: bool) -> Tensor:
         flat = self._begin_gated_write()
@@ -108,26 +112,25 @@ class StreamedWeights(Weights, OffDevice):
 
     def end_write(self, flat: Tensor) -> None:
         # An operator that writes several weights may have had this one committed meanwhile.
-        self._newest, self._written = Newest.WRITTEN, flat
+        self._note_write(flat)
         super().end_write(flat)
         if self._entry is not Entry.NONE:
             self.expose()
 
     def expose(self, raw: bool = False) -> Tensor:
-        if raw:
-            return self._lend()
-        self.commit()
-        if self._entry is Entry.NONE:
-            self._open_entry()
-        if isinstance(self._alias, ArenaAlias):
-            self._entry = Entry.LIVE
-            self._connection.native.wait_weights(self._index)
-            self.invalidate()  # The holder may write through `.data`, which nothing records.
-        else:
-            self._copy_newest(self._alias.flat)
-            self._alias.take_write()
-            self._entry = Entry.CURRENT
-        return self._alias.hand_out()
+        with GATE_LOCK:
+            if raw:
+                return self._lend()
+            self.commit()
+            if self._entry is Entry.NONE:
+                self._open_entry()
+            if isinstance(self._alias, ArenaAlias):
+                self._entry = Entry.LIVE
+                self._connection.native.wait_weights(self._index)
+                self._drop_copies()  # The holder may write through `.data`, which nothing records.
+                return self._hand_out_arena(self._alias)
+            self._refresh_entry()
+            return self._alias.hand_out()
 
     def adopt(self, copy: Tensor) -> Tensor:
         if copy.is_cuda and not self._set.plan.parks_copies:
@@ -142,18 +145,31 @@ class StreamedWeights(Weights, OffDevice):
         return self._entry is not Entry.NONE and self._alias.is_held()
 
     def commit(self) -> None:
-        self._collect_raw_write()
-        if self._entry is not Entry.NONE:
-            self._take_entry_write(compare=True)
-        self._commit_written()
+        with GATE_LOCK:
+            self._collect_raw_write()
+            if self._entry is not Entry.NONE:
+                self._take_entry_write(compare=True)
+            self._commit_written()
 
     def prepare_for_change(self) -> None:
         self.detach_casts()
 
     def invalidate(self) -> None:
-        self.detach_casts()
-        self._loan = None
-        self._forget_copies()
+        super().invalidate()
+        self._drop_copies()
+        self._forget_old_bits()
+
+    def rehome(self) -> None:
+        self.stored.find_parts()
+        if self._entry is Entry.NONE or not isinstance(self._alias, ArenaAlias):
+            return
+        if not self._alias.is_held():
+            self._close_entry()
+        elif (moved := self._open_arena()) is not None:
+            self._alias.move_to(moved)
+        else:  # They have gone to disk, and what the holders have is now a copy.
+            self._leave_arena(self._alias)
+            self._alias, self._entry = self._alias.as_plain(), Entry.CURRENT
 
     def overlay_writes(self, masters: Tensor) -> None:
         if self.is_written:
@@ -164,30 +180,69 @@ class StreamedWeights(Weights, OffDevice):
         """Makes one rank's writes everyone's, and drops the others'. All ranks must be idle."""
         written = self._take_written()
         if written is not None or writer is not None:
-            self.invalidate()
+            self._drop_copies()
         if writer is not None:
             if written is None:
-                written = torch.empty(self._layout.elements, dtype=self._dtype, device="cpu")
+                written = torch.empty(self._layout.elements, dtype=self.dtype, device="cpu")
             self.stored.store(written, writer)
+            if self._entry is Entry.STALE:
+                self._alias.flat.copy_(written)
+                self._alias.take_write()
+                self._entry = Entry.CURRENT
 
     def _place(self, values: Tensor) -> None:
         if not self._connection.is_resumed:
-            self.stored.store(self._layout.copy(values, "cpu", self._dtype), writer=0)
+            self.stored.store(self._layout.copy(values, "cpu", self.dtype), writer=0)
 
     def _surrender(self) -> Tensor:
         self.detach_casts()
         if self._set.plan.offloads:
-            self._copy_newest(flat := self.memory.empty(self._layout.elements, self._dtype))
+            self._copy_newest(flat := self.memory.empty(self._layout.elements, self.dtype))
         else:
             self._forget_copies()
             flat = self._read_unlent().to(self.device)
-        self.invalidate()
+        self._drop_copies()
         self._take_written()
         self._close_entry()
         return flat
 
     def _copy(self) -> Source:
         return park(self.read(), self.memory)
+
+    def _leave_entry(self) -> None:
+        if self.is_exposed():
+            self.commit()
+            if isinstance(self._alias, ArenaAlias):
+                self._leave_arena(self._alias)
+            self._close_entry()
+
+    def _read_entry_or_written(self) -> Tensor | None:
+        if self._entry is Entry.CURRENT:
+            return self._alias.flat.to(self.device)
+        if self._newest is not Newest.STORED:
+            card.follow(self._writer)
+            if self._written.is_cuda:
+                card.use_here(self._written, self._writer)
+            return self._written.to(self.device)
+        if self._entry is Entry.LIVE:
+            self._connection.native.wait_weights(self._index)
+            with torch.inference_mode(False):
+                return self._alias.flat.to(self.device, copy=True)
+        return None
+
+    def _refresh_entry(self) -> None:
+        self._copy_newest(self._alias.flat)
+        self._alias.take_write()
+        self._entry = Entry.CURRENT
+
+    def _drop_copies(self) -> None:
+        self.detach_casts()
+        self._loan = None
+        self._forget_copies()
+
+    def _forget_old_bits(self) -> None:
+        if self._entry is not Entry.NONE and isinstance(self._alias, ArenaAlias):
+            self._alias.before = None
 
     def _read_unlent(self) -> Tensor:
         return self._written if self.is_written else self.stored.fetch()
@@ -201,6 +256,8 @@ class StreamedWeights(Weights, OffDevice):
     def _take_raw_write(self, flat: Tensor) -> None:
         self._note_write(flat)
         self._commit_written()
+        if self._entry is Entry.STALE:
+            self._refresh_entry()
 
     def _note_write(self, flat: Tensor) -> None:
         self._forget_copies()
@@ -213,6 +270,7 @@ class StreamedWeights(Weights, OffDevice):
         self._written = self._written.cpu()
         if self._connection.ranks.size == 1:
             self.stored.store(self._written, writer=0)
+            self._forget_old_bits()
         elif not same_bits(self.stored.fetch(), self._written):
             self._newest = Newest.PRIVATE
             return
@@ -226,20 +284,19 @@ class StreamedWeights(Weights, OffDevice):
     def _forget_copies(self) -> None:
         if self._entry is Entry.CURRENT:
             self._entry = Entry.STALE
-        self._cache.drop(self)
+        if (cache := self._cache()) is not None:
+            cache.drop(self)
 
     def _open_entry(self) -> None:
-        native, elements = self._connection.native, self._layout.elements
-        address = native.weights_address(self._index) if self._connection.ranks.size == 1 else None
-        if address is not None:
-            with torch.inference_mode(False):
-                self._alias = ArenaAlias(native, self._index, address, elements, self._dtype)
+        arena = self._open_arena() if self._connection.ranks.size == 1 else None
+        if arena is not None:
+            self._alias = arena
         elif self.device.type == "cuda" and not self._set.plan.offloads:
             self._forget_copies()
             self._alias = Alias(self.stored.allocate())
         else:
-            self._alias = Alias(self.memory.empty_in_file(elements, self._dtype))
-        self._entry = Entry.STALE if address is None else Entry.LIVE
+            self._alias = Alias(self.memory.empty_in_file(self._layout.elements, self.dtype))
+        self._entry = Entry.STALE if arena is None else Entry.LIVE
 
     def _close_entry(self) -> None:
         self._entry = Entry.NONE
@@ -248,10 +305,12 @@ class StreamedWeights(Weights, OffDevice):
     def _take_entry_write(self, compare: bool = False) -> None:
         alias = self._alias
         if isinstance(alias, ArenaAlias):
-            is_written, is_held = alias.report(written_through_gate=False), alias.is_held()
-            # A holder that has gone may have written through `.data`, which nothing records.
-            if is_written or (self._entry is Entry.LIVE and not is_held):
-                self.invalidate()
+            is_held = alias.is_held()
+            if compare or not is_held or alias.has_new_version():
+                is_written = alias.report(self._connection.native, self._index, False)
+                # A holder that has gone may have written through `.data`, which nothing records.
+                if is_written or (self._entry is Entry.LIVE and not is_held):
+                    self._drop_copies()
             self._entry = Entry.LIVE if is_held else Entry.LEFT
             if is_held:
                 alias.hand_out()
@@ -263,7 +322,8 @@ class StreamedWeights(Weights, OffDevice):
             and self._entry is Entry.CURRENT
             and not same_bits(self._read_unlent(), alias.flat)
         ):
-            self.invalidate()
+            self._drop_copies()
             self._note_write(alias.flat.clone())
+            self._entry = Entry.CURRENT
         if not is_held:
             self._close_entry()

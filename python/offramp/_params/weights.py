@@ -11,10 +11,11 @@ from offramp._base.device_plan import DevicePlan
 from offramp._base.heap import note_freed
 from offramp._base.host_memory import HostMemory
 from offramp._base.tensors import Layout, span
-from offramp._gate.aliases import Alias, ArenaAlias
-from offramp._gate.lazy import LazyTensor, Snapshot, Source, freeze, put_behind_gate, take_from_gate
+from offramp._gate.aliases import Alias, ArenaAlias, Assigned
+from offramp._gate.lazy import LazyTensor, Link, Snapshot, Source, put_behind_gate, take_from_gate
 from offramp._gate.model import values_of
 from offramp._params.connection import Connection, ParameterSource
+from offramp._params.converted import converted
 from offramp._params.pool import Pool
 
 
@@ -40,6 +41,12 @@ class Weights(ParameterSource):
 
     #: The stream of a write that the engine has not been told of.
     _writer: torch.cuda.Stream | None = None
+    is_trained = False
+    #: Whether the engine has changed the weights, so that a master may be more than its weight.
+    _has_changed = False
+    assigned: Assigned | None = None
+    #: Of the `p.data`s that the script has kept while it assigned others.
+    _former_links: "weakref.WeakSet[Link] | None" = None
 
     def __init__(
         self,
@@ -50,7 +57,7 @@ class Weights(ParameterSource):
         dtype: torch.dtype,
     ) -> None:
         super().__init__(weight_set.connection, index, parameter, layout, dtype)
-        self._set = weight_set
+        self._set, self._has_changed = weight_set, weight_set.connection.is_resumed
         self._place(values_of(parameter))
         put_behind_gate(parameter, self._new_link(), layout)
         note_freed(layout.elements * dtype.itemsize)
@@ -76,6 +83,15 @@ class Weights(ParameterSource):
 
     def invalidate(self) -> None:
         """Hears that the engine is changing the weights."""
+        self._has_changed = True
+
+    def rehome(self) -> None:
+        """Hears that a new engine has taken over, with the same weights."""
+        raise NotImplementedError
+
+    def _leave_entry(self) -> None:
+        """Lets the tensors that `state_dict()` has handed out keep the present values."""
+        raise NotImplementedError
 
     def overlay_writes(self, masters: Tensor) -> None:
         """Shows in `masters` any writes that `commit` could not give the engine yet."""
@@ -89,24 +105,80 @@ class Weights(ParameterSource):
         if previous is not None and previous is not self:
             previous.commit()
 
+    def stands_for(self, tensor: LazyTensor) -> bool:
+        return tensor is self._parameter_ref()
+
     def assign(self, tensor: LazyTensor, value: Tensor) -> None:
         tensor.check_assignable(value)
-        source = value.offramp_link.source if isinstance(value, LazyTensor) else None
-        if isinstance(source, Weights) and source is not self:
+        given = value.offramp_link if isinstance(value, LazyTensor) else None
+        if given is not None and isinstance(given.source, Weights) and given.source is not self:
             raise RuntimeError(
                 "parameters that Offramp manages cannot share memory. Tie them before "
                 "offramp.initialize, or assign a .clone() to copy the values"
             )
-        if tensor is self._parameter:
-            # In PyTorch an earlier `p.data` keeps the old values, and scripts restore from it.
-            old_link = weakref.ref(tensor.offramp_link)
-            tensor.offramp_link = self._new_link()
-            freeze(old_link, self._copy)
-        tensor.data.copy_(value)
+        if (value.dtype, value.device) != (self.dtype, self._connection.device):
+            parks = self._set.plan.offloads
+            self._show(tensor, converted(self, value, self._layout, self._set.memory, parks))
+            return
+        with torch.inference_mode(False):
+            self._show(tensor, fresh := self._new_link().tensor(self._layout))
+        fresh.copy_(value.detach())
+        if given is not None and given in (self._former_links or ()) and self._layout.fits(value):
+            given.source, tensor.offramp_link = self, given  # It is `p.data` again.
+        else:
+            self.assigned = Assigned(value, "weights")
+
+    def take_back_converted(self) -> None:
+        """Gives the engine the values that a converted parameter has now."""
+        if self.is_converted:
+            self._new_link().tensor(self._layout).copy_(self.parameter.detach())
 
     def release(self) -> None:
         """Makes the parameter an ordinary one again. No update may be running."""
-        take_from_gate(self._parameter, self._surrender())
+        flat, parameter = self._surrender(), self.parameter
+        assert isinstance(parameter, LazyTensor)
+        take_from_gate(
+            parameter, parameter.offramp_link.source.expose() if self.is_converted else flat
+        )
+
+    def _show(self, parameter: LazyTensor, new: LazyTensor) -> None:
+        """In PyTorch all that showed the old values keeps them, and scripts restore from that."""
+        self._leave_entry()
+        old_link, was_converted = weakref.ref(parameter.offramp_link), self.is_converted
+        if (new.dtype, new.device) == (parameter.dtype, parameter.device):
+            parameter.offramp_link = new.offramp_link
+        else:
+            parameter.relink(new)
+        self.assigned = None
+        if not was_converted and (held := old_link()) is not None:
+            held.source = self._copy()
+            self._former_links = self._former_links or weakref.WeakSet()
+            self._former_links.add(held)
+
+    def _open_arena(self) -> ArenaAlias | None:
+        """None if any of the weights are on disk."""
+        native = self._connection.native
+        if (offset_bytes := native.weights_offset(self._index)) is None:
+            return None
+        return ArenaAlias(native.weights(), offset_bytes, self._layout.elements, self.dtype)
+
+    @property
+    def _has_remainders(self) -> bool:
+        return self.is_trained and self._has_changed and self.dtype == torch.bfloat16
+
+    def _hand_out_arena(self, alias: ArenaAlias) -> Tensor:
+        """Keeps the old bits, so that a holder's write costs only the masters it changes."""
+        if self._has_remainders and alias.before is None:
+            memory, flat = self._set.memory, alias.flat
+            # Most only save it. One who keeps it would wear the drive out with a copy at each step.
+            if not alias.is_held() and not alias.is_written_by_holders:
+                alias.before = memory.empty_in_file(flat.numel(), flat.dtype).copy_(flat)
+            elif alias.is_written_by_holders or memory.has_ram_for(flat.nbytes):
+                alias.before = memory.copy(flat)
+        return alias.hand_out()
+
+    def _leave_arena(self, alias: ArenaAlias) -> None:
+        alias.leave_to_holders(self._set.memory.copy(alias.flat))
 
 
 class ResidentWeights(Weights):
@@ -134,6 +206,10 @@ class ResidentWeights(Weights):
         self._is_written = True
         return flat
 
+    def end_write(self, flat: Tensor) -> None:
+        self._is_written = True  # A signal's handler may have committed it meanwhile.
+        super().end_write(flat)
+
 
 class InPlaceWeights(ResidentWeights):
     """The CPU computes on the engine's own copy."""
@@ -141,24 +217,52 @@ class InPlaceWeights(ResidentWeights):
     _alias: ArenaAlias
 
     def _place(self, values: Tensor) -> None:
-        native = self._connection.native
-        address = native.weights_address(self._index)
-        assert address is not None
-        self._alias = ArenaAlias(native, self._index, address, self._layout.elements, self._dtype)
+        self._alias = self._open_whole_arena()
         if not self._connection.is_resumed:
             self._layout.shaped(self._alias.flat).copy_(values)
         self._alias.take_write()
+
+    def expose(self, raw: bool = False) -> Tensor:
+        self.read()
+        if raw:  # Kernels ask at every launch.
+            return self._alias.hand_out()
+        self.commit()
+        return self._hand_out_arena(self._alias)
 
     def begin_write(self, only_scales: bool) -> Tensor:
         self.read()
         if not self._is_written:
             self.commit()
-        self._alias.remember()
+        if self._has_remainders and self._alias.before is None:
+            with torch.inference_mode(False):
+                self._alias.before = self._alias.flat.clone()
         return super().begin_write(only_scales)
 
     def commit(self) -> None:
-        self._alias.report(self._is_written)
+        self._alias.report(self._connection.native, self._index, self._is_written)
         self._is_written = False
+
+    def invalidate(self) -> None:
+        super().invalidate()
+        self._alias.before = None
+
+    def rehome(self) -> None:
+        if self._alias.is_held():
+            self._alias.move_to(self._open_whole_arena())
+        else:
+            self._alias = self._open_whole_arena()
+
+    def _leave_entry(self) -> None:
+        if self._alias.is_held():
+            self.read()
+            self.commit()
+            self._leave_arena(self._alias)
+            self._alias = self._open_whole_arena()
+
+    def _open_whole_arena(self) -> ArenaAlias:
+        alias = self._open_arena()
+        assert alias is not None
+        return alias
 
     def _surrender(self) -> Tensor:
         flat = self._alias.flat.clone()
@@ -172,11 +276,11 @@ class MirroredWeights(ResidentWeights):
     def _place(self, values: Tensor) -> None:
         native, device = self._connection.native, self._connection.device
         if not self._connection.is_resumed:
-            self._alias = Alias(self._layout.copy(values, device, self._dtype))
+            self._alias = Alias(self._layout.copy(values, device, self.dtype))
             self._is_written = True
             self.commit()
             return
-        self._alias = Alias(torch.empty(self._layout.elements, dtype=self._dtype, device=device))
+        self._alias = Alias(torch.empty(self._layout.elements, dtype=self.dtype, device=device))
         native.fetch(self._index, [(None, self._index)], span(self._alias.flat))
         native.wait_fetched(self._index)
         native.attach_mirror(self._index, span(self._alias.flat))
@@ -193,6 +297,14 @@ class MirroredWeights(ResidentWeights):
             # Each time, since whoever held the memory may also have moved it.
             self._connection.native.attach_mirror(self._index, span(self._alias.flat))
             self._is_written = self._alias.is_held()
+
+    def rehome(self) -> None:
+        self._connection.native.attach_mirror(self._index, span(self._alias.flat))
+
+    def _leave_entry(self) -> None:
+        if self._alias.is_held():
+            with torch.inference_mode(False):
+                self._alias, self._is_written = Alias(self.read().clone()), True
 
     def _surrender(self) -> Tensor:
         return self._alias.flat

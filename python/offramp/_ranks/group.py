@@ -11,7 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from offramp import _native
 from offramp._base import torch_internals as internals
+from offramp._ranks.reader import Reader
 
 _T = TypeVar("_T")
 
@@ -19,18 +21,14 @@ _T = TypeVar("_T")
 class Request(IntEnum):
     """What a rank has come to a meeting for. The lowest goes first."""
 
-    # Any one rank may ask for these, and the others join in from wherever they next meet.
-    GRADIENT = 0
-    MASTER = 1
-    EXP_AVG = 2
-    EXP_AVG_SQ = 3
-    BACKWARD = 4
+    #: Any one rank may ask for this, and the others join in from wherever they next meet.
+    BACKWARD = 0
     # These need every rank to ask.
-    KEPT_GRADIENT = 5
-    WRITE = 6
-    STEP = 7
-    SAVE = 8
-    LOAD = 9
+    WRITE = 1
+    NEW_PARAMETER = 2
+    STEP = 3
+    SAVE = 4
+    LOAD = 5
 
 
 def world_size() -> int:
@@ -54,10 +52,10 @@ class Ranks:
         self.rank: int = dist.get_rank() if self.size > 1 else 0
         #: The ranks on this machine, this one included, and how many of them share its cores.
         self.mates, self.ranks_on_cores = [self.rank], 1
-        self.servers: dict[Request, Callable[[int], object]] = {}
-        #: Called before each meeting, and with the message of a failed collective.
-        self.before_meeting: Callable[[], None] = lambda: None
-        self.on_failure: Callable[[str], None] = lambda _: None
+        #: The reduction's. It joins another rank's backward, and ends its own.
+        self.join_backward = self.before_meeting = self.before_read = _nothing
+        self._native: _native.Engine | None = None
+        self._reader: Reader | None = None
         if self.size == 1:
             return
         self.timeout = internals.default_group_timeout(device)
@@ -69,6 +67,24 @@ class Ranks:
         everyone = self.together(lambda: (machine, cores))
         self.mates = [rank for rank, (theirs, _) in enumerate(everyone) if theirs == machine]
         self.ranks_on_cores = sum(bool(everyone[rank][1] & cores) for rank in self.mates)
+
+    def serve_from(self, native: _native.Engine) -> None:
+        """Lets the others read this rank's shards, and latches a failed collective there."""
+        self._native = native
+        if self.size > 1:
+            is_one_machine, seconds = len(self.mates) == self.size, self.timeout.total_seconds()
+            self._reader = self._reader or Reader(
+                self.rank, self.size, is_one_machine, seconds, self.together
+            )
+            self._reader.native = native
+            self.barrier()
+
+    def read_others(self, field: str, index: int, whole: Tensor) -> None:
+        """Fills in their shards, which needs none of them to call anything."""
+        assert self._reader is not None
+        for rank in range(self.size):
+            if rank != self.rank and (part := whole[self.shard(len(whole), rank)]).numel():
+                self._reader.read(rank, field, index, part)
 
     def shard_elements(self, elements: int) -> int:
         """The length of a full shard. The last ones are shorter, or empty."""
@@ -113,7 +129,7 @@ class Ranks:
         while True:
             asked = [(Request(int(kind)), int(at)) for kind, at in self.exchange([request, index])]
             kind, at = min(asked)
-            if kind not in self.servers and len(set(asked)) > 1:
+            if kind is not Request.BACKWARD and len(set(asked)) > 1:
                 doing = ", ".join(
                     f"rank {r} at a {what.name.lower().replace('_', ' ')}"
                     for r, (what, _) in enumerate(asked)
@@ -124,7 +140,7 @@ class Ranks:
                 )
             if (kind, at) == (request, index):
                 return
-            self.servers[kind](at)
+            self.join_backward()
 
     def exchange(self, numbers: list[float]) -> list[list[float]]:
         """Every rank's `numbers`. It is a barrier too."""
@@ -169,8 +185,15 @@ class Ranks:
 
         return finish
 
+    def leave(self) -> None:
+        """This rank makes no more calls. Its engine lives on for as long as others may read it."""
+        self.join_backward = self.before_meeting = self.before_read = _nothing
+        self._native = None
+        if self._reader is not None:
+            self._reader.leave()
+
     def close(self) -> None:
-        self.on_failure = lambda _: None
+        self.leave()
         if self.size > 1 and dist.is_initialized():
             for group in {self._control, self._data}:
                 dist.destroy_process_group(group)
@@ -186,8 +209,13 @@ class Ranks:
             message = (
                 f"rank {self.rank} lost another rank, which has died or fallen behind: {cause}"
             )
-            self.on_failure(message)
+            if self._native is not None:
+                self._native.fail(message)
             raise RuntimeError(message) from cause
+
+
+def _nothing() -> None:
+    pass
 
 
 def _machine_identity() -> tuple[object, ...]:

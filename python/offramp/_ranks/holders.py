@@ -9,7 +9,7 @@ class Holders:
     """
 
     def __init__(self, ranks: Ranks, parameters: int) -> None:
-        self._parameters = parameters
+        self.parameters = parameters
         remote = [rank for rank in range(ranks.size) if rank not in ranks.mates]
         self.peers = [rank for rank in ranks.mates if rank != ranks.rank]
         #: The remote ranks whose shards this one holds.
@@ -25,7 +25,7 @@ class Holders:
         return [
             (
                 self.peers.index(holder) if holder in self.peers else None,
-                lap * self._parameters + index,
+                lap * self.parameters + index,
             )
             for holder, lap in self._holders
         ]

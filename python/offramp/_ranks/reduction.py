@@ -29,6 +29,8 @@ class Sum(Protocol):
 
     def add(self, shard: Tensor, scale: float = 1.0) -> None: ...
 
+    def flush(self) -> None: ...
+
 
 class Reducible(Protocol):
     """A parameter's gradient."""
@@ -60,8 +62,8 @@ class Reduction:
         }
         self._in_flight: deque[tuple[Bucket, Callable[[], Tensor]]] = deque()
         self.is_open = False
-        ranks.servers[Request.BACKWARD] = self._join
-        ranks.before_meeting = self._end_before_meeting
+        ranks.join_backward, ranks.before_read = self._join, self._end_abandoned_round
+        ranks.before_meeting = self._reconcile
 
     def begin(self) -> None:
         if not self.is_open:
@@ -109,10 +111,11 @@ class Reduction:
             self._land_oldest()
         for gradient, flag in zip(self._gradients, anywhere, strict=True):
             gradient.end_round(used=flag > 0)
+        self._ranks.barrier()  # Any rank may now read any shard.
 
     def _open(self) -> None:
         for gradient in self._gradients:
-            gradient.reconcile()
+            gradient.host.flush()
         self._waiting: dict[Reducible, Tensor] = {}
         self._late: dict[Reducible, Tensor] = {}
         self._used: set[Reducible] = set()
@@ -121,12 +124,18 @@ class Reduction:
         self._factor = 1.0
         self.is_open = True
 
-    def _join(self, _: int) -> None:
+    def _join(self) -> None:
         """Adds zeros to a backward that only other ranks ran."""
         self._open()
         self.finish()
 
-    def _end_before_meeting(self) -> None:
+    def _reconcile(self) -> None:
+        """It may read other ranks' shards, which they are free to change once all have met."""
+        self._end_abandoned_round()
+        for gradient in self._gradients:
+            gradient.reconcile()
+
+    def _end_abandoned_round(self) -> None:
         """Ends a round whose backward raised."""
         if self.is_open and internals.backward_id() != -1:
             raise RuntimeError(

@@ -1,6 +1,7 @@
 """What the ranks agree on among themselves around a step."""
 
 from collections.abc import Sequence
+from itertools import product
 from typing import NamedTuple
 
 from offramp._params.connection import Connection
@@ -51,13 +52,16 @@ def global_norm(connection: Connection, slots: Sequence[TrainedSlot]) -> Norm:
     squares, culprit, any_gradient = connection.native.norm()
     if connection.ranks.size == 1:
         return Norm(squares, culprit, any_gradient)
-    histories = [slot.gradient.history for slot in slots]
-    rows = connection.ranks.exchange([squares, -1 if culprit is None else culprit, *histories])
+    rows = connection.ranks.exchange(
+        [squares, -1 if culprit is None else culprit]
+        + [slot.gradient.history for slot in slots]
+        + [_state_history(slot) for slot in slots]
+    )
     all_squares, culprits, *columns = zip(*rows, strict=True)
-    for slot, column in zip(slots, columns, strict=True):
+    for (what, slot), column in zip(product(("gradient", "state"), slots), columns, strict=True):
         if len(set(column)) > 1:
             raise RuntimeError(
-                f"the gradient of '{slot.name}' was edited or cleared on some ranks only. Each "
+                f"the {what} of '{slot.name}' was edited or cleared on some ranks only. Each "
                 "rank holds a shard of it, so all must make the same changes"
             )
     return Norm(
@@ -65,3 +69,7 @@ def global_norm(connection: Connection, slots: Sequence[TrainedSlot]) -> Norm:
         min((int(at) for at in culprits if at >= 0), default=None),
         any_gradient,
     )
+
+
+def _state_history(slot: TrainedSlot) -> int:
+    return 2 * (slot.shown_steps or 0) + any(moment.is_edited for moment in slot.moments.values())

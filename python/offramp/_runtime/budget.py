@@ -1,10 +1,12 @@
 """Fits a new engine into the job's budget, which all engines of the process share."""
 
+from dataclasses import replace
 from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
+from offramp import _native
 from offramp._base import card
 from offramp._base.calls import ask
 from offramp._base.config import Config
@@ -107,3 +109,26 @@ class Budget:
 
     def _size_bytes(self, tensor: Tensor) -> int:
         return tensor.numel() * self._dtype(tensor).itemsize * (tensor.layout == torch.strided)
+
+
+def readmit(weights: WeightSet, successor: _native.Engine, sizes: list[tuple[int, bool]]) -> None:
+    """Gives an engine's place in the budget to one that trains more, with the bytes of each weight
+    and whether it is trained. Weights that have stayed on the device go on staying there."""
+    connection, plan, stats = weights.connection, weights.plan, ask(successor, "stats")
+    is_in_place = connection.device.type == "cpu" and plan.cache_bytes is None
+    if is_in_place and not stats["keeps_weights_resident"]:
+        raise ValueError(
+            "with the parameters that have begun to train, the weights no longer fit in RAM. Raise "
+            "offramp.host_memory, or freeze parameters only after offramp.initialize"
+        )
+    model = replace(
+        plan.model,
+        weights=sum(size for size, _ in sizes),
+        largest_weight=max(size for size, _ in sizes),
+        largest_gradient=max(size for size, is_trained in sizes if is_trained),
+    )
+    if plan.cache_bytes is None:  # The added ones were there already.
+        model = replace(model, rest=max(model.rest - (model.weights - plan.model.weights), 0))
+    weights.plan = replace(plan, model=model)
+    weights.pool.join(connection, weights.plan)
+    weights.memory.claim(connection, stats["host_bytes"])

@@ -1,5 +1,6 @@
 """What makes a model unfit for an engine, found before anything changes."""
 
+import gc
 import hashlib
 from collections.abc import Iterable
 from itertools import chain
@@ -27,6 +28,8 @@ def check_model(model: nn.Module, trained: dict[str, Tensor], config: Config, ra
             check_trainable(f"'{name}'", parameter, dtype_after_cast(parameter, config.precision))
         check_not_scripted(model)
         check_unshared(trained, model)
+        is_all_taken = config.streams_weights or config.job
+        check_swappable(named if is_all_taken else trained)
         outline = outline_of(model, trained, config) if ranks.size > 1 else None
         return hashlib.sha256(repr((outline, config.what_ranks_share())).encode()).hexdigest()
 
@@ -77,11 +80,22 @@ def check_values(
                 with_inf.append(name)
     if with_nan:
         raise ValueError(
-            f"non-finite initial weights in {_listed(with_nan + with_inf)}. "
+            f"non-finite initial weights in {listed(with_nan + with_inf)}. "
             "If they came from a file, it is probably damaged"
         )
     if with_inf:  # Masks hold infinities on purpose.
-        warn(f"non-finite initial weights (infinity) in {_listed(with_inf)}")
+        warn(f"non-finite initial weights (infinity) in {listed(with_inf)}")
+
+
+def check_swappable(parameters: dict[str, Tensor]) -> None:
+    """Refuses parameters that PyTorch will not put behind the gate just now."""
+    if not all(map(internals.can_swap_contents, parameters.values())):
+        gc.collect()
+    if pinned := [name for name, p in parameters.items() if not internals.can_swap_contents(p)]:
+        raise RuntimeError(
+            f"Offramp cannot take over {listed(pinned)} while the results of a torch.profiler with "
+            "record_shapes=True refer to them. Delete the profiler first, or profile later"
+        )
 
 
 def check_not_scripted(model: nn.Module) -> None:
@@ -122,6 +136,6 @@ def check_unshared(trained: dict[str, Tensor], model: nn.Module) -> None:
             last_device, last_end, last_name = device, start + len_bytes, name
 
 
-def _listed(names: list[str]) -> str:
+def listed(names: list[str]) -> str:
     shown = ", ".join(f"'{name}'" for name in names[:8])
     return shown if len(names) <= 8 else f"{shown} and {len(names) - 8} more"

@@ -10,64 +10,112 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from offramp._base import card
 from offramp._base.config import Config
+from offramp._base.heap import weakly
 from offramp._base.interrupts import uninterrupted
 from offramp._base.log import logger
 from offramp._gate.lazy import LazyTensor
 from offramp._gate.loans import end_loans
-from offramp._params.slot import STATE_REQUESTS, Slot, TrainedSlot
+from offramp._gate.lock import GATE_LOCK
+from offramp._gate.model import remove_hooks
+from offramp._params.backward import Backward
+from offramp._params.converted import refusal
+from offramp._params.slot import Slot, TrainedSlot
+from offramp._params.weights import WeightSet
 from offramp._ranks.group import Ranks, Request
-from offramp._runtime import agreement, takeover
+from offramp._runtime import agreement, optimizer_state, takeover
 from offramp._runtime.checks import check_model
 from offramp._runtime.unmanaged import move_rest
 
 
 class ManagedModel:
-    """Takes over the parameters in `groups` that require a gradient, and any that are streamed."""
+    """Takes over the parameters of `client` that require a gradient, and any that are streamed.
+
+    The parameters keep it alive, and it refers to all that the script holds only weakly. So its
+    threads and files go as soon as the script lets go, without waiting for the collector.
+    """
 
     def __init__(
-        self, model: nn.Module, groups: list[dict[str, Any]], config: Config, device: torch.device
+        self, model: nn.Module, client: Optimizer | None, config: Config, device: torch.device
     ) -> None:
-        self.model, self.rule = model, config.rule
+        self._model, self._client = weakref.ref(model), weakly(client)
+        self.config, self.rule = config, config.rule
         self.on_destroy: list[Callable[[], None]] = []
-        self._noted_exposure = False
-        self._job = config.job
+        self._noted_exposure = self.has_refused_newcomers = False
 
-        ranks, trained = Ranks(device), takeover.name_trained(model, groups)
+        ids = {id(p) for group in self.groups for p in group["params"] if p.requires_grad}
+        ranks, trained = Ranks(device), takeover.name_parameters(model, self.groups, ids)
         check_model(model, trained, config, ranks)
         for earlier in dict.fromkeys(filter(None, map(manager_of, trained.values()))):
             logger.info("these parameters belonged to an earlier engine, which is now destroyed")
             earlier.destroy()
-        if config.job and any(managed._job == config.job for managed in _LIVE):
+        if config.job and any(managed.config.job == config.job for managed in _LIVE):
             gc.collect()  # An engine that the script has dropped must not count as a live client.
-        taken = takeover.take_over(model, trained, config, device, ranks)
-        self.weights, self.backward, self.slots, self.cache = taken
-        self.connection = self.weights.connection
+        self.taken = taken = takeover.take_over(model, trained, config, device, ranks)
+        self.weights, self.backward = taken.weights, taken.backward
+        self.connection, self.slots, self.cache = taken.weights.connection, taken.slots, taken.cache
+        self.index_slots()
+        self.backward.has_left_gradients = partial(_has_left_gradients, weakref.ref(self))
+        weakref.finalize(self, _untangle, self.weights, self.backward).atexit = False
+        _LIVE.add(self)
+
+    @property
+    def model(self) -> nn.Module:
+        """An empty one, if only some of its parameters are left."""
+        model = self._model()
+        return nn.Module() if model is None else model
+
+    @property
+    def client(self) -> Optimizer | None:
+        """The script's optimizer, which has the groups and the `state`."""
+        return self._client()
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return [] if (client := self.client) is None else client.param_groups
+
+    @property
+    def shown_state(self) -> optimizer_state.State:
+        return {} if (client := self.client) is None else client.state
+
+    def index_slots(self) -> None:
         self._by_id = {id(slot.parameter): slot for slot in self.slots}
         self.trained = [slot for slot in self.slots if isinstance(slot, TrainedSlot)]
         for slot in self.slots:
             vars(slot.parameter)["offramp_manager"] = self
-        self._members = {
-            name: p
-            for name, p in model.named_parameters(remove_duplicate=False)
-            if self.trained_slot(p)
-        }
-        # Weak, because the gradient hooks reach `ranks` from where the collector cannot see.
-        serve = partial(ManagedModel._serve, weakref.proxy(self))
-        ranks.servers |= {
-            request: partial(serve, field) for field, request in STATE_REQUESTS.items()
-        }
-        ranks.servers[Request.GRADIENT] = partial(serve, None)
-        _LIVE.add(self)
+        named = self.model.named_parameters(remove_duplicate=False)
+        self._members = {name: id(p) for name, p in named if self.trained_slot(p)}
+        self.has_refused_newcomers = False
 
-    def slot_of(self, parameter: Tensor) -> Slot:
-        return self._by_id[id(parameter)]
+    def find_slot(self, parameter: Tensor) -> Slot | None:
+        return self._by_id.get(id(parameter))
 
     def trained_slot(self, parameter: Tensor) -> TrainedSlot | None:
         slot = self._by_id.get(id(parameter))
         return slot if isinstance(slot, TrainedSlot) else None
+
+    def untrained(self) -> Iterator[Tensor]:
+        """The optimizer's parameters that the engine does not train so far."""
+        return (p for group in self.groups for p in group["params"] if not self.trained_slot(p))
+
+    def reconcile_state(self, slots: Iterable[TrainedSlot]) -> None:
+        if (client := self.client) is not None:
+            optimizer_state.reconcile(client.state, slots, self.config.fresh_moment)
+
+    def flush_edits(self) -> None:
+        """Gives the engine the edits that had to wait until the ranks had met."""
+        for slot in self.trained if self.connection.ranks.size > 1 else ():
+            slot.gradient.host.flush()
+            for moment in slot.moments.values():
+                moment.stored.flush()
+
+    def check_not_converted(self, slots: Iterable[Slot]) -> None:
+        for slot in slots:
+            if slot.weights.is_converted:
+                raise refusal(slot.name, slot.parameter, slot.weights.dtype, self.connection.device)
 
     def zero_grad(self, parameters: Iterable[Tensor], set_to_none: bool) -> None:
         self.backward.conclude()
@@ -80,10 +128,10 @@ class ManagedModel:
                 parameter.grad.detach().zero_()
 
     def count_micro_batch(self) -> None:
-        self.backward.conclude()
         for slot in self.trained:
             slot.gradient.reconcile()
             slot.gradient.count()
+        self.backward.factors.clear()
         self.backward.counted = [slot.gradient for slot in self.trained if slot.gradient.is_present]
 
     def note_exposure(self, name: str) -> None:
@@ -101,24 +149,27 @@ class ManagedModel:
         agreement.publish_writes(self.connection, slots, only_from)
         refresh_aliases(slots)
 
-    def write_master(self, slot: TrainedSlot, values: Tensor) -> None:
-        with self.rewriting([slot]):
-            slot.write_state("master", values)
+    def write_masters(self, masters: dict[TrainedSlot, Tensor]) -> None:
+        with self.rewriting(list(masters)):
+            for slot, values in masters.items():
+                slot.write_master(values)
 
     @contextlib.contextmanager
     def rewriting(self, slots: Sequence[Slot]) -> Iterator[None]:
         """A block, on all ranks, in which each may set its own shards of these weights."""
+        self.check_not_converted(slots)
         self.prepare_for_change(slots)
         if slots:
             self.share_writes(slots)
         if self.connection.device.type == "cuda":  # Kernels may still be reading the old weights.
             torch.cuda.current_stream(self.connection.device).synchronize()
         self.connection.ranks.barrier()
-        for slot in slots:
-            slot.weights.invalidate()
-        yield
-        self.connection.ranks.barrier()
-        agreement.copy_between_machines(self.connection, slots)
+        with GATE_LOCK:
+            for slot in slots:
+                slot.weights.invalidate()
+            yield
+            self.connection.ranks.barrier()
+            agreement.copy_between_machines(self.connection, slots)
         refresh_aliases(slots)
 
     def destroy(self) -> None:
@@ -132,20 +183,25 @@ class ManagedModel:
             logger.warning(
                 "the engine had failed, so the weights may be partly updated: %s", failure
             )
-        with uninterrupted():
+        slots = [slot for slot in self.slots if not slot.weights.is_orphan]
+        trained = [slot for slot in slots if isinstance(slot, TrainedSlot)]
+        with uninterrupted(), GATE_LOCK:
             # Other ranks may be gone, so their shards of a gradient cannot be asked for.
             keep = healthy and self.connection.ranks.size == 1
             if healthy:
-                self.prepare_for_change(self.slots)
+                self.prepare_for_change(slots)
             self.weights.memory.lift_cap()
-            gradients = {slot: slot.gradient.release(keep) for slot in self.trained}
-            for slot in self.slots:
+            if keep:
+                optimizer_state.take_out(self.shown_state, trained)
+            gradients = {slot: slot.gradient.release(keep) for slot in trained}
+            for slot in slots:
                 del vars(slot.parameter)["offramp_manager"]
                 if healthy or self.cache is None:  # A failed engine cannot fetch them.
                     slot.weights.release()
             if healthy and self.cache is not None and self.weights.plan.offloads:
                 move_rest(self.model, torch.device("cpu"))
             _return_gradients(gradients, self.connection.device)
+            remove_hooks(self.model)
             self.close()
             for callback in self.on_destroy:
                 callback()
@@ -162,26 +218,29 @@ class ManagedModel:
         for slot in slots:
             slot.weights.prepare_for_change()
 
-    def _serve(self, field: str | None, index: int) -> None:
-        """Adds this rank's shard to what another is reading."""
-        slot = self.slots[index]
-        assert isinstance(slot, TrainedSlot)
-        if field is None:
-            slot.gradient.host.gather()
-        else:
-            slot.gather_state(field)
-
     def check_members(self) -> None:
-        current = dict(self.model.named_parameters(remove_duplicate=False))
-        moved = [name for name, p in self._members.items() if current.get(name) is not p]
+        named = self.model.named_parameters(remove_duplicate=False)
+        current = {name: id(parameter) for name, parameter in named}
+        moved = [name for name, known in self._members.items() if current.get(name) != known]
         # Pruning and parametrizations keep a Parameter under a new name, which is harmless.
-        kept = {id(p) for p in current.values()} if moved else set()
+        kept = set(current.values()) if moved else set()
         for name in moved:
-            if name in current or id(self._members[name]) not in kept:
+            if name in current or self._members[name] not in kept:
                 raise RuntimeError(
                     f"parameter '{name}' was replaced after offramp.initialize, so the engine "
                     "would train the old one. Copy the values into it, or call initialize again"
                 )
+
+
+def _has_left_gradients(reference: "weakref.ref[ManagedModel]") -> bool:
+    managed = reference()
+    return managed is not None and any(p.grad is not None for p in managed.untrained())
+
+
+def _untangle(weights: WeightSet, backward: Backward) -> None:
+    """Cuts the circles that would keep the engine. Views of its weights may still be read."""
+    weights.last_written, backward.counted, backward.reduction = None, [], None
+    weights.connection.ranks.leave()
 
 
 def manager_of(parameter: Tensor) -> ManagedModel | None:

@@ -1,11 +1,11 @@
 """What training keeps outside the engine, as one value that checkpoints and jobs store."""
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from offramp._base.heap import weakly
 from offramp._base.rules import Rule
 
 
@@ -16,6 +16,14 @@ class Window:
         self.length = length
         #: A count of micro-steps at which a window began. A run may be resumed with another length.
         self._origin = 0
+        #: Whether the next step ends the window, if the script says so itself.
+        self.ends_by_hand: bool | None = None
+        #: Whether it has said no since the last step, so that every gradient so far belongs to it.
+        self.is_held_open = False
+
+    def end_by_hand(self, ends: bool | None) -> None:
+        self.ends_by_hand = ends
+        self.is_held_open = ends is not None and (self.is_held_open or not ends)
 
     def position(self, micro_steps: int) -> int:
         """How many of them the open window has."""
@@ -33,33 +41,51 @@ class WindowEnd(NamedTuple):
     scheduler_arguments: dict[str, Any] | None
 
 
-@dataclass(eq=False)
 class TrainingState:
-    #: `engine.module`, which a script may wrap after `initialize`.
-    module: nn.Module
-    window: Window
-    rule: Rule
-    scheduler: Any
-    #: The script's own optimizer, which schedulers watch, and the engine's, which has the groups.
-    client: Optimizer | None
-    optimizer: Optimizer | None = None
-    global_steps: int = 0
-    micro_steps: int = 0
-    skipped_steps: int = 0
-    #: Of the last step.
-    norm: float | None = None
-    overflow: bool = False
-    #: Whether the last `engine.step()` updated the weights.
-    step_applied: bool = False
-    #: Set while the optimizer's step is one that `engine.step()` asked for.
-    window_end: WindowEnd | None = None
+    """The script's optimizer keeps this alive, so it holds neither that nor its scheduler."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        window: Window,
+        rule: Rule,
+        scheduler: Any,
+        client: Optimizer | None,
+    ) -> None:
+        #: `engine.module`, which a script may wrap after `initialize`.
+        self.module, self.window, self.rule = module, window, rule
+        self._scheduler, self._client = weakly(scheduler), weakly(client)
+        #: The engine's, which must outlive their place in the model and in the groups.
+        self.parameters: list[Tensor] = []
+        self.global_steps = self.micro_steps = self.skipped_steps = 0
+        #: Of the last step.
+        self.norm: float | None = None
+        self.overflow = False
+        #: Whether the last `engine.step()` updated the weights.
+        self.step_applied = False
+        #: Set while the optimizer's step is one that `engine.step()` asked for.
+        self.window_end: WindowEnd | None = None
+
+    @property
+    def scheduler(self) -> Any:
+        return self._scheduler()
+
+    @scheduler.setter
+    def scheduler(self, scheduler: Any) -> None:
+        self._scheduler = weakly(scheduler)
+
+    @property
+    def client(self) -> Optimizer | None:
+        """The script's own optimizer, which schedulers watch."""
+        return self._client()
 
     @property
     def groups(self) -> list[dict[str, Any]]:
-        return [] if self.optimizer is None else self.optimizer.param_groups
+        return [] if (client := self.client) is None else client.param_groups
 
     def count_step(self, norm: float, is_skipped: bool) -> None:
         self.norm, self.overflow = norm, is_skipped
+        self.window.is_held_open = self.window.ends_by_hand is False
         self.global_steps += 1
         self.skipped_steps += is_skipped
         if (end := self.window_end) is not None:

@@ -10,8 +10,10 @@ from offramp import _native
 from offramp._base.log import logger, warn
 from offramp._base.tensors import current_stream
 from offramp._gate.lazy import Source
+from offramp._gate.lock import GATE_LOCK
 from offramp._ranks.group import Request
-from offramp._runtime import agreement
+from offramp._runtime import agreement, optimizer_state
+from offramp._runtime.growth import train_newcomers
 from offramp._runtime.managed import ManagedModel, refresh_aliases
 from offramp._runtime.state import TrainingState
 
@@ -23,17 +25,23 @@ class Step:
         self._managed, self._state, connection = managed, state, managed.connection
         managed.backward.conclude()
         managed.check_members()
+        train_newcomers(managed, state)
         self._groups, self._group_of = self._read_groups(state.groups)
         for slot in managed.trained:
             slot.gradient.reconcile()
-        managed.prepare_for_change([slot for slot in managed.trained if slot.gradient.is_present])
+            slot.warn_of_lost_writes()
+        managed.reconcile_state(managed.trained)
+        present = [slot for slot in managed.trained if slot.gradient.is_present]
+        managed.check_not_converted(present)
+        managed.prepare_for_change(present)
         connection.ranks.meet(Request.STEP)
+        managed.flush_edits()
         agreement.publish_writes(connection, managed.slots)
         self._norm = agreement.global_norm(connection, managed.trained)
         # Only now: a rank that waited at the meeting may have been given others' gradients.
         self._updated = [slot for slot in managed.trained if slot.gradient.is_present]
         self._exposed = [slot for slot in managed.slots if slot.weights.is_exposed()]
-        connection.native.set_weights_inherited(bool(self._exposed))
+        connection.native.weights().set_inherited(bool(self._exposed))
         if not self._updated:
             warn(
                 "step() found no gradients, so nothing changed. The usual cause is a zero_grad() "
@@ -69,27 +77,42 @@ class Step:
     def _take(self, copies: list[Source | None]) -> None:
         """Starts the update, consumes the gradients, and counts the step."""
         managed, connection, updated = self._managed, self._managed.connection, self._updated
-        connection.epoch += 1
-        if not self.will_be_skipped:
-            for slot in updated:
-                slot.weights.invalidate()
-        try:
-            stream = current_stream(connection.device)
-            outcome = connection.native.step(self._norm, self._groups, self._group_of, stream)
-        finally:
-            for slot, kept in zip(updated, copies, strict=True):
-                slot.gradient.consume(kept)
-            managed.backward.counted = []
-        managed.backward.loss_scale = outcome.loss_scale
-        try:
-            if outcome.culprit is None:
-                # As after any in-place update, a graph that saved the old weights refuses to run.
-                torch.autograd.graph.increment_version([slot.parameter for slot in updated])
-                agreement.copy_between_machines(connection, updated)
-            else:
-                self._log_skip(managed.slots[outcome.culprit].name, outcome.loss_scale)
-        finally:
-            self._state.count_step(outcome.norm, is_skipped=outcome.culprit is not None)
+        with GATE_LOCK:  # Or another thread might cache weights that are about to change.
+            try:
+                outcome = self._start_update()
+            finally:
+                connection.epoch += 1
+                for slot, kept in zip(updated, copies, strict=True):
+                    slot.gradient.consume(kept)
+                managed.backward.counted = []
+                managed.backward.factors.clear()
+            managed.backward.loss_scale = outcome.loss_scale
+            try:
+                self._follow_update(outcome)
+            finally:
+                self._state.count_step(outcome.norm, is_skipped=outcome.culprit is not None)
+
+    def _start_update(self) -> _native.Outcome:
+        connection = self._managed.connection
+        for slot in () if self.will_be_skipped else self._updated:
+            slot.weights.invalidate()
+        stream = current_stream(connection.device)
+        return connection.native.step(self._norm, self._groups, self._group_of, stream)
+
+    def _follow_update(self, outcome: _native.Outcome) -> None:
+        managed, updated, shown = self._managed, self._updated, self._managed.shown_state
+        if outcome.culprit is not None:
+            self._log_skip(managed.slots[outcome.culprit].name, outcome.loss_scale)
+            return
+        # As after any in-place update, a graph that saved the old weights refuses to run.
+        torch.autograd.graph.increment_version([slot.parameter for slot in updated])
+        agreement.copy_between_machines(managed.connection, updated)
+        managed.connection.ranks.barrier()  # Any rank may now read any shard of the state.
+        for slot in updated:
+            optimizer_state.show(shown, slot, (slot.shown_steps or 0) + 1)
+            for moment in slot.moments.values():
+                moment.is_edited = False
+                moment.refresh()
 
     def _log_skip(self, culprit: str, loss_scale: float) -> None:
         scale = "" if loss_scale == 1 else f"; the loss scale is now {loss_scale:g}"
@@ -108,13 +131,6 @@ class Step:
             for parameter in group["params"]:
                 if slot := managed.trained_slot(parameter):
                     found[slot.index] = at
-                elif parameter.grad is not None:
-                    names = (name for name, p in managed.model.named_parameters() if p is parameter)
-                    raise RuntimeError(
-                        f"parameter '{next(names, tuple(parameter.shape))}' has a gradient, but it "
-                        "was frozen or not in the optimizer when offramp.initialize ran. Call "
-                        "initialize again to train it"
-                    )
         for slot in managed.trained:
             if found[slot.index] is None:
                 raise RuntimeError(

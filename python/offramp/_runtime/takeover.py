@@ -2,6 +2,8 @@
 
 import math
 import sys
+from collections.abc import Set
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,6 +12,7 @@ from torch import Tensor, nn
 
 from offramp import _native
 from offramp._base.config import Config
+from offramp._base.host_memory import HostMemory
 from offramp._base.log import logger
 from offramp._base.tensors import DTYPE_NAMES, Layout
 from offramp._gate.model import can_stream, dtype_after_cast, open_to_cudnn
@@ -19,38 +22,101 @@ from offramp._params.backward import Backward
 from offramp._params.cache import WeightCache
 from offramp._params.connection import Connection
 from offramp._params.gradient import Gradient
-from offramp._params.host_gradient import HostGradient
+from offramp._params.moment import Moment
+from offramp._params.sharded import HostGradient, Sharded
 from offramp._params.slot import Slot, TrainedSlot
 from offramp._params.streamed import StreamedWeights
 from offramp._params.weights import WeightSet, resident_class
 from offramp._ranks.group import Ranks
 from offramp._ranks.holders import Holders
 from offramp._ranks.reduction import Reduction
-from offramp._runtime.budget import Budget
+from offramp._runtime.budget import Budget, readmit
 from offramp._runtime.checks import outline_of
 from offramp._runtime.unmanaged import place_rest
 
 
-class TakenOver(NamedTuple):
+@dataclass(eq=False)
+class TakenOver:
+    """A started engine, and the parameters that it has."""
+
+    config: Config
     weights: WeightSet
+    holders: Holders
     backward: Backward
-    slots: list[Slot]
     #: None if the device simply keeps all weights.
     cache: WeightCache | None
+    slots: list[Slot] = field(default_factory=list)
+
+    def manage(self, name: str, parameter: Tensor) -> Slot:
+        """Puts the engine's next parameter behind the gate, where it has no gradient."""
+        connection, index, layout = self.weights.connection, len(self.slots), Layout(parameter)
+        make_weights = (
+            resident_class(connection.device)
+            if self.cache is None
+            else partial(StreamedWeights, self.cache, self.holders)
+        )
+        dtype = dtype_after_cast(parameter, self.config.precision)
+        weights = make_weights(self.weights, index, parameter, layout, dtype)
+        self.slots.append(Slot(connection, index, name, layout, weights))
+        return self.slots[index]
+
+    def train(self, slot: Slot) -> TrainedSlot:
+        connection, index, name, layout = slot.connection, slot.index, slot.name, slot.layout
+        place = connection, self.weights.memory, index, layout.elements
+        host = HostGradient(*place, self.config.gradient_dtype or slot.weights.dtype)
+        gradient = Gradient(self.backward, host, index, name, slot.parameter, layout)
+        fields = self.config.rule.moments.items()
+        moments = {key: Moment(Sharded(*place, stored), layout) for key, stored in fields}
+        slot.weights.is_trained = True
+        self.slots[index] = trained = TrainedSlot(
+            connection,
+            index,
+            name,
+            layout,
+            slot.weights,
+            gradient,
+            Sharded(*place, "master"),
+            moments,
+        )
+        return trained
+
+    def finish(self, model: nn.Module) -> None:
+        """Prepares the reduction and the modules for the parameters so far."""
+        device, ranks = self.weights.connection.device, self.weights.connection.ranks
+        if ranks.size > 1:
+            gradients = [slot.gradient for slot in self.slots if isinstance(slot, TrainedSlot)]
+            in_flight_bytes = self.weights.plan.gradient_bytes_in_flight
+            room_bytes = in_flight_bytes if device.type == "cuda" else sys.maxsize
+            self.backward.reduction = Reduction(ranks, device, gradients, room_bytes)
+        ranks.barrier()
+        add_state_dict_hooks(model, {id(slot.parameter) for slot in self.slots})
+        if device.type == "cuda":
+            open_to_cudnn(model)
 
 
-def name_trained(model: nn.Module, groups: list[dict[str, Any]]) -> dict[str, Tensor]:
-    """The parameters to train: the model's in its order, then any others of the optimizer."""
+class _Planned(NamedTuple):
+    """A parameter, as an engine needs to know it."""
+
+    name: str
+    elements: int
+    dtype: torch.dtype
+    is_trained: bool
+
+
+def name_parameters(
+    model: nn.Module, groups: list[dict[str, Any]], ids: Set[int]
+) -> dict[str, Tensor]:
+    """Those of the optimizer's that have these `ids`: the model's in its order, then any others."""
     others = {
         id(parameter): (f"param_groups[{group_index}][{index}]", parameter)
         for group_index, group in enumerate(groups)
         for index, parameter in enumerate(group["params"])
-        if parameter.requires_grad
+        if id(parameter) in ids
     }
-    trained: dict[str, Tensor] = {
+    named: dict[str, Tensor] = {
         name: p for name, p in model.named_parameters() if others.pop(id(p), None)
     }
-    return trained | dict(others.values())
+    return named | dict(others.values())
 
 
 def take_over(
@@ -65,80 +131,86 @@ def take_over(
             if name in trained or can_stream(p, config.precision)
         }
         managed = in_order | trained
-    dtypes = [dtype_after_cast(p, config.precision) for p in managed.values()]
-    holders = Holders(ranks, len(managed))
-    shapes = [
-        (
-            name,
-            ranks.shard_length(p.numel(), rank),
-            DTYPE_NAMES[dtype],
-            rank == ranks.rank and name in trained,
-        )
-        for rank in (ranks.rank, *holders.copied)
-        for (name, p), dtype in zip(managed.items(), dtypes, strict=True)
-    ]
+    planned = [_plan(name, p, config, name in trained) for name, p in managed.items()]
     outline = outline_of(model, trained, config) if config.job else []
     budget = Budget(model, managed, trained, config, device, ranks)
-    native = _start_native(shapes, outline, config, device, ranks, holders, budget)
+    holders = Holders(ranks, len(managed))
+    native = _start_native(planned, outline, config, device, ranks, holders, budget.memory)
     connection = Connection(native, device, ranks)
     weight_set = budget.admit(connection)
     plan, cache = weight_set.plan, None
-    backward = Backward(connection, config.accumulation_steps, plan.gradient_bytes_in_flight)
-    stop_waiting(model)
-    was_on_another_gpu = any(p.is_cuda and p.device != device for p in managed.values())
     if plan.cache_bytes is not None:
         prefetch_bytes = config.prefetch_parameters * plan.model.element
         cache = WeightCache(connection, weight_set.pool, prefetch_bytes)
-    make_weights = (
-        resident_class(device) if cache is None else partial(StreamedWeights, cache, holders)
-    )
+    backward = Backward(connection, config.accumulation_steps, plan.gradient_bytes_in_flight)
+    taken = TakenOver(config, weight_set, holders, backward, cache)
 
-    slots: list[Slot] = []
-    for index, ((name, parameter), dtype) in enumerate(zip(managed.items(), dtypes, strict=True)):
-        layout, earlier_gradient = Layout(parameter), parameter.grad
-        weights = make_weights(weight_set, index, parameter, layout, dtype)
+    stop_waiting(model)
+    was_on_another_gpu = any(p.is_cuda and p.device != device for p in managed.values())
+    for name, parameter in managed.items():
+        earlier_gradient, slot = parameter.grad, taken.manage(name, parameter)
         if earlier_gradient is not None:
-            parameter.grad = earlier_gradient.to(device, dtype)
-        if name not in trained:
-            slots.append(Slot(connection, index, name, parameter, layout, weights))
-            continue
-        host_dtype = config.gradient_dtype or dtype
-        host = HostGradient(connection, weight_set.memory, index, layout.elements, host_dtype)
-        gradient = Gradient(backward, host, index, parameter, layout)
-        slots.append(TrainedSlot(connection, index, name, parameter, layout, weights, gradient))
-        if earlier_gradient is not None and ranks.size == 1:
-            gradient.reconcile()  # All of them together may not fit the device.
-    if ranks.size > 1:
-        gradients = [slot.gradient for slot in slots if isinstance(slot, TrainedSlot)]
-        room_bytes = plan.gradient_bytes_in_flight if device.type == "cuda" else sys.maxsize
-        backward.reduction = Reduction(ranks, device, gradients, room_bytes)
-
+            parameter.grad = earlier_gradient.to(device, parameter.dtype)
+        if name in trained:
+            gradient = taken.train(slot).gradient
+            if earlier_gradient is not None and ranks.size == 1:
+                gradient.reconcile()  # All of them together may not fit the device.
     place_rest(model, device, config.precision, config.buffer_dtype, ranks)
     if was_on_another_gpu:
         torch.cuda.empty_cache()  # Its own rank needs that room.
-    ranks.barrier()
-    add_state_dict_hooks(model, {id(parameter) for parameter in managed.values()})
-    if device.type == "cuda":
-        open_to_cudnn(model)
-    return TakenOver(weight_set, backward, slots, cache)
+    taken.finish(model)
+    return taken
+
+
+def start_successor(
+    taken: TakenOver, added: dict[str, Tensor], trained: Set[int]
+) -> _native.Engine:
+    """An empty engine that trains the parameters with the indices `trained`, and `added` ones."""
+    connection, config = taken.weights.connection, taken.config
+    planned = [
+        _Planned(slot.name, slot.layout.elements, slot.weights.dtype, slot.index in trained)
+        for slot in taken.slots
+    ]
+    planned += [_plan(name, p, config, True) for name, p in added.items()]
+    device, ranks, memory = connection.device, connection.ranks, taken.weights.memory
+    native = _start_native(planned, [], config, device, ranks, taken.holders, memory)
+    sizes = [(one.elements * one.dtype.itemsize, one.is_trained) for one in planned]
+    readmit(taken.weights, native, sizes)
+    return native
+
+
+def _plan(name: str, parameter: Tensor, config: Config, is_trained: bool) -> _Planned:
+    return _Planned(
+        name, parameter.numel(), dtype_after_cast(parameter, config.precision), is_trained
+    )
 
 
 def _start_native(
-    shapes: list[tuple[str, int, str, bool]],
+    planned: list[_Planned],
     outline: list[str],
     config: Config,
     device: torch.device,
     ranks: Ranks,
     holders: Holders,
-    budget: Budget,
+    memory: HostMemory,
 ) -> _native.Engine:
+    shapes = [
+        (
+            name,
+            ranks.shard_length(elements, rank),
+            DTYPE_NAMES[dtype],
+            is_trained and rank == ranks.rank,
+        )
+        for rank in (ranks.rank, *holders.copied)
+        for name, elements, dtype, is_trained in planned
+    ]
     started: list[_native.Engine] = []
     optimizer = config.rule.name, config.fresh_moment
     counts = ranks.rank, ranks.size, len(ranks.mates), ranks.ranks_on_cores
 
     def start() -> str:
         ordinal = device.index if device.type == "cuda" else None
-        held = budget.memory.held_by_others()
+        held = memory.held_by_others()
         try:
             started.append(
                 _native.Engine(config.native, optimizer, shapes, ordinal, counts, held, outline)

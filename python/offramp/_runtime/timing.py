@@ -20,6 +20,7 @@ _TRACKS = ["forward", "backward", "step", "stalled", "download", "update", "disk
 class Timing:
     _reported: dict[str, Any]
     _reported_at: float
+    _successions: int
 
     def __init__(self, connection: Connection, timeline: str | None) -> None:
         self._connection = connection
@@ -31,6 +32,7 @@ class Timing:
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         start = time.monotonic()
+        self._restart_with_a_new_engine()
         if not self._has_phases:
             self._has_phases = True
             self._restart()
@@ -46,12 +48,14 @@ class Timing:
             self._timeline = None
 
     def totals(self) -> dict[str, Any]:
+        self._restart_with_a_new_engine()
         now = self._usage()
         end = self._latest if self._has_phases else time.monotonic()
         return _summary(self._at_first, now, end - self._first)
 
     def breakdown(self) -> str:
         """What happened since the last call."""
+        self._restart_with_a_new_engine()
         before, self._reported = self._reported, self._usage()
         since, self._reported_at = self._reported_at, time.monotonic()
         found = _summary(before, self._reported, self._reported_at - since)
@@ -67,7 +71,12 @@ class Timing:
             **found,
         )
 
+    def _restart_with_a_new_engine(self) -> None:
+        if self._successions != self._connection.successions:
+            self._restart()
+
     def _restart(self) -> None:
+        self._successions = self._connection.successions
         self._first = self._latest = self._reported_at = time.monotonic()
         self._at_first = self._reported = self._usage()
 

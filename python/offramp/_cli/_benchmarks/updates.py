@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from offramp import _native, optim
-from offramp._base.tensors import span, tensor_at
+from offramp._base.tensors import Span, span, tensor_at
 
 Run = Callable[[], object]
 
@@ -54,7 +54,7 @@ def _move_bytes(dtype: torch.dtype, elements: int, side_by_side: bool) -> Run:
     threads = len(os.sched_getaffinity(0))
     share = elements // threads // 256 * 256
 
-    def stream(element_bytes: int) -> tuple[int, int, int, Tensor]:
+    def stream(element_bytes: int) -> Span:
         arena = _native.Arena(share * element_bytes)
         return span(tensor_at(arena.address(), share * element_bytes, torch.uint8, arena).fill_(1))
 

@@ -1,0 +1,127 @@
+"""A parameter's gradient, master or moment, of which each rank's engine holds a shard.
+
+Any rank may read all of it at any time. So with several ranks an edit stays *private* until they
+have met and `flush` it: a rank that is ahead must not change what one that is behind has yet to read.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from offramp._base.host_memory import HostMemory
+from offramp._base.tensors import DTYPE_NAMES, span
+from offramp._gate.lazy import Snapshot, Source
+from offramp._gate.off_device import shown_on
+from offramp._params.connection import Connection
+from offramp._ranks.reader import read_shard
+
+
+class Sharded:
+    """A master or a moment, which shows on the CPU and in fp32."""
+
+    dtype, device = torch.float32, torch.device("cpu")
+
+    def __init__(
+        self, connection: Connection, memory: HostMemory, index: int, elements: int, field: str
+    ) -> None:
+        self._connection, self._ranks, self.memory = connection, connection.ranks, memory
+        self._index, self.elements, self._field = index, elements, field
+        #: The private edits: new values, and then scalings, which need no copy.
+        self._replacement: Tensor | None = None
+        self._scalings: list[tuple[str, list[Any]]] = []
+
+    def read(self) -> Tensor:
+        """A copy of all of it."""
+        if self._replacement is not None:
+            return self._scaled(self._replacement.to(self.device, copy=True))
+        if self._ranks.size == 1:
+            return self._read_own()
+        self._ranks.before_read()
+        whole = torch.empty(self.elements, dtype=self.dtype, device="cpu")
+        read_shard(self._connection.native, self._field, self._index, self._own(whole))
+        self._ranks.read_others(self._field, self._index, whole)
+        return self._scaled(whole.to(self.device))
+
+    def keep(self, flat: Tensor) -> Source:
+        """What stands for these values, off the device."""
+        return shown_on(Snapshot(self.memory.copy(flat)), self.device, self.memory)
+
+    def overwrite(self, flat: Tensor, scale: float = 1.0) -> None:
+        if self._ranks.size == 1:
+            return self._write_own(flat, scale)
+        values = flat if scale == 1 else flat.float() * scale
+        self._replacement, self._scalings = self.memory.copy(values.to(self.dtype)), []
+        return None
+
+    def defer(self, method: str, factors: list[Any]) -> bool:
+        if self._ranks.size > 1:
+            own = [f.to(self.device, copy=True) if isinstance(f, Tensor) else f for f in factors]
+            self._scalings.append((method, own))
+        return self._ranks.size > 1
+
+    def flush(self) -> None:
+        """Gives the engine this rank's part of its edits. The ranks have met, and will again before
+        any reads."""
+        if self._replacement is not None:
+            self._write_own(self._scaled(self._own(self._replacement).to(self.device)), 1.0)
+        elif self._scalings:
+            self._write_own(self._scaled(self._read_own()), 1.0)
+        self.forget_edits()
+
+    def forget_edits(self) -> None:
+        self._replacement, self._scalings = None, []
+
+    def _own(self, whole: Tensor) -> Tensor:
+        return whole[self._ranks.shard(self.elements)]
+
+    def _scaled(self, flat: Tensor) -> Tensor:
+        for method, factors in self._scalings:
+            getattr(flat, method)(*factors)
+        return flat
+
+    def _empty_shard(self) -> Tensor:
+        length = self._ranks.shard_length(self.elements)
+        return torch.empty(length, dtype=self.dtype, device=self.device)
+
+    def _read_own(self) -> Tensor:
+        read_shard(self._connection.native, self._field, self._index, shard := self._empty_shard())
+        return shard
+
+    def _write_own(self, shard: Tensor, scale: float) -> None:
+        self._connection.native.wait_weights(self._index)
+        self._connection.native.write(self._index, self._field, span(shard))
+
+
+class HostGradient(Sharded):
+    """The sum of a parameter's gradients, which shows on the device and carries the loss scale.
+    Whether it counts is for `Gradient` to say."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        memory: HostMemory,
+        index: int,
+        elements: int,
+        dtype: torch.dtype,
+    ) -> None:
+        super().__init__(connection, memory, index, elements, "gradient")
+        self.dtype, self.device = dtype, connection.device
+
+    def add(self, shard: Tensor, scale: float = 1.0) -> None:
+        native = self._connection.native
+        native.push_gradient(self._index, span(shard), DTYPE_NAMES[shard.dtype], scale)
+
+    def clear(self) -> None:
+        """Other ranks can still read it, until the next gradient arrives."""
+        self.forget_edits()
+        self._connection.native.clear_gradient(self._index)
+
+    def _read_own(self) -> Tensor:
+        self._connection.native.fetch_gradient(self._index, span(shard := self._empty_shard()))
+        return shard
+
+    def _write_own(self, shard: Tensor, scale: float) -> None:
+        self.clear()
+        self.add(shard, scale)
+        self._connection.native.wait_gradients()

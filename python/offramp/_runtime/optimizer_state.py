@@ -1,0 +1,135 @@
+"""`optimizer.state`: an ordinary dict, whose moments are lazy tensors over the engine's.
+
+Operators on those reach the engine by themselves. What the script does to the dict is unseen, so
+`reconcile` looks for it before anything depends on the state. As in PyTorch, an entry appears with
+a parameter's first step, and one that has gone starts afresh. The script's own keys are left alone.
+"""
+
+from collections.abc import Iterable, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from offramp._gate.aliases import Assigned
+from offramp._params.moment import Moment
+from offramp._params.slot import TrainedSlot
+
+State = MutableMapping[Tensor, Any]
+
+
+class _Entry(dict[str, Any]):
+    """It answers to "master" without listing it, so that no loop which resets the state sees it."""
+
+    def __init__(self, slot: TrainedSlot) -> None:
+        self._slot = slot
+
+    def __missing__(self, key: str) -> Tensor:
+        if key != "master" or self._slot.weights.dtype == torch.float32:
+            raise KeyError(key)
+        return self._slot.read_master()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+def reconcile(state: State, slots: Iterable[TrainedSlot], fresh_moment: float) -> None:
+    """Makes the engine's state what the script has left in `state`."""
+    replaced: list[tuple[Moment, Tensor | None]] = []
+    recounted: dict[TrainedSlot, int | None] = {}
+    for slot in slots:
+        entry = state.get(slot.parameter) or {}
+        has_entry = "step" in entry or not entry.keys().isdisjoint(slot.moments)
+        if not has_entry and slot.shown_steps is None:
+            continue
+        earlier = len(replaced)
+        for name, moment in slot.moments.items():
+            moment.collect_raw_write()
+            if not moment.is_shown_by(value := entry.get(name)):
+                replaced.append((moment, _checked(slot, name, value)))
+        steps = _checked_steps(slot, entry.get("step", 0)) if has_entry else None
+        if steps != slot.shown_steps or len(replaced) > earlier:
+            recounted[slot] = steps
+    # All first, since one entry may have been given another's tensor.
+    for moment, _ in replaced:
+        moment.leave_to_holders()
+    for moment, values in replaced:
+        moment.replace(fresh_moment if values is None else values)
+        moment.assigned = None if values is None else Assigned(values, "state")
+    for slot, steps in recounted.items():
+        slot.connection.native.set_step_count(slot.index, steps or 0)
+        show(state, slot, steps)
+
+
+def show(state: State, slot: TrainedSlot, steps: int | None) -> None:
+    """Makes the entry stand for the engine's state, which has `steps`. None means no state."""
+    slot.shown_steps = steps
+    if steps is None:
+        return
+    if (entry := state.get(slot.parameter)) is None:
+        entry = state[slot.parameter] = _Entry(slot)
+    with torch.inference_mode(False):
+        if isinstance(step := entry.get("step"), Tensor):
+            step.fill_(steps)
+        else:
+            entry["step"] = torch.tensor(steps, dtype=torch.float32, device="cpu")
+    for name, moment in slot.moments.items():
+        if not moment.is_shown_by(entry.get(name)):
+            entry[name] = moment.tensor()
+
+
+def replace(state: State, entries: dict[TrainedSlot, dict[str, Any]], fresh_moment: float) -> None:
+    """Gives each parameter the state in its entry, which may be empty."""
+    take_out(state, entries)
+    for slot, entry in entries.items():
+        steps = _checked_steps(slot, entry["step"]) if "step" in entry else None
+        slot.connection.native.set_step_count(slot.index, steps or 0)
+        for name, moment in slot.moments.items():
+            moment.replace(entry.get(name, fresh_moment))
+        show(state, slot, steps)
+        restore_own_keys(state, slot, own_keys({slot.parameter: entry}, slot))
+
+
+def take_out(state: State, slots: Iterable[TrainedSlot]) -> None:
+    """Drops the entries, as the engine's state is about to be replaced or to go."""
+    for slot in slots:
+        state.pop(slot.parameter, None)
+        slot.shown_steps = None
+        for moment in slot.moments.values():
+            moment.leave_to_holders()
+
+
+def show_loaded(state: State, slots: Iterable[TrainedSlot]) -> None:
+    for slot in slots:
+        for moment in slot.moments.values():
+            moment.stored.forget_edits()
+        show(state, slot, slot.connection.native.step_count(slot.index) or None)
+
+
+def own_keys(state: State, slot: TrainedSlot) -> dict[str, Any]:
+    """What the script keeps in the entry for itself."""
+    entry = state.get(slot.parameter) or {}
+    return {key: entry[key] for key in entry if key not in ("step", "master", *slot.moments)}
+
+
+def restore_own_keys(state: State, slot: TrainedSlot, saved: dict[str, Any]) -> None:
+    """Tensors go to the parameter's device, as PyTorch's `load_state_dict` moves them."""
+    for key, value in saved.items():
+        own = value.to(slot.parameter.device) if isinstance(value, Tensor) else value
+        state.setdefault(slot.parameter, _Entry(slot))[key] = own
+
+
+def _checked(slot: TrainedSlot, name: str, value: object) -> Tensor | None:
+    if value is None or (isinstance(value, Tensor) and value.shape == slot.layout.shape):
+        return value
+    found = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
+    raise ValueError(
+        f"optimizer.state has {found} as the {name} of '{slot.name}', which needs a tensor of "
+        f"shape {tuple(slot.layout.shape)}"
+    )
+
+
+def _checked_steps(slot: TrainedSlot, value: Any) -> int:
+    if not (steps := float(value)).is_integer() or steps < 0:
+        raise ValueError(f"optimizer.state has {steps} as the step count of '{slot.name}'")
+    return int(steps)
