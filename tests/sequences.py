@@ -164,7 +164,9 @@ class Script(RuleBasedStateMachine):
         if tier == "mirrored":
             mirrored = offramp._params.weights.MirroredWeights
             self.cleanup.enter_context(
-                mock.patch.object(offramp._runtime.takeover, "resident_class", lambda _: mirrored)
+                mock.patch.object(
+                    offramp._runtime.takeover, "resident_class", return_value=mirrored
+                )
             )
         torch.manual_seed(0)
         self.model = Tower(DEPTH).to(dtype)

@@ -258,7 +258,8 @@ def test_a_profiler_leaves_initialize_and_destroy_whole(tier, tmp_path):
     train(engine, 1)
     before, profiler = copy.deepcopy(model.state_dict()), profiled(model)
     engine.destroy()
-    assert b"offramp" not in (pickled := pickle.dumps(model))
+    pickled = pickle.dumps(model)
+    assert b"offramp" not in pickled
     for each in (model, pickle.loads(pickled)):
         assert_same_state(each.state_dict(), before)
         loss_of(each, 0).backward()

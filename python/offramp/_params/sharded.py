@@ -1,7 +1,7 @@
 """A parameter's gradient, master or moment, of which each rank's engine holds a shard.
 
 Any rank may read all of it at any time. So with several ranks an edit stays *private* until they
-have met and `flush` it: a rank that is ahead must not change what one that is behind has yet to read.
+have met and `flush` it: a rank that is ahead must not change what another has yet to read.
 """
 
 from typing import Any

@@ -34,8 +34,8 @@ def train_newcomers(
     elif name := next((name for name, p in newcomers.items() if p.grad is not None), None):
         raise RuntimeError(
             f"parameter '{name}' was frozen or not in the optimizer when offramp.initialize ran, "
-            "and a job in the service cannot grow. Give initialize all that will ever train, and set "
-            "requires_grad to False after it"
+            "and a job in the service cannot grow. Give initialize all that will ever train, and "
+            "set requires_grad to False after it"
         )
 
 
