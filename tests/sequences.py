@@ -43,6 +43,9 @@ from tiers import Tower, settings_for
 DEPTH, CLIP = 4, 0.5
 NAMES = [f"layers.{at}.{kind}" for at in range(DEPTH) for kind in ("weight", "bias")]
 names, seeds = st.sampled_from(NAMES), st.integers(0, 3)
+backwards = st.sampled_from(
+    ["engine", "plain", "optimizer", "summed", "reentrant", "recomputed", "inside", "part"]
+)
 
 
 def assign_data(tensor):
@@ -211,12 +214,7 @@ class Script(RuleBasedStateMachine):
             with mode():
                 assert_same_bits(*(loss_of(model, seed) for model in self.both))
 
-    @rule(
-        kind=st.sampled_from(
-            ["engine", "plain", "optimizer", "summed", "reentrant", "recomputed", "inside", "part"]
-        ),
-        seed=seeds,
-    )
+    @rule(kind=backwards, seed=seeds)
     def backward(self, kind, seed):
         def loss(model, backward):
             if kind in ("reentrant", "recomputed"):
@@ -347,14 +345,13 @@ class Script(RuleBasedStateMachine):
             for swapping in swaps:
                 next(swapping, None)
 
-    @rule(is_frozen=st.booleans())
-    def freeze_or_unfreeze(self, is_frozen):
+    @rule(is_frozen=st.booleans(), kind=backwards)
+    def freeze_or_unfreeze(self, is_frozen, kind):
         for model in self.both:
             model.layers[0].requires_grad_(not is_frozen)
         if not is_frozen and self.trained != set(NAMES):
             self.trained = set(NAMES)
-            self.backward("plain", 0)
-            self.step()
+            self.backward(kind, 0)
 
     # Gradients and state.
 

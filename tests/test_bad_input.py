@@ -108,15 +108,6 @@ def test_a_bad_rate_is_refused_and_the_gradients_survive():
     twins.step()
 
 
-def test_a_parameter_unfrozen_later_is_not_silently_left_untrained():
-    model = mlp()
-    model[0].bias.requires_grad_(False)
-    engine, *_ = offramp.initialize(model=model, config=config())
-    model[0].bias.requires_grad_(True)
-    with pytest.raises(RuntimeError, match=r"'0\.bias' has a gradient"):
-        train(engine, 1)
-
-
 def test_an_unknown_instruction_set_is_named(monkeypatch):
     monkeypatch.setenv("OFFRAMP_SIMD", "mmx")
     with pytest.raises(ValueError, match="OFFRAMP_SIMD"):

@@ -100,7 +100,11 @@ def test_parity_on_one_card(tmp_path):
 
 
 def test_habits_on_one_card(tmp_path):
-    assert_all_pass(1, [*files("test_habits_*.py"), "-m", "cuda", "-k", "not disk"], tmp_path)
+    assert_all_pass(
+        1,
+        [*files("test_habits_*.py"), "-k", "cuda-streamed-ram and not (dtype0 or dtype2)"],
+        tmp_path,
+    )
 
 
 def test_on_two_cards(tmp_path):

@@ -1,7 +1,9 @@
 """What scripts do that no tier has a part in."""
 
+import faulthandler
 import gc
 import os
+import signal
 import sys
 import threading
 import weakref
@@ -14,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import offramp
 from offramp._base.tensors import span
 from offramp._cli._options import size
-from parity import assert_same_bits, config, loss_of, mlp, state_of, train
+from parity import Twins, assert_same_bits, config, loss_of, mlp, state_of, train
 from test_stage3 import stage3
 from test_swap import swap_files
 
@@ -53,13 +55,14 @@ def test_the_old_bits_of_a_large_swap_wait_in_a_file(tmp_path):
         torch.manual_seed(0)
         model = nn.ParameterDict({"large": torch.randn(12 << 20)})
         engine, *_ = offramp.initialize(model=model, config=config(torch.bfloat16, tmp_path))
+        files = len(swap_files(tmp_path))
         for _ in range(2):
             engine.backward(model.large.float().square().sum())
             engine.step()
             for _ in range(2 * swaps):
                 model.large.data.neg_()
                 engine.module.state_dict()  # It hands the write to the engine.
-        assert len(swap_files(tmp_path)) == 1 + swaps
+        assert len(swap_files(tmp_path)) == files + swaps
         states.append(state_of(engine))
         engine.destroy()
     assert_same_bits(*states)
@@ -213,11 +216,50 @@ def test_a_view_that_growth_leaves_behind_is_told_of():
     assert not torch.equal(view, model[0].bias)
 
 
-def test_late_gradients_of_two_kinds_are_refused():
+def test_a_function_that_is_only_named_forward_is_no_forward():
+    def forward(model):
+        loss_of(model, 0).backward()
+
+    twins = Twins(mlp(), gradient_accumulation_steps=2)
+    for _ in range(2):
+        forward(twins.model)
+        twins.plain_backward(loss_of(twins.plain, 0))
+        twins.step()
+
+
+def test_a_step_leaves_a_signal_handler_of_c_code_in_place(tmp_path):
+    engine, *_ = offramp.initialize(model=mlp(), config=config())
+    earlier = signal.signal(signal.SIGUSR1, lambda *_: None)
+    with (tmp_path / "stacks").open("w") as stacks:
+        faulthandler.register(signal.SIGUSR1, stacks, chain=True)
+        train(engine, 1)
+        signal.raise_signal(signal.SIGUSR1)
+        faulthandler.unregister(signal.SIGUSR1)
+    signal.signal(signal.SIGUSR1, earlier)
+    assert "test_habits.py" in (tmp_path / "stacks").read_text()
+
+
+@pytest.mark.parametrize("is_engines", [False, True])
+def test_state_of_a_frozen_parameter_and_of_none_is_kept(is_engines, tmp_path):
     (model := mlp())[0].requires_grad_(False)
-    engine, *_ = offramp.initialize(model=model, config=config(gradient_accumulation_steps=2))
-    model.requires_grad_(True)
-    engine.backward(loss_of(model, 0))
-    loss_of(model, 0).backward()
-    with pytest.raises(RuntimeError, match=r"Set its \.grad to None"):
-        engine.step()
+    optimizer = offramp.optim.AdamW(model.parameters())
+    restores = [lambda: optimizer.load_state_dict(saved)]
+    if is_engines:
+        engine, *_ = offramp.initialize(model=model, optimizer=optimizer, config=config())
+        restores.append(lambda: engine.load_checkpoint(tmp_path))
+    optimizer.state["calls"], optimizer.state[model[0].bias]["note"] = 3, 4
+    saved = optimizer.state_dict()
+    if is_engines:
+        engine.save_checkpoint(tmp_path)
+    for restore in restores:
+        optimizer.state.clear()
+        restore()
+        assert (optimizer.state["calls"], optimizer.state[model[0].bias]) == (3, {"note": 4})
+
+
+def test_a_group_that_the_schedule_does_not_know_is_told_of():
+    settings = config(scheduler={"type": "WarmupLR"})
+    engine, optimizer, _, _ = offramp.initialize(model=mlp(), config=settings)
+    optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
+    with pytest.warns(UserWarning, match="keeps its own learning rate"):
+        train(engine, 1)

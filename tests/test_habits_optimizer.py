@@ -19,6 +19,7 @@ from parity import (
     state_of,
     train,
 )
+from test_habits_gradients import signal_at, tiled_loss
 from tiers import Tower, on_every_tier, settings_for, twins_on
 
 pytestmark = [on_every_tier, pytest.mark.usefixtures("device")]
@@ -195,6 +196,55 @@ def test_gradual_unfreezing(through, dtype, tier, tmp_path, monkeypatch):
         twins.plain_backward(loss_of(twins.plain, seed))
         twins.step()
     assert_same_state(held, twins.plain.layers[2].state_dict())
+
+
+@pytest.mark.usefixtures("_embedded")
+@pytest.mark.filterwarnings("ignore:a plain loss.backward")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_the_first_gradients_of_an_unfrozen_layer_are_like_all_others(dtype, tier, tmp_path):
+    twins, _ = with_frozen_layers(tier, tmp_path, dtype, gradient_accumulation_steps=4)
+    for model in twins.both:
+        freeze(model, [0, 1], False)
+    losses = [loss_of(twins.model, seed) for seed in range(2)]  # Both from before it grows.
+    twins.engine.scale(losses[0]).backward()
+    twins.engine.backward(losses[1])
+    for seed in range(2):
+        twins.plain_backward(loss_of(twins.plain, seed))
+    for name, p in twins.model.layers.named_parameters():
+        expected = twins.plain.layers.get_parameter(name).grad / twins.optimizer.loss_scale
+        assert_near(p.grad, expected, name, max(2e-5, torch.finfo(dtype).eps))
+
+
+@pytest.mark.usefixtures("_embedded")
+def test_a_head_that_is_unfrozen_under_a_tiled_loss(tier, tmp_path):
+    freeze(model := Tower(2), [1])
+    twins = twins_on(tier, tmp_path, model, gradient_accumulation_steps=2)
+    for each in twins.both:
+        freeze(each, [1], False)
+    twins.reference = type(twins.reference)(twins.plain)
+    for seed in range(2):
+        twins.engine.backward(tiled_loss(twins.model, seed), scale_wrt_gas=False)
+        tiled_loss(twins.plain, seed).backward()
+        twins.step()
+
+
+@pytest.mark.usefixtures("_embedded")
+def test_a_handler_that_saves_while_the_engine_grows(tier, folder):
+    def run(call):
+        torch.manual_seed(0)
+        freeze(model := Tower(), [0])
+        settings = config(**settings_for(tier, model, folder))
+        engine, *_ = offramp.initialize(model=model, config=settings)
+        freeze(model, [0], False)
+        with signal_at(call, lambda: engine.save_checkpoint(folder / "saved")):
+            loss = loss_of(engine, 0)
+        engine.backward(loss)
+        engine.step()
+        return state_of(engine)
+
+    expected = run(10**9)
+    for call in range(0, signal_at.calls, signal_at.calls // 6):
+        assert_same_bits(run(call), expected)
 
 
 @pytest.mark.usefixtures("_embedded")

@@ -31,11 +31,17 @@ ALWAYS = [
         f"test_stage3.py::test_gathered_parameters_take_the_modifiers_values[streamed-{when}]"
         for when in ("before initialize", "after initialize")
     ),
-    "test_habits_gradients.py::test_clipping_by_hand_and_looking_again[True-cpu-nvme]",
-    "test_habits_optimizer.py::test_edits_to_the_state_are_trained_on[dtype0-cpu-ram]",
-    "test_habits_optimizer.py::test_gradual_unfreezing[engine-dtype0-streamed-disk]",
     "test_checkpoints.py::test_a_resumed_run_is_the_unbroken_one[cpu-disk-ram-dtype1]",
     "test_checkpoints.py::test_a_full_disk_keeps_the_earlier_checkpoint_and_training_goes_on",
+]
+HABITS = [
+    "test_habits_gradients.py::test_clipping_by_hand_and_looking_again[True-cpu-nvme]",
+    "test_habits_optimizer.py::test_edits_to_the_state_are_trained_on[dtype0-cpu-ram]",
+    "test_habits_optimizer.py::test_the_first_gradients_of_an_unfrozen_layer_are_like_all_others"
+    "[dtype0-cpu-ram]",
+    "test_habits_optimizer.py::test_a_head_that_is_unfrozen_under_a_tiled_loss[cpu-ram]",
+    "test_habits_optimizer.py::test_gradual_unfreezing[engine-dtype0-streamed-disk]",
+    "test_sequences.py::test_no_sequence_differs_from_pytorch",
 ]
 # The other tests whose reference holds for any number of ranks.
 LONG = [
@@ -65,6 +71,7 @@ if os.environ.get("OFFRAMP_LONG"):
     SELECTIONS |= {
         "streamed": ["test_stage3.py", "-k", "streamed and not cuda"],
         "long": [*LONG, "-k", ON_THE_CPU],
+        "habits": HABITS[:-1],
         "fp32": [*LONG_IN_FP32, "-k", f"dtype0 and {ON_THE_CPU}"],
     }
 
@@ -115,10 +122,12 @@ def test_parity_on_several_ranks(selection, ranks_on_machines, tmp_path):
 
 
 @pytest.mark.timeout(7200)
-def test_random_sequences_on_two_ranks(tmp_path):
+def test_habits_and_random_sequences_on_two_ranks(tmp_path):
     script = "import sys, pytest; sys.exit(pytest.main(sys.argv[1:]))"
-    case = "test_sequences.py::test_no_sequence_differs_from_pytorch"
-    with on_ranks(2, script, case, "-p", "no:cacheprovider", folder=tmp_path) as (ranks, output):
+    with on_ranks(2, script, *HABITS, "-x", "-p", "no:cacheprovider", folder=tmp_path) as (
+        ranks,
+        output,
+    ):
         assert [rank.wait() for rank in ranks] == [0, 0], output(0) + output(1)
 
 

@@ -13,8 +13,10 @@ from offramp._params.weights import Weights
 from parity import RANKS
 from sequences import Script
 
+IS_LONG = bool(os.environ.get("OFFRAMP_LONG"))
+only_when_long = pytest.mark.skipif(not IS_LONG, reason="only in make test-long")
 #: Of each number of ranks.
-SEQUENCES = {1: 4500, 2: 500} if os.environ.get("OFFRAMP_LONG") else {1: 40, 2: 10}
+SEQUENCES = {1: 4500, 2: 500} if IS_LONG else {1: 40, 2: 10}
 
 
 def run(sequences, shrinks):
@@ -36,12 +38,14 @@ def test_no_sequence_differs_from_pytorch():
     run(SEQUENCES[RANKS], shrinks=RANKS == 1)
 
 
+@only_when_long
 def test_it_finds_a_prefetch_that_undoes_a_write(monkeypatch):
     monkeypatch.setattr(StreamedWeights, "needs_no_fetch", False)
     with pytest.raises(AssertionError, match="not equal"):
         run(1000, shrinks=False)
 
 
+@only_when_long
 def test_it_finds_masters_that_are_lost_to_a_swap(monkeypatch):
     def end_write(weights, flat, end_write=Weights.end_write):
         """Makes each written weight its own master at once, and not only at the next update."""

@@ -100,7 +100,7 @@ def test_writes_after_the_last_step_are_told_of(service):
 
 
 def test_a_trainer_that_counts_for_itself_must_resume_from_a_checkpoint(service, monkeypatch):
-    monkeypatch.setitem(offramp._checkpoint.job._TRAINERS, __name__, "This test")
+    monkeypatch.setitem(offramp._checkpoint.trainers._TRAINERS, __name__, "This test")
     job = {"offramp": service.section("counted")}
     first = start(0, **job)
     train(first, 1)

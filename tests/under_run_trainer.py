@@ -185,6 +185,35 @@ def test_a_resumed_trainer_is_as_if_never_stopped(stage, adapters, sections, fol
     assert_same_bits(resumed.model.state_dict(), whole.model.state_dict())
 
 
+def test_a_save_inside_a_window_does_not_count_its_micro_batches_twice(folder):
+    class SaveInsideAWindow(transformers.TrainerCallback):
+        def on_substep_end(self, args, state, control, **_):
+            if state.global_step == 1:
+                whole._save_checkpoint(whole.model, None)
+
+    source, config = pretrained(folder), ds_config(folder, 2)
+    whole = make_trainer(source, folder / "whole", deepspeed=config)
+    whole.add_callback(SaveInsideAWindow())
+    whole.train()
+    resumed = make_trainer(source, folder / "resumed", deepspeed=config)
+    resumed.train(resume_from_checkpoint=str(folder / "whole" / "checkpoint-1"))
+    assert logged(resumed)["grad_norm"] == logged(whole)["grad_norm"]
+
+
+@pytest.mark.skipif(RANKS > 1, reason="DistributedDataParallel refuses it")
+def test_a_backward_inside_the_forward_counts_as_under_plain_trainer(folder):
+    def add_a_penalty(head, *_):
+        if head.training:
+            head.weight.square().sum().backward()
+
+    source, trainers = pretrained(folder), []
+    for config in (ds_config(folder, 2), None):
+        trainers.append(make_trainer(source, folder, deepspeed=config))
+        trainers[-1].model.lm_head.register_forward_hook(add_a_penalty)
+        trainers[-1].train()
+    assert_same_logs(*trainers)
+
+
 def test_the_best_model_is_loaded_at_the_end(folder):
     options = {"load_best_model_at_end": True, "save_strategy": "epoch", "greater_is_better": True}
     trainer = make_trainer(pretrained(folder), folder, deepspeed=ds_config(folder, 3), **options)

@@ -17,6 +17,7 @@ import torch
 from torch.optim import Optimizer, lr_scheduler
 
 from offramp import _native
+from offramp._base.log import warn
 
 __all__ = [
     "LRRangeTest",
@@ -82,6 +83,8 @@ class _Scheduler(ABC):
 
     def _apply(self) -> None:
         self._last_lr = self.get_lr()
+        if len(self._last_lr) < len(self.optimizer.param_groups):
+            warn("a group that was added after the scheduler was made keeps its own learning rate")
         for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=False):
             if isinstance(group["lr"], torch.Tensor):
                 group["lr"].fill_(rate)

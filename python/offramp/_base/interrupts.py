@@ -1,5 +1,6 @@
 """Keeps a signal's handler, which may save or raise, from seeing half of a step."""
 
+import ctypes
 import signal
 import sys
 import threading
@@ -10,6 +11,9 @@ from typing import Any
 
 _NUMBERS = sorted(map(int, signal.valid_signals()))
 _is_deferring = False
+_sigaction = ctypes.CDLL(None).sigaction
+#: More than a `struct sigaction` has.
+_ACTION_BYTES = 256
 
 
 def handlers_deferred() -> AbstractContextManager[None]:
@@ -22,6 +26,13 @@ def uninterrupted() -> Iterator[None]:
     """Defers Ctrl-C too, so the block must not wait for long."""
     with handlers_deferred(), _deferred([signal.SIGINT]):
         yield
+
+
+def _set_handler(number: int, handler: Callable[[int, FrameType | None], Any]) -> None:
+    """Only Python's, and not one that C code, such as `faulthandler`, has put in front of it."""
+    _sigaction(number, None, action := ctypes.create_string_buffer(_ACTION_BYTES))
+    signal.signal(number, handler)
+    _sigaction(number, action, None)
 
 
 class _Deferral:
@@ -38,7 +49,7 @@ class _Deferral:
     def end(self) -> None:
         self._is_over = True
         if id(signal.getsignal(self._number)) == id(self):
-            signal.signal(self._number, self._handler)
+            _set_handler(self._number, self._handler)
         if self._has_come:
             self._handler(self._number, sys._getframe())
 
@@ -55,7 +66,7 @@ def _deferred(numbers: list[int], but: object = None) -> Iterator[None]:
             handler = signal.getsignal(number)
             if callable(handler) and handler is not but:
                 endings.callback((deferral := _Deferral(number, handler)).end)
-                signal.signal(number, deferral)
+                _set_handler(number, deferral)
         try:
             _is_deferring = True
             yield

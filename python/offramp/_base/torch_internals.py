@@ -1,8 +1,11 @@
 """PyTorch's private calls on tensors, modules and autograd, where a new release may break them."""
 
+import inspect
 import sys
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache, wraps
@@ -136,7 +139,7 @@ def add_forward_pre_hook(module: torch.nn.Module, hook: Callable[..., None]) -> 
 
 
 def swap_contents(parameter: Tensor, replacement: Tensor) -> None:
-    """Gives `parameter` the class and contents of `replacement`, and keeps its hooks.
+    """Exchanges the class and contents of the two. `parameter` keeps its hooks.
 
     `torch.utils.swap_tensors` drops the hooks, and refuses a parameter that is weakly referenced,
     as an LSTM's are, or that the graph of a live loss refers to.
@@ -150,6 +153,21 @@ def swap_contents(parameter: Tensor, replacement: Tensor) -> None:
         target._backward_hooks = hooks[0]
     if hooks[1] is not None:
         target._post_accumulate_grad_hooks = hooks[1]
+
+
+def drop_hooks(tensor: Any) -> None:
+    """Without touching the dicts, which another tensor may share."""
+    tensor._backward_hooks, tensor._post_accumulate_grad_hooks = OrderedDict(), OrderedDict()
+
+
+@contextmanager
+def taking_hooks(parameter: Tensor) -> Iterator[None]:
+    """PyTorch registers none on a frozen parameter, but keeps them when one is frozen."""
+    was_unfrozen, parameter.requires_grad = parameter.requires_grad, True
+    try:
+        yield
+    finally:
+        parameter.requires_grad = was_unfrozen
 
 
 def can_swap_contents(tensor: Tensor) -> bool:
@@ -166,10 +184,6 @@ def can_swap_contents(tensor: Tensor) -> bool:
 def set_data(tensor: Tensor, other: Tensor) -> None:
     """`tensor.data = other`, past any override of that."""
     _C.TensorBase.data.__set__(tensor, other)
-
-
-def is_in_a_graph(parameter: Tensor) -> bool:
-    return bool(parameter._use_count() > 1)
 
 
 def exchange_memory(first: Tensor, second: Tensor) -> None:
@@ -267,8 +281,9 @@ def storage_users(tensor: Tensor) -> int:
 
 
 def has_other_views(tensor: Tensor) -> bool:
-    """Besides the tensor, its storage's own Python object counts as a user."""
-    return type(tensor) is torch.nn.Parameter and storage_users(tensor) > 2
+    """False if a graph has it, whose views could not be told from others."""
+    is_alone = type(tensor) is torch.nn.Parameter and tensor._use_count() == 1
+    return is_alone and storage_users(tensor) > 2  # The storage's Python object is a user too.
 
 
 def running_accumulator(parameter: Tensor) -> Any:
@@ -326,10 +341,22 @@ def _calls_backward_in_forward(frame: FrameType | None) -> bool:
     while frame is not None:
         if frame.f_code is _BACKWARD_CALL:
             is_in_backward, is_in_forward = True, False
-        # An autograd function is called from C++, so only its name shows.
-        is_in_forward |= frame.f_code is _MODULE_CALL or frame.f_code.co_name == "forward"
+        is_in_forward = is_in_forward or _is_a_forward(frame)
         frame = frame.f_back
     return is_in_backward and is_in_forward
+
+
+def _is_a_forward(frame: FrameType) -> bool:
+    if frame.f_code.co_name != "forward":
+        return frame.f_code is _MODULE_CALL
+    if isinstance(frame.f_locals.get("self"), torch.nn.Module):
+        return True
+    functions = torch.autograd.Function.__subclasses__()  # C++ calls them, and leaves no frame.
+    for function in functions:
+        functions += function.__subclasses__()
+        if getattr(inspect.unwrap(function.forward), "__code__", None) is frame.f_code:
+            return True
+    return False
 
 
 def remove_forward_pre_hook(module: torch.nn.Module, hook: Callable[..., None]) -> None:

@@ -6,7 +6,6 @@ Buffers, counters, groups and the scheduler travel with each step, and are commi
 import json
 import math
 import os
-import traceback
 from typing import Any
 
 import torch
@@ -25,12 +24,10 @@ from offramp._checkpoint.inventory import (
 )
 from offramp._checkpoint.loading import Wanted, load
 from offramp._checkpoint.saving import describe_model
+from offramp._checkpoint.trainers import calling_trainer
 from offramp._runtime import optimizer_state
 from offramp._runtime.managed import ManagedModel
 from offramp._runtime.state import TrainingState
-
-#: They count steps themselves, and take that count only from a checkpoint.
-_TRAINERS = {"transformers.trainer": "Trainer", "lightning.pytorch.trainer.trainer": "Lightning"}
 
 
 class JobClient:
@@ -38,8 +35,7 @@ class JobClient:
         self._managed, self._training, self._name = managed, training, name
         #: The step that it attached at, until a step or a load.
         self._attached_at = 0
-        modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
-        self._trainer = next((_TRAINERS[name] for name in modules if name in _TRAINERS), None)
+        self._trainer = calling_trainer()
 
     def start(self) -> None:
         """Takes the job's state if it has one, and otherwise gives it this engine's."""

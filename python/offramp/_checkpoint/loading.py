@@ -24,6 +24,7 @@ from offramp._checkpoint.inventory import (
     staged_runs,
     take_inventory,
 )
+from offramp._checkpoint.trainers import calling_trainer
 from offramp._params.slot import TrainedSlot
 from offramp._ranks.group import Request
 from offramp._runtime import optimizer_state
@@ -70,7 +71,7 @@ def load(
     if not all(found):
         raise FileNotFoundError(f"rank {found.index(False)} finds no checkpoint in {root}")
     if wanted.restore == "everything":
-        train_newcomers(managed, training, _trained_in(checkpoints[0], training))
+        train_newcomers(managed, _trained_in(checkpoints[0], training))
     ranks.together(lambda: loads.append(_Load(managed, training, checkpoints[0], wanted)))
     with uninterrupted():
         return loads[0].apply()
@@ -103,6 +104,7 @@ class _Load:
             self._client_state = dict(self._state["client_state"])
             self._extra_state = dict(self._state["extra_state"])
             self._own_keys = {k: dict(v) for k, v in self._state.get("optimizer_state", {}).items()}
+            self._loose_state = dict(self._state.get("loose_optimizer_state", {}))
             difference = (
                 None
                 if wanted.module_only
@@ -189,11 +191,15 @@ class _Load:
         state = self._managed.shown_state
         optimizer_state.show_loaded(state, slots)
         for item in self._items if self._wanted.optimizer else ():
-            if isinstance(item.slot, TrainedSlot) and item.name in self._own_keys:
-                optimizer_state.restore_own_keys(state, item.slot, self._own_keys[item.name])
+            optimizer_state.restore_own_keys(state, item.tensor, self._own_keys.get(item.name, {}))
+        state.update(self._loose_state if self._wanted.optimizer else {})
 
     def _adopt_gradients(self) -> None:
         names = set(self._checkpoint.gradients() if self._wanted.optimizer else ())
+        if calling_trainer() == "Trainer":  # It resumes at the start of the window.
+            names = set()
+            for slot in self._managed.trained:
+                slot.gradient.host.clear()
         self._managed.backward.counted = gradients = [
             item.slot.gradient
             for item in self._items

@@ -26,8 +26,8 @@ from offramp._checkpoint.inventory import (
     staged_runs,
     take_inventory,
 )
+from offramp._optim.saved_state import loose_state
 from offramp._params.gradient import Holds
-from offramp._params.slot import TrainedSlot
 from offramp._ranks.group import Request
 from offramp._runtime import agreement
 from offramp._runtime.growth import train_newcomers
@@ -72,8 +72,7 @@ def save(
             local = {item.name: item.tensor for item in items if item.kind in kinds}
             state = training_state.capture(training, everything, extra_state)
             state["client_state"] = dict(client_state or {})
-            if own_keys := _own_keys(managed, items):
-                state["optimizer_state"] = own_keys
+            state |= _own_state(managed, items)
             encoded = plain_data.encode_each(state, local)
             total_bytes = shard_bytes(items) + sum(tensor.nbytes for tensor in local.values())
             with byte_progress(f"saving {tag}", total_bytes, ranks.rank == 0) as progress:
@@ -120,10 +119,15 @@ def save_weights(managed: ManagedModel, model: nn.Module, path: str, without_fro
         os.replace(unfinished, path)
 
 
-def _own_keys(managed: ManagedModel, items: list[Item]) -> dict[str, dict[str, Any]]:
-    slots = {item.name: item.slot for item in items if isinstance(item.slot, TrainedSlot)}
-    found = {name: own_keys(managed.shown_state, slot) for name, slot in slots.items()}
-    return {name: keys for name, keys in found.items() if keys}
+def _own_state(managed: ManagedModel, items: list[Item]) -> dict[str, Any]:
+    """What the script keeps in `optimizer.state`: by parameter, and under none."""
+    shown, moments = managed.shown_state, managed.rule.moments
+    found = {item.name: own_keys(shown.get(item.tensor), moments) for item in items}
+    parts = {
+        "optimizer_state": {name: keys for name, keys in found.items() if keys},
+        "loose_optimizer_state": loose_state(shown),
+    }
+    return {name: part for name, part in parts.items() if part}
 
 
 def _hand_over_edits(managed: ManagedModel, training: TrainingState) -> None:
@@ -131,7 +135,7 @@ def _hand_over_edits(managed: ManagedModel, training: TrainingState) -> None:
     managed.backward.conclude()
     # A signal's handler may be saving from inside autograd, which has `.grad` to itself.
     if internals.backward_id() == -1:
-        train_newcomers(managed, training)
+        train_newcomers(managed)
         for slot in managed.trained:
             slot.gradient.reconcile()
     managed.reconcile_state(managed.trained)
@@ -141,7 +145,12 @@ def _hand_over_edits(managed: ManagedModel, training: TrainingState) -> None:
     managed.flush_edits()
     agreement.publish_writes(managed.connection, managed.slots)
     has_both = any(slot.gradient.holds is Holds.BOTH for slot in managed.trained)
-    if has_both and not training.window.is_held_open:
+    if internals.backward_id() != -1 and (has_both or training.window.is_held_open):
+        warn(
+            "save_checkpoint came in the middle of a backward, inside an accumulation window, so a "
+            "part of that backward is saved. Use engine.backward, which signal handlers wait for"
+        )
+    elif has_both and not training.window.is_held_open:
         warn(
             "save_checkpoint came between a backward and its engine.step(), inside an accumulation "
             "window, so that backward is saved with the counted ones. Save after the step"

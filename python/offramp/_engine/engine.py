@@ -1,6 +1,7 @@
 """The engine that `initialize` returns, with DeepSpeed's names."""
 
 import os
+import threading
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -76,7 +77,10 @@ class Engine(Accessors):
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         """Calls the module."""
         self._managed.connection.native.check()
-        train_newcomers_early(self._managed, self._training)
+        # Other ranks might not be running a forward, and another thread must not start this.
+        is_alone = self.world_size == 1 and threading.current_thread() is threading.main_thread()
+        if is_alone and torch.is_grad_enabled() and internals.backward_id() == -1:
+            train_newcomers_early(self._managed)
         if self._config.auto_cast_inputs:
             inputs = internals.map_tensors(
                 lambda t: t.half() if t.is_floating_point() else t, inputs
@@ -122,7 +126,7 @@ class Engine(Accessors):
         training.step_applied, counted = False, training.micro_steps + 1
         if not self.is_gradient_accumulation_boundary():
             self._managed.backward.conclude()
-            train_newcomers(self._managed, training)
+            train_newcomers(self._managed)
             self._managed.count_micro_batch()
             training.micro_steps = counted
             return

@@ -24,14 +24,20 @@ from offramp._base.optimizer_internals import (
 from offramp._base.rules import ADAGRAD, ADAM, Rule
 from offramp._checkpoint.job import JobClient
 from offramp._optim.optimizer import HostOptimizer
-from offramp._optim.saved_state import match_saved_state, pack_groups, restore_groups
+from offramp._optim.saved_state import (
+    loose_state,
+    match_saved_state,
+    pack_groups,
+    restore_groups,
+    restore_loose_state,
+)
 from offramp._runtime import optimizer_state
 from offramp._runtime.growth import train_newcomers
 from offramp._runtime.managed import ManagedModel
 from offramp._runtime.state import TrainingState
 from offramp._runtime.step import Step
 
-_REDIRECTED = ("step", "zero_grad", "state_dict", "load_state_dict")
+_REDIRECTED = ("step", "zero_grad", "state_dict", "load_state_dict", "add_param_group")
 
 
 def check_client(client: object) -> Rule:
@@ -67,7 +73,7 @@ def take_over_optimizer(
     client_state: dict[str, Any] | None,
 ) -> "EngineOptimizer":
     """Makes the methods of `client` lead to the engine, so that either optimizer can be used."""
-    client.state = defaultdict(dict)
+    client.state = optimizer_state.Entries(dict)
     optimizer = EngineOptimizer(managed, training, job, client)
     if client_state is not None:
         optimizer._load(client_state)
@@ -165,6 +171,11 @@ class EngineOptimizer(Optimizer):
         """Clears the gradients, except micro-batches that `engine.step()` has counted."""
         self._managed.zero_grad(self._parameters(), set_to_none)
 
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Its parameters train from their next gradient."""
+        type(self.optimizer).add_param_group(self.optimizer, param_group)
+        self._managed.watch_untrained()
+
     def state_dict(self) -> dict[str, Any]:
         """A copy of the state in PyTorch's format, with 16-bit weights' masters."""
         return save_with_hooks(self, self._copy)
@@ -188,7 +199,10 @@ class EngineOptimizer(Optimizer):
                     entry["master"] = slot.read_master()
             if entry:
                 state[key] = entry
-        return {"state": state, "param_groups": pack_groups(self.param_groups)}
+        return {
+            "state": state | loose_state(self.state),
+            "param_groups": pack_groups(self.param_groups),
+        }
 
     def _load(self, state_dict: dict[str, Any]) -> None:
         managed = self._managed
@@ -196,12 +210,18 @@ class EngineOptimizer(Optimizer):
         with handlers_deferred():
             # A parameter that is frozen for now keeps its state until it trains again.
             stepped = {known for known, entry in saved.items() if float(entry.get("step", 0))}
-            train_newcomers(managed, self._training, stepped)
+            train_newcomers(managed, stepped)
             entries = {slot: dict(saved.get(id(slot.parameter), {})) for slot in managed.trained}
             masters = {slot: own.pop("master") for slot, own in entries.items() if "master" in own}
             managed.check_not_converted(masters)
             restore_groups(self.param_groups, state_dict)
             optimizer_state.replace(self.state, entries, managed.config.fresh_moment)
+            for parameter in managed.untrained():
+                self.state.pop(parameter, None)
+                optimizer_state.restore_own_keys(
+                    self.state, parameter, saved.get(id(parameter), {})
+                )
+            restore_loose_state(self.state, state_dict)
             if masters:
                 managed.write_masters(masters)
 

@@ -287,10 +287,13 @@ def _as_lazy(tensor: Tensor) -> LazyTensor:
     return Link(Snapshot(flat), flat.dtype, flat.device, elements).view(tensor)
 
 
-def put_behind_gate(parameter: Tensor, link: Link, layout: Layout) -> None:
+def put_behind_gate(parameter: Tensor, link: Link, layout: Layout) -> Tensor:
+    """Returns what the parameter was so far, which earlier graphs still lead to."""
     plain_class = parameter.plain_class if isinstance(parameter, LazyTensor) else type(parameter)
-    internals.swap_contents(parameter, link.tensor(layout, _gated_class(plain_class)))
+    internals.swap_contents(parameter, former := link.tensor(layout, _gated_class(plain_class)))
+    vars(former)["offramp_link"] = vars(parameter).get("offramp_link")
     vars(parameter).update(offramp_link=link, _is_param=True)
+    return former
 
 
 def take_from_gate(parameter: Tensor, flat: Tensor) -> None:

@@ -13,7 +13,13 @@ from offramp import _native
 from offramp._base.optimizer_internals import load_with_hooks, save_with_hooks
 from offramp._base.rules import Rule
 from offramp._gate.model import check_trainable
-from offramp._optim.saved_state import match_saved_state, pack_groups, restore_groups
+from offramp._optim.saved_state import (
+    loose_state,
+    match_saved_state,
+    pack_groups,
+    restore_groups,
+    restore_loose_state,
+)
 from offramp._optim.state import HostState
 
 
@@ -56,7 +62,10 @@ class HostOptimizer(Optimizer):
     def _pack(self) -> dict[str, Any]:
         parameters = (parameter for group in self.param_groups for parameter in group["params"])
         state = {key: self._saved(p) for key, p in enumerate(parameters) if p in self.state}
-        return {"state": state, "param_groups": pack_groups(self.param_groups)}
+        return {
+            "state": state | loose_state(self.state),
+            "param_groups": pack_groups(self.param_groups),
+        }
 
     def _saved(self, parameter: Tensor) -> dict[str, Any]:
         host, state = self._hosts.get(parameter), self.state[parameter]
@@ -73,9 +82,15 @@ class HostOptimizer(Optimizer):
                     self.state[parameter].update(state)
                 if state and "step" in state:
                     self._host(parameter)
+        restore_loose_state(self.state, state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        saved = {parameter: self._saved(parameter) for parameter in list(self.state)}
+        saved = {
+            parameter: self._saved(parameter)
+            for parameter in list(self.state)
+            if isinstance(parameter, Tensor)
+        }
+        saved |= loose_state(self.state)
         return super().__getstate__() | {
             "state": type(self.state)(dict, saved),
             "_kernel": None,

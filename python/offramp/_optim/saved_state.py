@@ -1,7 +1,10 @@
 """The format of an optimizer's `state_dict()`, which is PyTorch's."""
 
 import copy
+from collections.abc import Mapping, MutableMapping
 from typing import Any
+
+from torch import Tensor
 
 from offramp._base.rules import RULES, Rule
 
@@ -16,6 +19,16 @@ def pack_groups(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
         packed.append(group | {"params": list(range(start, end))})
         start = end
     return packed
+
+
+def loose_state(state: Mapping[Any, Any]) -> dict[Any, Any]:
+    """What a script keeps in `optimizer.state` under no parameter."""
+    return {key: value for key, value in state.items() if not isinstance(key, Tensor)}
+
+
+def restore_loose_state(state: MutableMapping[Any, Any], state_dict: dict[str, Any]) -> None:
+    known = {key for group in state_dict["param_groups"] for key in group["params"]}
+    state.update({key: value for key, value in state_dict["state"].items() if key not in known})
 
 
 def match_saved_state(

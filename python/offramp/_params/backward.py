@@ -35,14 +35,14 @@ class Backward:
         self._has_arrivals = False
         #: The last backward that was looked at, and whether a forward had started it.
         self._origin = (-1, False)
-        #: The `missing_factor`s of the gradients that are left in parameters with no slot yet.
-        self.factors: set[float] = set()
-        self.has_left_gradients: Callable[[], bool] = lambda: False
+        #: Has the engine take in parameters that have begun to train.
+        self.admit_newcomers: Callable[[], None] = lambda: None
 
     def run(self, loss: torch.Tensor, **options: bool) -> None:
         """Runs the backward of a loss that has its share of the window already."""
         self.conclude()
         with handlers_deferred():
+            self.admit_newcomers()
             self._run(loss, options)
 
     def _run(self, loss: torch.Tensor, options: dict[str, bool]) -> None:
@@ -50,14 +50,12 @@ class Backward:
             self.reduction.begin()  # Also on a rank whose loss reaches none of the parameters.
         thread = threading.get_ident()
         outer, _RUNNING[thread] = _RUNNING.get(thread), self
-        self.factors.add(1.0)
         try:
             self.scaled(loss).backward(**options)
         finally:
             del _RUNNING[thread]
             if outer is not None:
                 _RUNNING[thread] = outer
-            self._forget_needless_factors()
         self.conclude()
 
     def conclude(self) -> None:
@@ -71,10 +69,6 @@ class Backward:
 
     def missing_factor(self) -> float:
         """What the running backward's gradients lack, to be as `engine.backward` makes them."""
-        self.factors.add(factor := self._find_missing_factor())
-        return factor
-
-    def _find_missing_factor(self) -> float:
         starter = _RUNNING.get(threading.get_ident())
         if starter is None and self.connection.device.type == "cuda":
             running = list(_RUNNING.values())  # Hooks run on the device's thread.
@@ -131,17 +125,13 @@ class Backward:
             internals.after_backward(self._land_all)
         self.connection.native.wait_gradients_below(self._bytes_in_flight)
 
-    def _forget_needless_factors(self) -> None:
-        if not self.has_left_gradients():
-            self.factors.clear()
-
     def _land_all(self) -> None:
         # Each backward that was nested in this one calls too.
         if not self._has_arrivals:
             return
         self._has_arrivals = False
-        self._forget_needless_factors()
         self.conclude()
+        self.admit_newcomers()
         # A module's zero_grad() emptied `.grad`, and this backward may not have reached them all.
         for gradient in self.counted:
             gradient.reconcile()

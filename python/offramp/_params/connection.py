@@ -42,10 +42,10 @@ class Connection:
         self.successions += 1
         self.ranks.serve_from(native)
 
-    def close(self) -> None:
-        self.native.detach()
-        self._native = None
-        self.ranks.close()
+    def close(self, is_job: bool) -> None:
+        native, self._native = self.native, None
+        self.ranks.close(waits_for_readers=is_job)  # Nothing reaches a job that is detached.
+        native.detach()
 
 
 class ParameterSource(Source):

@@ -112,15 +112,14 @@ class Gradient(ParameterSource):
         #: The placeholder's. Weak, to tell whether the user kept a reference.
         self._link: weakref.ref[Link] | None = None
         self._loss_scale = 1.0
-        self._edits = 0
+        self._edits, self._was_converted = 0, False
         self._arrival: _Arrival | None = None
         self._copy: _Copy | None = None
-        was_unfrozen, parameter.requires_grad = parameter.requires_grad, True  # For the hooks.
-        self._hooks = [
-            parameter.register_hook(self._before_accumulate),
-            parameter.register_post_accumulate_grad_hook(self._after_accumulate),
-        ]
-        parameter.requires_grad = was_unfrozen
+        with internals.taking_hooks(parameter):
+            self._hooks = [
+                parameter.register_hook(self._before_accumulate),
+                parameter.register_post_accumulate_grad_hook(self._after_accumulate),
+            ]
         internals.run_hook_first(parameter, self._hooks[1])  # So that the user's see the sum.
 
     @property
@@ -141,9 +140,7 @@ class Gradient(ParameterSource):
         if gradient is None:
             self._clear()
         elif not self._is_placeholder(gradient) and not self.is_converted:
-            assigned = Assigned(gradient, "gradient")
-            self.replace(gradient)
-            self.assigned = assigned
+            self._take_assigned(gradient)
         self._take_back_raw()
 
     def zero(self, set_to_none: bool) -> None:
@@ -215,6 +212,15 @@ class Gradient(ParameterSource):
         self.parameter.grad = None
         return gradient
 
+    def _take_assigned(self, gradient: Tensor) -> None:
+        was_converted, self._was_converted = self._was_converted and self.is_present, False
+        if was_converted and torch.equal(gradient, self._layout.shaped(self.read())):
+            return self.show_placeholder()  # There and back again is no edit.
+        assigned = Assigned(gradient, "gradient")
+        self.replace(gradient)
+        self.assigned = assigned
+        return None
+
     def _clear(self) -> None:
         if self.refuses_zeroing():
             self.show_placeholder()
@@ -281,6 +287,7 @@ class Gradient(ParameterSource):
             tensor.dtype,
             tensor.device,
         ):  # As the model is converted.
+            self._was_converted = True
             kept = park(self._layout.copy(value, value.device, value.dtype), self.host.memory)
             link = Link(kept, value.dtype, value.device, self._layout.elements)
             return tensor.relink(link.tensor(self._layout))

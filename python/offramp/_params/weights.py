@@ -37,7 +37,7 @@ class WeightSet:
 
 
 class Weights(ParameterSource):
-    """Takes over `parameter`, cast to `dtype`. Subclasses say where the real values are."""
+    """Has the values of `parameter`, cast to `dtype`. Subclasses say where the real values are."""
 
     #: The stream of a write that the engine has not been told of.
     _writer: torch.cuda.Stream | None = None
@@ -59,8 +59,11 @@ class Weights(ParameterSource):
         super().__init__(weight_set.connection, index, parameter, layout, dtype)
         self._set, self._has_changed = weight_set, weight_set.connection.is_resumed
         self._place(values_of(parameter))
-        put_behind_gate(parameter, self._new_link(), layout)
-        note_freed(layout.elements * dtype.itemsize)
+
+    def take_over(self) -> Tensor:
+        """Returns what the parameter was so far."""
+        note_freed(self._layout.elements * self.dtype.itemsize)
+        return put_behind_gate(self.parameter, self._new_link(), self._layout)
 
     def _place(self, values: Tensor) -> None:
         """Gives the engine its first weights, unless it is resumed."""

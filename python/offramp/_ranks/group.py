@@ -1,6 +1,7 @@
 """The processes of one job: who shares a machine, and the collectives between them."""
 
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
@@ -126,6 +127,8 @@ class Ranks:
         if self.size == 1:
             return
         self.before_meeting()
+        if self._reader is not None:
+            self._reader.has_just_read = False
         while True:
             asked = [(Request(int(kind)), int(at)) for kind, at in self.exchange([request, index])]
             kind, at = min(asked)
@@ -192,8 +195,10 @@ class Ranks:
         if self._reader is not None:
             self._reader.leave()
 
-    def close(self) -> None:
+    def close(self, waits_for_readers: bool) -> None:
         self.leave()
+        if waits_for_readers and self._reader is not None:
+            self._reader.linger(time.monotonic())
         if self.size > 1 and dist.is_initialized():
             for group in {self._control, self._data}:
                 dist.destroy_process_group(group)

@@ -16,9 +16,10 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache, wraps
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, Listener, wait
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -33,6 +34,7 @@ _REQUEST = struct.Struct("<BQQ")
 #: How long a process that is ending waits for a further request. It cannot wait for ever, since the
 #: others may be waiting for it in a collective.
 _LINGER_SECONDS = 10
+_CATCH_UP_SECONDS = 1
 
 
 def read_shard(native: _native.Engine, field: str, index: int, out: Tensor) -> None:
@@ -57,6 +59,8 @@ class Reader:
         self.native: _native.Engine | None = None
         self._timeout_seconds, self._lock = timeout_seconds, threading.Lock()
         self._answered_at = 0.0
+        #: Since the ranks last met.
+        self.has_just_read = False
         self._asked: dict[int, Connection] = {}
         self._askers: list[Connection] = []
 
@@ -67,6 +71,7 @@ class Reader:
                 target=self._serve, args=(listener, size - 1), name="offramp-reader", daemon=True
             )
             _SERVING.add(self)
+            _linger_before_bare_exits()
             self._thread.start()
             return (listener.address if is_one_machine else (public, listener.address[1])), key
 
@@ -80,6 +85,7 @@ class Reader:
 
     def read(self, rank: int, field: str, index: int, out: Tensor) -> None:
         with self._lock, uninterrupted():  # Or the next read would get this one's answer.
+            self.has_just_read = True
             try:
                 connection = self._asked[rank]
                 connection.send_bytes(_REQUEST.pack(_FIELDS.index(field), index, out.nbytes))
@@ -97,9 +103,13 @@ class Reader:
             raise RuntimeError(f"rank {rank} failed: {failure.decode()}")
 
     def leave(self) -> None:
-        """Tells the others that this rank reads no more."""
+        """Tells the others that this rank reads no more. If it has just read, they probably are
+        doing the same, and it gives them time in case its process is about to end abruptly."""
         while self._asked:
             self._asked.popitem()[1].close()
+        if self.has_just_read:
+            self.has_just_read = False
+            self.linger(time.monotonic(), _CATCH_UP_SECONDS)
 
     def _serve(self, listener: Listener, others: int) -> None:
         with listener:
@@ -132,9 +142,10 @@ class Reader:
         finally:
             self._answered_at = time.monotonic()
 
-    def _linger(self, since: float) -> None:
-        while self._thread.is_alive():
-            if time.monotonic() > max(since, self._answered_at) + _LINGER_SECONDS:
+    def linger(self, since: float, idle_seconds: float = _LINGER_SECONDS) -> None:
+        """Waits until the others have left, or have asked nothing for long."""
+        while self._thread.is_alive() and self._thread is not threading.current_thread():
+            if time.monotonic() > max(since, self._answered_at) + idle_seconds:
                 return
             self._thread.join(0.1)
 
@@ -165,7 +176,23 @@ def _let_others_finish() -> None:
     for reader in readers:
         reader.leave()
     for reader in () if hasattr(sys, "last_value") else readers:  # Not after an uncaught error.
-        reader._linger(now)
+        reader.linger(now)
+
+
+@cache
+def _linger_before_bare_exits() -> None:
+    """A rank that `multiprocessing` has forked ends with `os._exit`, which skips `atexit`."""
+    bare_exit = os._exit
+
+    @wraps(bare_exit)
+    def exit_after_others(status: int) -> NoReturn:
+        try:
+            if status == 0:
+                _let_others_finish()
+        finally:
+            bare_exit(status)
+
+    os._exit = exit_after_others
 
 
 def _close_in_child() -> None:

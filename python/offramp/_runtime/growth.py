@@ -6,11 +6,11 @@ stays the object that it is, and every parameter keeps its index.
 
 from collections.abc import Set
 
-import torch
 from torch import Tensor
 
+from offramp import _native
 from offramp._base import torch_internals as internals
-from offramp._base.interrupts import uninterrupted
+from offramp._base.interrupts import handlers_deferred, uninterrupted
 from offramp._base.log import logger, warn
 from offramp._gate.loans import end_loans
 from offramp._gate.lock import GATE_LOCK
@@ -19,40 +19,43 @@ from offramp._params.converted import refusal
 from offramp._ranks.group import Request
 from offramp._runtime import checks, takeover
 from offramp._runtime.managed import ManagedModel
-from offramp._runtime.state import TrainingState
 
 
-def train_newcomers(
-    managed: ManagedModel, training: TrainingState, also: Set[int] = frozenset()
-) -> None:
+def train_newcomers(managed: ManagedModel, also: Set[int] = frozenset()) -> None:
     """Trains all of the optimizer's parameters that want it, and those whose ids are in `also`.
-    With several ranks, all must call it."""
-    if not (newcomers := _newcomers(managed, also)):
-        return
-    if managed.config.job is None:
-        _grow(managed, training, newcomers)
-    elif name := next((name for name, p in newcomers.items() if p.grad is not None), None):
+    With several ranks, all must call it. Signal handlers must be deferred."""
+    newcomers = _newcomers(managed, also)
+    name = next((name for name, p in newcomers.items() if p.grad is not None), None)
+    if name is not None and managed.config.job:
         raise RuntimeError(
             f"parameter '{name}' was frozen or not in the optimizer when offramp.initialize ran, "
             "and a job in the service cannot grow. Give initialize all that will ever train, and "
             "set requires_grad to False after it"
         )
+    if newcomers and not managed.config.job and (name is not None or not _is_converted(managed)):
+        _grow(managed, newcomers, _prepare(managed, newcomers))
 
 
-def train_newcomers_early(managed: ManagedModel, training: TrainingState) -> None:
-    """Before a forward, so that not even their first gradients pile up on the device. Other ranks
-    might not be running one, and whatever is refused here is refused again by the step."""
-    if managed.connection.ranks.size > 1 or managed.config.job or not torch.is_grad_enabled():
+def train_newcomers_early(managed: ManagedModel | None) -> None:
+    """Around a backward, so that their gradients are like all others, and do not pile up on the
+    device. The script may only be looking at them, so a refusal waits for the step."""
+    if managed is None or managed.config.job or managed.has_refused_newcomers:
         return
-    if managed.has_refused_newcomers or internals.backward_id() != -1:
+    if not _newcomers(managed) or _is_converted(managed):
         return
-    newcomers = _newcomers(managed)
-    unmanaged = (p for p in newcomers.values() if managed.find_slot(p) is None)
-    if newcomers and not any(map(internals.is_in_a_graph, unmanaged)):
+    with handlers_deferred():
+        if not (newcomers := _newcomers(managed)):  # A handler has come first.
+            return
         try:
-            _grow(managed, training, newcomers)
+            successor = _prepare(managed, newcomers)
         except (MemoryError, OSError, RuntimeError, TypeError, ValueError):
             managed.has_refused_newcomers = True
+            return
+        _grow(managed, newcomers, successor)
+
+
+def _is_converted(managed: ManagedModel) -> bool:
+    return any(slot.weights.is_converted for slot in managed.trained)
 
 
 def _newcomers(managed: ManagedModel, also: Set[int] = frozenset()) -> dict[str, Tensor]:
@@ -61,12 +64,20 @@ def _newcomers(managed: ManagedModel, also: Set[int] = frozenset()) -> dict[str,
     return takeover.name_parameters(managed.model, managed.groups, ids) if ids else {}
 
 
-def _grow(managed: ManagedModel, training: TrainingState, newcomers: dict[str, Tensor]) -> None:
-    connection, ranks, taken = managed.connection, managed.connection.ranks, managed.taken
+def _prepare(managed: ManagedModel, newcomers: dict[str, Tensor]) -> _native.Engine:
+    """All that can be refused. It returns the larger engine, which is still empty."""
+    ranks, ids = managed.connection.ranks, set(map(id, newcomers.values()))
     ranks.meet(Request.NEW_PARAMETER, len(newcomers))
-    factors = ranks.together(lambda: _check(managed, newcomers))
+    ranks.together(lambda: _check(managed, newcomers))
     if len({tuple(names) for names in ranks.together(lambda: list(newcomers))}) > 1:
         raise RuntimeError("the ranks have unfrozen different parameters; all must train the same")
+    added = {name: p for name, p in newcomers.items() if managed.find_slot(p) is None}
+    trained = [*managed.trained, *(slot for slot in managed.slots if id(slot.parameter) in ids)]
+    return takeover.start_successor(managed.taken, added, {slot.index for slot in trained})
+
+
+def _grow(managed: ManagedModel, newcomers: dict[str, Tensor], new: _native.Engine) -> None:
+    connection, ranks, taken = managed.connection, managed.connection.ranks, managed.taken
     with GATE_LOCK:
         end_loans(connection.device)
         for slot in managed.slots:
@@ -74,10 +85,9 @@ def _grow(managed: ManagedModel, training: TrainingState, newcomers: dict[str, T
         if managed.cache is not None:
             managed.cache.finish_fetches()
         connection.native.synchronize()
-        old, count, ids = connection.native, len(managed.slots), set(map(id, newcomers.values()))
-        added = {name: p for name, p in newcomers.items() if managed.find_slot(p) is None}
-        trained = [*managed.trained, *(s for s in managed.slots if id(s.parameter) in ids)]
-        new = takeover.start_successor(taken, added, {slot.index for slot in trained})
+        ranks.barrier()  # No rank is still reading another's weights.
+        old, count = connection.native, len(managed.slots)
+        added = [p for p in newcomers.values() if managed.find_slot(p) is None]
         with uninterrupted():
             laps, total = 1 + len(taken.holders.copied), count + len(added)
             places = [lap * total + index for lap in range(laps) for index in range(count)]
@@ -87,14 +97,13 @@ def _grow(managed: ManagedModel, training: TrainingState, newcomers: dict[str, T
             taken.holders.parameters = total
             for slot in managed.slots:
                 slot.weights.rehome()
-            training.parameters += added.values()
-            _add_slots(managed, newcomers, factors[ranks.rank])
+            _add_slots(managed, newcomers)
     logger.info("now training %s too", checks.listed(list(newcomers)))
 
 
-def _check(managed: ManagedModel, newcomers: dict[str, Tensor]) -> float:
-    """Returns what their gradients so far lack, to be as `engine.backward` makes them."""
+def _check(managed: ManagedModel, newcomers: dict[str, Tensor]) -> None:
     managed.check_members()
+    managed.check_not_converted(managed.trained)
     precision, added = managed.config.precision, {}
     for name, parameter in newcomers.items():
         if (slot := managed.find_slot(parameter)) is None:
@@ -115,28 +124,23 @@ def _check(managed: ManagedModel, newcomers: dict[str, Tensor]) -> float:
             f"the engine takes over {checks.listed(aliased)}, and a state_dict() entry or another "
             "view from before keeps the old values. Take it again to follow the training"
         )
-    late = next((name for name, p in newcomers.items() if p.grad is not None), None)
-    factors = managed.backward.factors or {managed.backward.plain_factor}
-    if late is not None and len(factors) > 1:
-        raise RuntimeError(
-            f"'{late}' has begun to train, and backwards of different kinds added to its gradient "
-            "before the engine saw it. Set its .grad to None, or use only engine.backward for now"
-        )
-    return min(factors)
 
 
-def _add_slots(managed: ManagedModel, newcomers: dict[str, Tensor], factor: float) -> None:
+def _add_slots(managed: ManagedModel, newcomers: dict[str, Tensor]) -> None:
     taken, backward, late = managed.taken, managed.backward, []
     for name, parameter in newcomers.items():
+        # One that was put straight into a group has had a plain backward, or it would be here.
+        factor = 1.0 if managed.watch.remove(parameter) else backward.plain_factor
         values, parameter.grad = parameter.grad, None
         slot = managed.find_slot(parameter) or taken.manage(name, parameter)
-        late.append((taken.train(slot).gradient, values))
+        late.append((taken.train(slot).gradient, values, factor))
     taken.finish(managed.model)
     managed.index_slots()
+    managed.on_growth()
     if backward.reduction is not None:
         backward.reduction.begin()
-    for gradient, values in late:
+    for gradient, values, factor in late:
         if values is not None:
-            gradient.add(values.to(managed.connection.device, gradient.dtype), factor)
+            gradient.add(values.to(managed.connection.device, gradient.dtype) * factor, 1.0)
     backward.conclude()
     managed.connection.native.wait_gradients()

@@ -5,7 +5,6 @@ import contextlib
 import gc
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -28,6 +27,7 @@ from offramp._params.weights import WeightSet
 from offramp._ranks.group import Ranks, Request
 from offramp._runtime import agreement, optimizer_state, takeover
 from offramp._runtime.checks import check_model
+from offramp._runtime.newcomers import Watch
 from offramp._runtime.unmanaged import move_rest
 
 
@@ -43,6 +43,8 @@ class ManagedModel:
     ) -> None:
         self._model, self._client = weakref.ref(model), weakly(client)
         self.config, self.rule = config, config.rule
+        #: Called when there are more slots.
+        self.on_growth: Callable[[], object] = lambda: None
         self.on_destroy: list[Callable[[], None]] = []
         self._noted_exposure = self.has_refused_newcomers = False
 
@@ -58,7 +60,8 @@ class ManagedModel:
         self.weights, self.backward = taken.weights, taken.backward
         self.connection, self.slots, self.cache = taken.weights.connection, taken.slots, taken.cache
         self.index_slots()
-        self.backward.has_left_gradients = partial(_has_left_gradients, weakref.ref(self))
+        self.watch = Watch(self.backward, _is_trained)
+        self.watch_untrained()
         weakref.finalize(self, _untangle, self.weights, self.backward).atexit = False
         _LIVE.add(self)
 
@@ -101,6 +104,10 @@ class ManagedModel:
         """The optimizer's parameters that the engine does not train so far."""
         return (p for group in self.groups for p in group["params"] if not self.trained_slot(p))
 
+    def watch_untrained(self) -> None:
+        if self.config.job is None:
+            self.watch.add(self.untrained())
+
     def reconcile_state(self, slots: Iterable[TrainedSlot]) -> None:
         if (client := self.client) is not None:
             optimizer_state.reconcile(client.state, slots, self.config.fresh_moment)
@@ -131,7 +138,6 @@ class ManagedModel:
         for slot in self.trained:
             slot.gradient.reconcile()
             slot.gradient.count()
-        self.backward.factors.clear()
         self.backward.counted = [slot.gradient for slot in self.trained if slot.gradient.is_present]
 
     def note_exposure(self, name: str) -> None:
@@ -202,13 +208,14 @@ class ManagedModel:
                 move_rest(self.model, torch.device("cpu"))
             _return_gradients(gradients, self.connection.device)
             remove_hooks(self.model)
+            self.watch.close()
             self.close()
             for callback in self.on_destroy:
                 callback()
 
     def close(self) -> None:
         """Lets go of the engine, and leaves the model as it is."""
-        self.connection.close()
+        self.connection.close(is_job=self.config.job is not None)
         self.weights.leave_budget()
 
     def prepare_for_change(self, slots: Sequence[Slot]) -> None:
@@ -232,9 +239,9 @@ class ManagedModel:
                 )
 
 
-def _has_left_gradients(reference: "weakref.ref[ManagedModel]") -> bool:
-    managed = reference()
-    return managed is not None and any(p.grad is not None for p in managed.untrained())
+def _is_trained(parameter: Tensor) -> bool:
+    managed = manager_of(parameter)
+    return managed is not None and managed.trained_slot(parameter) is not None
 
 
 def _untangle(weights: WeightSet, backward: Backward) -> None:

@@ -5,6 +5,7 @@ Operators on those reach the engine by themselves. What the script does to the d
 a parameter's first step, and one that has gone starts afresh. The script's own keys are left alone.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, MutableMapping
 from typing import Any
 
@@ -21,16 +22,32 @@ State = MutableMapping[Tensor, Any]
 class _Entry(dict[str, Any]):
     """It answers to "master" without listing it, so that no loop which resets the state sees it."""
 
-    def __init__(self, slot: TrainedSlot) -> None:
-        self._slot = slot
+    def __init__(self, parameter: object) -> None:
+        self._parameter = parameter
 
     def __missing__(self, key: str) -> Tensor:
-        if key != "master" or self._slot.weights.dtype == torch.float32:
+        managed = getattr(self._parameter, "offramp_manager", None)
+        if (
+            key != "master"
+            or managed is None
+            or not (slot := managed.trained_slot(self._parameter))
+        ):
             raise KeyError(key)
-        return self._slot.read_master()
+        master: Tensor = slot.read_master()
+        return master
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
+
+
+class Entries(defaultdict[Any, Any]):
+    """PyTorch's `defaultdict(dict)`, with such entries."""
+
+    def __missing__(self, parameter: object) -> Any:
+        return self.setdefault(parameter, _Entry(parameter))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return defaultdict, (dict, dict(self))
 
 
 def reconcile(state: State, slots: Iterable[TrainedSlot], fresh_moment: float) -> None:
@@ -67,7 +84,7 @@ def show(state: State, slot: TrainedSlot, steps: int | None) -> None:
     if steps is None:
         return
     if (entry := state.get(slot.parameter)) is None:
-        entry = state[slot.parameter] = _Entry(slot)
+        entry = state[slot.parameter] = _Entry(slot.parameter)
     with torch.inference_mode(False):
         if isinstance(step := entry.get("step"), Tensor):
             step.fill_(steps)
@@ -87,7 +104,7 @@ def replace(state: State, entries: dict[TrainedSlot, dict[str, Any]], fresh_mome
         for name, moment in slot.moments.items():
             moment.replace(entry.get(name, fresh_moment))
         show(state, slot, steps)
-        restore_own_keys(state, slot, own_keys({slot.parameter: entry}, slot))
+        restore_own_keys(state, slot.parameter, own_keys(entry, slot.moments))
 
 
 def take_out(state: State, slots: Iterable[TrainedSlot]) -> None:
@@ -106,17 +123,19 @@ def show_loaded(state: State, slots: Iterable[TrainedSlot]) -> None:
         show(state, slot, slot.connection.native.step_count(slot.index) or None)
 
 
-def own_keys(state: State, slot: TrainedSlot) -> dict[str, Any]:
-    """What the script keeps in the entry for itself."""
-    entry = state.get(slot.parameter) or {}
-    return {key: entry[key] for key in entry if key not in ("step", "master", *slot.moments)}
+def own_keys(entry: dict[str, Any] | None, moments: Iterable[str]) -> dict[str, Any]:
+    """What the script keeps in an entry for itself."""
+    engines = ("step", "master", *moments)
+    return {key: value for key, value in (entry or {}).items() if key not in engines}
 
 
-def restore_own_keys(state: State, slot: TrainedSlot, saved: dict[str, Any]) -> None:
+def restore_own_keys(state: State, parameter: Tensor, saved: dict[str, Any]) -> None:
     """Tensors go to the parameter's device, as PyTorch's `load_state_dict` moves them."""
     for key, value in saved.items():
-        own = value.to(slot.parameter.device) if isinstance(value, Tensor) else value
-        state.setdefault(slot.parameter, _Entry(slot))[key] = own
+        is_moved = isinstance(value, Tensor) and key != "step"
+        state.setdefault(parameter, _Entry(parameter))[key] = (
+            value.to(parameter.device) if is_moved else value
+        )
 
 
 def _checked(slot: TrainedSlot, name: str, value: object) -> Tensor | None:

@@ -25,7 +25,7 @@ class Step:
         self._managed, self._state, connection = managed, state, managed.connection
         managed.backward.conclude()
         managed.check_members()
-        train_newcomers(managed, state)
+        train_newcomers(managed)
         self._groups, self._group_of = self._read_groups(state.groups)
         for slot in managed.trained:
             slot.gradient.reconcile()
@@ -85,7 +85,6 @@ class Step:
                 for slot, kept in zip(updated, copies, strict=True):
                     slot.gradient.consume(kept)
                 managed.backward.counted = []
-                managed.backward.factors.clear()
             managed.backward.loss_scale = outcome.loss_scale
             try:
                 self._follow_update(outcome)

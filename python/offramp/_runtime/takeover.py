@@ -32,6 +32,7 @@ from offramp._ranks.holders import Holders
 from offramp._ranks.reduction import Reduction
 from offramp._runtime.budget import Budget, readmit
 from offramp._runtime.checks import outline_of
+from offramp._runtime.newcomers import pass_gradients_on
 from offramp._runtime.unmanaged import place_rest
 
 
@@ -57,6 +58,7 @@ class TakenOver:
         )
         dtype = dtype_after_cast(parameter, self.config.precision)
         weights = make_weights(self.weights, index, parameter, layout, dtype)
+        pass_gradients_on(weights.take_over(), parameter)
         self.slots.append(Slot(connection, index, name, layout, weights))
         return self.slots[index]
 
