@@ -36,7 +36,7 @@ test-long: build
 	OFFRAMP_SCHEDULES=10000 cargo test --locked -p offramp --lib fault_schedule -- --nocapture
 	OFFRAMP_LONG=1 $(BIN)/pytest -s -k 'killed or several_ranks'
 	OFFRAMP_LONG=1 $(BIN)/pytest tests/test_card.py
-	OFFRAMP_LONG=1 $(BIN)/pytest -k 'no_sequence_differs or random_sequences'
+	OFFRAMP_LONG=1 $(BIN)/pytest -k sequences
 
 lint: $(VENV)/.ready
 	cargo fmt --all --check
@@ -62,6 +62,7 @@ test-neon:
 bench: build
 	$(BIN)/offramp bench
 	$(BIN)/python benches/overlap.py
+	$(BIN)/python benches/journal.py
 	$(BIN)/python benches/gate.py
 	$(BIN)/python benches/service.py
 	$(BIN)/python benches/beyond_ram.py

@@ -93,7 +93,7 @@ def test_plan_gives_the_wear_and_says_what_does_not_fit(command):
 
     code, output = plan("nvme.json", "--gpu-memory", "24GiB", "--host-memory", "64GiB")
     assert code == 0
-    assert "writes 70.0 GB, which spends 600 TBW in 8,57" in output
+    assert "writes 31.5 GB, which spends 600 TBW in 19,04" in output
     assert plan("nvme_7b.json", *RTX_3060)[0] == 0
     code, output = plan("cpu.json", *RTX_3060)
     assert code == 1
@@ -144,9 +144,15 @@ def test_the_plans_ram_is_within_a_tenth_of_the_resident_memory(tmp_path, monkey
             ratio = (resident_bytes() - before) / plan["ram_bytes"]
             print(ratio)
             assert 0.9 < ratio < 1.1
-            written = engine.stats()["disk_written_bytes"]
-            assert written == 2 * engine.stats()["disk_bytes"]
-            assert abs(written / 2 - plan["disk_written_bytes_per_step"]) <= written / 1000
+            journal_bytes = engine.stats()["journal_bytes"]
+            assert abs(journal_bytes - plan["journal_bytes"]) <= journal_bytes / 1000
+            before = engine.stats()["disk_written_bytes"]
+            for _ in range(4):  # Every page's turn.
+                engine.backward(sum(p.sum() for p in engine.module))
+                engine.step()
+            engine.synchronize()
+            written = engine.stats()["disk_written_bytes"] - before
+            assert abs(written / 4 - plan["disk_written_bytes_per_step"]) <= written / 1000
             engine.destroy()
             del engine
     """

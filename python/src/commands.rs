@@ -21,13 +21,18 @@ pub fn plan(
     shapes: Vec<Shape>,
     has_gpu: bool,
     machine_bytes: u64,
-) -> PyResult<(u64, [(u64, u64); 3])> {
+) -> PyResult<String> {
     detached(py, || {
         let mut settings = Settings::from(&config.0);
         settings.ram.machine_bytes = Some(machine_bytes);
         let pinned_bytes = usize::from(has_gpu) * Budget::of(&settings).pinned_ring_bytes();
         let plan = Plan::new(parameters_of(shapes)?, &settings, pinned_bytes)?;
-        Ok((plan.host_bytes(), plan.tiers()))
+        to_json(&serde_json::json!({
+            "host_bytes": plan.host_bytes(),
+            "tiers": plan.tiers(),
+            "journal_bytes": plan.journal_bytes(),
+            "state_traffic_bytes": plan.state_traffic_bytes(),
+        }))
     })
 }
 

@@ -8,10 +8,12 @@ use offramp_simd::{Dtype, Floats, Kernels, Landing};
 use parking_lot::Mutex;
 use rayon::ThreadPool;
 
+use super::arithmetic::Arithmetic;
 use super::board::Board;
 use super::bus::{Bus, Lookout};
 use super::fetch::{Fetchers, Part};
 use super::gradients::{Arrival, Gradients};
+use super::journal::Journal;
 use super::landing::LandingQueue;
 use super::ledger::{Ledger, Norm, Outcome};
 use super::peer::{self, Peer};
@@ -94,19 +96,27 @@ impl Engine {
             kernels,
             store,
             tracker.clone(),
-        ));
+            pool.current_num_threads(),
+        )?);
         let store = Store::new(&plan.state, swap.state.as_ref(), false, &meters)?;
-        let state = || OptimizerState::new(plan.clone(), kernels, store, weights.clone());
+        let arithmetic = Arc::new(Arithmetic {
+            plan: plan.clone(),
+            kernels,
+            pool,
+            meters: meters.clone(),
+        });
+        let journal = (plan.journal.as_ref().zip(swap.journal.as_ref()))
+            .map(|(planned, files)| Journal::new(planned, files, arithmetic.clone(), &meters))
+            .transpose()?;
+        let state = || OptimizerState::new(plan.clone(), kernels, store, journal, weights.clone());
         let state = Arc::new(Error::catching(state)?);
 
         let update = PageUpdate {
             plan: plan.clone(),
-            kernels,
+            arithmetic,
             state: state.clone(),
             gradients: gradients.clone(),
             weights: weights.clone(),
-            pool,
-            meters: meters.clone(),
             tracker: tracker.clone(),
         };
         // In the service, the engines of all ranks update on one pool.
@@ -407,6 +417,14 @@ impl Engine {
 impl Engine {
     pub(crate) fn meters(&self) -> &Meters {
         &self.meters
+    }
+
+    /// Zero if the drive had no room for the one that was planned.
+    pub(crate) fn journal_bytes(&self) -> u64 {
+        self.swap
+            .journal
+            .as_ref()
+            .map_or(0, |_| self.plan.journal_bytes())
     }
 
     pub(crate) fn board(&self) -> &Board {

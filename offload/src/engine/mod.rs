@@ -1,14 +1,16 @@
 //! The engine: gradients in, one step, weights out.
 //!
 //! [`Engine`] decides, in its `ledger` and on the caller's thread. `state`, `gradients` and
-//! `weights` each keep one store. The workers of `landing`, `update` and `fetch` move values
+//! `weights` each keep one store, and the state may have a `journal`.
+//! The workers of `landing`, `update` and `fetch` move values
 //! through them and over the `bus`, and report to the `tracker`, which is where anyone waits.
 //! Nothing here knows of configs, of checkpoints' files or of the service.
 //!
 //! # The order of locks
 //!
-//! A thread takes the ledger, then a gradient's squares, then a page of state, of gradients and of
-//! weights, and may leave any out. It holds at most one page of each store, so even a ring of one
+//! A thread takes the ledger, then a gradient's squares, then a page of state, of the journal's
+//! bases, of gradients, of weights and of the journal's logs, and may leave any out.
+//! It holds at most one page of each store, so even a ring of one
 //! slot cannot deadlock. The other locks come last, and are held only for a moment: a segment's
 //! overwritten weights, a mirror, a pager's ring, the meters and the tracker's counts.
 //!
@@ -19,10 +21,13 @@
 //! a [`Milestone`] while holding squares or a page, since the awaited work may need them.
 
 mod api;
+mod arithmetic;
 mod board;
 mod bus;
+mod compactor;
 mod fetch;
 mod gradients;
+mod journal;
 mod landing;
 mod ledger;
 mod order;

@@ -10,6 +10,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use offramp_gpu::Event;
 use offramp_simd::{Dtype, Floats, Kernels, Moment, Weights, read_masters};
 
+use super::journal::Journal;
 use super::weights::HostWeights;
 use crate::base::{Error, Result};
 use crate::optim::{Field, Overwritten};
@@ -20,6 +21,7 @@ pub(super) struct OptimizerState {
     plan: Arc<Plan>,
     kernels: Kernels,
     store: Store,
+    journal: Option<Journal>,
     weights: Arc<HostWeights>,
 }
 
@@ -28,12 +30,14 @@ impl OptimizerState {
         plan: Arc<Plan>,
         kernels: Kernels,
         store: Store,
+        journal: Option<Journal>,
         weights: Arc<HostWeights>,
     ) -> Result<Self> {
         let state = Self {
             plan,
             kernels,
             store,
+            journal,
             weights,
         };
         state.fill_fresh_sums().map(|()| state)
@@ -43,9 +47,39 @@ impl OptimizerState {
         &self.store
     }
 
-    /// The page as it is stored: with the remainders of [overwritten](HostWeights::overwrites) weights.
+    /// The page as it is stored: without the steps in its journal, and with the remainders of
+    /// [overwritten](HostWeights::overwrites) weights.
     pub fn lock(&self, page: usize) -> Result<Page<'_>> {
         self.store.lock(page)
+    }
+
+    pub fn has_journal(&self) -> bool {
+        self.journal.is_some()
+    }
+
+    pub fn journal_of(&self, page: usize) -> Option<&Journal> {
+        self.journal.as_ref().filter(|journal| journal.covers(page))
+    }
+
+    pub fn is_overdue(&self, page: usize) -> bool {
+        (self.journal_of(page)).is_some_and(|journal| journal.is_overdue(page))
+    }
+
+    pub fn compact_if_overdue(&self, page: usize) -> Result<()> {
+        let state = self.store.lock(page)?;
+        match self.journal_of(page) {
+            Some(journal) if journal.is_overdue(page) => journal.compact_ahead(page, state),
+            _ => Ok(()),
+        }
+    }
+
+    /// The page after its last step. Whoever looks once will look again, so it is compacted.
+    fn lock_current(&self, page: usize) -> Result<Page<'_>> {
+        let mut state = self.store.lock(page)?;
+        if let Some(journal) = self.journal_of(page) {
+            journal.compact(page, &mut state)?;
+        }
+        Ok(state)
     }
 
     pub fn is_resident(&self, page: usize) -> bool {
@@ -105,7 +139,7 @@ impl OptimizerState {
                 out,
             );
         }
-        let mut extra = words(&self.store.lock(segment.page)?[segment.master_extra.clone()]);
+        let mut extra = words(&self.lock_current(segment.page)?[segment.master_extra.clone()]);
         let mut weights = words(&self.weights.lock(segment.page)?[segment.weights.clone()]);
         overwritten.undo_in(cast_slice_mut(&mut weights), cast_slice_mut(&mut extra));
         let weights = Floats::from_bytes(Dtype::Bf16, cast_slice(&weights));
@@ -184,7 +218,7 @@ impl OptimizerState {
             )));
         }
         for piece in self.plan.pieces(parameter, start, len) {
-            let mut state = self.store.lock(piece.segment.page)?;
+            let mut state = self.lock_current(piece.segment.page)?;
             visit(&piece, &mut state, spec.dtype)?;
         }
         Ok(())

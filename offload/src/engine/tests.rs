@@ -12,8 +12,8 @@ use super::Engine;
 use crate::base::{Error, Result};
 use crate::optim::{Field, Group};
 use crate::plan::{Parameter, Plan, Settings, SwapFolder};
-use crate::store::Swap;
 use crate::store::disk::simulated::{Fault, Schedule};
+use crate::store::{JournalFiles, Swap};
 
 const SIZES: [(usize, Dtype); 5] = [
     (50_000, Dtype::Bf16),
@@ -40,7 +40,16 @@ fn engine_on(schedule: &Schedule, ring_slots: usize) -> Engine {
     let mut plan = Plan::new(parameters(), &settings, 0).unwrap();
     assert!(plan.pages.len() > ring_slots + 2);
     plan.swap_everything(ring_slots);
+    let journal = plan.journal.as_ref().unwrap();
     let swap = Swap {
+        journal: Some(JournalFiles {
+            bases: schedule
+                .swap_file("drive/bases", journal.bases.disk_bytes())
+                .unwrap(),
+            logs: schedule
+                .swap_file("drive/logs", journal.logs.disk_bytes())
+                .unwrap(),
+        }),
         state: schedule.swap_file("drive/state", plan.state.disk_bytes()),
         gradients: schedule.swap_file("drive/gradients", plan.gradients.disk_bytes()),
         weights: schedule.swap_file("drive/weights", plan.weights.disk_bytes()),
@@ -65,7 +74,7 @@ fn step(engine: &Engine) -> Result<()> {
 
 /// The bits of every master and moment after a few steps.
 fn train(engine: &Engine) -> Result<Vec<u32>> {
-    for seed in 0..4 {
+    for seed in 0..7 {
         add_gradients(engine, seed)?;
         if seed != 1 {
             step(engine)?;

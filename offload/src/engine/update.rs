@@ -1,24 +1,25 @@
 //! The deferred update: one pass over the pages, behind the caller's next forward.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 
 use offramp_gpu::Event;
-use offramp_simd::{Floats, Kernels, Moments, Step, Weights};
-use rayon::ThreadPool;
-use twox_hash::XxHash3_64;
 
+use super::arithmetic::{Arithmetic, Steps};
+use super::compactor::Compactor;
 use super::gradients::Gradients;
+use super::journal::Replayed;
 use super::state::OptimizerState;
 use super::tracker::Tracker;
 use super::weights::HostWeights;
 use super::worker::Lanes;
-use crate::base::{Meters, Resource, Result};
-use crate::plan::{Plan, Segment};
+use crate::base::Result;
+use crate::optim::Overwritten;
+use crate::plan::Plan;
 
 pub(super) struct Pass {
-    /// For each parameter, its constants, or None if it had no gradient.
-    pub steps: Vec<Option<Step>>,
+    pub steps: Steps,
     /// The pages that hold a parameter with a gradient, in the order that they are wanted.
     pub pages: Vec<usize>,
     /// Completes when the device has stopped reading the old weights.
@@ -29,22 +30,27 @@ pub(super) struct Pass {
 pub(super) struct Updater {
     lanes: Lanes,
     update: Arc<PageUpdate>,
+    /// Only with a journal.
+    compactor: Option<Arc<Compactor>>,
     /// Whether a page may wait even without mirrors: for the disk, or for other ranks' turns.
     may_wait: bool,
 }
 
 impl Updater {
     pub fn start(update: PageUpdate, may_wait: bool) -> Result<Self> {
-        let threads = update.pool.current_num_threads();
+        let threads = update.arithmetic.pool.current_num_threads();
         Ok(Self {
             lanes: Lanes::start(update.plan.state.ring_slots.max(2 * threads))?,
+            compactor: (update.state.has_journal())
+                .then(|| Compactor::start(&update.state, &update.tracker).map(Arc::new))
+                .transpose()?,
             update: Arc::new(update),
             may_wait,
         })
     }
 
     pub fn threads(&self) -> usize {
-        self.update.pool.current_num_threads()
+        self.update.arithmetic.pool.current_num_threads()
     }
 
     /// Starts `pass` and returns. The last pass must be over.
@@ -62,19 +68,29 @@ impl Updater {
             .iter()
             .flat_map(|&page| update.parameters_in(page));
         update.tracker.update_started(parameters, lanes);
+        let (compactor, running) = (self.compactor.clone(), AtomicUsize::new(lanes));
+        let compacts_later = compactor.as_deref().is_some_and(Compactor::update_starts);
         let run_lane = move || {
             while let Some(&page) = pass.pages.get(next.fetch_add(1, Relaxed)) {
-                let updated = update.tracker.guard(|| update.update_page(&pass, page));
+                let updated = update
+                    .tracker
+                    .guard(|| update.update_page(&pass, page, compacts_later));
                 if updated.is_err() {
                     break;
                 }
+            }
+            if let (1, Some(compactor)) = (running.fetch_sub(1, AcqRel), &compactor) {
+                compactor.update_ends(&pass.pages);
             }
             update.tracker.lane_finished();
         };
         if waits {
             self.lanes.broadcast(move |_| run_lane());
         } else {
-            self.update.pool.spawn_broadcast(move |_| run_lane());
+            self.update
+                .arithmetic
+                .pool
+                .spawn_broadcast(move |_| run_lane());
         }
     }
 
@@ -96,20 +112,17 @@ impl Updater {
 impl Drop for Updater {
     fn drop(&mut self) {
         // Broadcasts run in order, so this returns when the pool has let go of the engine's memory.
-        self.update.pool.broadcast(|_| ());
+        self.update.arithmetic.pool.broadcast(|_| ());
     }
 }
 
 /// What it takes to update a page. It is the only holder of pages of all three stores at once.
 pub(super) struct PageUpdate {
     pub plan: Arc<Plan>,
-    pub kernels: Kernels,
+    pub arithmetic: Arc<Arithmetic>,
     pub state: Arc<OptimizerState>,
     pub gradients: Arc<Gradients>,
     pub weights: Arc<HostWeights>,
-    /// Only computes, so that it is never idle while there is a page to update.
-    pub pool: Arc<ThreadPool>,
-    pub meters: Arc<Meters>,
     pub tracker: Arc<Tracker>,
 }
 
@@ -121,74 +134,46 @@ impl PageUpdate {
             .map(|segment| segment.parameter)
     }
 
-    fn update_page(&self, pass: &Pass, page: usize) -> Result<()> {
+    fn update_page<'a>(&'a self, pass: &Pass, page: usize, compacts_later: bool) -> Result<()> {
         let active = || {
             let segments = self.plan.pages[page]
                 .clone()
                 .zip(self.plan.segments_in(page));
-            segments.filter_map(|(index, segment)| {
-                Some((index, segment, pass.steps[segment.parameter].as_ref()?))
-            })
+            segments.filter(|(_, segment)| pass.steps[segment.parameter].is_some())
         };
         let mut state = self.state.lock(page)?;
+        let journal = self.state.journal_of(page);
+        let mut replayed = journal
+            .map(|journal| journal.replay(page, &mut state))
+            .transpose()?;
         let gradients = self.gradients.lock(page)?;
         let mut weights = self.weights.lock(page)?;
-        let (state_bytes, gradient_bytes, weight_bytes) = (&mut *state, &*gradients, &mut *weights);
-        for (index, segment, _) in active() {
+        for (index, segment) in active() {
             let overwritten = self.weights.overwrites.take(index)?;
-            overwritten.clear_in(&mut state_bytes[segment.master_extra.clone()]);
-        }
-        let update = || {
-            for (_, segment, step) in active() {
-                self.update_segment(segment, step, gradient_bytes, weight_bytes, state_bytes);
+            if overwritten != Overwritten::Nothing {
+                overwritten.clear_in(&mut state[segment.master_extra.clone()]);
+                replayed.take().into_iter().for_each(Replayed::give_up);
             }
+        }
+        let log = |replayed: Replayed<'a>| {
+            replayed.log(&pass.steps, &gradients, &weights, compacts_later)
         };
-        self.pool
-            .install(|| self.meters.time(Resource::Update, 0, update));
+        let entry = replayed.map(log).transpose()?.flatten();
+        (self.arithmetic).update(page, &pass.steps, &gradients, &mut weights, &mut state);
         drop(gradients);
 
-        self.weights.refresh_mirrors(
-            active().map(|(_, segment, _)| segment),
-            &weights,
-            &pass.weights_free,
-        )?;
+        let segments = active().map(|(_, segment)| segment);
+        self.weights
+            .refresh_mirrors(segments, &weights, &pass.weights_free)?;
         weights.write_back()?;
         // Before the state is written, which the next forward need not wait for.
         self.tracker.page_updated(self.parameters_in(page));
-        state.write_back()
-    }
-
-    fn update_segment(
-        &self,
-        segment: &Segment,
-        step: &Step,
-        gradients: &[u8],
-        weights: &mut [u8],
-        state: &mut [u8],
-    ) {
-        let fields =
-            [&segment.master_extra, &segment.exp_avg, &segment.exp_avg_sq].map(Clone::clone);
-        let [extra, exp_avg, exp_avg_sq] = state.get_disjoint_mut(fields).expect("planned apart");
-        let parameter = &self.plan.parameters[segment.parameter];
-        self.kernels.update_stored(
-            step,
-            Floats::from_bytes(
-                self.plan.gradient_dtype(segment.parameter),
-                &gradients[segment.gradients.clone()],
-            ),
-            Weights::from_bytes(
-                parameter.dtype,
-                &mut weights[segment.weights.clone()],
-                extra,
-            ),
-            Moments {
-                format: self.plan.moment_format,
-                exp_avg,
-                exp_avg_sq,
-                // Not its index, which depends on whether frozen weights are streamed too.
-                seed: XxHash3_64::oneshot(parameter.name.as_bytes()),
-                start: segment.elements.start,
-            },
-        );
+        match entry {
+            None => state.write_back(),
+            Some(entry) => {
+                state.forget_on_drop();
+                entry.finish()
+            }
+        }
     }
 }

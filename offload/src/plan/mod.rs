@@ -7,6 +7,7 @@
 //! Sizes and budgets belong here. Nothing here allocates them, or opens a file.
 
 mod budget;
+mod journal;
 mod layout;
 mod placement;
 mod settings;
@@ -14,6 +15,7 @@ mod settings;
 mod tests;
 
 pub use budget::{Budget, Ram};
+pub(crate) use journal::{JOURNAL_STEPS, JournalPlan};
 pub(crate) use layout::Layout;
 pub use placement::Plan;
 pub(crate) use placement::{

@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use offramp_simd::{Dtype, MomentFormat};
 
-use super::{Budget, Layout, Parameter, Settings};
+use super::journal::state_traffic;
+use super::{Budget, JournalPlan, Layout, Parameter, Settings};
 use crate::base::{Bytes, Error, Result};
 use crate::optim::{Field, Group, Optimizer};
 
@@ -75,6 +76,7 @@ pub struct Plan {
     pub(crate) state: Layout,
     pub(crate) gradients: Layout,
     pub(crate) weights: Layout,
+    pub(crate) journal: Option<JournalPlan>,
     pub(crate) optimizer: Optimizer,
     pub(crate) moment_format: MomentFormat,
     /// What a moment holds before the first step.
@@ -126,7 +128,7 @@ impl Plan {
         };
         plan.cut_pages(page_elements);
         plan.choose_tiers(settings, ring_slots)?;
-        Ok(plan)
+        Ok(plan.with_journal(settings, ring_slots).unwrap_or(plan))
     }
 
     /// The RAM that an engine with this plan holds.
@@ -134,9 +136,21 @@ impl Plan {
         (self.overhead_bytes + self.layouts().map(Layout::ram_bytes).sum::<usize>()) as u64
     }
 
-    /// The size of its swap files.
+    /// The size of its swap files. A drive with room to spare gets a journal too.
     pub fn disk_bytes(&self) -> u64 {
         self.layouts().map(Layout::disk_bytes).sum()
+    }
+
+    /// The size of that journal.
+    #[doc(hidden)]
+    pub fn journal_bytes(&self) -> u64 {
+        self.journal.as_ref().map_or(0, JournalPlan::disk_bytes)
+    }
+
+    /// What a step reads and writes of the state and its journal.
+    #[doc(hidden)]
+    pub fn state_traffic_bytes(&self) -> (u64, u64) {
+        state_traffic(self)
     }
 
     /// The bytes in RAM and on disk of the weights, the gradients and the optimizer state.
@@ -165,6 +179,20 @@ impl Plan {
     pub fn gradient_dtype(&self, parameter: usize) -> Dtype {
         self.gradient_dtype
             .unwrap_or(self.parameters[parameter].dtype)
+    }
+
+    /// About what a checkpoint of these parameters takes.
+    pub(crate) fn checkpoint_bytes(&self) -> u64 {
+        let trained_bytes = size_of::<f32>() * (1 + self.moments().len());
+        let bytes = |p: &Parameter| {
+            p.elements
+                * if p.trainable {
+                    trained_bytes
+                } else {
+                    p.dtype.size_bytes()
+                }
+        };
+        self.parameters.iter().map(bytes).sum::<usize>() as u64
     }
 
     pub(crate) fn segments_of(&self, parameter: usize) -> &[Segment] {
@@ -264,6 +292,19 @@ impl Plan {
         for layout in self.layouts_mut() {
             layout.swap_out(ring_slots);
         }
+        self.journal = JournalPlan::new(self);
+    }
+
+    /// None if no page would gain, or if its rings would push weights or gradients out of RAM.
+    fn with_journal(&self, settings: &Settings, ring_slots: usize) -> Option<Self> {
+        let rings_bytes = JournalPlan::new(self)?.ram_bytes();
+        let mut plan = self.clone();
+        plan.overhead_bytes += rings_bytes;
+        plan.choose_tiers(settings, ring_slots).ok()?;
+        plan.journal = JournalPlan::new(&plan);
+        let spills = |plan: &Self| [&plan.weights, &plan.gradients].map(|l| l.disk_bytes() > 0);
+        let fits = plan.journal.as_ref()?.ram_bytes() <= rings_bytes;
+        (fits && spills(&plan) == spills(self)).then_some(plan)
     }
 
     fn layouts(&self) -> impl Iterator<Item = &Layout> {

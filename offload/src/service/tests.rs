@@ -269,7 +269,7 @@ fn results_keep_the_spelling_of_version_1() {
         assert_eq!(
             keys(&stats),
             "disk_bytes disk_read_bytes disk_written_bytes host_bytes instruction_set \
-             keeps_weights_resident threads usage"
+             journal_bytes keeps_weights_resident threads usage"
         );
         assert_eq!(stats["usage"][0][0], "disk");
         assert_eq!(

@@ -256,6 +256,7 @@ impl Session {
             "threads": engine.threads(),
             "host_bytes": engine.plan().host_bytes(),
             "disk_bytes": engine.plan().disk_bytes(),
+            "journal_bytes": engine.journal_bytes(),
             "disk_read_bytes": traffic.read_bytes,
             "disk_written_bytes": traffic.written_bytes,
             "keeps_weights_resident": engine.plan().keeps_weights_resident(),

@@ -24,5 +24,5 @@ pub(crate) use pager::DiskPage;
 pub(crate) use pages::{Page, Store};
 pub use scratch::Scratch;
 pub use shelf::{Shelf, Shelved};
-pub(crate) use swap::Swap;
 pub use swap::Traffic;
+pub(crate) use swap::{JournalFiles, Swap};

@@ -49,6 +49,8 @@ pub(crate) struct Lease<'a> {
     dirty: bool,
     /// Whether the buffer holds the page.
     loaded: bool,
+    /// Whether the slot is to be emptied afterwards, changes and all.
+    pub is_scratch: bool,
 }
 
 impl Pager {
@@ -126,6 +128,7 @@ impl Pager {
             buffer: slot.buffer.take(),
             dirty: slot.dirty,
             loaded,
+            is_scratch: false,
         }
     }
 }
@@ -153,6 +156,10 @@ impl Lease<'_> {
         self.dirty = true;
         let buffer = self.buffer.as_mut().expect("held until drop");
         &mut buffer.bytes_mut()[..self.pager.pages[self.page].len_bytes]
+    }
+
+    pub fn is_dirty(&self) -> bool {
+        self.dirty
     }
 
     fn load(&mut self) -> Result<()> {
@@ -188,11 +195,12 @@ impl Drop for Lease<'_> {
     fn drop(&mut self) {
         let mut ring = self.pager.ring.lock();
         ring.clock += 1;
+        let is_kept = self.loaded && !self.is_scratch;
         ring.slots[self.slot] = PageSlot {
-            page: self.loaded.then_some(self.page),
+            page: is_kept.then_some(self.page),
             buffer: self.buffer.take(),
-            dirty: self.loaded && self.dirty,
-            released_at: ring.clock,
+            dirty: is_kept && self.dirty,
+            released_at: if is_kept { ring.clock } else { 0 },
         };
         self.pager.slot_released.notify_all();
     }

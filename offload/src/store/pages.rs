@@ -47,7 +47,7 @@ impl Store {
     }
 
     /// Waits for a page, and reads it from disk if need be. A thread may hold one page of a store
-    /// at a time, and takes stores in the order state, gradients, weights.
+    /// at a time.
     pub fn lock(&self, page: usize) -> Result<Page<'_>> {
         self.lock_for(page, true)
     }
@@ -92,10 +92,27 @@ impl Store {
 
 impl Page<'_> {
     /// Writes changes to disk now. Otherwise whoever next needs the slot has to.
-    pub fn write_back(self) -> Result<()> {
+    pub fn write_back(mut self) -> Result<()> {
+        self.flush()
+    }
+
+    /// [`write_back`](Self::write_back), and keeps the page.
+    pub fn flush(&mut self) -> Result<()> {
         match self {
             Page::Resident { .. } => Ok(()),
-            Page::Swapped(mut lease) => lease.write_back(),
+            Page::Swapped(lease) => lease.write_back(),
+        }
+    }
+
+    /// Whether it has changes that the disk lacks.
+    pub fn is_changed(&self) -> bool {
+        matches!(self, Page::Swapped(lease) if lease.is_dirty())
+    }
+
+    /// The next user of a page on disk reads it anew, without any changes that were not written.
+    pub fn forget_on_drop(&mut self) {
+        if let Page::Swapped(lease) = self {
+            lease.is_scratch = true;
         }
     }
 }

@@ -89,24 +89,24 @@ def plan_job(sizes: Sizes, machine: Machine, config: _native.Config) -> dict[str
     }
     shapes = [(name, elements, dtype, True) for name, elements in sizes]
     try:
-        engine_bytes, tiers = _native.plan(
-            config, shapes, bool(machine.gpu_bytes), machine.ram_bytes
-        )
+        planned = _native.plan(config, shapes, bool(machine.gpu_bytes), machine.ram_bytes)
     except ValueError as refusal:
-        totals = ("gpu_bytes", "ram_bytes", "disk_bytes")
+        totals = ("gpu_bytes", "ram_bytes", "disk_bytes", "journal_bytes")
         traffic = ("disk_read_bytes_per_step", "disk_written_bytes_per_step")
         refused = {"places": {}, "problems": [str(refusal)]}
         return report | dict.fromkeys((*totals, *traffic), 0) | refused
 
+    engine = json.loads(planned)
+    tiers, report["journal_bytes"] = engine["tiers"], engine["journal_bytes"]
     places = {
         name: {"gpu_bytes": 0, "ram_bytes": ram_bytes, "disk_bytes": disk_bytes}
         for name, (ram_bytes, disk_bytes) in zip(
             ("weights", "gradients", "optimizer state"), tiers, strict=True
         )
     }
-    other_bytes = engine_bytes - sum(ram_bytes for ram_bytes, _ in tiers)
+    other_bytes = engine["host_bytes"] - sum(ram_bytes for ram_bytes, _ in tiers)
     places["buffers"] = {"gpu_bytes": 0, "ram_bytes": other_bytes, "disk_bytes": 0}
-    (_, weights_disk), (_, gradients_disk), (_, state_disk) = tiers
+    (_, weights_disk), (_, gradients_disk), _ = tiers
     element_bytes = _ELEMENT_BYTES[dtype]
     weight_bytes = report["parameters"] * element_bytes
     places["saving"] = {
@@ -129,9 +129,10 @@ def plan_job(sizes: Sizes, machine: Machine, config: _native.Config) -> dict[str
     # Streamed weights are read for each forward and each backward, and once more to be updated.
     window = resolved["batch"]["accumulation_steps"]
     fetches = 0 if device.cache_bytes is None else 2 * window
-    both_ways = state_disk + weights_disk + gradients_disk * window
-    report["disk_read_bytes_per_step"] = both_ways + weights_disk * fetches
-    report["disk_written_bytes_per_step"] = both_ways
+    both_ways = weights_disk + gradients_disk * window
+    state_read, state_written = engine["state_traffic_bytes"]
+    report["disk_read_bytes_per_step"] = state_read + both_ways + weights_disk * fetches
+    report["disk_written_bytes_per_step"] = state_written + both_ways
     if not device.fits:
         report["problems"].append(device.refusal())
     if report["ram_bytes"] > machine.usable_ram_bytes:

@@ -105,6 +105,11 @@ def _as_text(report: dict[str, Any], tbw: int) -> str:
             f"A step reads {read:.1f} GB from the drive and writes {written:.1f} GB, which spends "
             f"{tbw} TBW in {report['steps_to_wear_out']:,} steps."
         )
+    if report["journal_bytes"]:
+        lines.append(
+            f"That is with a journal of {format_bytes(report['journal_bytes'])} more on the drive. "
+            "Without room for it, a step writes about twice as much."
+        )
     lines += [f"It does not fit: {problem}." for problem in report["problems"]]
     if report["fits"]:
         lines.append("It fits, if activations fit the rest of the device.")

@@ -27,9 +27,13 @@ pub(crate) fn cores() -> usize {
 
 /// Starts `threads` workers, or one for each core.
 pub(crate) fn thread_pool(threads: Option<usize>) -> Result<ThreadPool> {
+    named_pool("adam", threads.unwrap_or_else(cores))
+}
+
+pub(crate) fn named_pool(name: &'static str, threads: usize) -> Result<ThreadPool> {
     ThreadPoolBuilder::new()
-        .num_threads(threads.unwrap_or_else(cores).max(1))
-        .thread_name(|index| format!("offramp-adam{index}"))
+        .num_threads(threads.max(1))
+        .thread_name(move |index| format!("offramp-{name}{index}"))
         .build()
-        .map_err(|cause| Error::Internal(format!("cannot start the update threads: {cause}")))
+        .map_err(|cause| Error::Internal(format!("cannot start the {name} threads: {cause}")))
 }

@@ -97,6 +97,7 @@ impl Test {
         let parameter = Parameter::new("stress", elements / count, Dtype::Bf16);
         let mut plan = Plan::new(vec![parameter; count], &settings, 0)?;
         plan.swap_everything((plan.pages.len() / 4).clamp(1, MAX_RING_SLOTS));
+        plan.journal = None; // It is the drive that is tested, by writes that are all read back.
         let timings = Arc::new([Histogram::new(), Histogram::new()]);
         let timed = |file: Option<Arc<SwapFile>>| {
             let file = file.and_then(Arc::into_inner)?;
@@ -109,6 +110,7 @@ impl Test {
             state: timed(swap.state),
             gradients: timed(swap.gradients),
             weights: timed(swap.weights),
+            journal: None,
         };
         Ok(Self {
             folder: path,

@@ -1,0 +1,79 @@
+//! Compacts the journal behind the caller's next micro-batches, while the drive has nothing to do.
+//!
+//! That reads a page once more than compacting it during its update does. So it is done only if the
+//! drive was idle before this step for longer than the last update took.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::state::OptimizerState;
+use super::tracker::Tracker;
+use super::worker::Lanes;
+use crate::base::Result;
+
+/// Few, so that spilled weights and gradients, which somebody waits for, get most of the drive.
+const LANES: usize = 4;
+/// Steps that are this quick lose nothing worth a further read.
+const MIN_IDLE: Duration = Duration::from_millis(500);
+
+pub(super) struct Compactor {
+    lanes: Lanes,
+    state: Arc<OptimizerState>,
+    tracker: Arc<Tracker>,
+    /// Changing it calls off what is left to compact.
+    round: Arc<AtomicU64>,
+    /// When the last update started and ended.
+    times: Mutex<(Instant, Option<Instant>)>,
+}
+
+impl Compactor {
+    pub fn start(state: &Arc<OptimizerState>, tracker: &Arc<Tracker>) -> Result<Self> {
+        Ok(Self {
+            lanes: Lanes::start(LANES)?,
+            state: state.clone(),
+            tracker: tracker.clone(),
+            round: Arc::default(),
+            times: Mutex::new((Instant::now(), None)),
+        })
+    }
+
+    /// Gives way to an update, and says whether that may leave its compactions to this.
+    pub fn update_starts(&self) -> bool {
+        self.round.fetch_add(1, Relaxed);
+        let now = Instant::now();
+        let (started, ended) = std::mem::replace(&mut *self.times.lock(), (now, None));
+        ended.is_some_and(|ended| now - ended > MIN_IDLE.max(ended - started))
+    }
+
+    /// Starts on those of the update's `pages` that it has left.
+    pub fn update_ends(&self, pages: &[usize]) {
+        self.times.lock().1 = Some(Instant::now());
+        let (state, tracker, round) =
+            (self.state.clone(), self.tracker.clone(), self.round.clone());
+        let mut overdue = pages.to_vec();
+        overdue.retain(|&page| state.is_overdue(page));
+        if overdue.is_empty() {
+            return;
+        }
+        let (own_round, next) = (round.load(Relaxed), AtomicUsize::new(0));
+        self.lanes.broadcast(move |_| {
+            while let Some(&page) = overdue.get(next.fetch_add(1, Relaxed)) {
+                // A failure is latched for the caller's next call.
+                if round.load(Relaxed) != own_round
+                    || tracker.guard(|| state.compact_if_overdue(page)).is_err()
+                {
+                    break;
+                }
+            }
+        });
+    }
+}
+
+impl Drop for Compactor {
+    fn drop(&mut self) {
+        self.round.fetch_add(1, Relaxed);
+    }
+}

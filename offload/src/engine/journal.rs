@@ -1,0 +1,186 @@
+//! Spares the drive most writes of the state.
+//!
+//! The state after a step follows from the state before it, the gradient and a few constants. So an
+//! update logs only its gradient, and whoever next needs the page replays the log. The stored page
+//! is rewritten, or *compacted*, once in `JOURNAL_STEPS` updates, and the pages take turns.
+//!
+//! A master is partly its weight, so a replay starts from a *base*: the weights as they were before
+//! the first logged step. It must end at the present weights. If it does not, a user has written to
+//! them, and the page is compacted. A page with an empty log is just as it is without a journal.
+//!
+//! Callers hold the page of state.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use twox_hash::XxHash3_64;
+
+use super::arithmetic::{Arithmetic, Steps};
+use crate::base::{Meters, Result};
+use crate::plan::{JOURNAL_STEPS, JournalPlan};
+use crate::store::{JournalFiles, Page, Store};
+
+struct Log {
+    /// Of each logged gradient.
+    steps: Vec<Steps>,
+    /// The page's updates until its turn to be compacted.
+    until_turn: usize,
+    /// Of the stored base, which may go on serving after a compaction.
+    base_hash: Option<u64>,
+}
+
+pub(super) struct Journal {
+    plan: JournalPlan,
+    arithmetic: Arc<Arithmetic>,
+    bases: Store,
+    gradients: Store,
+    logs: Vec<Mutex<Log>>,
+}
+
+/// A page whose state has been brought up to date, in its slot only.
+pub(super) struct Replayed<'a> {
+    journal: &'a Journal,
+    page: usize,
+    /// The weights that the replay has ended at; anything, if there was nothing to replay.
+    weights: Page<'a>,
+    /// Whether the slot held changes that the disk lacks, which no replay would bring back.
+    was_changed: bool,
+}
+
+/// A step that is about to be logged. None of it is on disk before [`finish`](Self::finish).
+pub(super) struct Entry<'a> {
+    new_base: Option<Page<'a>>,
+    gradients: Page<'a>,
+}
+
+impl Journal {
+    pub fn new(
+        plan: &JournalPlan,
+        files: &JournalFiles,
+        arithmetic: Arc<Arithmetic>,
+        meters: &Arc<Meters>,
+    ) -> Result<Self> {
+        let log = |page| Log {
+            steps: Vec::new(),
+            until_turn: page % JOURNAL_STEPS,
+            base_hash: None,
+        };
+        Ok(Self {
+            bases: Store::new(&plan.bases, Some(&files.bases), false, meters)?,
+            gradients: Store::new(&plan.logs, Some(&files.logs), false, meters)?,
+            logs: (0..plan.bases.extents.len())
+                .map(log)
+                .map(Mutex::new)
+                .collect(),
+            plan: plan.clone(),
+            arithmetic,
+        })
+    }
+
+    pub fn covers(&self, page: usize) -> bool {
+        self.plan.covers(page)
+    }
+
+    /// Applies the logged steps to `state`.
+    pub fn replay<'a>(&'a self, page: usize, state: &mut Page<'_>) -> Result<Replayed<'a>> {
+        let (logged, was_changed) = (self.logs[page].lock().steps.clone(), state.is_changed());
+        let mut weights = self.bases.lock_for(page, !logged.is_empty())?;
+        weights.forget_on_drop(); // Unless it becomes the new base, it is the stored one no more.
+        for (at, steps) in logged.iter().enumerate() {
+            let gradients = self.gradients.lock(page * JOURNAL_STEPS + at)?;
+            (self.arithmetic).update(page, steps, &gradients, &mut weights, state);
+        }
+        Ok(Replayed {
+            journal: self,
+            page,
+            weights,
+            was_changed,
+        })
+    }
+
+    pub fn has_log(&self, page: usize) -> bool {
+        !self.logs[page].lock().steps.is_empty()
+    }
+
+    /// Whether the last update was the page's turn, and left the compaction for later.
+    pub fn is_overdue(&self, page: usize) -> bool {
+        let log = self.logs[page].lock();
+        !log.steps.is_empty() && log.until_turn == JOURNAL_STEPS - 1
+    }
+
+    /// Brings `state` up to date, for good.
+    pub fn compact(&self, page: usize, state: &mut Page<'_>) -> Result<()> {
+        if self.has_log(page) {
+            self.replay(page, state)?.give_up();
+            state.flush()?;
+        }
+        Ok(())
+    }
+
+    /// [`compact`](Self::compact), which also stores the base that the next update would have to.
+    pub fn compact_ahead(&self, page: usize, mut state: Page<'_>) -> Result<()> {
+        let mut weights = self.replay(page, &mut state)?.weights;
+        let log = &self.logs[page];
+        log.lock().steps.clear();
+        state.flush()?;
+        state.forget_on_drop(); // It must not push out the pages that were read ahead.
+        log.lock().base_hash = Some(XxHash3_64::oneshot(&weights[..self.base_bytes(page)]));
+        weights.flush()
+    }
+
+    fn base_bytes(&self, page: usize) -> usize {
+        self.plan.bases.extents[page].len()
+    }
+}
+
+impl<'a> Replayed<'a> {
+    /// Takes the step that is about to be made from these `weights` and `gradients`. None means
+    /// that the caller must write the state back. A page's turn is put off if it `may_wait`.
+    pub fn log(
+        mut self,
+        steps: &Steps,
+        gradients: &[u8],
+        weights: &[u8],
+        may_wait: bool,
+    ) -> Result<Option<Entry<'a>>> {
+        let (journal, page) = (self.journal, self.page);
+        let weights = &weights[..journal.base_bytes(page)];
+        let mut log = journal.logs[page].lock();
+        let (logged, is_turn) = (log.steps.len(), log.until_turn == 0);
+        log.until_turn = (log.until_turn + JOURNAL_STEPS - 1) % JOURNAL_STEPS;
+        let is_written = self.was_changed || (logged > 0 && !self.weights.starts_with(weights));
+        if is_written || logged == JOURNAL_STEPS || (is_turn && !may_wait) {
+            log.steps.clear();
+            return Ok(None);
+        }
+        log.steps.push(steps.clone());
+        let hash = (logged == 0).then(|| XxHash3_64::oneshot(weights));
+        let needs_base = hash.is_some_and(|hash| log.base_hash.replace(hash) != Some(hash));
+        drop(log);
+        if needs_base {
+            self.weights[..weights.len()].copy_from_slice(weights);
+        }
+        let at = page * JOURNAL_STEPS + logged;
+        let (mut slot, len_bytes) = (
+            journal.gradients.lock_for(at, false)?,
+            journal.plan.logs.extents[at].len(),
+        );
+        slot[..len_bytes].copy_from_slice(&gradients[..len_bytes]);
+        Ok(Some(Entry {
+            new_base: needs_base.then_some(self.weights),
+            gradients: slot,
+        }))
+    }
+
+    /// The caller will write the state back.
+    pub fn give_up(self) {
+        self.journal.logs[self.page].lock().steps.clear();
+    }
+}
+
+impl Entry<'_> {
+    pub fn finish(self) -> Result<()> {
+        self.new_base.map(Page::write_back).transpose()?;
+        self.gradients.write_back()
+    }
+}
