@@ -54,6 +54,14 @@ def test_sixteen_steps_write_half_as_much(tmp_path):
     assert read > 12 * 16, "the rings must not have hidden the drive"
 
 
+def test_reading_the_moments_at_every_step_writes_no_more_than_without_it(tmp_path):
+    engine = start(tmp_path)
+    for _ in range(8):
+        step(engine)
+        safe_get_full_optimizer_state(engine.module[0], "exp_avg")
+    assert traffic(engine)[1] / 8 <= 10.5
+
+
 def test_idle_time_takes_the_compactions(tmp_path):
     on_disk, in_ram, unseen = start(tmp_path), start(None), []
     for _ in range(7):

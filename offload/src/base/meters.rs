@@ -138,6 +138,10 @@ impl Meters {
         RESOURCES.map(|resource| (resource, readings.meters[resource as usize].usage))
     }
 
+    pub fn busy_seconds(&self, resource: Resource) -> f64 {
+        self.read().meters[resource as usize].usage.busy_seconds
+    }
+
     /// The spans since the last call. The first call starts the recording.
     pub fn take_spans(&self) -> Vec<Span> {
         self.read().spans.replace(Vec::new()).unwrap_or_default()

@@ -276,7 +276,8 @@ impl Engine {
         Ok(wait(Duration::ZERO)? || self.lookout.stall(|| wait(timeout))?)
     }
 
-    /// Waits until nothing is left to land, update, write or fetch.
+    /// Waits until nothing is left to land, update, write or fetch. The journal may still be
+    /// compacting.
     pub fn synchronize(&self) -> Result<()> {
         self.tracker.wait(Milestone::Idle)
     }

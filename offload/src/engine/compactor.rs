@@ -5,36 +5,48 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 
 use super::state::OptimizerState;
 use super::tracker::Tracker;
 use super::worker::Lanes;
-use crate::base::Result;
+use crate::base::{Meters, Resource, Result};
 
 /// Few, so that spilled weights and gradients, which somebody waits for, get most of the drive.
 const LANES: usize = 4;
 /// Steps that are this quick lose nothing worth a further read.
-const MIN_IDLE: Duration = Duration::from_millis(500);
+const MIN_IDLE_SECONDS: f64 = 0.5;
+
+struct UpdateEnd {
+    at: Instant,
+    /// How long the drive had been busy until then.
+    disk_seconds: f64,
+}
 
 pub(super) struct Compactor {
     lanes: Lanes,
     state: Arc<OptimizerState>,
     tracker: Arc<Tracker>,
+    meters: Arc<Meters>,
     /// Changing it calls off what is left to compact.
     round: Arc<AtomicU64>,
     /// When the last update started and ended.
-    times: Mutex<(Instant, Option<Instant>)>,
+    times: Mutex<(Instant, Option<UpdateEnd>)>,
 }
 
 impl Compactor {
-    pub fn start(state: &Arc<OptimizerState>, tracker: &Arc<Tracker>) -> Result<Self> {
+    pub fn start(
+        state: &Arc<OptimizerState>,
+        tracker: &Arc<Tracker>,
+        meters: &Arc<Meters>,
+    ) -> Result<Self> {
         Ok(Self {
             lanes: Lanes::start(LANES)?,
             state: state.clone(),
             tracker: tracker.clone(),
+            meters: meters.clone(),
             round: Arc::default(),
             times: Mutex::new((Instant::now(), None)),
         })
@@ -45,12 +57,19 @@ impl Compactor {
         self.round.fetch_add(1, Relaxed);
         let now = Instant::now();
         let (started, ended) = std::mem::replace(&mut *self.times.lock(), (now, None));
-        ended.is_some_and(|ended| now - ended > MIN_IDLE.max(ended - started))
+        ended.is_some_and(|ended| {
+            let busy_seconds = self.meters.busy_seconds(Resource::Disk) - ended.disk_seconds;
+            let idle_seconds = (now - ended.at).as_secs_f64() - busy_seconds;
+            idle_seconds > MIN_IDLE_SECONDS.max((ended.at - started).as_secs_f64())
+        })
     }
 
     /// Starts on those of the update's `pages` that it has left.
     pub fn update_ends(&self, pages: &[usize]) {
-        self.times.lock().1 = Some(Instant::now());
+        self.times.lock().1 = Some(UpdateEnd {
+            at: Instant::now(),
+            disk_seconds: self.meters.busy_seconds(Resource::Disk),
+        });
         let (state, tracker, round) =
             (self.state.clone(), self.tracker.clone(), self.round.clone());
         let mut overdue = pages.to_vec();

@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use twox_hash::XxHash3_64;
 
 use super::arithmetic::{Arithmetic, Steps};
-use crate::base::{Meters, Result};
+use crate::base::{Error, Meters, Result};
 use crate::plan::{JOURNAL_STEPS, JournalPlan};
 use crate::store::{JournalFiles, Page, Store};
 
@@ -27,6 +27,11 @@ struct Log {
     until_turn: usize,
     /// Of the stored base, which may go on serving after a compaction.
     base_hash: Option<u64>,
+    /// Whether the state was read or written since the last update, as it then will be again.
+    was_visited: bool,
+    /// What has left the log and the disk at odds. A reader may be waiting for the page already,
+    /// past the engine's own check for failures.
+    failure: Option<Error>,
 }
 
 pub(super) struct Journal {
@@ -49,6 +54,8 @@ pub(super) struct Replayed<'a> {
 
 /// A step that is about to be logged. None of it is on disk before [`finish`](Self::finish).
 pub(super) struct Entry<'a> {
+    journal: &'a Journal,
+    page: usize,
     new_base: Option<Page<'a>>,
     gradients: Page<'a>,
 }
@@ -64,6 +71,8 @@ impl Journal {
             steps: Vec::new(),
             until_turn: page % JOURNAL_STEPS,
             base_hash: None,
+            was_visited: false,
+            failure: None,
         };
         Ok(Self {
             bases: Store::new(&plan.bases, Some(&files.bases), false, meters)?,
@@ -83,11 +92,16 @@ impl Journal {
 
     /// Applies the logged steps to `state`.
     pub fn replay<'a>(&'a self, page: usize, state: &mut Page<'_>) -> Result<Replayed<'a>> {
-        let (logged, was_changed) = (self.logs[page].lock().steps.clone(), state.is_changed());
+        let log = self.logs[page].lock();
+        if let Some(failure) = &log.failure {
+            return Err(failure.clone());
+        }
+        let (logged, was_changed) = (log.steps.clone(), state.is_changed());
+        drop(log);
         let mut weights = self.bases.lock_for(page, !logged.is_empty())?;
         weights.forget_on_drop(); // Unless it becomes the new base, it is the stored one no more.
         for (at, steps) in logged.iter().enumerate() {
-            let gradients = self.gradients.lock(page * JOURNAL_STEPS + at)?;
+            let gradients = self.latch(page, self.gradients.lock(page * JOURNAL_STEPS + at))?;
             (self.arithmetic).update(page, steps, &gradients, &mut weights, state);
         }
         Ok(Replayed {
@@ -98,10 +112,6 @@ impl Journal {
         })
     }
 
-    pub fn has_log(&self, page: usize) -> bool {
-        !self.logs[page].lock().steps.is_empty()
-    }
-
     /// Whether the last update was the page's turn, and left the compaction for later.
     pub fn is_overdue(&self, page: usize) -> bool {
         let log = self.logs[page].lock();
@@ -110,7 +120,10 @@ impl Journal {
 
     /// Brings `state` up to date, for good.
     pub fn compact(&self, page: usize, state: &mut Page<'_>) -> Result<()> {
-        if self.has_log(page) {
+        let mut log = self.logs[page].lock();
+        log.was_visited = true;
+        if !log.steps.is_empty() {
+            drop(log);
             self.replay(page, state)?.give_up();
             state.flush()?;
         }
@@ -125,7 +138,11 @@ impl Journal {
         state.flush()?;
         state.forget_on_drop(); // It must not push out the pages that were read ahead.
         log.lock().base_hash = Some(XxHash3_64::oneshot(&weights[..self.base_bytes(page)]));
-        weights.flush()
+        self.latch(page, weights.flush())
+    }
+
+    fn latch<T>(&self, page: usize, result: Result<T>) -> Result<T> {
+        result.inspect_err(|failure| self.logs[page].lock().failure = Some(failure.clone()))
     }
 
     fn base_bytes(&self, page: usize) -> usize {
@@ -149,7 +166,8 @@ impl<'a> Replayed<'a> {
         let (logged, is_turn) = (log.steps.len(), log.until_turn == 0);
         log.until_turn = (log.until_turn + JOURNAL_STEPS - 1) % JOURNAL_STEPS;
         let is_written = self.was_changed || (logged > 0 && !self.weights.starts_with(weights));
-        if is_written || logged == JOURNAL_STEPS || (is_turn && !may_wait) {
+        let was_visited = std::mem::take(&mut log.was_visited);
+        if is_written || was_visited || logged == JOURNAL_STEPS || (is_turn && !may_wait) {
             log.steps.clear();
             return Ok(None);
         }
@@ -167,6 +185,8 @@ impl<'a> Replayed<'a> {
         );
         slot[..len_bytes].copy_from_slice(&gradients[..len_bytes]);
         Ok(Some(Entry {
+            journal,
+            page,
             new_base: needs_base.then_some(self.weights),
             gradients: slot,
         }))
@@ -180,7 +200,8 @@ impl<'a> Replayed<'a> {
 
 impl Entry<'_> {
     pub fn finish(self) -> Result<()> {
-        self.new_base.map(Page::write_back).transpose()?;
-        self.gradients.write_back()
+        let base = self.new_base.map_or(Ok(()), Page::write_back);
+        let written = base.and_then(|()| self.gradients.write_back());
+        self.journal.latch(self.page, written)
     }
 }

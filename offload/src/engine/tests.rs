@@ -1,6 +1,7 @@
 //! The engine over a drive that misbehaves.
 
 use std::collections::HashSet;
+use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
@@ -13,6 +14,7 @@ use crate::base::{Error, Result};
 use crate::optim::{Field, Group};
 use crate::plan::{Parameter, Plan, Settings, SwapFolder};
 use crate::store::disk::simulated::{Fault, Schedule};
+use crate::store::disk::{Storage, SwapFile};
 use crate::store::{JournalFiles, Swap};
 
 const SIZES: [(usize, Dtype); 5] = [
@@ -172,6 +174,43 @@ fn a_panic_in_a_worker_becomes_an_error() {
         let error = run_without_hanging(&schedule).unwrap_err();
         assert!(error.to_string().contains(Fault::Panic.cause()));
     }
+}
+
+/// Takes long enough over a write for a reader to come, and then fails it.
+struct SlowToFail;
+
+impl Storage for SlowToFail {
+    fn read(&self, buffer: &mut [u8], _: u64) -> io::Result<usize> {
+        Ok(buffer.len())
+    }
+
+    fn write(&self, _: &[u8], _: u64) -> io::Result<usize> {
+        std::thread::sleep(Duration::from_millis(300));
+        Err(io::Error::other("worn out"))
+    }
+}
+
+#[test]
+fn a_read_that_waits_for_a_failing_journal_gets_its_failure() {
+    let folder = tempfile::tempdir_in(env!("CARGO_MANIFEST_DIR")).unwrap();
+    let settings = Settings {
+        swap_folder: Some(SwapFolder::new(folder.path())),
+        ..Settings::default()
+    };
+    let mut values = vec![1.0; 1 << 14];
+    let parameter = Parameter::new("weight", values.len(), Dtype::Bf16);
+    let plan = Plan::new(vec![parameter], &settings, 0).unwrap();
+    let mut swap = Swap::create(&plan, &settings).unwrap();
+    swap.journal.as_mut().unwrap().bases =
+        Arc::new(SwapFile::over(Box::new(SlowToFail), "bases".into()));
+    let engine = Engine::over(plan, &settings, Arc::new(Host), swap).unwrap();
+    // The first step is the page's turn to be written through, and the second stores a base.
+    for _ in 0..2 {
+        engine.add_gradient(0, Floats::F32(&values)).unwrap();
+        engine.step(&[Group::adamw(0.01)], Event::done()).unwrap();
+    }
+    let failure = engine.read(0, Field::Master, 0, &mut values).unwrap_err();
+    assert!(failure.to_string().contains("worn out"), "{failure}");
 }
 
 #[test]

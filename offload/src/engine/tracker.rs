@@ -24,7 +24,7 @@ pub enum Milestone {
     GradientsLanded,
     /// Every fetch of this parameter has reached the device.
     Fetched(usize),
-    /// Nothing is left to land, update, write or fetch.
+    /// Nothing is left to land, update, write or fetch. The journal may still be compacting.
     Idle,
 }
 

@@ -42,8 +42,11 @@ impl Updater {
         Ok(Self {
             lanes: Lanes::start(update.plan.state.ring_slots.max(2 * threads))?,
             compactor: (update.state.has_journal())
-                .then(|| Compactor::start(&update.state, &update.tracker).map(Arc::new))
-                .transpose()?,
+                .then(|| {
+                    Compactor::start(&update.state, &update.tracker, &update.arithmetic.meters)
+                })
+                .transpose()?
+                .map(Arc::new),
             update: Arc::new(update),
             may_wait,
         })

@@ -83,6 +83,7 @@ class Ranks:
     def read_others(self, field: str, index: int, whole: Tensor) -> None:
         """Fills in their shards, which needs none of them to call anything."""
         assert self._reader is not None
+        self._reader.has_just_read = True
         for rank in range(self.size):
             if rank != self.rank and (part := whole[self.shard(len(whole), rank)]).numel():
                 self._reader.read(rank, field, index, part)

@@ -85,7 +85,6 @@ class Reader:
 
     def read(self, rank: int, field: str, index: int, out: Tensor) -> None:
         with self._lock, uninterrupted():  # Or the next read would get this one's answer.
-            self.has_just_read = True
             try:
                 connection = self._asked[rank]
                 connection.send_bytes(_REQUEST.pack(_FIELDS.index(field), index, out.nbytes))
