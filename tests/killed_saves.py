@@ -1,5 +1,6 @@
 """killed_saves.py FOLDER RANKS KILLS: kills jobs as they save, and checks what each leaves."""
 
+import os
 import random
 import sys
 import time
@@ -26,10 +27,19 @@ def save_for_ever(folder, tell):
         tell(SAVED)
 
 
+def files_saved_by_a_fork(folder):
+    pids, pipe = fork_job(lambda _: start().save_checkpoint(folder, "tag0"), 1, folder)
+    with pipe:
+        assert os.waitpid(pids[0], 0)[1] == 0
+    return set(folder.glob("tag0/*.safetensors"))
+
+
 def main(folder, ranks, kills):
     torch.set_num_threads(1)
     draw, unbroken, loaded = random.Random(0), start(), start(seed=2)
     unbroken.save_checkpoint(folder, "tag0")
+    first, second = files_saved_by_a_fork(folder), files_saved_by_a_fork(folder)
+    assert len(first | second) == 8, "a save must not write over the last one's files"
     outcomes = {"old": 0, "new": 0}
     while sum(outcomes.values()) < kills:
         pids, pipe = fork_job(partial(save_for_ever, folder), ranks, folder)

@@ -4,7 +4,6 @@
 //! one. Until that rename the old checkpoint is whole, and from it on the new one is.
 
 use std::fs::{self, File, TryLockError};
-use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Component, Path, PathBuf};
@@ -52,7 +51,7 @@ impl Save {
             root,
             tag: tag.to_owned(),
             updates_latest,
-            token: new_token(),
+            token: new_token().map_err(Error::writing(&folder))?,
             lock,
         };
         save.sweep();
@@ -136,7 +135,8 @@ pub(super) struct Unfinished {
 impl Unfinished {
     pub fn create(path: &Path) -> Result<Self> {
         let mut passing = path.as_os_str().to_owned();
-        passing.push(format!(".{}{UNFINISHED}", new_token()));
+        let token = new_token().map_err(Error::writing(path))?;
+        passing.push(format!(".{token}{UNFINISHED}"));
         create_folder(parent_of(path))?;
         Ok(Self {
             path: path.to_owned(),
@@ -250,8 +250,9 @@ fn check_tag(tag: &str) -> Result<()> {
     )))
 }
 
-fn new_token() -> String {
-    format!("{:0TOKEN_DIGITS$x}", RandomState::new().hash_one(()))
+/// From the kernel, since forks of one process would draw the same from a generator in memory.
+fn new_token() -> io::Result<String> {
+    Ok(format!("{:0TOKEN_DIGITS$x}", getrandom::u64()?))
 }
 
 fn is_named_by_a_save(name: &str) -> bool {
