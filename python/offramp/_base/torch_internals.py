@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache, wraps
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -109,16 +109,24 @@ def call_on_metadata(operator: Operator, args: tuple[Any, ...], kwargs: dict[str
         return operator(*args, **kwargs)
 
 
-def make_wrapper(cls: type[_T], like: Tensor, device: torch.device, storage_bytes: int) -> _T:
-    """A `cls` without memory, shaped like `like`. Raw access to it raises instead of crashing."""
+class Form(NamedTuple):
+    """Which bytes of its memory a tensor shows, and how."""
+
+    dtype: torch.dtype
+    shape: torch.Size
+    strides: tuple[int, ...]
+    offset: int
+
+
+def form_of(tensor: Tensor) -> Form:
+    return Form(tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+
+
+def make_wrapper(cls: type[_T], form: Form, device: torch.device, storage_bytes: int) -> _T:
+    """A `cls` without memory. Raw access to it raises instead of crashing."""
+    dtype, shape, strides, offset = form
     wrapper = Tensor._make_wrapper_subclass(
-        cls,
-        like.shape,
-        like.stride(),
-        like.storage_offset(),
-        dtype=like.dtype,
-        device=device,
-        storage_size=storage_bytes,
+        cls, shape, strides, offset, dtype=dtype, device=device, storage_size=storage_bytes
     )
     _C._set_storage_data_ptr_access_error_msg(
         Tensor.untyped_storage(wrapper)._cdata,

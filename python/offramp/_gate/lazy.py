@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
 from contextvars import ContextVar
-from functools import cache, wraps
+from functools import cache, lru_cache, wraps
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from torch import Tensor
 from offramp._base import torch_internals as internals
 from offramp._base.host_memory import HostMemory
 from offramp._base.tensors import Layout
-from offramp._base.torch_internals import Operator
+from offramp._base.torch_internals import Form, Operator, form_of
 from offramp._gate.lock import GATE_LOCK
 
 aten = torch.ops.aten
@@ -98,12 +98,11 @@ class Link:
         self.source, self.dtype, self.device, self.elements = source, dtype, device, elements
 
     def tensor(self, layout: Layout, cls: "type[LazyTensor] | None" = None) -> "LazyTensor":
-        like = torch.empty_strided(layout.shape, layout.strides, dtype=self.dtype, device="meta")
-        return self.view(like, cls)
+        return self.view(Form(self.dtype, layout.shape, layout.strides, 0), cls)
 
-    def view(self, like: Tensor, cls: "type[LazyTensor] | None" = None) -> "LazyTensor":
+    def view(self, form: Form, cls: "type[LazyTensor] | None" = None) -> "LazyTensor":
         storage_bytes = self.elements * self.dtype.itemsize
-        lazy = internals.make_wrapper(cls or _Lazy, like, self.device, storage_bytes)
+        lazy = internals.make_wrapper(cls or _Lazy, form, self.device, storage_bytes)
         lazy.offramp_link = self
         return lazy
 
@@ -168,11 +167,7 @@ class LazyTensor(Tensor):
 
     def over(self, flat: Tensor) -> Tensor:
         """This view of the real values."""
-        if self.dtype != self.offramp_link.dtype:
-            flat = flat[: flat.numel() - flat.nbytes % self.itemsize // flat.itemsize].view(
-                self.dtype
-            )
-        return flat.as_strided(self.shape, self.stride(), self.storage_offset())
+        return _over(flat, self.offramp_link.dtype, form_of(self))
 
     def is_whole(self) -> bool:
         """Whether it shows each of the real values once."""
@@ -236,8 +231,7 @@ class LazyTensor(Tensor):
     def shows_the_same(self, other: Tensor) -> bool:
         if not isinstance(other, LazyTensor) or other.offramp_link is not self.offramp_link:
             return False
-        mine, theirs = ((t.dtype, t.shape, t.stride(), t.storage_offset()) for t in (self, other))
-        return mine == theirs
+        return form_of(self) == form_of(other)
 
     def relink(self, other: "LazyTensor") -> None:
         """Shows what `other` does, and keeps its hooks and its gradient."""
@@ -284,7 +278,7 @@ def _as_lazy(tensor: Tensor) -> LazyTensor:
         return tensor
     elements = tensor.untyped_storage().nbytes() // tensor.itemsize
     flat = tensor.as_strided((elements,), (1,), 0)
-    return Link(Snapshot(flat), flat.dtype, flat.device, elements).view(tensor)
+    return Link(Snapshot(flat), flat.dtype, flat.device, elements).view(form_of(tensor))
 
 
 def put_behind_gate(parameter: Tensor, link: Link, layout: Layout) -> Tensor:
@@ -326,25 +320,52 @@ def _map_lazy(value: Any, change: Callable[[LazyTensor], Any]) -> Any:
 
 
 def _read(value: Any) -> Any:
-    return _map_lazy(value, lambda lazy: lazy.over(lazy.offramp_link.source.read()))
+    return _map_lazy(value, _values_of)
+
+
+def _values_of(lazy: LazyTensor) -> Tensor:
+    return lazy.over(lazy.offramp_link.source.read())
+
+
+def _over(flat: Tensor, link_dtype: torch.dtype, form: Form) -> Tensor:
+    dtype, shape, strides, offset = form
+    if dtype != link_dtype:
+        flat = flat[: flat.numel() - flat.nbytes % dtype.itemsize // flat.itemsize].view(dtype)
+    return flat.as_strided(shape, strides, offset)
 
 
 def _view(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    base, link = args[0], args[0].offramp_link
+    base, link, options = args[0], args[0].offramp_link, args[1:]
+    forms: Form | list[Form]
     if operator is aten.detach.default or operator is aten.alias.default:
-        shapes = base
+        forms = form_of(base)
+    elif not kwargs and all(type(option) is int for option in options):
+        forms = _remembered_forms(operator, link.elements, link.dtype, form_of(base), *options)
     else:
-        meta = base.over(torch.empty(link.elements, dtype=link.dtype, device="meta"))
-        shapes = operator(meta, *_read(args[1:]), **kwargs)
+        forms = _forms(
+            operator, link.elements, link.dtype, form_of(base), *_read(options), **kwargs
+        )
     if torch.is_inference_mode_enabled() and not base.is_inference():
         # A view shares its base's version counter, which an inference tensor cannot have.
         with torch.inference_mode(False):
-            return _wrap(link, shapes)
-    return _wrap(link, shapes)
+            return _wrap(link, forms)
+    return _wrap(link, forms)
 
 
-def _wrap(link: Link, shapes: Any) -> Any:
-    return link.view(shapes) if isinstance(shapes, Tensor) else [link.view(one) for one in shapes]
+def _forms(
+    operator: Operator, elements: int, dtype: torch.dtype, base: Form, /, *args: Any, **kwargs: Any
+) -> Form | list[Form]:
+    meta = _over(torch.empty(elements, dtype=dtype, device="meta"), dtype, base)
+    views = operator(meta, *args, **kwargs)
+    return form_of(views) if isinstance(views, Tensor) else [form_of(view) for view in views]
+
+
+# A model takes the same few views, mostly transposes, at every step.
+_remembered_forms = lru_cache(maxsize=1024)(_forms)
+
+
+def _wrap(link: Link, forms: Form | list[Form]) -> Any:
+    return link.view(forms) if isinstance(forms, Form) else [link.view(form) for form in forms]
 
 
 def _one_by_one(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -31,8 +31,11 @@ class Moment(Source):
             return link.tensor(self._layout)
 
     def is_shown_by(self, value: object) -> bool:
-        is_own = isinstance(value, LazyTensor) and value.offramp_link.source is self
-        return is_own and isinstance(value, Tensor) and self._layout.fits(value)
+        return (
+            isinstance(value, LazyTensor)
+            and value.offramp_link.source is self
+            and self._layout.fits(value)
+        )
 
     def leave_to_holders(self) -> None:
         """Gives the tensors so far values of their own."""

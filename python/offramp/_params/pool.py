@@ -72,8 +72,9 @@ class Pool:
 
     def make_room(self, asker: Member | None, size_bytes: int, limit_bytes: int) -> None:
         """Evicts from the other engines first, which are not the ones that are running."""
-        excess_bytes = self._held_bytes() + size_bytes - limit_bytes
-        for member in sorted(self.members, key=lambda one: one is asker) * (excess_bytes > 0):
+        members = sorted(self.members, key=lambda one: one is asker)
+        excess_bytes = sum(member.held_bytes for member in members) + size_bytes - limit_bytes
+        for member in members if excess_bytes > 0 else ():
             goal_bytes = max(member.held_bytes - excess_bytes, 0)
             excess_bytes -= member.held_bytes
             while member.held_bytes > goal_bytes:

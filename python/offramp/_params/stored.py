@@ -33,11 +33,11 @@ class StoredWeights:
     def allocate(self, elements: int | None = None, is_needed: bool = True) -> Tensor:
         """Room on the device; by default, for all of them. If it `is_needed`, caches give way."""
         elements = self._elements if elements is None else elements
-        with torch.inference_mode(False):  # It may stay cached, and be written, after the block.
-            empty = partial(
-                torch.empty, elements, dtype=self._dtype, device=self._connection.device
-            )
-            return self._pool.allocate(empty) if is_needed else empty()
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):  # It may stay cached, and be written, afterwards.
+                return self.allocate(elements, is_needed)
+        empty = partial(torch.empty, elements, dtype=self._dtype, device=self._connection.device)
+        return self._pool.allocate(empty) if is_needed else empty()
 
     def start_fetch(self, flat: Tensor) -> None:
         self._connection.native.fetch(self._index, self._parts, span(flat))

@@ -85,10 +85,10 @@ def show(state: State, slot: TrainedSlot, steps: int | None) -> None:
         return
     if (entry := state.get(slot.parameter)) is None:
         entry = state[slot.parameter] = _Entry(slot.parameter)
-    with torch.inference_mode(False):
-        if isinstance(step := entry.get("step"), Tensor):
-            step.fill_(steps)
-        else:
+    if isinstance(step := entry.get("step"), Tensor) and not step.is_inference():
+        step.fill_(steps)
+    else:
+        with torch.inference_mode(False):
             entry["step"] = torch.tensor(steps, dtype=torch.float32, device="cpu")
     for name, moment in slot.moments.items():
         if not moment.is_shown_by(entry.get(name)):
