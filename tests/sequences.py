@@ -396,6 +396,18 @@ class Script(RuleBasedStateMachine):
         for optimizer in (self.optimizer, self.plain.optimizer):
             optimizer.state = defaultdict(dict)
 
+    @rule(name=names, edit=edits, what=st.sampled_from(["weight", "gradient", "state", "save"]))
+    def act_under_inference_mode(self, name, edit, what):
+        with torch.inference_mode():
+            if what == "save":
+                self.engine.save_checkpoint(self.folder, next(self.tags))
+            elif what == "weight":
+                self.edit_a_weight(name, edit)
+            else:
+                (self.edit_a_gradient if what == "gradient" else self.edit_the_state)(name, edit)
+        if what == "save":
+            self.saved = self.plain.save()
+
     # Tensors that the script keeps.
 
     @rule(name=names, kind=st.sampled_from(["weight", "entry", "gradient", "state"]))

@@ -1,7 +1,8 @@
 """Tensors as the engine sees them: flat runs of memory."""
 
 import ctypes
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,10 +12,19 @@ from offramp._base import torch_internals as internals
 DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_T = TypeVar("_T")
 
 
 def current_stream(device: torch.device) -> int:
     return int(torch.cuda.current_stream(device).cuda_stream) if device.type == "cuda" else 0
+
+
+def outside_inference(call: Callable[..., _T], *args: Any) -> _T:
+    """For a call whose tensors may be kept, and written, after the script's `inference_mode`."""
+    if not torch.is_inference_mode_enabled():
+        return call(*args)
+    with torch.inference_mode(False), torch.no_grad():
+        return call(*args)
 
 
 class Span(NamedTuple):

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from offramp._base import torch_internals as internals
 from offramp._base.host_memory import HostMemory
-from offramp._base.tensors import Layout
+from offramp._base.tensors import Layout, outside_inference
 from offramp._base.torch_internals import Form, Operator, form_of
 from offramp._gate.lock import GATE_LOCK
 
@@ -110,7 +110,7 @@ class Link:
 def freeze(link: "weakref.ref[Link]", snapshot: Callable[[], Source]) -> None:
     """If the user still holds a tensor of `link`, lets it keep its values, as PyTorch would."""
     if (held := link()) is not None:
-        held.source = snapshot()
+        held.source = outside_inference(snapshot)
 
 
 def _asked_by_script(cast: Any) -> Any:
@@ -177,7 +177,7 @@ class LazyTensor(Tensor):
 
     def exposed(self, raw: bool = False) -> Tensor:
         """An ordinary tensor over the real memory."""
-        return self.over(self.offramp_link.source.expose(raw))
+        return self.over(outside_inference(self.offramp_link.source.expose, raw))
 
     # The methods below reach for memory without an operator, so dispatch never sees them.
 
@@ -224,7 +224,7 @@ class LazyTensor(Tensor):
             return
         with GATE_LOCK:
             if (source := self.offramp_link.source).stands_for(self):
-                source.assign(self, value)
+                outside_inference(source.assign, self, value)
             else:
                 self.relink(_as_lazy(value.detach()))  # What it was a view of stays as it is.
 
@@ -324,7 +324,7 @@ def _read(value: Any) -> Any:
 
 
 def _values_of(lazy: LazyTensor) -> Tensor:
-    return lazy.over(lazy.offramp_link.source.read())
+    return lazy.over(outside_inference(lazy.offramp_link.source.read))
 
 
 def _over(flat: Tensor, link_dtype: torch.dtype, form: Form) -> Tensor:
@@ -438,12 +438,12 @@ def _write(
     if only_scales and _is_deferred(operator, targets[0], args):
         return None if isinstance(args[0], list) else args[0]
     sources = {target.offramp_link.source for target in targets}
-    flats = {source: source.begin_write(only_scales) for source in sources}
+    flats = {source: outside_inference(source.begin_write, only_scales) for source in sources}
     lazies: dict[int, LazyTensor] = {}
 
     def realize(lazy: LazyTensor) -> Tensor:
         source = lazy.offramp_link.source
-        real = lazy.over(flats[source] if source in flats else source.read())
+        real = lazy.over(flats[source]) if source in flats else _values_of(lazy)
         lazies[id(real)] = lazy
         return real
 
@@ -454,7 +454,7 @@ def _write(
         internals.finish_collective(operator, result)
     finally:
         for source, flat in flats.items():
-            source.end_write(flat)
+            outside_inference(source.end_write, flat)
     if isinstance(result, tuple):
         return tuple(lazies.get(id(item), item) for item in result)
     return lazies.get(id(result), result)

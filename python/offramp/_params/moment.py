@@ -63,8 +63,7 @@ class Moment(Source):
 
     def expose(self, raw: bool = False) -> Tensor:
         if raw and self._lent is None:
-            with torch.inference_mode(False):
-                self._lent = Alias(self.stored.read())
+            self._lent = Alias(self.stored.read())
         return self.read() if self._lent is None else self._lent.hand_out()
 
     def defer(self, method: str, factors: list[Any]) -> bool:

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from offramp._base import card
-from offramp._base.tensors import Layout, same_bits
+from offramp._base.tensors import Layout, outside_inference, same_bits
 from offramp._gate.aliases import Alias, ArenaAlias
 from offramp._gate.lazy import Snapshot, Source
 from offramp._gate.lock import GATE_LOCK
@@ -226,8 +226,7 @@ class StreamedWeights(Weights, OffDevice):
             return self._written.to(self.device)
         if self._entry is Entry.LIVE:
             self._connection.native.wait_weights(self._index)
-            with torch.inference_mode(False):
-                return self._alias.flat.to(self.device, copy=True)
+            return self._alias.flat.to(self.device, copy=True)
         return None
 
     def _refresh_entry(self) -> None:
@@ -267,7 +266,7 @@ class StreamedWeights(Weights, OffDevice):
         if self._newest is not Newest.WRITTEN:
             return
         card.follow(self._writer)
-        self._written = self._written.cpu()
+        self._written = outside_inference(self._written.cpu)
         if self._connection.ranks.size == 1:
             self.stored.store(self._written, writer=0)
             self._forget_old_bits()
@@ -323,7 +322,7 @@ class StreamedWeights(Weights, OffDevice):
             and not same_bits(self._read_unlent(), alias.flat)
         ):
             self._drop_copies()
-            self._note_write(alias.flat.clone())
+            self._note_write(outside_inference(alias.flat.clone))
             self._entry = Entry.CURRENT
         if not is_held:
             self._close_entry()

@@ -123,8 +123,7 @@ class Weights(ParameterSource):
             parks = self._set.plan.offloads
             self._show(tensor, converted(self, value, self._layout, self._set.memory, parks))
             return
-        with torch.inference_mode(False):
-            self._show(tensor, fresh := self._new_link().tensor(self._layout))
+        self._show(tensor, fresh := self._new_link().tensor(self._layout))
         fresh.copy_(value.detach())
         if given is not None and given in (self._former_links or ()) and self._layout.fits(value):
             given.source, tensor.offramp_link = self, given  # It is `p.data` again.
@@ -237,8 +236,7 @@ class InPlaceWeights(ResidentWeights):
         if not self._is_written:
             self.commit()
         if self._has_remainders and self._alias.before is None:
-            with torch.inference_mode(False):
-                self._alias.before = self._alias.flat.clone()
+            self._alias.before = self._alias.flat.clone()
         return super().begin_write(only_scales)
 
     def commit(self) -> None:
