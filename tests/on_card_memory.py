@@ -283,6 +283,15 @@ def test_a_weight_of_half_the_card_is_used_saved_and_leaves_room():
     assert_same_bits(saved["weight"], engine.module.weight.detach().cpu())
 
 
+def test_activations_do_not_settle_where_a_head_of_half_the_card_must_return():
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 56 * MIB // 4 // WIDTH))
+    model[1].requires_grad_(False)
+    plain, engine, batch = copy.deepcopy(model), start(model), torch.randn(WIDTH // 4, WIDTH)
+    plain(batch).logsumexp(1).sum().backward()
+    engine.backward(engine(batch.cuda()).logsumexp(1).sum())
+    assert_near(model[0].weight.grad, plain[0].weight.grad, "the gradient", 1e-4)
+
+
 def test_a_frozen_weight_written_through_its_entry_does_not_stay_in_the_spare():
     engine, plain = start(tower().requires_grad_(False), device_memory="64MiB"), tower()
     state = engine.module.state_dict()

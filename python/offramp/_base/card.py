@@ -1,5 +1,8 @@
 """A GPU's memory and streams, as PyTorch accounts for them."""
 
+import ctypes
+from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -65,3 +68,25 @@ def use_here(flat: Tensor, home: torch.cuda.Stream | None) -> bool:
         return False
     flat.record_stream(current)
     return True
+
+
+def new_stream(device: torch.device) -> torch.cuda.Stream:
+    """Not `torch.cuda.Stream()`, which deals the same few streams out to everyone."""
+    handle = ctypes.c_void_p()
+    with torch.cuda.device(device):
+        torch.cuda.check_error(torch.cuda.cudart().cudaStreamCreate(ctypes.addressof(handle)))
+    assert handle.value is not None
+    return torch.cuda.ExternalStream(handle.value, device)
+
+
+_stream_apart = cache(new_stream)
+
+
+def allocate_apart(device: torch.device, allocate: Callable[[], Tensor]) -> Tensor:
+    """In a block that PyTorch, once it is freed, can give back whole but cannot cut up for others.
+    One small activation in it would otherwise keep all of it from the next such tensor."""
+    with torch.cuda.stream(home := _stream_apart(device)):
+        flat = allocate()
+    use_here(flat, home)
+    follow(home)  # `torch.empty` fills its result when algorithms must be deterministic.
+    return flat

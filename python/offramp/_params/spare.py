@@ -10,7 +10,6 @@ Copies run on the caller's stream. The spare's own only orders them, among thems
 block's return to the driver.
 """
 
-import ctypes
 import weakref
 from collections import defaultdict
 
@@ -31,7 +30,7 @@ class Spare:
     def __init__(self, device: torch.device, limit_bytes: int, patience_bytes: int) -> None:
         self._device, self._limit_bytes, self._patience_bytes = device, limit_bytes, patience_bytes
         idle = _IDLE_STREAMS[device]
-        self.stream = idle.pop() if idle else _new_stream(device)
+        self.stream = idle.pop() if idle else card.new_stream(device)
         weakref.finalize(self, idle.append, self.stream)
         self._give_up()
 
@@ -108,12 +107,3 @@ class Spare:
         except torch.OutOfMemoryError:
             return None
         return torch.empty(0, dtype=torch.uint8, device=self._device).set_(storage)
-
-
-def _new_stream(device: torch.device) -> torch.cuda.Stream:
-    """Not `torch.cuda.Stream()`, which deals the same few streams out to everyone."""
-    handle = ctypes.c_void_p()
-    with torch.cuda.device(device):
-        torch.cuda.check_error(torch.cuda.cudart().cudaStreamCreate(ctypes.addressof(handle)))
-    assert handle.value is not None
-    return torch.cuda.ExternalStream(handle.value, device)

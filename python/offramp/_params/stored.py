@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from offramp._base import card
 from offramp._base.tensors import span
 from offramp._params.connection import Connection
 from offramp._params.pool import Pool
@@ -37,6 +38,8 @@ class StoredWeights:
             with torch.inference_mode(False):  # It may stay cached, and be written, afterwards.
                 return self.allocate(elements, is_needed)
         empty = partial(torch.empty, elements, dtype=self._dtype, device=self._connection.device)
+        if self._pool.would_crowd(elements * self._dtype.itemsize):
+            empty = partial(card.allocate_apart, self._connection.device, empty)
         return self._pool.allocate(empty) if is_needed else empty()
 
     def start_fetch(self, flat: Tensor) -> None:
