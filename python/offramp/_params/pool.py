@@ -61,6 +61,10 @@ class Pool:
         """Whether one weight is too large to be kept after its operator."""
         return self._capacity_bytes is not None and size_bytes > self._capacity_bytes // 4
 
+    def has_no_room_for_two(self, size_bytes: int) -> bool:
+        """Whether a second block of this size would leave too little for all the rest."""
+        return self._capacity_bytes is not None and size_bytes > self._capacity_bytes // 3
+
     def allocate(self, allocate: Callable[[], Tensor]) -> Tensor:
         """Empties the firm part, if the device has no other room."""
         try:

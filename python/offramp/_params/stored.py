@@ -38,7 +38,7 @@ class StoredWeights:
             with torch.inference_mode(False):  # It may stay cached, and be written, afterwards.
                 return self.allocate(elements, is_needed)
         empty = partial(torch.empty, elements, dtype=self._dtype, device=self._connection.device)
-        if self._pool.would_crowd(elements * self._dtype.itemsize):
+        if self._pool.has_no_room_for_two(elements * self._dtype.itemsize):
             empty = partial(card.allocate_apart, self._connection.device, empty)
         return self._pool.allocate(empty) if is_needed else empty()
 
