@@ -53,6 +53,9 @@ impl PageBytes {
 impl JournalPlan {
     /// None if no page would gain. Compact moments gain too little to be worth the arithmetic.
     pub fn new(plan: &Plan) -> Option<Self> {
+        if plan.moment_format != MomentFormat::Fp32 {
+            return None;
+        }
         let mut journal = Self::default();
         for page in 0..plan.pages.len() {
             let bytes = PageBytes::of(plan, page);
@@ -66,7 +69,7 @@ impl JournalPlan {
         }
         journal.bases.swap_out(plan.state.ring_slots);
         journal.logs.swap_out(plan.state.ring_slots);
-        (plan.moment_format == MomentFormat::Fp32 && journal.disk_bytes() > 0).then_some(journal)
+        (journal.disk_bytes() > 0).then_some(journal)
     }
 
     pub fn covers(&self, page: usize) -> bool {

@@ -368,8 +368,7 @@ def _is_a_forward(frame: FrameType) -> bool:
 
 
 def remove_forward_pre_hook(module: torch.nn.Module, hook: Callable[..., None]) -> None:
-    for key in [key for key, known in module._forward_pre_hooks.items() if known is hook]:
-        del module._forward_pre_hooks[key]
+    _remove_hook(module._forward_pre_hooks, hook)
 
 
 def add_state_dict_hook(module: torch.nn.Module, hook: Callable[..., None]) -> None:
@@ -378,8 +377,12 @@ def add_state_dict_hook(module: torch.nn.Module, hook: Callable[..., None]) -> N
 
 
 def remove_state_dict_hook(module: torch.nn.Module, hook: Callable[..., None]) -> None:
-    for key in [key for key, known in module._state_dict_hooks.items() if known is hook]:
-        del module._state_dict_hooks[key]
+    _remove_hook(module._state_dict_hooks, hook)
+
+
+def _remove_hook(hooks: dict[int, Any], hook: Callable[..., None]) -> None:
+    for key in [key for key, known in hooks.items() if known is hook]:
+        del hooks[key]
 
 
 def is_batch_statistics(module: torch.nn.Module) -> bool:

@@ -38,14 +38,13 @@ def converted(
 ) -> LazyTensor:
     """A tensor with the values, the type and the device of `value`, whose `.data =` goes to `home`.
     If it `parks`, it takes no room on a GPU."""
-    with torch.inference_mode(False):
-        if value.is_cuda and not parks:
-            flat = torch.empty(layout.elements, dtype=value.dtype, device=value.device)
-        else:
-            flat = memory.empty(layout.elements, value.dtype)
-        layout.shaped(flat).copy_(value.detach())
-        source = Converted(home, flat, value.device, memory)
-        return Link(source, value.dtype, value.device, layout.elements).tensor(layout)
+    if value.is_cuda and not parks:
+        flat = torch.empty(layout.elements, dtype=value.dtype, device=value.device)
+    else:
+        flat = memory.empty(layout.elements, value.dtype)
+    layout.shaped(flat).copy_(value.detach())
+    source = Converted(home, flat, value.device, memory)
+    return Link(source, value.dtype, value.device, layout.elements).tensor(layout)
 
 
 def refusal(name: str, parameter: Tensor, dtype: torch.dtype, device: torch.device) -> RuntimeError:

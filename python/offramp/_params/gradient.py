@@ -236,7 +236,7 @@ class Gradient(ParameterSource):
         link = self._link() if self._link else None
         link = link or self._new_link()
         self._link = weakref.ref(link)
-        if self.parameter.dtype == self.dtype and self.parameter.device == link.device:
+        if not self.is_converted:
             self.parameter.grad = link.tensor(self._layout)
 
     def full_precision(self) -> Tensor:
@@ -283,10 +283,7 @@ class Gradient(ParameterSource):
 
     def assign(self, tensor: LazyTensor, value: Tensor) -> None:
         tensor.check_assignable(value)
-        if (value.dtype, value.device) != (
-            tensor.dtype,
-            tensor.device,
-        ):  # As the model is converted.
+        if (value.dtype, value.device) != (tensor.dtype, tensor.device):
             self._was_converted = True
             kept = park(self._layout.copy(value, value.device, value.dtype), self.host.memory)
             link = Link(kept, value.dtype, value.device, self._layout.elements)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from offramp._base import card
-from offramp._base.tensors import span
+from offramp._base.tensors import outside_inference, span
 from offramp._params.connection import Connection
 from offramp._params.pool import Pool
 from offramp._ranks.holders import Holders
@@ -34,13 +34,12 @@ class StoredWeights:
     def allocate(self, elements: int | None = None, is_needed: bool = True) -> Tensor:
         """Room on the device; by default, for all of them. If it `is_needed`, caches give way."""
         elements = self._elements if elements is None else elements
-        if torch.is_inference_mode_enabled():
-            with torch.inference_mode(False):  # It may stay cached, and be written, afterwards.
-                return self.allocate(elements, is_needed)
         empty = partial(torch.empty, elements, dtype=self._dtype, device=self._connection.device)
         if self._pool.has_no_room_for_two(elements * self._dtype.itemsize):
             empty = partial(card.allocate_apart, self._connection.device, empty)
-        return self._pool.allocate(empty) if is_needed else empty()
+        return (
+            outside_inference(self._pool.allocate, empty) if is_needed else outside_inference(empty)
+        )
 
     def start_fetch(self, flat: Tensor) -> None:
         self._connection.native.fetch(self._index, self._parts, span(flat))

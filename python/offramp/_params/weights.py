@@ -304,8 +304,7 @@ class MirroredWeights(ResidentWeights):
 
     def _leave_entry(self) -> None:
         if self._alias.is_held():
-            with torch.inference_mode(False):
-                self._alias, self._is_written = Alias(self.read().clone()), True
+            self._alias, self._is_written = Alias(self.read().clone()), True
 
     def _surrender(self) -> Tensor:
         return self._alias.flat

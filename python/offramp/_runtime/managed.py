@@ -5,7 +5,6 @@ import contextlib
 import gc
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +12,6 @@ from torch.optim import Optimizer
 
 from offramp._base import card
 from offramp._base.config import Config
-from offramp._base.heap import weakly
 from offramp._base.interrupts import uninterrupted
 from offramp._base.log import logger
 from offramp._gate.lazy import LazyTensor
@@ -28,10 +26,11 @@ from offramp._ranks.group import Ranks, Request
 from offramp._runtime import agreement, optimizer_state, takeover
 from offramp._runtime.checks import check_model
 from offramp._runtime.newcomers import Watch
+from offramp._runtime.state import HasClient
 from offramp._runtime.unmanaged import move_rest
 
 
-class ManagedModel:
+class ManagedModel(HasClient):
     """Takes over the parameters of `client` that require a gradient, and any that are streamed.
 
     The parameters keep it alive, and it refers to all that the script holds only weakly. So its
@@ -41,7 +40,8 @@ class ManagedModel:
     def __init__(
         self, model: nn.Module, client: Optimizer | None, config: Config, device: torch.device
     ) -> None:
-        self._model, self._client = weakref.ref(model), weakly(client)
+        super().__init__(client)
+        self._model = weakref.ref(model)
         self.config, self.rule = config, config.rule
         #: Called when there are more slots.
         self.on_growth: Callable[[], object] = lambda: None
@@ -70,15 +70,6 @@ class ManagedModel:
         """An empty one, if only some of its parameters are left."""
         model = self._model()
         return nn.Module() if model is None else model
-
-    @property
-    def client(self) -> Optimizer | None:
-        """The script's optimizer, which has the groups and the `state`."""
-        return self._client()
-
-    @property
-    def groups(self) -> list[dict[str, Any]]:
-        return [] if (client := self.client) is None else client.param_groups
 
     @property
     def shown_state(self) -> optimizer_state.State:

@@ -41,7 +41,23 @@ class WindowEnd(NamedTuple):
     scheduler_arguments: dict[str, Any] | None
 
 
-class TrainingState:
+class HasClient:
+    """Refers to the script's own optimizer without keeping it alive."""
+
+    def __init__(self, client: Optimizer | None) -> None:
+        self._client = weakly(client)
+
+    @property
+    def client(self) -> Optimizer | None:
+        """It has the groups and the `state`, and schedulers watch it."""
+        return self._client()
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return [] if (client := self.client) is None else client.param_groups
+
+
+class TrainingState(HasClient):
     """The script's optimizer keeps this alive, so it holds neither that nor its scheduler."""
 
     def __init__(
@@ -52,9 +68,10 @@ class TrainingState:
         scheduler: Any,
         client: Optimizer | None,
     ) -> None:
+        super().__init__(client)
         #: `engine.module`, which a script may wrap after `initialize`.
         self.module, self.window, self.rule = module, window, rule
-        self._scheduler, self._client = weakly(scheduler), weakly(client)
+        self._scheduler = weakly(scheduler)
         #: The engine's, which must outlive their place in the model and in the groups.
         self.parameters: list[Tensor] = []
         self.global_steps = self.micro_steps = self.skipped_steps = 0
@@ -73,15 +90,6 @@ class TrainingState:
     @scheduler.setter
     def scheduler(self, scheduler: Any) -> None:
         self._scheduler = weakly(scheduler)
-
-    @property
-    def client(self) -> Optimizer | None:
-        """The script's own optimizer, which schedulers watch."""
-        return self._client()
-
-    @property
-    def groups(self) -> list[dict[str, Any]]:
-        return [] if (client := self.client) is None else client.param_groups
 
     def count_step(self, norm: float, is_skipped: bool) -> None:
         self.norm, self.overflow = norm, is_skipped
