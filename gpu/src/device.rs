@@ -1,6 +1,6 @@
 //! The one interface behind which every kind of device sits.
 
-use crate::{DeviceBuffer, Error, Event, Stream};
+use crate::{DeviceBuffer, Error, Event, PinnedInPlace, Stream};
 
 /// Every chunk starts at a multiple of this within its source.
 pub const CHUNK_ALIGN_BYTES: usize = 64 << 10;
@@ -39,7 +39,18 @@ pub trait Device: Send + Sync {
     /// On return the bytes are on the device, so any stream may use them.
     fn upload(&self, pieces: &[(DeviceBuffer, &[u8])]) -> Result<(), Error>;
 
-    /// How much host memory this device holds pinned.
+    /// Lets uploads from `bytes` skip the ring. None if the device has none, or the system refuses.
+    ///
+    /// # Safety
+    ///
+    /// Until the result is dropped, the memory must stay mapped to the same pages: none may be
+    /// given back to the kernel, or shared with a forked child until either writes it.
+    #[doc(hidden)]
+    unsafe fn pin_in_place(&self, _bytes: *const [u8]) -> Option<PinnedInPlace> {
+        None
+    }
+
+    /// How much host memory this device has allocated pinned.
     fn pinned_bytes(&self) -> usize;
 }
 

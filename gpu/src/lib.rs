@@ -31,6 +31,8 @@ mod host;
 pub use buffer::DeviceBuffer;
 pub use collective::{Collective, Dtype, Nccl, NcclId, Reducer, shard_range};
 pub use cuda::Cuda;
+#[doc(hidden)]
+pub use cuda::PinnedInPlace;
 pub use device::{CHUNK_ALIGN_BYTES, Chunk, Device};
 pub use error::Error;
 pub use event::{Event, Stream};

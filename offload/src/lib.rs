@@ -64,6 +64,7 @@ pub mod binding {
     pub use crate::plan::{Budget, Ram};
     pub use crate::service::{Client, Control, Opening, Options, Server};
     pub use crate::session::{Call, Operand, Session, Step, StepReport, Transport};
+    pub use crate::store::disk::model_drive;
     pub use crate::store::{Scratch, Shelf, Shelved};
     pub use crate::tools::{MachineSurvey, stress};
 }

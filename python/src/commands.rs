@@ -65,6 +65,12 @@ pub fn move_bytes(
     })
 }
 
+/// Rates are in bytes a second.
+#[pyfunction]
+pub fn model_drive(folder: PathBuf, read_rate: f64, write_rate: f64) {
+    binding::model_drive(folder, read_rate, write_rate);
+}
+
 #[pyfunction]
 pub fn survey(py: Python<'_>, folder: PathBuf) -> PyResult<String> {
     detached(py, || to_json(&MachineSurvey::take(&folder)))

@@ -35,6 +35,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<shelf::Shelf>()?;
     module.add_function(wrap_pyfunction!(commands::ask_service, module)?)?;
     module.add_function(wrap_pyfunction!(commands::format_bytes, module)?)?;
+    module.add_function(wrap_pyfunction!(commands::model_drive, module)?)?;
     module.add_function(wrap_pyfunction!(commands::move_bytes, module)?)?;
     module.add_function(wrap_pyfunction!(commands::pin_ring, module)?)?;
     module.add_function(wrap_pyfunction!(commands::plan, module)?)?;

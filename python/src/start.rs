@@ -76,6 +76,8 @@ impl Started {
             .swap_folder
             .iter_mut()
             .chain(&mut settings.weights_folder)
+            .chain(&mut settings.further_swap_folders)
+            .chain(&mut settings.further_weights_folders)
         {
             folder.path = std::path::absolute(&folder.path)
                 .map_err(|cause| Error::Invalid(format!("{}: {cause}", folder.key)))?;

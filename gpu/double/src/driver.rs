@@ -6,7 +6,7 @@ use std::ffi::{CStr, c_char};
 
 use crate::WaitSite;
 use crate::machine::{CONTEXTS, Event, Machine, Outcome, Refusal, enter, require, violation};
-use crate::memory::Place;
+use crate::memory::{Place, Span};
 use crate::schedule::{Maker, Mark};
 
 pub const INVALID_DEVICE: Refusal = Refusal::Status(101);
@@ -261,6 +261,23 @@ pub extern "C" fn cuMemFreeHost(address: usize) -> u32 {
     enter("cuMemFreeHost", |machine| {
         machine.current()?;
         machine.free(Place::Pinned, address)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuMemHostRegister_v2(start: usize, len: usize, flags: u32) -> u32 {
+    enter("cuMemHostRegister_v2", |machine| {
+        require(flags == 0, "only plain pinned memory is simulated")?;
+        machine.current()?;
+        machine.memory.register(Span { start, len })
+    })
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuMemHostUnregister(start: usize) -> u32 {
+    enter("cuMemHostUnregister", |machine| {
+        machine.current()?;
+        machine.free(Place::Pinned, start)
     })
 }
 

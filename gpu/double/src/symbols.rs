@@ -28,6 +28,8 @@ macro_rules! with_symbols {
             cuMemFree_v2(address: usize) -> u32;
             cuMemHostAlloc(address: *mut usize, len: usize, flags: u32) -> u32;
             cuMemFreeHost(address: usize) -> u32;
+            cuMemHostRegister_v2(start: usize, len: usize, flags: u32) -> u32;
+            cuMemHostUnregister(start: usize) -> u32;
             cuMemsetD8Async(to: usize, value: u8, len: usize, stream: usize) -> u32;
             cuMemcpyDtoHAsync_v2(to: usize, from: usize, len: usize, stream: usize) -> u32;
             cuMemcpyHtoDAsync_v2(to: usize, from: usize, len: usize, stream: usize) -> u32;

@@ -15,6 +15,8 @@ const FILE_NAME: &str = "libcuda.so.1";
 
 /// A plain number, because CUDA's releases add results that an enum would lack.
 type Status = c_uint;
+type Register = unsafe extern "C" fn(*mut c_void, usize, c_uint) -> Status;
+type Unregister = unsafe extern "C" fn(*mut c_void) -> Status;
 
 macro_rules! functions {
     ($($name:ident($($parameter:ty),*);)*) => {
@@ -22,6 +24,8 @@ macro_rules! functions {
         #[allow(non_snake_case)]
         pub(super) struct Library {
             $(pub $name: unsafe extern "C" fn($($parameter),*) -> Status,)*
+            /// Only speed depends on these, so a stand-in for the driver may lack them.
+            pub registration: Option<(Register, Unregister)>,
             _loaded: libloading::Library,
         }
 
@@ -31,7 +35,10 @@ macro_rules! functions {
                 // signatures in `cuda.h`, and the library is kept beside them.
                 unsafe {
                     let loaded = libloading::Library::new(FILE_NAME)?;
+                    let register = loaded.get("cuMemHostRegister_v2").map(|found| *found);
+                    let unregister = loaded.get("cuMemHostUnregister").map(|found| *found);
                     Ok(Self {
+                        registration: register.ok().zip(unregister.ok()),
                         $($name: *loaded.get(stringify!($name))?,)*
                         _loaded: loaded,
                     })

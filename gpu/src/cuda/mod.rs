@@ -3,6 +3,7 @@
 mod context;
 mod event;
 mod in_flight;
+mod in_place;
 mod library;
 mod memory;
 mod packing;
@@ -16,9 +17,11 @@ use std::sync::Arc;
 pub(crate) use context::Context;
 pub(crate) use event::CudaEvent;
 pub(crate) use in_flight::InFlight;
+pub use in_place::PinnedInPlace;
 pub(crate) use memory::DeviceMemory;
 pub(crate) use stream::OwnStream;
 
+use self::in_place::PinnedRanges;
 use self::ring::Ring;
 use crate::device::check_lengths;
 use crate::host::HostMemory;
@@ -31,6 +34,7 @@ use crate::{Chunk, Device, DeviceBuffer, Error, Event, Stream};
 pub struct Cuda {
     pub(crate) context: Arc<Context>,
     ring: Arc<Ring>,
+    in_place: PinnedRanges,
 }
 
 impl Cuda {
@@ -39,7 +43,11 @@ impl Cuda {
     pub fn open(ordinal: usize, ring_bytes: usize) -> Result<Self, Error> {
         let context = Context::retain(ordinal)?;
         let ring = Arc::new(Ring::pin(&context, ring_bytes)?);
-        Ok(Self { context, ring })
+        Ok(Self {
+            context,
+            ring,
+            in_place: PinnedRanges::default(),
+        })
     }
 
     /// Refuses a buffer that is known to live elsewhere.
@@ -102,7 +110,12 @@ impl Device for Cuda {
         pieces
             .iter()
             .try_for_each(|(target, _)| self.check_home("upload", target))?;
-        transfer::upload(&self.ring.up, pieces)
+        self.in_place.upload(&self.ring.up, pieces)
+    }
+
+    unsafe fn pin_in_place(&self, bytes: *const [u8]) -> Option<PinnedInPlace> {
+        // SAFETY: the caller's promise.
+        unsafe { self.in_place.pin(&self.context, bytes) }
     }
 
     fn pinned_bytes(&self) -> usize {

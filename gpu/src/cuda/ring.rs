@@ -1,4 +1,4 @@
-//! The bounded pinned memory that every copy passes through, as equal slots.
+//! The bounded pinned memory that copies pass through, as equal slots.
 //!
 //! Each direction has slots of its own, so a stalled sink never holds up an upload. Within a
 //! direction, a thread waits for a slot only while it holds none, so waits cannot form a cycle.

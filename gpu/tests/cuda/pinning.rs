@@ -81,3 +81,39 @@ fn cuda_without_room_for_the_smallest_ring_is_an_error() {
     }
     double.assert_clean();
 }
+
+/// Uploads a tensor that is larger than the ring, and returns the copies that it took.
+fn copies_of_an_upload(double: &Double, cuda: &Cuda, bytes: &[u8]) -> usize {
+    let before = count_calls(double, "cuMemcpyHtoDAsync_v2");
+    // The upload must also wait for the kernel that is still writing its target.
+    let target = produce(double, cuda, 0, &vec![7; bytes.len()]).unwrap();
+    cuda.upload(&[(target.clone(), bytes)]).unwrap();
+    assert!(fetch(cuda, vec![target]).unwrap() == [bytes]);
+    count_calls(double, "cuMemcpyHtoDAsync_v2") - before
+}
+
+#[test]
+fn cuda_uploads_skip_the_ring_while_their_bytes_are_pinned_in_place() {
+    for_each_seed(|double| {
+        let (cuda, bytes) = (Cuda::open(0, RING_BYTES).unwrap(), pattern(1 << 20, 1));
+        // SAFETY: the bytes outlive the pin.
+        let pinned = unsafe { cuda.pin_in_place(&bytes[..900_000]) }.unwrap();
+        assert_eq!(copies_of_an_upload(double, &cuda, &bytes[5..900_000]), 1);
+        assert_eq!(copies_of_an_upload(double, &cuda, &bytes), 16);
+        drop(pinned);
+        assert_eq!(double.pinned_bytes(), RING_BYTES);
+        assert_eq!(copies_of_an_upload(double, &cuda, &bytes[5..900_000]), 14);
+    });
+}
+
+#[test]
+fn cuda_uploads_keep_to_the_ring_where_pinning_is_limited() {
+    let double = Double::load(0);
+    double.limit_pinning(RING_BYTES + 1000);
+    let (cuda, bytes) = (Cuda::open(0, RING_BYTES).unwrap(), pattern(1 << 20, 1));
+    // SAFETY: the bytes outlive any pin.
+    assert!(unsafe { cuda.pin_in_place(&*bytes) }.is_none());
+    assert_eq!(copies_of_an_upload(&double, &cuda, &bytes), 16);
+    drop(cuda);
+    double.assert_clean();
+}

@@ -7,6 +7,8 @@ use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 
 use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
+use offramp_gpu::{Device, PinnedInPlace};
+use parking_lot::Mutex;
 use rustix::fs::{MemfdFlags, SealFlags};
 
 use super::{Bytes, Error, Result};
@@ -14,12 +16,22 @@ use super::{Bytes, Error, Result};
 /// Zeroed, page-aligned memory on huge pages, which forked children do not inherit.
 ///
 /// A child that did would make every later update copy each page that it writes.
-#[derive(Debug)]
 pub struct Arena {
     map: ManuallyDrop<MmapRaw>,
     /// What other processes open to map it.
     file: Option<File>,
     creator_pid: u32,
+    pinning: ManuallyDrop<Mutex<Pinning>>,
+}
+
+enum Pinning {
+    Possible,
+    Pinned {
+        _pin: PinnedInPlace,
+    },
+    /// After a fork, a write would move the parent to a new page, and leave the device the old one.
+    NotWhileInherited,
+    Never,
 }
 
 impl Arena {
@@ -62,6 +74,7 @@ impl Arena {
             map: ManuallyDrop::new(map),
             file,
             creator_pid: std::process::id(),
+            pinning: ManuallyDrop::new(Mutex::new(Pinning::Possible)),
         };
         // Advice only changes speed, so a kernel may refuse it.
         let _ = arena.map.advise(Advice::HugePage);
@@ -84,11 +97,37 @@ impl Arena {
 
     /// Says whether children forked from now on get a copy.
     pub fn set_inherited(&self, inherited: bool) {
+        if std::process::id() != self.creator_pid {
+            return;
+        }
+        let pinning = &mut *self.pinning.lock();
+        match (&*pinning, inherited) {
+            (Pinning::Possible | Pinning::Pinned { .. }, true) => {
+                *pinning = Pinning::NotWhileInherited
+            }
+            (Pinning::NotWhileInherited, false) => *pinning = Pinning::Possible,
+            _ => {}
+        }
         let _ = self.map.advise(if inherited {
             Advice::DoFork
         } else {
             Advice::DontFork
         });
+    }
+
+    /// Lets `device` read it in place, if that is possible just now. All of it becomes resident.
+    pub(crate) fn pin_for(&self, device: &dyn Device) {
+        let pinning = &mut *self.pinning.lock();
+        if matches!(pinning, Pinning::Possible) {
+            let bytes = std::ptr::slice_from_raw_parts(self.as_ptr(), self.len_bytes());
+            // SAFETY: the pin ends before the memory is unmapped, discarded or inherited.
+            let pin = unsafe { device.pin_in_place(bytes) };
+            *pinning = pin.map_or(Pinning::Never, |_pin| Pinning::Pinned { _pin });
+        }
+    }
+
+    pub(crate) fn unpin_for_good(&self) {
+        *self.pinning.lock() = Pinning::Never;
     }
 
     /// Gives the kernel back the memory that lies wholly within `bytes`, which then reads as zeros.
@@ -97,6 +136,7 @@ impl Arena {
     ///
     /// No reference to those bytes may be alive.
     pub(crate) unsafe fn discard(&self, bytes: Range<usize>) {
+        self.unpin_for_good();
         let page_bytes = rustix::param::page_size();
         let start = bytes.start.next_multiple_of(page_bytes);
         let len_bytes = (bytes.end - bytes.end % page_bytes).saturating_sub(start);
@@ -124,8 +164,11 @@ impl Drop for Arena {
     fn drop(&mut self) {
         // In a forked child these addresses may have been given to something else.
         if std::process::id() == self.creator_pid {
-            // SAFETY: the map is dropped here only, and not used afterwards.
-            unsafe { ManuallyDrop::drop(&mut self.map) }
+            // SAFETY: both are dropped here only, and not used afterwards.
+            unsafe {
+                ManuallyDrop::drop(&mut self.pinning);
+                ManuallyDrop::drop(&mut self.map);
+            }
         }
     }
 }

@@ -31,6 +31,10 @@ pub fn resolve(mut survey: Survey, world_size: u64) -> Result<Config, ConfigErro
     let is_fp16 = precision == Some(Precision::Fp16);
     let stage = survey.read("zero_optimization.stage", |stage| stage.whole(0, 3))?;
     let threads = survey.read("offramp.threads", |threads| threads.whole(1, MAX_THREADS))?;
+    let (optimizer_offload, further_optimizer_paths) =
+        offload(&survey, "offload_optimizer", "cpu_offload")?;
+    let (parameter_offload, further_parameter_paths) =
+        offload(&survey, "offload_param", "cpu_offload_param")?;
     let mut config = Config {
         batch: batch(&survey, world_size)?,
         managed_accumulation: survey.flag("managed_gradient_accumulation", true)?,
@@ -47,8 +51,10 @@ pub fn resolve(mut survey: Survey, world_size: u64) -> Result<Config, ConfigErro
             .unwrap_or_default(),
         scheduler: scheduler::read(&mut survey)?,
         stage: stage.unwrap_or(0) as u8,
-        optimizer_offload: offload(&survey, "offload_optimizer", "cpu_offload")?,
-        parameter_offload: offload(&survey, "offload_param", "cpu_offload_param")?,
+        optimizer_offload,
+        parameter_offload,
+        further_optimizer_paths,
+        further_parameter_paths,
         max_live_parameters: survey.read("zero_optimization.stage3_max_live_parameters", size)?,
         prefetch_parameters: survey.read("zero_optimization.stage3_prefetch_bucket_size", size)?,
         host_memory_bytes: survey.read("offramp.host_memory", Entry::bytes)?,
@@ -222,7 +228,13 @@ fn loss_scale(survey: &Survey) -> Result<LossScale, ConfigError> {
     })
 }
 
-fn offload(survey: &Survey, section: &str, old_switch: &str) -> Result<Offload, ConfigError> {
+/// Also returns the folders after the first.
+fn offload(
+    survey: &Survey,
+    section: &str,
+    old_switch: &str,
+) -> Result<(Offload, Vec<PathBuf>), ConfigError> {
+    let mut folders = Vec::new();
     let device = survey.written(&format!("zero_optimization.{section}.device"));
     let device = device.filter(|device| !device.is_auto());
     let offload = match device {
@@ -234,14 +246,15 @@ fn offload(survey: &Survey, section: &str, old_switch: &str) -> Result<Offload, 
             let folder = folder.ok_or_else(|| {
                 device.error("\"nvme\" needs a folder for its swap files; set nvme_path beside it")
             })?;
+            folders = paths(folder)?;
             Offload::Nvme {
-                path: path(folder, "a folder's path")?,
+                path: folders.remove(0),
             }
         }
         Some(device) => return Err(device.expected("\"none\", \"cpu\" or \"nvme\"")),
     };
     let Some(switch) = survey.entry(&format!("zero_optimization.{old_switch}")) else {
-        return Ok(offload);
+        return Ok((offload, folders));
     };
     let switched = if switch.flag()? {
         Offload::Cpu
@@ -255,7 +268,16 @@ fn offload(survey: &Survey, section: &str, old_switch: &str) -> Result<Offload, 
             device.path,
             device.shown()
         ))),
-        _ => Ok(switched),
+        _ => Ok((switched, folders)),
+    }
+}
+
+/// One folder, or a list of them. Text in brackets is one folder's name.
+fn paths(entry: &Entry) -> Result<Vec<PathBuf>, ConfigError> {
+    let items = entry.items().filter(|_| entry.value.is_array());
+    match items.filter(|items| !items.is_empty()) {
+        Some(items) => (items.iter().map(|item| path(item, "a folder's path"))).collect(),
+        None => Ok(vec![path(entry, "a folder's path, or a list of them")?]),
     }
 }
 

@@ -1,5 +1,7 @@
 //! The part of a config that the engine takes.
 
+use std::path::PathBuf;
+
 use offramp_simd::Dtype;
 
 use super::{Config, Offload, OptimizerConfig, Precision};
@@ -18,13 +20,16 @@ impl From<Precision> for Dtype {
 
 impl From<&Config> for Settings {
     fn from(config: &Config) -> Self {
-        let folder = |offload: &Offload, section: &str| match offload {
-            Offload::Nvme { path } => Some(SwapFolder {
-                path: path.clone(),
-                key: format!("zero_optimization.{section}.nvme_path"),
-            }),
+        let folder = |path: &PathBuf, section: &str| SwapFolder {
+            path: path.clone(),
+            key: format!("zero_optimization.{section}.nvme_path"),
+        };
+        let first = |offload: &Offload, section| match offload {
+            Offload::Nvme { path } => Some(folder(path, section)),
             Offload::Cpu | Offload::None => None,
         };
+        let further =
+            |paths: &[PathBuf], section| paths.iter().map(|path| folder(path, section)).collect();
         Self {
             optimizer: match config.optimizer {
                 None | Some(OptimizerConfig::Adam { .. }) => Optimizer::Adam,
@@ -42,8 +47,10 @@ impl From<&Config> for Settings {
             gradient_dtype: config.gradient_dtype.map(Dtype::from),
             gradient_clipping: config.gradient_clipping,
             loss_scale: config.loss_scale,
-            swap_folder: folder(&config.optimizer_offload, "offload_optimizer"),
-            weights_folder: folder(&config.parameter_offload, "offload_param"),
+            swap_folder: first(&config.optimizer_offload, "offload_optimizer"),
+            weights_folder: first(&config.parameter_offload, "offload_param"),
+            further_swap_folders: further(&config.further_optimizer_paths, "offload_optimizer"),
+            further_weights_folders: further(&config.further_parameter_paths, "offload_param"),
             peers: 0,
             shares_weights: false,
             ram: Ram::default(),

@@ -42,6 +42,10 @@ pub struct Config {
     pub optimizer_offload: Offload,
     /// Where the config puts weights.
     pub parameter_offload: Offload,
+    /// The folders after the first, if `optimizer_offload` is on several drives.
+    pub further_optimizer_paths: Vec<PathBuf>,
+    /// The same for `parameter_offload`.
+    pub further_parameter_paths: Vec<PathBuf>,
     /// How many weight elements may be on the device at once.
     pub max_live_parameters: Option<u64>,
     /// How many weight elements are fetched ahead of their use.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytemuck::cast_slice;
 use offramp_gpu::{Device, DeviceBuffer, Event};
 use offramp_simd::{Dtype, Floats, Kernels, Landing};
 use parking_lot::Mutex;
@@ -88,9 +89,9 @@ impl Engine {
         let tracker = Arc::new(Tracker::new(plan.parameters.len(), is_shared)?);
         let bus = Bus::new(device, Arc::clone(&meters));
 
-        let store = Store::new(&plan.weights, swap.weights.as_ref(), is_shared, &meters)?;
+        let store = Store::new(&plan.weights, &swap.weights, is_shared, &meters)?;
         let weights = Arc::new(HostWeights::new(plan.clone(), store, bus.clone(), settings));
-        let store = Store::new(&plan.gradients, swap.gradients.as_ref(), false, &meters)?;
+        let store = Store::new(&plan.gradients, &swap.gradients, false, &meters)?;
         let gradients = Arc::new(Gradients::new(
             plan.clone(),
             kernels,
@@ -98,7 +99,7 @@ impl Engine {
             tracker.clone(),
             pool.current_num_threads(),
         )?);
-        let store = Store::new(&plan.state, swap.state.as_ref(), false, &meters)?;
+        let store = Store::new(&plan.state, &swap.state, false, &meters)?;
         let arithmetic = Arc::new(Arithmetic {
             plan: plan.clone(),
             kernels,
@@ -124,7 +125,7 @@ impl Engine {
         Ok(Self {
             updater: Updater::start(update, shares_pool || swap.files().next().is_some())?,
             landing: LandingQueue::start(&gradients, &bus, &tracker)?,
-            fetchers: Fetchers::start(&weights, &bus, &tracker)?,
+            fetchers: Fetchers::start(&plan, &weights, &bus, &tracker)?,
             lookout: Lookout::start(&bus, &tracker)?,
             ledger: Mutex::new(Ledger::new(plan.parameters.len(), settings)),
             state,
@@ -195,14 +196,13 @@ impl Engine {
     /// Adds a gradient in host memory to the parameter's.
     pub fn add_gradient(&self, parameter: usize, gradient: Floats<'_>) -> Result<()> {
         self.tracker.guard(|| {
-            let dtype = match gradient {
-                Floats::F32(_) => Dtype::F32,
-                Floats::Bf16(_) => Dtype::Bf16,
-                Floats::F16(_) => Dtype::F16,
+            let (dtype, bytes): (_, &[u8]) = match gradient {
+                Floats::F32(values) => (Dtype::F32, cast_slice(values)),
+                Floats::Bf16(values) => (Dtype::Bf16, cast_slice(values)),
+                Floats::F16(values) => (Dtype::F16, cast_slice(values)),
             };
             self.plan.check_trainable(parameter)?;
-            self.plan
-                .check_whole(parameter, gradient.len() * dtype.size_bytes(), dtype)?;
+            self.plan.check_whole(parameter, bytes.len(), dtype)?;
             let mut ledger = self.ledger.lock();
             self.tracker.wait(Milestone::GradientsLanded)?;
             let landing = self.open_gradient(&mut ledger, parameter);
@@ -212,7 +212,8 @@ impl Engine {
                 scale: 1.0,
                 landing,
             };
-            self.gradients.land(arrival, 0, gradient)
+            self.gradients.land(arrival, 0, bytes)?;
+            self.tracker.wait(Milestone::GradientsLanded)
         })
     }
 
@@ -542,7 +543,7 @@ impl Engine {
                 scale,
                 landing: Landing::Overwrite,
             };
-            self.gradients.land(arrival, start, Floats::F32(values))
+            self.gradients.land(arrival, start, cast_slice(values))
         })
     }
 

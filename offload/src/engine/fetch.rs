@@ -12,9 +12,14 @@ use super::tracker::{Milestone, Tracker};
 use super::weights::{HostWeights, Run};
 use super::worker::Worker;
 use crate::base::{Error, Result};
+use crate::plan::Plan;
 
-/// Enough pages in flight to keep a drive or a bus busy.
+/// While one waits for its copy, the others queue theirs, so the bus never rests.
 const FETCHERS: usize = 4;
+/// Enough pages in flight to keep a drive busy.
+const FETCHERS_FROM_DISK: usize = 16;
+/// Of pages in RAM. More would save nothing, and hold up a weight that is needed at once.
+const MAX_COPY_BYTES: usize = 32 << 20;
 
 /// One shard of a tensor.
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -25,24 +30,31 @@ pub struct Part {
     pub parameter: usize,
 }
 
-struct PageFetch {
+/// One copy.
+struct Fetch {
     /// The parameter whose [`Milestone::Fetched`] this counts towards.
     ticket: usize,
     part: Part,
-    run: Run,
+    /// Several only if they are in this engine's RAM.
+    runs: Vec<Run>,
     /// The update that the weights must have had.
     pass: u64,
     target: DeviceBuffer,
 }
 
 pub(super) struct Fetchers {
-    workers: Vec<Worker<PageFetch>>,
+    workers: Vec<Worker<Fetch>>,
     next: AtomicUsize,
     sources: Arc<Sources>,
 }
 
 impl Fetchers {
-    pub fn start(weights: &Arc<HostWeights>, bus: &Bus, tracker: &Arc<Tracker>) -> Result<Self> {
+    pub fn start(
+        plan: &Plan,
+        weights: &Arc<HostWeights>,
+        bus: &Bus,
+        tracker: &Arc<Tracker>,
+    ) -> Result<Self> {
         let sources = Arc::new(Sources {
             weights: weights.clone(),
             peers: OnceLock::new(),
@@ -56,7 +68,9 @@ impl Fetchers {
             })
         };
         Ok(Self {
-            workers: (0..FETCHERS).map(start).collect::<Result<_>>()?,
+            workers: (0..plan.weights.ring_slots.clamp(FETCHERS, FETCHERS_FROM_DISK))
+                .map(start)
+                .collect::<Result<_>>()?,
             next: AtomicUsize::new(0),
             sources,
         })
@@ -75,32 +89,32 @@ impl Fetchers {
         parts: &[Part],
         target: &DeviceBuffer,
     ) -> Result<()> {
-        let mut runs = Vec::new();
+        let mut copies = Vec::new();
         for &part in parts {
-            runs.extend(
+            copies.extend(
                 self.sources
-                    .runs_of(part)?
+                    .copies_of(part)?
                     .into_iter()
-                    .map(|run| (part, run)),
+                    .map(|runs| (part, runs)),
             );
         }
-        let held: usize = runs.iter().map(|(_, run)| run.bytes.len()).sum();
+        let held: usize = copies.iter().map(|(_, runs)| len_bytes(runs)).sum();
         let room = target.len_bytes();
         if held != room {
             return Err(Error::Invalid(format!(
                 "'{name}' has {held} bytes of weights, not {room}"
             )));
         }
-        self.sources.tracker.fetch_started(parameter, runs.len());
+        self.sources.tracker.fetch_started(parameter, copies.len());
         let (pass, mut start) = (self.sources.tracker.passes(), 0);
-        for (part, run) in runs {
-            let target = target.slice(start..start + run.bytes.len());
-            start += run.bytes.len();
-            let worker = &self.workers[self.next.fetch_add(1, Relaxed) % FETCHERS];
-            worker.send(PageFetch {
+        for (part, runs) in copies {
+            let target = target.slice(start..start + len_bytes(&runs));
+            start += target.len_bytes();
+            let worker = &self.workers[self.next.fetch_add(1, Relaxed) % self.workers.len()];
+            worker.send(Fetch {
                 ticket: parameter,
                 part,
-                run,
+                runs,
                 pass,
                 target,
             });
@@ -119,11 +133,21 @@ struct Sources {
 }
 
 impl Sources {
-    fn runs_of(&self, part: Part) -> Result<Vec<Run>> {
-        match part.peer {
-            None => self.weights.runs_of(part.parameter),
-            Some(peer) => self.peer(peer)?.runs_of(part.parameter),
+    /// The runs of each copy that a part takes.
+    fn copies_of(&self, part: Part) -> Result<Vec<Vec<Run>>> {
+        let runs = match part.peer {
+            None => self.weights.runs_of(part.parameter)?,
+            Some(peer) => self.peer(peer)?.runs_of(part.parameter)?,
+        };
+        let mut copies: Vec<Vec<Run>> = Vec::new();
+        for run in runs {
+            let may_join = part.peer.is_none() && self.weights.store().is_resident(run.page);
+            match copies.last_mut() {
+                Some(last) if may_join && len_bytes(last) < MAX_COPY_BYTES => last.push(run),
+                _ => copies.push(vec![run]),
+            }
         }
+        Ok(copies)
     }
 
     fn peer(&self, index: usize) -> Result<&Peer> {
@@ -131,23 +155,30 @@ impl Sources {
         peer.ok_or_else(|| Error::Invalid(format!("no peer {index} was joined")))
     }
 
-    fn run(&self, fetch: PageFetch) {
-        let PageFetch {
+    fn run(&self, fetch: Fetch) {
+        let Fetch {
             ticket,
             part,
-            run,
+            runs,
             pass,
             target,
         } = fetch;
-        let upload = |bytes: &[u8]| self.bus.upload(&[(target, bytes)]);
         // A failure is latched for whoever waits.
         let _ = self.tracker.guard(|| match part.peer {
-            Some(peer) => self.peer(peer)?.read(part.parameter, &run, pass, upload),
+            Some(peer) => {
+                let upload = |bytes: &[u8]| self.bus.upload(&[(target, bytes)]);
+                self.peer(peer)?
+                    .read(part.parameter, &runs[0], pass, upload)
+            }
             None => {
                 self.tracker.wait(Milestone::Weights(part.parameter))?;
-                upload(&self.weights.lock(run.page)?[run.bytes])
+                self.weights.upload(&runs, target)
             }
         });
-        self.tracker.page_fetched(ticket);
+        self.tracker.run_fetched(ticket);
     }
+}
+
+fn len_bytes(runs: &[Run]) -> usize {
+    runs.iter().map(|run| run.bytes.len()).sum()
 }

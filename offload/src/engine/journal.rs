@@ -75,8 +75,8 @@ impl Journal {
             failure: None,
         };
         Ok(Self {
-            bases: Store::new(&plan.bases, Some(&files.bases), false, meters)?,
-            gradients: Store::new(&plan.logs, Some(&files.logs), false, meters)?,
+            bases: Store::new(&plan.bases, &files.bases, false, meters)?,
+            gradients: Store::new(&plan.logs, &files.logs, false, meters)?,
             logs: (0..plan.bases.extents.len())
                 .map(log)
                 .map(Mutex::new)

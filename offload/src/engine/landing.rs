@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use offramp_gpu::{CHUNK_ALIGN_BYTES, Chunk, DeviceBuffer};
-use offramp_simd::Floats;
 
 use super::bus::Bus;
 use super::gradients::{Arrival, Gradients};
@@ -88,10 +87,7 @@ impl Lander {
             let arrival = arrivals[chunk.source];
             let start = chunk.offset_bytes / arrival.dtype.size_bytes();
             // A failure is latched for the caller's next call, and the rest is dropped.
-            let _ = self.tracker.guard(|| {
-                let values = Floats::from_bytes(arrival.dtype, chunk.bytes);
-                self.gradients.land(arrival, start, values)
-            });
+            let _ = (self.tracker).guard(|| self.gradients.land(arrival, start, chunk.bytes));
             self.tracker.chunk_landed(chunk.bytes.len());
         };
         let _ = self

@@ -8,17 +8,17 @@
 //!
 //! # The order of locks
 //!
-//! A thread takes the ledger, then a gradient's squares, then a page of state, of the journal's
-//! bases, of gradients, of weights and of the journal's logs, and may leave any out.
-//! It holds at most one page of each store, so even a ring of one
-//! slot cannot deadlock. The other locks come last, and are held only for a moment: a segment's
-//! overwritten weights, a mirror, a pager's ring, the meters and the tracker's counts.
+//! A thread takes the ledger, then a page of state, of the journal's bases, of gradients, of weights
+//! and of the journal's logs, and may leave any out. It holds at most one page on disk of each
+//! store, so even a ring of one slot cannot deadlock. The other locks come last, and are held only
+//! for a moment: a gradient's squares, a segment's overwritten weights, a mirror, a pager's ring,
+//! the meters and the tracker's counts.
 //!
 //! A download holds a slot of the pinned ring before all of these, and an upload takes one after
 //! them. Each direction has slots of its own, so neither waits for the other.
 //!
 //! No worker takes the ledger, so the caller may hold it while it waits for them. Nobody waits for
-//! a [`Milestone`] while holding squares or a page, since the awaited work may need them.
+//! a [`Milestone`] while holding a page, since the awaited work may need it.
 
 mod api;
 mod arithmetic;

@@ -17,8 +17,7 @@ use serde::{Deserialize, Serialize};
 use super::board::Board;
 use super::weights::{HostWeights, Run};
 use crate::base::{Arena, Counters, Error, Result};
-use crate::plan::Plan;
-use crate::store::DiskPage;
+use crate::plan::{DiskPage, Plan};
 use crate::store::disk::SwapFile;
 
 const FIRST_POLL: Duration = Duration::from_micros(50);
@@ -38,8 +37,8 @@ struct Invitation {
 
 #[derive(Deserialize, Serialize)]
 struct DiskInvitation {
-    file: PathBuf,
-    folder: String,
+    /// Each with its folder, which errors name.
+    files: Vec<(PathBuf, String)>,
     checksums: PathBuf,
     pages: Vec<DiskPage>,
 }
@@ -55,9 +54,10 @@ pub(super) fn invitation(plan: &Plan, weights: &HostWeights, board: &Board) -> R
         )))
     };
     let disk = store.pager.as_ref().map(|pager| {
+        let files = (pager.files.iter())
+            .map(|swap| Ok((path(swap.file.as_ref())?, swap.folder.display().to_string())));
         Ok::<_, Error>(DiskInvitation {
-            file: path(pager.swap.file.as_ref())?,
-            folder: pager.swap.folder.display().to_string(),
+            files: files.collect::<Result<_>>()?,
             checksums: path(pager.checksums.0.file())?,
             pages: pager.pages.clone(),
         })
@@ -85,7 +85,7 @@ pub(super) struct Peer {
     invitation: Invitation,
     board: Board,
     arena: Arena,
-    disk: Option<(SwapFile, Counters)>,
+    disk: Option<(Vec<SwapFile>, Counters)>,
     idle_buffers: Mutex<Vec<Arena>>,
 }
 
@@ -103,9 +103,11 @@ impl Peer {
         let invitation: Invitation = serde_json::from_str(text)?;
         let map = |path| Arena::view(&File::options().read(true).write(true).open(path)?);
         let disk = invitation.disk.as_ref().map(|disk| {
-            let file = SwapFile::view(File::open(&disk.file)?, disk.folder.clone().into());
+            let files = disk.files.iter().map(|(file, folder)| {
+                SwapFile::view(File::open(file)?, folder.into()).map_err(io::Error::other)
+            });
             io::Result::Ok((
-                file.map_err(io::Error::other)?,
+                files.collect::<io::Result<_>>()?,
                 Counters(map(&disk.checksums)?),
             ))
         });
@@ -148,13 +150,14 @@ impl Peer {
                 )
             });
         }
-        let ((file, checksums), disk) = self
+        let ((files, checksums), disk) = self
             .disk
             .as_ref()
             .zip(self.invitation.disk.as_ref())
             .expect("the page is on disk");
         let index = run.page - resident.len();
         let DiskPage {
+            drive,
             offset_bytes,
             len_bytes,
         } = disk.pages[index];
@@ -165,7 +168,7 @@ impl Peer {
             .filter(|buffer| buffer.len_bytes() >= len_bytes);
         let mut buffer = idle.map_or_else(|| Arena::new(len_bytes), Ok)?;
         let page = &mut buffer.bytes_mut()[..len_bytes];
-        file.read(page, offset_bytes, checksums.at(index).load(Acquire))?;
+        files[drive].read(page, offset_bytes, checksums.at(index).load(Acquire))?;
         visit(&page[run.bytes.clone()])?;
         self.idle_buffers.lock().push(buffer);
         Ok(())

@@ -3,7 +3,7 @@
 //! The old engine's RAM goes back page by page, so the two never need room for both. It is of no
 //! use afterwards, except for weights that it was told to keep.
 
-use offramp_simd::{Dtype, Floats, Landing};
+use offramp_simd::{Dtype, Landing};
 
 use super::gradients::{Arrival, Gradients};
 use super::state::OptimizerState;
@@ -74,7 +74,8 @@ fn move_segment(old: &Stores<'_>, new: &Stores<'_>, index: usize, to: &Move) -> 
             scale: 1.0,
             landing: Landing::Overwrite,
         };
-        new.gradients.land(arrival, start, Floats::F32(&values))?;
+        new.gradients
+            .land(arrival, start, bytemuck::cast_slice(&values))?;
     }
     let weights = &mut bytemuck::cast_slice_mut(&mut values)[..segment.weights.len()];
     old.weights.read(from, start, weights)?;

@@ -45,16 +45,12 @@ fn engine_on(schedule: &Schedule, ring_slots: usize) -> Engine {
     let journal = plan.journal.as_ref().unwrap();
     let swap = Swap {
         journal: Some(JournalFiles {
-            bases: schedule
-                .swap_file("drive/bases", journal.bases.disk_bytes())
-                .unwrap(),
-            logs: schedule
-                .swap_file("drive/logs", journal.logs.disk_bytes())
-                .unwrap(),
+            bases: schedule.swap_files("drive/bases", &journal.bases),
+            logs: schedule.swap_files("drive/logs", &journal.logs),
         }),
-        state: schedule.swap_file("drive/state", plan.state.disk_bytes()),
-        gradients: schedule.swap_file("drive/gradients", plan.gradients.disk_bytes()),
-        weights: schedule.swap_file("drive/weights", plan.weights.disk_bytes()),
+        state: schedule.swap_files("drive/state", &plan.state),
+        gradients: schedule.swap_files("drive/gradients", &plan.gradients),
+        weights: schedule.swap_files("drive/weights", &plan.weights),
     };
     Engine::over(plan, &settings, Arc::new(Host), swap).unwrap()
 }
@@ -201,8 +197,10 @@ fn a_read_that_waits_for_a_failing_journal_gets_its_failure() {
     let parameter = Parameter::new("weight", values.len(), Dtype::Bf16);
     let plan = Plan::new(vec![parameter], &settings, 0).unwrap();
     let mut swap = Swap::create(&plan, &settings).unwrap();
-    swap.journal.as_mut().unwrap().bases =
-        Arc::new(SwapFile::over(Box::new(SlowToFail), "bases".into()));
+    swap.journal.as_mut().unwrap().bases = vec![Arc::new(SwapFile::over(
+        Box::new(SlowToFail),
+        "bases".into(),
+    ))];
     let engine = Engine::over(plan, &settings, Arc::new(Host), swap).unwrap();
     // The first step is the page's turn to be written through, and the second stores a base.
     for _ in 0..2 {

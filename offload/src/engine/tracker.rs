@@ -35,11 +35,13 @@ struct Counts {
     running_lanes: usize,
     /// The updates started so far.
     passes: u64,
-    /// The pages on their way to the device: of each parameter, and of all.
+    /// The runs of weights on their way to the device: of each parameter, and of all.
     fetching: Vec<usize>,
     all_fetching: usize,
     gradients_in_flight: usize,
     gradient_bytes_in_flight: usize,
+    /// Of the gradients that have left the device, and wait for their pages on disk.
+    parcel_bytes: usize,
     failure: Option<Error>,
 }
 
@@ -50,10 +52,11 @@ impl Counts {
             Milestone::GradientsBelow(bytes) => {
                 self.gradients_in_flight <= 1 || self.gradient_bytes_in_flight <= bytes
             }
-            Milestone::GradientsLanded => self.gradients_in_flight == 0,
+            Milestone::GradientsLanded => self.gradients_in_flight + self.parcel_bytes == 0,
             Milestone::Fetched(parameter) => self.fetching[parameter] == 0,
             Milestone::Idle => {
-                self.gradients_in_flight + self.running_lanes + self.all_fetching == 0
+                self.reached(Milestone::GradientsLanded)
+                    && self.running_lanes + self.all_fetching == 0
             }
         }
     }
@@ -151,15 +154,33 @@ impl Tracker {
         });
     }
 
-    pub fn fetch_started(&self, parameter: usize, pages: usize) {
+    /// Counts a parcel, once it is alone or fits in `room_bytes` with the others.
+    pub fn admit_parcel(&self, bytes: usize, room_bytes: usize) -> Result<()> {
+        let mut counts = self.counts.lock();
+        while counts.parcel_bytes > room_bytes.saturating_sub(bytes) {
+            counts.health()?;
+            self.changed.wait(&mut counts);
+        }
+        counts.parcel_bytes += bytes;
+        Ok(())
+    }
+
+    pub fn parcel_landed(&self, bytes: usize) {
         self.record(|counts| {
-            counts.fetching[parameter] += pages;
-            counts.all_fetching += pages;
+            counts.parcel_bytes -= bytes;
+            true
+        });
+    }
+
+    pub fn fetch_started(&self, parameter: usize, runs: usize) {
+        self.record(|counts| {
+            counts.fetching[parameter] += runs;
+            counts.all_fetching += runs;
             false
         });
     }
 
-    pub fn page_fetched(&self, parameter: usize) {
+    pub fn run_fetched(&self, parameter: usize) {
         self.record(|counts| {
             counts.fetching[parameter] -= 1;
             counts.all_fetching -= 1;

@@ -61,6 +61,22 @@ impl HostWeights {
         Ok(self.plan.segments_of(parameter).iter().map(run).collect())
     }
 
+    /// Copies `runs`, which are one on disk or follow each other in RAM, to `target`.
+    pub fn upload(&self, runs: &[Run], target: DeviceBuffer) -> Result<()> {
+        self.bus.await_device(target.ready())?; // Before any page is held.
+        let [from, to] = [&runs[0], &runs[runs.len() - 1]].map(|run| (run.page, run.bytes.clone()));
+        if !self.store.is_resident(from.0) {
+            return self.bus.upload(&[(target, &self.lock(from.0)?[from.1])]);
+        }
+        self.pin();
+        (self.store).read_across(from, to, |bytes| self.bus.upload(&[(target, bytes)]))
+    }
+
+    /// Not before the first upload: until then the caller may hold the model's RAM too.
+    fn pin(&self) {
+        self.store.arena().pin_for(self.bus.untimed());
+    }
+
     /// None if any of the parameter's weights are on disk.
     pub fn address(&self, parameter: usize) -> Option<*mut u8> {
         let segments = self.plan.segments_of(parameter);
@@ -188,6 +204,7 @@ impl HostWeights {
         });
         let copies: Vec<_> = copies.collect();
         if !copies.is_empty() {
+            self.pin();
             self.bus.upload(&copies)?;
         }
         Ok(())
@@ -195,5 +212,11 @@ impl HostWeights {
 
     fn element_bytes(&self, parameter: usize) -> usize {
         self.plan.parameters[parameter].dtype.size_bytes()
+    }
+}
+
+impl Drop for HostWeights {
+    fn drop(&mut self) {
+        self.store.arena().unpin_for_good(); // Tensors may keep it, and need no device.
     }
 }

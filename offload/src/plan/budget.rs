@@ -73,7 +73,7 @@ impl<'a> Budget<'a> {
 
     /// The pinned memory that a GPU's copies pass through.
     pub fn pinned_ring_bytes(&self) -> usize {
-        let share_bytes = self.cap_bytes().unwrap_or(u64::MAX) / 8;
+        let share_bytes = self.cap_bytes().unwrap_or(u64::MAX) / 64;
         share_bytes.clamp(MIN_PINNED_RING_BYTES, PINNED_RING_BYTES) as usize
     }
 
@@ -104,6 +104,15 @@ impl<'a> Budget<'a> {
                 "the machine's RAM is too small for all gradients, so {} of them are on disk, and \
                  are rewritten for each micro-batch. Set offramp.host_memory to use more of it",
                 Bytes(plan.gradients.disk_bytes()),
+            );
+        }
+        let are_weights_ousted =
+            self.settings.weights_folder.is_none() && !plan.keeps_weights_resident();
+        if self.settings.host_memory_bytes.is_none() && are_weights_ousted {
+            log::warn!(
+                "the machine's RAM is too small for all weights, so {} of them are on disk. Set \
+                 offramp.host_memory to use more of it",
+                Bytes(plan.weights.disk_bytes()),
             );
         }
         let held_bytes = host_bytes + self.settings.ram.held_under_cap_bytes;

@@ -2,9 +2,22 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use super::SECTOR_BYTES;
 
 const CACHE_LINE_BYTES: usize = 64;
+/// 2^64 over the golden ratio.
+const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
+
+/// Where a page that is not resident lies.
+#[derive(Clone, Copy, Deserialize, Serialize)]
+pub(crate) struct DiskPage {
+    /// Which of its layout's files has it.
+    pub drive: usize,
+    pub offset_bytes: u64,
+    pub len_bytes: usize,
+}
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Layout {
@@ -12,6 +25,8 @@ pub(crate) struct Layout {
     pub extents: Vec<Range<usize>>,
     pub resident_pages: usize,
     pub ring_slots: usize,
+    /// Whether values for its pages on disk wait in RAM of their own, as those of gradients do.
+    pub is_staged: bool,
 }
 
 impl Layout {
@@ -44,6 +59,26 @@ impl Layout {
         swapped.map(|extent| extent.len().next_multiple_of(SECTOR_BYTES))
     }
 
+    /// Deals those pages over a file on each of `drives`, and returns the files' sizes too.
+    ///
+    /// Not in turn: the journal rewrites every fourth page, and those would all meet on one of two
+    /// drives. Steps of the golden ratio spread any such series evenly.
+    pub fn dealt_over(&self, drives: usize) -> (Vec<DiskPage>, Vec<u64>) {
+        let mut sizes = vec![0; drives];
+        let pages = (0u64..).zip(self.swapped_page_bytes());
+        let pages = pages.map(|(index, len_bytes)| {
+            let drive = (((index.wrapping_mul(GOLDEN) >> 32) * drives as u64) >> 32) as usize;
+            let offset_bytes = sizes[drive];
+            sizes[drive] += len_bytes as u64;
+            DiskPage {
+                drive,
+                offset_bytes,
+                len_bytes,
+            }
+        });
+        (pages.collect(), sizes)
+    }
+
     pub fn slot_bytes(&self) -> usize {
         self.swapped_page_bytes().max().unwrap_or(0)
     }
@@ -52,8 +87,12 @@ impl Layout {
         self.swapped_page_bytes().sum::<usize>() as u64
     }
 
+    pub fn staging_bytes(&self) -> usize {
+        usize::from(self.is_staged) * self.ring_slots * self.slot_bytes()
+    }
+
     pub(super) fn ram_bytes(&self) -> usize {
-        self.resident_bytes() + self.ring_slots * self.slot_bytes()
+        self.resident_bytes() + self.ring_slots * self.slot_bytes() + self.staging_bytes()
     }
 
     pub(super) fn keep_resident(&mut self) {

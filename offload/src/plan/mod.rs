@@ -16,7 +16,7 @@ mod tests;
 
 pub use budget::{Budget, Ram};
 pub(crate) use journal::{JOURNAL_STEPS, JournalPlan};
-pub(crate) use layout::Layout;
+pub(crate) use layout::{DiskPage, Layout};
 pub use placement::Plan;
 pub(crate) use placement::{
     BLOCK_ELEMENTS, MAX_RING_SLOTS, Piece, SECTOR_BYTES, Segment, in_bytes,

@@ -23,6 +23,9 @@ pub(crate) const MAX_RING_SLOTS: usize = 32;
 /// Small pages cost more than few slots do, so a cap leaves only this many before pages shrink.
 const AMPLE_RING_SLOTS: usize = 16;
 const MIN_RING_SLOTS: usize = 2;
+/// Under a tight cap the rings shrink to about this part of it, or to the lean one.
+const RING_SHARE: usize = 8;
+const LEAN_RING_SHARE: usize = 64;
 /// Weight, gradient, master and moments at their widest.
 const MAX_ELEMENT_BYTES: usize = 18;
 /// Far beyond any machine, and small enough that no size computed from it overflows.
@@ -84,6 +87,7 @@ pub struct Plan {
     segments_of: Vec<Range<usize>>,
     gradient_dtype: Option<Dtype>,
     overhead_bytes: usize,
+    has_card: bool,
 }
 
 impl Plan {
@@ -95,6 +99,22 @@ impl Plan {
         settings: &Settings,
         pinned_bytes: usize,
     ) -> Result<Self> {
+        let plan = |share| Self::with_rings(parameters.clone(), settings, pinned_bytes, share);
+        let ample = plan(RING_SHARE)?;
+        if ample.spilled_bytes() == 0 {
+            return Ok(ample);
+        }
+        // Smaller rings slow the drive a little, but what spills crosses it at every micro-batch.
+        let gains = |lean: &Self| lean.spilled_bytes() < ample.spilled_bytes() / 4 * 3;
+        Ok(plan(LEAN_RING_SHARE).ok().filter(gains).unwrap_or(ample))
+    }
+
+    fn with_rings(
+        parameters: Vec<Parameter>,
+        settings: &Settings,
+        pinned_bytes: usize,
+        ring_share: usize,
+    ) -> Result<Self> {
         let elements = parameters
             .iter()
             .map(|p| p.elements)
@@ -105,8 +125,7 @@ impl Plan {
             )));
         }
         let budget = Budget::of(settings).cap_bytes().map(|bytes| bytes as usize);
-        // Under a tight cap the rings shrink to about an eighth of it.
-        let ring_elements = budget.unwrap_or(usize::MAX) / 8 / MAX_ELEMENT_BYTES;
+        let ring_elements = budget.unwrap_or(usize::MAX) / ring_share / MAX_ELEMENT_BYTES;
         let page_blocks = ring_elements / AMPLE_RING_SLOTS / BLOCK_ELEMENTS;
         let page_elements = (page_blocks * BLOCK_ELEMENTS).clamp(BLOCK_ELEMENTS, MAX_PAGE_ELEMENTS);
         let ring_slots = (ring_elements / page_elements).clamp(MIN_RING_SLOTS, MAX_RING_SLOTS);
@@ -124,8 +143,10 @@ impl Plan {
             fresh_moment: settings.fresh_moment()?,
             gradient_dtype: settings.gradient_dtype,
             overhead_bytes: pinned_bytes + elements / BLOCK_ELEMENTS * size_of::<f64>(),
+            has_card: pinned_bytes > 0,
             ..Plan::default()
         };
+        plan.gradients.is_staged = true;
         plan.cut_pages(page_elements);
         plan.choose_tiers(settings, ring_slots)?;
         Ok(plan.with_journal(settings, ring_slots).unwrap_or(plan))
@@ -307,6 +328,10 @@ impl Plan {
         (fits && spills(&plan) == spills(self)).then_some(plan)
     }
 
+    fn spilled_bytes(&self) -> u64 {
+        self.weights.disk_bytes() + self.gradients.disk_bytes()
+    }
+
     fn layouts(&self) -> impl Iterator<Item = &Layout> {
         [&self.state, &self.gradients, &self.weights].into_iter()
     }
@@ -425,7 +450,10 @@ impl Plan {
                 layout.grow(0); // One no larger than its ring gains nothing on disk.
             }
         }
-        for claim in (0..stay_on_disk.len()).filter(|&claim| !stay_on_disk[claim]) {
+        // Gradients on disk are rewritten for each micro-batch. Weights are only read, and not even
+        // that while a card keeps them. The CPU, though, computes on the weights in RAM.
+        let claims = if self.has_card { [1, 0, 2] } else { [0, 1, 2] };
+        for claim in claims.into_iter().filter(|&claim| !stay_on_disk[claim]) {
             let spare_bytes = budget_bytes.saturating_sub(self.host_bytes()) as usize;
             let is_state = claim == stay_on_disk.len() - 1;
             let layout = &mut self.layouts_mut()[claim];
@@ -463,7 +491,6 @@ impl Plan {
         ))
     }
 
-    /// In the order of their claim on RAM.
     fn layouts_mut(&mut self) -> [&mut Layout; 3] {
         [&mut self.weights, &mut self.gradients, &mut self.state]
     }

@@ -75,7 +75,12 @@ pub struct Settings {
     pub swap_folder: Option<SwapFolder>,
     /// Where weights go, and whatever else spills if there is no `swap_folder`.
     pub weights_folder: Option<SwapFolder>,
-    /// Caps the engine's RAM. Under it, optimizer state spills first, then gradients, then weights.
+    /// Folders on other drives, over which the pages of `swap_folder` are dealt too.
+    pub further_swap_folders: Vec<SwapFolder>,
+    /// The same for `weights_folder`.
+    pub further_weights_folders: Vec<SwapFolder>,
+    /// Caps the engine's RAM. Under it, optimizer state spills first. Weights follow and gradients go
+    /// last, or the other way round if the device is the host.
     /// Without it, a folder gets all of what it is for, and the rest stays in RAM as far as
     /// the machine has any.
     pub host_memory_bytes: Option<u64>,
@@ -121,6 +126,15 @@ impl Settings {
 
     pub(crate) fn folder_for_state(&self) -> Option<&SwapFolder> {
         self.swap_folder.as_ref().or(self.weights_folder.as_ref())
+    }
+
+    /// The folders that were given for optimizer state, and those for weights.
+    pub(crate) fn drives(&self) -> [Vec<&SwapFolder>; 2] {
+        [
+            (&self.swap_folder, &self.further_swap_folders),
+            (&self.weights_folder, &self.further_weights_folders),
+        ]
+        .map(|(first, further)| first.iter().chain(further).collect())
     }
 
     /// Where weights wait before there is a plan, if the settings expect them to leave RAM.

@@ -148,3 +148,38 @@ fn a_policy_and_its_reference_share_one_cap_in_either_order() {
         assert!((cap_bytes - GIB..=cap_bytes).contains(&settings.ram.held_under_cap_bytes));
     }
 }
+
+#[test]
+fn beside_a_card_weights_spill_before_gradients() {
+    let settings = on_nvme(Some(23 * GIB));
+    let plan = |pinned_bytes| Plan::new(seven_billion(true), &settings, pinned_bytes).unwrap();
+    let (on_cpu, on_card) = (plan(0), plan(128 << 20));
+    assert!(on_cpu.keeps_weights_resident() && on_cpu.gradients.disk_bytes() > 3 * GIB);
+    assert!(on_card.gradients.disk_bytes() == 0 && on_card.weights.disk_bytes() < 4 * GIB);
+}
+
+#[test]
+fn rings_give_way_to_weights_and_gradients() {
+    let settings = on_nvme(Some(416 << 20));
+    let layers = vec![Parameter::new("", 3_290_000, Dtype::Bf16); 32];
+    let plan = Plan::new(layers, &settings, Budget::of(&settings).pinned_ring_bytes()).unwrap();
+    assert_eq!(plan.disk_bytes(), plan.state.disk_bytes());
+    assert!(plan.journal.is_some());
+}
+
+#[test]
+fn every_turn_of_the_journal_is_spread_over_all_drives() {
+    let plan = Plan::new(seven_billion(true), &on_nvme(None), 0).unwrap();
+    for drives in 1..=5 {
+        let (pages, sizes) = plan.state.dealt_over(drives);
+        assert_eq!(sizes.iter().sum::<u64>(), plan.state.disk_bytes());
+        for (turn, drive) in (0..JOURNAL_STEPS).flat_map(|t| (0..drives).map(move |d| (t, d))) {
+            let due = pages[turn..].iter().step_by(JOURNAL_STEPS).take(100);
+            let share = due.filter(|page| page.drive == drive).count();
+            assert!(
+                share.abs_diff(100 / drives) <= 3,
+                "{share} of 100 on one of {drives}"
+            );
+        }
+    }
+}

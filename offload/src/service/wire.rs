@@ -188,6 +188,10 @@ twin! {
         loss_scale: Option<LossScale>,
         swap_folder: Option<SwapFolder>,
         weights_folder: Option<SwapFolder>,
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        further_swap_folders: Vec<SwapFolder>,
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        further_weights_folders: Vec<SwapFolder>,
         host_memory_bytes: Option<u64>,
         threads: Option<usize>,
         peers: usize,

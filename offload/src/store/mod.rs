@@ -5,7 +5,7 @@
 //! # Who owns a page
 //!
 //! Whoever holds its [`Page`], and nobody else in this process. A resident page has a lock of its
-//! own. A page on disk is owned through the buffer of its slot, which a lease takes out of the
+//! own, and a run of such pages can be locked together, in ascending order. A page on disk is owned through the buffer of its slot, which a lease takes out of the
 //! ring, so a second user finds the slot empty and waits. A dropped page stays in its slot, changes
 //! and all, until it is written back or the slot is needed.
 //!
@@ -20,9 +20,8 @@ mod scratch;
 mod shelf;
 mod swap;
 
-pub(crate) use pager::DiskPage;
 pub(crate) use pages::{Page, Store};
 pub use scratch::Scratch;
 pub use shelf::{Shelf, Shelved};
 pub use swap::Traffic;
-pub(crate) use swap::{JournalFiles, Swap};
+pub(crate) use swap::{Files, JournalFiles, Swap};

@@ -10,21 +10,16 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::disk::SwapFile;
 use crate::base::{Arena, Counters, Meters, Resource, Result};
-use crate::plan::Layout;
+use crate::plan::{DiskPage, Layout};
 
 pub(crate) struct Pager {
-    pub swap: Arc<SwapFile>,
+    /// One on each drive.
+    pub files: Vec<Arc<SwapFile>>,
     pub pages: Vec<DiskPage>,
     pub checksums: Counters,
     meters: Arc<Meters>,
     ring: Mutex<Ring>,
     slot_released: Condvar,
-}
-
-#[derive(Clone, Copy, serde::Deserialize, serde::Serialize)]
-pub(crate) struct DiskPage {
-    pub offset_bytes: u64,
-    pub len_bytes: usize,
 }
 
 struct Ring {
@@ -56,19 +51,10 @@ pub(crate) struct Lease<'a> {
 impl Pager {
     pub fn new(
         layout: &Layout,
-        swap: Arc<SwapFile>,
+        files: &[Arc<SwapFile>],
         shared: bool,
         meters: Arc<Meters>,
     ) -> Result<Self> {
-        let mut offset_bytes = 0;
-        let pages = layout.swapped_page_bytes().map(|len_bytes| {
-            let page = DiskPage {
-                offset_bytes,
-                len_bytes,
-            };
-            offset_bytes += len_bytes as u64;
-            page
-        });
         let slot_bytes = layout.slot_bytes();
         let slots = (0..layout.ring_slots).map(|_| {
             Ok(PageSlot {
@@ -79,10 +65,10 @@ impl Pager {
             })
         });
         Ok(Self {
-            swap,
+            files: files.to_vec(),
             meters,
             checksums: Counters::new(layout.extents.len() - layout.resident_pages, shared)?,
-            pages: pages.collect(),
+            pages: layout.dealt_over(files.len()).0,
             ring: Mutex::new(Ring {
                 slots: slots.collect::<Result<_>>()?,
                 clock: 0,
@@ -165,11 +151,8 @@ impl Lease<'_> {
     fn load(&mut self) -> Result<()> {
         let (pager, page) = (self.pager, self.page);
         let checksum = pager.checksums.at(page).load(Acquire);
-        let read = || {
-            pager
-                .swap
-                .read(self.bytes_mut(), pager.pages[page].offset_bytes, checksum)
-        };
+        let place = pager.pages[page];
+        let read = || pager.files[place.drive].read(self.bytes_mut(), place.offset_bytes, checksum);
         pager.meters.time(Resource::Disk, 0, read)?;
         self.dirty = false;
         Ok(())
@@ -178,11 +161,8 @@ impl Lease<'_> {
     pub fn write_back(&mut self) -> Result<()> {
         if self.dirty {
             let (pager, page) = (self.pager, self.page);
-            let write = || {
-                pager
-                    .swap
-                    .write(self.bytes(), pager.pages[page].offset_bytes)
-            };
+            let place = pager.pages[page];
+            let write = || pager.files[place.drive].write(self.bytes(), place.offset_bytes);
             let checksum = pager.meters.time(Resource::Disk, 0, write)?;
             pager.checksums.at(page).store(checksum, Release);
             self.dirty = false;

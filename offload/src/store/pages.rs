@@ -1,9 +1,9 @@
 //! The pages of one layout, wherever they live. A page has one user at a time.
 
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{RwLock, RwLockWriteGuard};
 
 use super::disk::SwapFile;
 use super::pager::{Lease, Pager};
@@ -14,34 +14,39 @@ pub(crate) struct Store {
     layout: Layout,
     /// Shared, since tensors over the weights may outlive the engine.
     arena: Arc<Arena>,
-    resident_locks: Vec<Mutex<()>>,
+    resident_locks: Vec<RwLock<()>>,
     pub pager: Option<Pager>,
 }
+
+/// A page, and some bytes of it.
+type Place = (usize, Range<usize>);
 
 /// Exclusive use of a page. Pages start as zeros.
 pub(crate) enum Page<'a> {
     Resident {
         bytes: &'a mut [u8],
-        _lock: MutexGuard<'a, ()>,
+        _lock: RwLockWriteGuard<'a, ()>,
     },
     Swapped(Lease<'a>),
 }
 
 impl Store {
-    /// Its swapped pages fill `swap`. If `shared`, other ranks can read it.
+    /// Its swapped pages fill `files`. If `shared`, other ranks can read it.
     pub fn new(
         layout: &Layout,
-        swap: Option<&Arc<SwapFile>>,
+        files: &[Arc<SwapFile>],
         shared: bool,
         meters: &Arc<Meters>,
     ) -> Result<Self> {
-        let pager = swap.filter(|_| layout.resident_pages < layout.extents.len());
+        let swaps = !files.is_empty() && layout.resident_pages < layout.extents.len();
         Ok(Self {
             layout: layout.clone(),
             arena: Arc::new(Arena::create(layout.resident_bytes(), shared)?),
-            resident_locks: (0..layout.resident_pages).map(|_| Mutex::new(())).collect(),
-            pager: pager
-                .map(|swap| Pager::new(layout, swap.clone(), shared, meters.clone()))
+            resident_locks: (0..layout.resident_pages)
+                .map(|_| RwLock::new(()))
+                .collect(),
+            pager: swaps
+                .then(|| Pager::new(layout, files, shared, meters.clone()))
                 .transpose()?,
         })
     }
@@ -63,13 +68,39 @@ impl Store {
                 .lease(page - self.layout.resident_pages, needs_contents)
                 .map(Page::Swapped);
         };
-        let (lock, extent) = (lock.lock(), &self.layout.extents[page]);
+        let (lock, extent) = (lock.write(), &self.layout.extents[page]);
         // SAFETY: resident extents lie within the arena and do not overlap, and the page's lock
         // travels with the slice.
         let bytes = unsafe {
             std::slice::from_raw_parts_mut(self.arena.as_ptr().add(extent.start), extent.len())
         };
         Ok(Page::Resident { bytes, _lock: lock })
+    }
+
+    /// Lends the resident bytes from the start of one place to the end of another.
+    pub fn read_across<T>(&self, from: Place, to: Place, read: impl FnOnce(&[u8]) -> T) -> T {
+        let _locks: Vec<_> =
+            (self.resident_locks[from.0..=to.0].iter().map(RwLock::read)).collect();
+        // SAFETY: the bytes lie within the pages that are locked against writers.
+        read(unsafe { &*self.bytes_across(from, to) })
+    }
+
+    /// [`read_across`](Self::read_across) for a writer.
+    pub fn write_across(&self, from: Place, to: Place, write: impl FnOnce(&mut [u8])) {
+        let _locks: Vec<_> =
+            (self.resident_locks[from.0..=to.0].iter().map(RwLock::write)).collect();
+        // SAFETY: the bytes lie within the pages that are locked.
+        write(unsafe { &mut *self.bytes_across(from, to) });
+    }
+
+    fn bytes_across(&self, (first, from): Place, (last, to): Place) -> *mut [u8] {
+        let extents = &self.layout.extents;
+        let bytes = extents[first].start + from.start..extents[last].start + to.end;
+        assert!(bytes.start <= bytes.end && bytes.end <= extents[last].end);
+        std::ptr::slice_from_raw_parts_mut(
+            self.arena.as_ptr().wrapping_add(bytes.start),
+            bytes.len(),
+        )
     }
 
     pub fn is_resident(&self, page: usize) -> bool {
@@ -79,7 +110,7 @@ impl Store {
     /// Gives back the RAM of a page, whose bytes are then lost.
     pub fn discard(&self, page: usize) {
         if let Some(lock) = self.resident_locks.get(page) {
-            let _lock = lock.lock();
+            let _lock = lock.write();
             // SAFETY: only the holder of a page's lock has a reference to its bytes.
             unsafe { self.arena.discard(self.layout.extents[page].clone()) }
         }

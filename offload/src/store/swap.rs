@@ -1,5 +1,6 @@
 //! An engine's swap files, and what has moved through them.
 
+use std::iter::zip;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -16,46 +17,66 @@ pub struct Traffic {
     pub written_bytes: u64,
 }
 
-/// The swap files, one for each layout. That of the weights may be on another drive.
+/// The files of one layout: one on each of its drives, or none if it has nothing on disk.
+pub(crate) type Files = Vec<Arc<SwapFile>>;
+
+/// The swap files. Those of the weights may be on other drives than the rest.
 #[derive(Default)]
 pub(crate) struct Swap {
-    pub state: Option<Arc<SwapFile>>,
-    pub gradients: Option<Arc<SwapFile>>,
-    pub weights: Option<Arc<SwapFile>>,
+    pub state: Files,
+    pub gradients: Files,
+    pub weights: Files,
     pub journal: Option<JournalFiles>,
 }
 
 pub(crate) struct JournalFiles {
-    pub bases: Arc<SwapFile>,
-    pub logs: Arc<SwapFile>,
+    pub bases: Files,
+    pub logs: Files,
+}
+
+fn create_files(layout: &Layout, folders: &[&SwapFolder]) -> Result<Files> {
+    if folders.is_empty() {
+        return Ok(Files::new());
+    }
+    let sizes = layout.dealt_over(folders.len()).1;
+    let files = zip(folders, sizes).map(|(folder, size)| SwapFile::create(folder, size));
+    let mut files = files
+        .map(|file| file.map(Arc::new))
+        .collect::<Result<Files>>()?;
+    files.retain(|_| layout.disk_bytes() > 0);
+    Ok(files)
 }
 
 impl JournalFiles {
     /// None if it would take the room that the job's checkpoints may need, or take RAM.
-    fn create(plan: &Plan, settings: &Settings, state: &SwapFile) -> Option<Self> {
-        let (journal, folder) = (plan.journal.as_ref()?, settings.folder_for_state()?);
-        if is_in_ram(&folder.path) {
+    fn create(plan: &Plan, ranks: u64, folders: &[&SwapFolder], state: &Files) -> Option<Self> {
+        let journal = plan.journal.as_ref()?;
+        if folders.iter().any(|folder| is_in_ram(&folder.path)) {
             return None;
         }
         // A save keeps the last checkpoint until the next is whole. Other ranks need as much.
-        let wanted_bytes =
-            (journal.disk_bytes() + 2 * plan.checkpoint_bytes()) * (1 + settings.peers as u64);
-        let create = |layout: &Layout| {
-            SwapFile::create(folder, layout.disk_bytes())
-                .map(Arc::new)
-                .ok()
-        };
-        let has_room = check_free_space(state.file.as_ref()?, wanted_bytes).is_ok();
+        let share_bytes = journal.disk_bytes() / folders.len() as u64;
+        let wanted_bytes = (share_bytes + 2 * plan.checkpoint_bytes()) * ranks;
+        let create = |layout| create_files(layout, folders).ok();
+        let has_room = (state.iter().flat_map(|swap| &swap.file))
+            .any(|file| check_free_space(file, wanted_bytes).is_ok());
         let files = has_room
             .then(|| create(&journal.bases).zip(create(&journal.logs)))
             .flatten();
         if files.is_none() {
+            let others = match folders.len() {
+                1 => String::new(),
+                _ => format!(
+                    " and {} on each other drive",
+                    format_bytes((share_bytes * ranks) as f64)
+                ),
+            };
             log::warn!(
-                "{}: with {} free in {}, a journal of gradients would halve what each step \
+                "{}: with {} free in {}{others}, a journal of gradients would halve what each step \
                  writes. Results are the same",
-                folder.key,
+                folders[0].key,
                 format_bytes(wanted_bytes as f64),
-                folder.path.display()
+                folders[0].path.display()
             );
         }
         files.map(|(bases, logs)| Self { bases, logs })
@@ -64,28 +85,33 @@ impl JournalFiles {
 
 impl Swap {
     pub fn create(plan: &Plan, settings: &Settings) -> Result<Self> {
-        let (for_state, for_weights) = (&settings.swap_folder, &settings.weights_folder);
-        let create = |own: &Option<SwapFolder>, other: &Option<SwapFolder>, bytes| {
+        let [for_state, for_weights] = &settings.drives();
+        let create = |layout: &Layout, own: &[&SwapFolder], other: &[&SwapFolder]| {
             // A bad folder is refused even by a job that would not need it.
-            let folder = own.as_ref().or(other.as_ref().filter(|_| bytes > 0));
-            let file = folder.map(|folder| SwapFile::create(folder, bytes));
-            let file = file.transpose().map_err(|mut error| {
-                if let Error::SwapFolder { cause, .. } = &mut error
-                    && plan.disk_bytes() > bytes
+            let borrows = own.is_empty() && layout.disk_bytes() > 0;
+            create_files(layout, if borrows { other } else { own }).map_err(|mut error| {
+                if let Error::SwapFolder {
+                    cause,
+                    needed_bytes,
+                    ..
+                } = &mut error
+                    && plan.disk_bytes() > *needed_bytes
                 {
                     let all = format_bytes(plan.disk_bytes() as f64);
                     *cause += &format!(". All of the job's swap takes {all}");
                 }
                 error
-            })?;
-            Ok::<_, Error>(file.filter(|_| bytes > 0).map(Arc::new))
+            })
         };
-        let spill_folder = settings.folder_for_state().cloned();
-        let state = create(for_state, for_weights, plan.state.disk_bytes())?;
+        let for_spills = match for_state.is_empty() {
+            true => for_weights,
+            false => for_state,
+        };
+        let state = create(&plan.state, for_state, for_weights)?;
         Ok(Self {
-            gradients: create(&None, &spill_folder, plan.gradients.disk_bytes())?,
-            weights: create(for_weights, for_state, plan.weights.disk_bytes())?,
-            journal: (state.as_ref()).and_then(|state| JournalFiles::create(plan, settings, state)),
+            gradients: create(&plan.gradients, &[], for_spills)?,
+            weights: create(&plan.weights, for_weights, for_state)?,
+            journal: JournalFiles::create(plan, 1 + settings.peers as u64, for_spills, &state),
             state,
         })
     }
@@ -106,7 +132,7 @@ impl Swap {
             .chain(
                 self.journal
                     .iter()
-                    .flat_map(|files| [&files.bases, &files.logs]),
+                    .flat_map(|files| files.bases.iter().chain(&files.logs)),
             )
     }
 }

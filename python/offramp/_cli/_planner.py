@@ -80,11 +80,13 @@ def plan_job(sizes: Sizes, machine: Machine, config: _native.Config) -> dict[str
     resolved = json.loads(config.to_json())
     dtype = resolved["precision"] or "fp32"
     offloads = [resolved["optimizer_offload"], resolved["parameter_offload"]]
+    folders = [offload["path"] for offload in offloads if "path" in offload]
+    folders += resolved["further_optimizer_paths"] + resolved["further_parameter_paths"]
     report: dict[str, Any] = {
         "parameters": sum(elements for _, elements in sizes),
         "dtype": dtype,
         "machine": asdict(machine),
-        "swap_folders": sorted({offload["path"] for offload in offloads if "path" in offload}),
+        "swap_folders": sorted(set(folders)),
         "problems": [],
     }
     shapes = [(name, elements, dtype, True) for name, elements in sizes]

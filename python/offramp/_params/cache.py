@@ -19,7 +19,8 @@ from offramp._params.connection import Connection
 from offramp._params.pool import Pool
 from offramp._params.stored import StoredWeights
 
-_MAX_AHEAD = 32
+#: Uses of weights: those of a few layers, forward and backward.
+_MAX_AHEAD = 128
 
 
 class Cacheable(Protocol):
@@ -60,7 +61,12 @@ class WeightCache:
         self._place = _START
         self._next_place: dict[_Place, _Place] = {}
         self._ahead: deque[_Place] = deque()
+        #: How often each weight comes up in those places, and the bytes of all of them, once each.
+        self._coming: dict[Cacheable, int] = {}
         self._ahead_bytes = 0
+        #: Those that were seen to come from disk, which have first claim on the spare.
+        self._on_disk: set[Cacheable] = set()
+        self._on_disk_bytes = 0
         self._pool.members.add(self)
 
     def get(self, weights: Cacheable) -> Tensor:
@@ -76,7 +82,7 @@ class WeightCache:
             if card.use_here(entry.flat, entry.home):
                 card.follow(entry.home)  # It may be filling the entry from the spare.
             if is_fresh and spare is not None and not weights.is_exposed():
-                spare.offer(weights, entry.flat)
+                spare.offer(weights, entry.flat, self._bytes_to_leave(weights))
             if self._pool.would_crowd(weights.stored.size_bytes) and weights in self._entries:
                 self._remove(weights)
             return entry.flat
@@ -112,6 +118,13 @@ class WeightCache:
         if weights is not self._place[1]:
             self._limit_bytes = self._pool.firm_bytes()
 
+    def _bytes_to_leave(self, weights: Cacheable) -> int:
+        """What these weights must leave of the spare, for those that would come from disk."""
+        if weights.stored.is_on_disk and weights not in self._on_disk:
+            self._on_disk.add(weights)
+            self._on_disk_bytes += weights.stored.size_bytes
+        return 0 if weights.stored.is_on_disk else self._on_disk_bytes
+
     def _remove(self, weights: Cacheable) -> None:
         if weights in self._on_their_way:
             # Until then its memory is not free. A failure stays latched for this engine's next
@@ -142,32 +155,40 @@ class WeightCache:
 
     def _least_wanted(self) -> Cacheable:
         # What was fetched ahead has not been used yet, so by age alone it would go first.
-        wanted = {place[1] for place in (self._place, *self._ahead)}
-        oldest = next(iter(self._entries))
-        return next((held for held in self._entries if held not in wanted), oldest)
+        unwanted = (w for w in self._entries if w not in self._coming and w is not self._place[1])
+        return next(unwanted, next(iter(self._entries)))
 
     def _advance(self, weights: Cacheable) -> None:
         place = (self._place[1], weights, internals.backward_id() != -1)
         self._next_place[self._place] = place
         self._place = place
-        if self._ahead and self._ahead.popleft() == place:
-            self._ahead_bytes -= weights.stored.size_bytes
-        else:
+        if not self._ahead or self._ahead.popleft() != place:
             self._ahead.clear()
+            self._coming.clear()
             self._ahead_bytes = 0
-        while self._ahead_bytes < self._prefetch_bytes and len(self._ahead) < _MAX_AHEAD:
-            coming = self._next_place.get(self._ahead[-1] if self._ahead else place)
+        elif uses := self._coming.pop(weights) - 1:
+            self._coming[weights] = uses
+        else:
+            self._ahead_bytes -= weights.stored.size_bytes
+        self._fetch_ahead(self._limit_bytes - weights.stored.size_bytes)
+
+    def _fetch_ahead(self, room_bytes: int) -> None:
+        """A card's bus must have work while a whole layer computes, so it fills the room. The CPU
+        would only push its weights out of its own caches."""
+        enough_bytes = room_bytes if self._connection.device.type == "cuda" else 0
+        enough_bytes = max(enough_bytes, self._prefetch_bytes)
+        while self._ahead_bytes < enough_bytes and len(self._ahead) < _MAX_AHEAD:
+            coming = self._next_place.get(self._ahead[-1] if self._ahead else self._place)
             if coming is None or (wanted := coming[1]) is None:
-                break
-            if (
-                weights.stored.size_bytes + self._ahead_bytes + wanted.stored.size_bytes
-                > self._limit_bytes
-            ):
-                break
+                return
+            uses = self._coming.get(wanted, 0)
+            ahead_bytes = self._ahead_bytes + (0 if uses else wanted.stored.size_bytes)
+            if ahead_bytes > room_bytes:
+                return
             if not wanted.needs_no_fetch:
                 try:
                     self._touch(wanted, is_needed=False)
                 except torch.OutOfMemoryError:
-                    break
+                    return
             self._ahead.append(coming)
-            self._ahead_bytes += wanted.stored.size_bytes
+            self._coming[wanted], self._ahead_bytes = uses + 1, ahead_bytes

@@ -40,15 +40,18 @@ class Spare:
     def forget(self, owner: object) -> None:
         self._current.discard(owner)
 
-    def offer(self, owner: object, flat: Tensor) -> None:
-        """Keeps a copy of `flat`, which has just been fetched, if there is a place for it."""
+    def offer(self, owner: object, flat: Tensor, bytes_to_leave: int) -> None:
+        """Keeps a copy of `flat`, which has just been fetched, if there is a place for it. All that
+        have `bytes_to_leave` together leave that much to the others."""
         if self._address is None:
             self._awaited_bytes -= flat.nbytes
             if self._awaited_bytes > 0 or not self._claim():
                 return
         if owner not in self._places:
-            if not 0 < flat.nbytes <= self._size_bytes - self.used_bytes:
+            taken_bytes = max(self.used_bytes, bytes_to_leave + self._second_choice_bytes)
+            if not 0 < flat.nbytes <= self._size_bytes - taken_bytes:
                 return
+            self._second_choice_bytes += flat.nbytes if bytes_to_leave else 0
             self._places[owner] = self.used_bytes
             self.used_bytes += -(-flat.nbytes // _ALIGN_BYTES) * _ALIGN_BYTES
         if self._copy(owner, flat, inwards=True):
@@ -60,7 +63,7 @@ class Spare:
 
     def _give_up(self) -> None:
         self._address: int | None = None
-        self._size_bytes = self.used_bytes = 0
+        self._size_bytes = self.used_bytes = self._second_choice_bytes = 0
         self._places: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self._current: weakref.WeakSet[object] = weakref.WeakSet()
         # After a forward and most of a backward, PyTorch holds all that such a pass needs.

@@ -30,6 +30,7 @@ class StoredWeights:
 
     def find_parts(self) -> None:
         self._parts = self._holders.parts(self._index)
+        self.is_on_disk = self._connection.native.weights_offset(self._index) is None
 
     def allocate(self, elements: int | None = None, is_needed: bool = True) -> Tensor:
         """Room on the device; by default, for all of them. If it `is_needed`, caches give way."""

@@ -1,5 +1,6 @@
 //! The swap file: reserved at start-up, nameless, and read and written in whole sectors.
 
+mod modelled;
 mod retry;
 #[cfg(test)]
 pub(crate) mod simulated;
@@ -15,6 +16,7 @@ use rustix::fs::{FallocateFlags, OFlags};
 use rustix::io::Errno;
 use twox_hash::XxHash3_64;
 
+pub use self::modelled::model_drive;
 use self::retry::{PATIENCE, repeat};
 use crate::base::{Arena, Bytes, Error, Result};
 use crate::plan::{SECTOR_BYTES, SwapFolder};
@@ -82,6 +84,7 @@ impl SwapFile {
         if !fallbacks.is_empty() {
             log::warn!("{}. Results are the same", fallbacks.join("; "));
         }
+        let storage = modelled::at_modelled_rates(storage, &folder.path);
         Ok(Self {
             file: Some(file),
             ..Self::over(storage, folder.path.clone())

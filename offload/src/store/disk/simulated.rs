@@ -13,7 +13,8 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 
 use super::{Storage, SwapFile};
-use crate::plan::SECTOR_BYTES;
+use crate::plan::{Layout, SECTOR_BYTES};
+use crate::store::Files;
 
 /// What a drive may do beyond delays, short transfers and "try again", which must be harmless.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -65,13 +66,18 @@ pub(crate) struct Schedule {
 }
 
 impl Schedule {
-    pub fn swap_file(&self, name: &str, len_bytes: u64) -> Option<Arc<SwapFile>> {
-        let drive = Drive {
-            schedule: self.clone(),
-            bytes: Mutex::new(vec![0; len_bytes as usize]),
-            visits: Mutex::default(),
+    /// The files of `layout`, on one drive or on two.
+    pub fn swap_files(&self, name: &str, layout: &Layout) -> Files {
+        let file = |len_bytes| {
+            let drive = Drive {
+                schedule: self.clone(),
+                bytes: Mutex::new(vec![0; len_bytes as usize]),
+                visits: Mutex::default(),
+            };
+            Arc::new(SwapFile::over(Box::new(drive), name.into()))
         };
-        (len_bytes > 0).then(|| Arc::new(SwapFile::over(Box::new(drive), name.into())))
+        let sizes = layout.dealt_over(1 + self.seed as usize % 2).1;
+        sizes.into_iter().map(file).collect()
     }
 }
 

@@ -20,8 +20,8 @@ use crate::base::{Bytes, Error, OnProgress, Result};
 use crate::engine::Engine;
 use crate::optim::{Field, Group};
 use crate::plan::{MAX_RING_SLOTS, Parameter, Plan, Settings, SwapFolder};
-use crate::store::Swap;
 use crate::store::disk::SwapFile;
+use crate::store::{Files, Swap};
 
 const MIN_BYTES: u64 = 1 << 20;
 /// Weight, gradient, remainder and two moments.
@@ -99,11 +99,10 @@ impl Test {
         plan.swap_everything((plan.pages.len() / 4).clamp(1, MAX_RING_SLOTS));
         plan.journal = None; // It is the drive that is tested, by writes that are all read back.
         let timings = Arc::new([Histogram::new(), Histogram::new()]);
-        let timed = |file: Option<Arc<SwapFile>>| {
-            let file = file.and_then(Arc::into_inner)?;
-            Some(Arc::new(
-                file.wrapped(|inner| Box::new(Timed(inner, timings.clone()))),
-            ))
+        let timed = |files: Files| {
+            let time = |inner| Box::new(Timed(inner, timings.clone())) as _;
+            let files = files.into_iter().filter_map(Arc::into_inner);
+            files.map(|file| Arc::new(file.wrapped(time))).collect()
         };
         let swap = Swap::create(&plan, &settings)?;
         let swap = Swap {
