@@ -5,7 +5,7 @@ use crate::element::Element;
 use crate::squares::Squares;
 use crate::vector::{BLOCK, Kernel, Scalar, Simd};
 
-/// In values, for the copy. Prefetching only slows the general kernel.
+/// In values.
 const PREFETCH_DISTANCE: usize = 2048;
 
 /// What arriving values do to the totals already there.
@@ -34,6 +34,8 @@ impl<T: Element, A: Element> Kernel for AccumulateKernel<'_, T, A> {
         let (addends, addend_tail) = self.addend.as_chunks::<BLOCK>();
         let mut squares = Squares::ZERO;
         for (total, addend) in totals.iter_mut().zip(addends) {
+            prefetch(addend, PREFETCH_DISTANCE);
+            prefetch(total, PREFETCH_DISTANCE);
             land(simd, total, addend, self.scale, self.landing);
             squares.add(simd, total);
         }

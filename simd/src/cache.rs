@@ -9,12 +9,20 @@ use crate::vector::BLOCK;
 
 /// Starts to fetch the block that lies `distance` values past `block`, if there is one.
 #[inline(always)]
-#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
 pub fn prefetch<T>(block: &[T], distance: usize) {
-    #[cfg(target_arch = "x86_64")]
     for line in block.chunks_exact(64 / size_of::<T>()) {
-        // SAFETY: every x86-64 has SSE, and a prefetch does not fault on any address.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(line.as_ptr().wrapping_add(distance).cast()) };
+        prefetch_line(&line[0], distance);
+    }
+}
+
+/// The same for the cache line of a single value.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub fn prefetch_line<T>(value: &T, distance: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 has SSE, and a prefetch does not fault on any address.
+    unsafe {
+        _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(value).wrapping_add(distance).cast());
     }
 }
 

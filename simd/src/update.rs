@@ -9,7 +9,7 @@ use crate::rules::{Formula, State};
 use crate::vector::{BLOCK, Kernel, Scalar, Simd};
 
 /// In values. Hardware prefetch alone falls behind on five streams; 512 to 768 do equally well.
-const PREFETCH_DISTANCE: usize = 640;
+pub const PREFETCH_DISTANCE: usize = 640;
 
 /// One update of runs of equal length. A moment that the formula does not keep is empty.
 pub struct UpdateKernel<'a, F, G, M> {
@@ -63,7 +63,7 @@ fn next_block<'a>(moment: &mut &'a mut [f32], is_kept: bool) -> &'a mut [f32] {
 
 impl<F: Formula, G: Element, M: Masters> UpdateKernel<'_, F, G, M> {
     #[inline(always)]
-    fn update_all<S: Simd>(mut self, simd: S) {
+    pub fn update_all<S: Simd>(mut self, simd: S) {
         for vector in 0..self.gradients.len() / S::LANES {
             self.update(simd, vector * S::LANES);
         }

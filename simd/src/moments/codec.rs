@@ -8,26 +8,21 @@ use std::iter::zip;
 use bytemuck::Pod;
 use half::bf16;
 
-use super::TILE_BLOCKS;
 use super::dither::{Dither, Fractions};
-use crate::cache::prefetch;
 use crate::element::with_canonical_nans;
 use crate::vector::{BLOCK, Kernel, Simd};
 
-/// Two tiles ahead.
-const PREFETCH_BLOCKS: usize = 2 * TILE_BLOCKS;
 const SIGN: u32 = 1 << 31;
 
 pub trait Codec {
     type Block: Pod;
 
     fn decode<S: Simd>(simd: S, block: &Self::Block, values: &mut [f32; BLOCK]);
-    /// Fills up to a tile of `blocks` from the first of `values`.
     fn encode<S: Simd>(
         simd: S,
-        values: &[[f32; BLOCK]],
-        dither: Dither,
-        blocks: &mut [Self::Block],
+        values: &[f32; BLOCK],
+        fractions: Fractions,
+        block: &mut Self::Block,
     );
 }
 
@@ -38,7 +33,8 @@ impl Codec for Bf16 {
 
     #[inline(always)]
     fn decode<S: Simd>(simd: S, block: &Self::Block, values: &mut [f32; BLOCK]) {
-        for at in (0..BLOCK).step_by(S::LANES) {
+        for vector in 0..BLOCK / S::LANES {
+            let at = vector * S::LANES;
             simd.store(&mut values[at..], simd.load_high_bits(&block[at..]));
         }
     }
@@ -46,17 +42,15 @@ impl Codec for Bf16 {
     #[inline(always)]
     fn encode<S: Simd>(
         simd: S,
-        values: &[[f32; BLOCK]],
-        dither: Dither,
-        blocks: &mut [Self::Block],
+        values: &[f32; BLOCK],
+        fractions: Fractions,
+        block: &mut Self::Block,
     ) {
-        for (index, (values, block)) in zip(values, blocks).enumerate() {
-            let fractions = dither.skip(index).first_block();
-            for at in (0..BLOCK).step_by(S::LANES) {
-                let values = with_canonical_nans(simd, simd.load(&values[at..]));
-                let dithered = simd.add_bits(values, fractions.load(simd, at, 16));
-                simd.store_high_bits(&mut block[at..], dithered);
-            }
+        for vector in 0..BLOCK / S::LANES {
+            let at = vector * S::LANES;
+            let values = with_canonical_nans(simd, simd.load(&values[at..]));
+            let dithered = simd.add_bits(values, fractions.load(simd, at, 16));
+            simd.store_high_bits(&mut block[at..], dithered);
         }
     }
 }
@@ -85,7 +79,8 @@ impl<const SIGNED: bool> Int8<SIGNED> {
         sums: &mut [f32; BLOCK],
     ) -> u32 {
         let mut largest = simd.splat_bits(0);
-        for at in (0..BLOCK).step_by(S::LANES) {
+        for vector in 0..BLOCK / S::LANES {
+            let at = vector * S::LANES;
             let values = with_canonical_nans(simd, simd.load(&values[at..]));
             let magnitudes = simd.and_bits(values, simd.splat_bits(!SIGN));
             let sum = simd.add_bits(magnitudes, fractions.load(simd, at, CUT_BITS));
@@ -105,7 +100,8 @@ impl<const SIGNED: bool> Int8<SIGNED> {
     ) {
         let zero = simd.splat_bits(0);
         let minus_base = simd.splat_bits((u32::from(base) << CUT_BITS).wrapping_neg());
-        for at in (0..BLOCK).step_by(S::LANES) {
+        for vector in 0..BLOCK / S::LANES {
+            let at = vector * S::LANES;
             let values = simd.load(&values[at..]);
             let above = simd.add_bits(simd.load(&dithered[at..]), minus_base);
             let code = if SIGNED {
@@ -136,7 +132,8 @@ impl<const SIGNED: bool> Codec for Int8<SIGNED> {
             simd.splat_bits(0),
             simd.splat_bits(u32::from(*base) << CUT_BITS),
         );
-        for at in (0..BLOCK).step_by(S::LANES) {
+        for vector in 0..BLOCK / S::LANES {
+            let at = vector * S::LANES;
             let codes = simd.load_top_bytes(&codes[at..]);
             let above = simd.and_bits(codes, simd.splat_bits(Self::MAX_CODE << 24));
             let above = simd.shift_right(above, TO_TOP_BYTE);
@@ -155,26 +152,21 @@ impl<const SIGNED: bool> Codec for Int8<SIGNED> {
     #[inline(always)]
     fn encode<S: Simd>(
         simd: S,
-        values: &[[f32; BLOCK]],
-        dither: Dither,
-        blocks: &mut [Self::Block],
+        values: &[f32; BLOCK],
+        fractions: Fractions,
+        block: &mut Self::Block,
     ) {
-        // Two loops, since one would make each block wait for its own largest value.
-        let mut dithered = [[0.0; BLOCK]; TILE_BLOCKS];
-        for (index, (values, [.., base])) in zip(values, &mut *blocks).enumerate() {
-            let fractions = dither.skip(index).first_block();
-            let largest = Self::dither(simd, values, fractions, &mut dithered[index]);
-            *base = (largest >> CUT_BITS).saturating_sub(Self::MAX_CODE) as u16;
-        }
-        for ((values, dithered), [codes @ .., base]) in zip(zip(values, &dithered), blocks) {
-            Self::cut(
-                simd,
-                values,
-                dithered,
-                *base,
-                bytemuck::cast_slice_mut(codes),
-            );
-        }
+        let [codes @ .., base] = block;
+        let mut dithered = [0.0; BLOCK];
+        let largest = Self::dither(simd, values, fractions, &mut dithered);
+        *base = (largest >> CUT_BITS).saturating_sub(Self::MAX_CODE) as u16;
+        Self::cut(
+            simd,
+            values,
+            &dithered,
+            *base,
+            bytemuck::cast_slice_mut(codes),
+        );
     }
 }
 
@@ -190,13 +182,12 @@ impl<C: Codec> Kernel for Decode<'_, C> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
         for (block, values) in zip(self.blocks, self.values) {
-            prefetch(std::slice::from_ref(block), PREFETCH_BLOCKS);
             C::decode(simd, block, values);
         }
     }
 }
 
-/// [`Codec::encode`] as a kernel.
+/// Fills `blocks` from the first of `values`.
 pub struct Encode<'a, C: Codec> {
     pub values: &'a [[f32; BLOCK]],
     pub dither: Dither,
@@ -208,6 +199,8 @@ impl<C: Codec> Kernel for Encode<'_, C> {
 
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        C::encode(simd, self.values, self.dither, self.blocks);
+        for (index, (values, block)) in zip(self.values, self.blocks).enumerate() {
+            C::encode(simd, values, self.dither.skip(index).first_block(), block);
+        }
     }
 }

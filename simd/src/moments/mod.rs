@@ -1,21 +1,23 @@
 //! Moments as they are stored: in fp32, or in a compact format.
 //!
-//! A compact update decodes a tile of moments into the first-level cache, runs the fp32 kernel on
-//! it and encodes it again. So memory is crossed once, each weight moves by unrounded moments, and
-//! no kernel is compiled once for each format.
+//! A compact update crosses memory once, and moves each weight by its unrounded moments.
 
 mod codec;
 mod dither;
+mod update;
 
+use std::iter::zip;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
 use self::codec::{Bf16, Codec, Decode, Encode, Int8};
 use self::dither::Dither;
-use crate::floats::{Floats, view, view_mut};
+use self::update::{Blocks, CompactUpdate};
+use crate::floats::{Floats, view, view_mut, with_slice};
 use crate::kernels::Kernels;
-use crate::rules::Step;
+use crate::masters::with_masters;
+use crate::rules::{Step, with_formula};
 use crate::vector::BLOCK;
 use crate::weights::Weights;
 
@@ -146,38 +148,87 @@ impl Kernels {
             "wrong length of moments"
         );
 
-        let mut streams =
+        let (whole, rest) = (0..len - len % BLOCK, len - len % BLOCK..len);
+        let [(exp_avg, first), (exp_avg_sq, second)] =
             [(Moment::First, exp_avg), (Moment::Second, exp_avg_sq)].map(|(moment, stored)| {
+                let dither = Dither::stochastic(seed, step.number, moment).skip(start / BLOCK);
+                let (blocks, last) =
+                    stored.split_at_mut(stored.len().min(format.size_bytes(whole.end)));
                 (
-                    moment,
-                    stored,
-                    Dither::stochastic(seed, step.number, moment),
-                    Tile::ZEROS,
+                    (blocks, dither),
+                    (moment, last, dither.skip(whole.end / BLOCK)),
                 )
             });
-        for from in (0..len).step_by(TILE) {
-            let run = from..len.min(from + TILE);
-            let bytes = format.bytes_of(&run);
-            let [exp_avg, exp_avg_sq] = streams.each_mut().map(|(moment, stored, _, tile)| {
-                if stored.is_empty() {
-                    return &mut [][..];
-                }
-                self.decode(format, *moment, &stored[bytes.clone()], tile);
-                &mut tile.0.as_flattened_mut()[..run.len()]
-            });
-            self.update(
+        let update_blocks = match format {
+            MomentFormat::Int8 => Self::update_blocks::<Int8<true>, Int8<false>>,
+            _ => Self::update_blocks::<Bf16, Bf16>,
+        };
+        update_blocks(
+            self,
+            step,
+            gradients.slice(whole.clone()),
+            weights.slice(whole),
+            [exp_avg, exp_avg_sq],
+        );
+        if !rest.is_empty() {
+            self.update_last_block(
                 step,
-                gradients.slice(run.clone()),
-                weights.slice(run),
-                exp_avg,
-                exp_avg_sq,
+                gradients.slice(rest.clone()),
+                weights.slice(rest),
+                format,
+                [first, second],
             );
-            for (moment, stored, dither, tile) in &mut streams {
-                if !stored.is_empty() {
-                    let dither = dither.skip((start + from) / BLOCK);
-                    self.encode(format, *moment, tile, dither, &mut stored[bytes.clone()]);
-                }
-            }
+        }
+    }
+
+    fn update_blocks<A: Codec, B: Codec>(
+        self,
+        step: &Step,
+        gradients: Floats,
+        weights: Weights,
+        [first, second]: [(&mut [u8], Dither); 2],
+    ) {
+        let exp_avg = Blocks::<A> {
+            stored: view_mut(first.0),
+            dither: first.1,
+        };
+        let exp_avg_sq = Blocks::<B> {
+            stored: view_mut(second.0),
+            dither: second.1,
+        };
+        with_formula!(formula = step => with_slice!(Floats(gradients) = gradients => {
+            with_masters!(masters = weights => self.run(CompactUpdate {
+                formula, step, gradients, masters, exp_avg, exp_avg_sq
+            }))
+        }));
+    }
+
+    /// Fewer values than a block go through the fp32 kernel.
+    fn update_last_block(
+        self,
+        step: &Step,
+        gradients: Floats,
+        weights: Weights,
+        format: MomentFormat,
+        moments: [(Moment, &mut [u8], Dither); 2],
+    ) {
+        let mut tiles = [Tile::ZEROS; 2];
+        for ((moment, stored, _), tile) in zip(&moments, &mut tiles) {
+            self.decode(format, *moment, stored, tile);
+        }
+        let [first, second] = step
+            .keeps()
+            .map(|is_kept| usize::from(is_kept) * gradients.len());
+        let [exp_avg, exp_avg_sq] = tiles.each_mut().map(|tile| &mut tile.0[0]);
+        self.update(
+            step,
+            gradients,
+            weights,
+            &mut exp_avg[..first],
+            &mut exp_avg_sq[..second],
+        );
+        for ((moment, stored, dither), tile) in zip(moments, &tiles) {
+            self.encode(format, moment, tile, dither, stored);
         }
     }
 

@@ -15,7 +15,9 @@ Run = Callable[[], object]
 
 def build(name: str, dtype: torch.dtype, tensors: int, elements: int) -> Run:
     if name.startswith("memory"):
-        return _move_bytes(dtype, tensors * elements, side_by_side="side by side" in name)
+        # A gradient, a weight, any remainder and two moments.
+        widths = [2, 2, 2, 4, 4] if dtype == torch.bfloat16 else [4, 4, 4, 4]
+        return memory_loop(widths, tensors * elements, side_by_side="side by side" in name)
     weights = [torch.empty(elements, dtype=dtype).uniform_(-1, 1) for _ in range(tensors)]
     for weight in weights:
         weight.requires_grad_().grad = torch.empty_like(weight).uniform_(-1, 1)
@@ -49,8 +51,8 @@ def with_casts(weights: list[Tensor], masters: list[Tensor], step: Run, keeps_bu
     return run
 
 
-def _move_bytes(dtype: torch.dtype, elements: int, side_by_side: bool) -> Run:
-    """Reads a gradient and rewrites a weight, any remainder and two moments, on every core."""
+def memory_loop(widths: list[int], elements: int, side_by_side: bool) -> Run:
+    """Reads one array and rewrites the others, on every core. `widths` are their elements' bytes."""
     threads = len(os.sched_getaffinity(0))
     share = elements // threads // 256 * 256
 
@@ -58,7 +60,6 @@ def _move_bytes(dtype: torch.dtype, elements: int, side_by_side: bool) -> Run:
         arena = _native.Arena(share * element_bytes)
         return span(tensor_at(arena.address(), share * element_bytes, torch.uint8, arena).fill_(1))
 
-    widths = [2, 2, 2, 4, 4] if dtype == torch.bfloat16 else [4, 4, 4, 4]
     shares = [[stream(width) for width in widths] for _ in range(threads)]
     pool, turns = ThreadPoolExecutor(threads), share // 256 if side_by_side else 1
     return lambda: list(pool.map(lambda own: _native.move_bytes(own[0], own[1:], turns), shares))
