@@ -32,7 +32,7 @@ SHRINK, REAL_TOKENS = 64, 4
 FLOPS, READ_RATE, WRITE_RATE = 22e12, 6.5e9, 1.8e9
 HOST_MEMORY_BYTES = 26 << 30
 #: The journal's pages take turns over four steps, so any later step is as long as the next.
-STEPS_TO_FILL_JOURNAL = 4
+STEPS_TO_WARM_UP = 6
 
 
 @dataclass(frozen=True)
@@ -80,22 +80,34 @@ def build(job: Job, folders: list[str]) -> offramp.Engine:
     return offramp.initialize(model=model.train(), config=config)[0]
 
 
-def measure(job: Job, folder: Path, slowdown: float, steps: int) -> str:
-    divisor, folders = SHRINK * slowdown, [str(folder / str(at)) for at in range(job.drives)]
+def set_rates(job: Job, folders: list[str], divisor: float) -> None:
     for drive in folders:
         _native.model_drive(drive, READ_RATE / divisor, WRITE_RATE / divisor)
+    simulated_card.bus(job.bus_gb_per_second / divisor)
+    simulated_card.compute(flops=FLOPS / divisor * REAL_TOKENS / job.tokens, skip_matmuls=True)
+
+
+def measure(job: Job, folder: Path, slowdown: float, steps: int) -> str:
+    folders = [str(folder / str(at)) for at in range(job.drives)]
+    set_rates(job, folders, divisor=1)
     engine = build(job, folders)
     batch = torch.randint(SHAPE["vocab_size"], (1, REAL_TOKENS), device="cuda")
 
-    def step() -> None:
-        for _ in range(job.micro_batches):
-            engine.backward(engine(batch, labels=batch).loss)
+    def fill_window() -> None:
+        engine.backward(engine(batch, labels=batch).loss)
+        while not engine.is_gradient_accumulation_boundary():
             engine.step()
+            engine.backward(engine(batch, labels=batch).loss)
 
-    simulated_card.bus(job.bus_gb_per_second / divisor)
-    simulated_card.compute(flops=FLOPS / divisor * REAL_TOKENS / job.tokens, skip_matmuls=True)
-    for _ in range(STEPS_TO_FILL_JOURNAL if folders else 2):
+    def step() -> None:
+        """From one update's start to the next's."""
+        engine.step()
+        fill_window()
+
+    fill_window()
+    for _ in range(STEPS_TO_WARM_UP):
         step()
+    set_rates(job, folders, SHRINK * slowdown)
     start, before = time.monotonic(), engine.stats()
     with simulated_card.trace() as rows:
         for _ in range(steps):

@@ -14,6 +14,7 @@ use rayon::ThreadPool;
 use rayon::iter::{IndexedParallelIterator, ParallelIterator};
 use rayon::slice::{ParallelSlice, ParallelSliceMut};
 
+use super::journal::Journal;
 use super::tracker::{Milestone, Tracker};
 use super::worker::Worker;
 use crate::base::{Result, machine};
@@ -47,6 +48,7 @@ pub(super) struct Gradients {
     /// Not the update's pool, behind whose whole pass a gradient would wait.
     adders: ThreadPool,
     sums: Arc<Sums>,
+    journal: Option<Arc<Journal>>,
     tracker: Arc<Tracker>,
 }
 
@@ -54,7 +56,7 @@ pub(super) struct Gradients {
 struct Sums {
     plan: Arc<Plan>,
     kernels: Kernels,
-    store: Store,
+    store: Arc<Store>,
     /// For each parameter, the sum of squares of each block of its gradient.
     squares: Vec<Mutex<Vec<f64>>>,
 }
@@ -63,7 +65,8 @@ impl Gradients {
     pub fn new(
         plan: Arc<Plan>,
         kernels: Kernels,
-        store: Store,
+        store: Arc<Store>,
+        journal: Option<Arc<Journal>>,
         tracker: Arc<Tracker>,
         threads: usize,
     ) -> Result<Self> {
@@ -90,6 +93,7 @@ impl Gradients {
             staging_bytes: sums.plan.gradients.staging_bytes(),
             adders: machine::named_pool("adder", threads)?,
             sums,
+            journal,
             tracker,
         })
     }
@@ -111,6 +115,9 @@ impl Gradients {
         let pieces = plan.pieces(arrival.parameter, start, values.len() / element_bytes);
         let (in_ram, on_disk): (Vec<_>, Vec<_>) =
             pieces.partition(|piece| self.store().is_resident(piece.segment.page));
+        if let Some(journal) = &self.journal {
+            (in_ram.iter()).try_for_each(|piece| journal.log_pending(piece.segment.page))?;
+        }
         if let Some((first, last)) = in_ram.first().zip(in_ram.last()) {
             let [from, to] = [first, last]
                 .map(|piece| (piece.segment.page, piece.narrow(&piece.segment.gradients)));

@@ -8,7 +8,10 @@
 //! the first logged step. It must end at the present weights. If it does not, a user has written to
 //! them, and the page is compacted. A page with an empty log is just as it is without a journal.
 //!
-//! Callers hold the page of state.
+//! A gradient in RAM is logged only after all pages are updated, since the next forward waits for
+//! the reads alone. It stays where it is until then, and whoever would overwrite it logs it first.
+//!
+//! Callers hold the page of state, except those that only log a gradient.
 
 use std::sync::Arc;
 
@@ -23,6 +26,8 @@ use crate::store::{JournalFiles, Page, Store};
 struct Log {
     /// Of each logged gradient.
     steps: Vec<Steps>,
+    /// Whether the last of them is still only in the page of gradients.
+    is_pending: bool,
     /// The page's updates until its turn to be compacted.
     until_turn: usize,
     /// Of the stored base, which may go on serving after a compaction.
@@ -38,6 +43,8 @@ pub(super) struct Journal {
     plan: JournalPlan,
     arithmetic: Arc<Arithmetic>,
     bases: Store,
+    /// The engine's own gradients, and the logged ones.
+    current: Arc<Store>,
     gradients: Store,
     logs: Vec<Mutex<Log>>,
 }
@@ -57,18 +64,21 @@ pub(super) struct Entry<'a> {
     journal: &'a Journal,
     page: usize,
     new_base: Option<Page<'a>>,
-    gradients: Page<'a>,
+    /// None if it can wait.
+    gradients: Option<Page<'a>>,
 }
 
 impl Journal {
     pub fn new(
         plan: &JournalPlan,
         files: &JournalFiles,
+        current: Arc<Store>,
         arithmetic: Arc<Arithmetic>,
         meters: &Arc<Meters>,
     ) -> Result<Self> {
         let log = |page| Log {
             steps: Vec::new(),
+            is_pending: false,
             until_turn: page % JOURNAL_STEPS,
             base_hash: None,
             was_visited: false,
@@ -82,6 +92,7 @@ impl Journal {
                 .map(Mutex::new)
                 .collect(),
             plan: plan.clone(),
+            current,
             arithmetic,
         })
     }
@@ -90,8 +101,33 @@ impl Journal {
         self.plan.covers(page)
     }
 
+    /// Logs the page's last gradient, if that was put off. Afterwards it may be overwritten.
+    pub fn log_pending(&self, page: usize) -> Result<()> {
+        if !self.logs[page].lock().is_pending {
+            return Ok(());
+        }
+        let copy = self.copy_pending(page, &self.current.lock(page)?)?;
+        self.latch(page, copy.map_or(Ok(()), Page::write_back))
+    }
+
+    /// The caller's hold on `gradients` keeps others from copying them too.
+    fn copy_pending(&self, page: usize, gradients: &[u8]) -> Result<Option<Page<'_>>> {
+        let log = self.logs[page].lock();
+        let Some(logged) = log.is_pending.then(|| log.steps.len() - 1) else {
+            return Ok(None);
+        };
+        drop(log);
+        let at = page * JOURNAL_STEPS + logged;
+        let mut slot = self.latch(page, self.gradients.lock_for(at, false))?;
+        let len_bytes = self.plan.logs.extents[at].len();
+        slot[..len_bytes].copy_from_slice(&gradients[..len_bytes]);
+        self.logs[page].lock().is_pending = false;
+        Ok(Some(slot))
+    }
+
     /// Applies the logged steps to `state`.
     pub fn replay<'a>(&'a self, page: usize, state: &mut Page<'_>) -> Result<Replayed<'a>> {
+        self.log_pending(page)?;
         let log = self.logs[page].lock();
         if let Some(failure) = &log.failure {
             return Err(failure.clone());
@@ -172,23 +208,22 @@ impl<'a> Replayed<'a> {
             return Ok(None);
         }
         log.steps.push(steps.clone());
+        log.is_pending = true;
         let hash = (logged == 0).then(|| XxHash3_64::oneshot(weights));
         let needs_base = hash.is_some_and(|hash| log.base_hash.replace(hash) != Some(hash));
         drop(log);
         if needs_base {
             self.weights[..weights.len()].copy_from_slice(weights);
         }
-        let at = page * JOURNAL_STEPS + logged;
-        let (mut slot, len_bytes) = (
-            journal.gradients.lock_for(at, false)?,
-            journal.plan.logs.extents[at].len(),
-        );
-        slot[..len_bytes].copy_from_slice(&gradients[..len_bytes]);
+        let copy = match journal.current.is_resident(page) {
+            true => None,
+            false => journal.copy_pending(page, gradients)?,
+        };
         Ok(Some(Entry {
             journal,
             page,
             new_base: needs_base.then_some(self.weights),
-            gradients: slot,
+            gradients: copy,
         }))
     }
 
@@ -200,8 +235,8 @@ impl<'a> Replayed<'a> {
 
 impl Entry<'_> {
     pub fn finish(self) -> Result<()> {
-        let base = self.new_base.map_or(Ok(()), Page::write_back);
-        let written = base.and_then(|()| self.gradients.write_back());
+        let written =
+            (self.new_base.into_iter().chain(self.gradients)).try_for_each(Page::write_back);
         self.journal.latch(self.page, written)
     }
 }

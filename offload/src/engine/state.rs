@@ -21,7 +21,7 @@ pub(super) struct OptimizerState {
     plan: Arc<Plan>,
     kernels: Kernels,
     store: Store,
-    journal: Option<Journal>,
+    journal: Option<Arc<Journal>>,
     weights: Arc<HostWeights>,
 }
 
@@ -30,7 +30,7 @@ impl OptimizerState {
         plan: Arc<Plan>,
         kernels: Kernels,
         store: Store,
-        journal: Option<Journal>,
+        journal: Option<Arc<Journal>>,
         weights: Arc<HostWeights>,
     ) -> Result<Self> {
         let state = Self {
@@ -58,7 +58,9 @@ impl OptimizerState {
     }
 
     pub fn journal_of(&self, page: usize) -> Option<&Journal> {
-        self.journal.as_ref().filter(|journal| journal.covers(page))
+        self.journal
+            .as_deref()
+            .filter(|journal| journal.covers(page))
     }
 
     pub fn is_overdue(&self, page: usize) -> bool {

@@ -12,7 +12,7 @@ use offramp_simd::{Dtype, Floats};
 use super::Engine;
 use crate::base::{Error, Result};
 use crate::optim::{Field, Group};
-use crate::plan::{Parameter, Plan, Settings, SwapFolder};
+use crate::plan::{Layout, Parameter, Plan, Settings, SwapFolder};
 use crate::store::disk::simulated::{Fault, Schedule};
 use crate::store::disk::{Storage, SwapFile};
 use crate::store::{JournalFiles, Swap};
@@ -31,7 +31,7 @@ fn parameters() -> Vec<Parameter> {
         .into()
 }
 
-/// An engine with all three tiers on the drive, behind rings of `ring_slots`.
+/// An engine with all that it can have on the drive, behind rings of `ring_slots`.
 fn engine_on(schedule: &Schedule, ring_slots: usize) -> Engine {
     let settings = Settings {
         swap_folder: Some(SwapFolder::new("drive")),
@@ -41,7 +41,15 @@ fn engine_on(schedule: &Schedule, ring_slots: usize) -> Engine {
     };
     let mut plan = Plan::new(parameters(), &settings, 0).unwrap();
     assert!(plan.pages.len() > ring_slots + 2);
+    let gradients_in_ram = Layout {
+        resident_pages: plan.pages.len(),
+        ring_slots: 0,
+        ..plan.gradients.clone()
+    };
     plan.swap_everything(ring_slots);
+    if schedule.seed % 5 == 4 {
+        plan.gradients = gradients_in_ram; // Those are logged late.
+    }
     let journal = plan.journal.as_ref().unwrap();
     let swap = Swap {
         journal: Some(JournalFiles {

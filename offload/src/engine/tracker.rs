@@ -195,9 +195,13 @@ impl Tracker {
         }
     }
 
+    pub fn health(&self) -> Result<()> {
+        self.counts.lock().health()
+    }
+
     /// Runs `work` unless the engine has failed, and latches a failure or panic of its own.
     pub fn guard<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.counts.lock().health()?;
+        self.health()?;
         Error::catching(work).inspect_err(|error| {
             if error.latches() {
                 self.counts

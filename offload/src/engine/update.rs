@@ -11,7 +11,7 @@ use super::compactor::Compactor;
 use super::gradients::Gradients;
 use super::journal::Replayed;
 use super::state::OptimizerState;
-use super::tracker::Tracker;
+use super::tracker::{Milestone, Tracker};
 use super::weights::HostWeights;
 use super::worker::Lanes;
 use crate::base::Result;
@@ -74,14 +74,24 @@ impl Updater {
         let (compactor, running) = (self.compactor.clone(), AtomicUsize::new(lanes));
         let compacts_later = compactor.as_deref().is_some_and(Compactor::update_starts);
         let run_lane = move || {
-            while let Some(&page) = pass.pages.get(next.fetch_add(1, Relaxed)) {
-                let updated = update
-                    .tracker
-                    .guard(|| update.update_page(&pass, page, compacts_later));
-                if updated.is_err() {
-                    break;
+            let take_turns = || {
+                let count = pass.pages.len();
+                loop {
+                    match next.fetch_add(1, Relaxed) {
+                        turn if turn < count => {
+                            update.update_page(&pass, pass.pages[turn], compacts_later)?
+                        }
+                        // Last first, as the next backward will overwrite them.
+                        turn if turn < 2 * count => {
+                            update.log_pending(pass.pages[2 * count - 1 - turn])?
+                        }
+                        _ => return Ok(()),
+                    }
+                    update.tracker.health()?;
                 }
-            }
+            };
+            // A failure is latched for the caller's next call.
+            let _ = update.tracker.guard(take_turns);
             if let (1, Some(compactor)) = (running.fetch_sub(1, AcqRel), &compactor) {
                 compactor.update_ends(&pass.pages);
             }
@@ -135,6 +145,16 @@ impl PageUpdate {
             .segments_in(page)
             .iter()
             .map(|segment| segment.parameter)
+    }
+
+    /// Waits for the page's update, which another lane may still be at.
+    fn log_pending(&self, page: usize) -> Result<()> {
+        let Some(journal) = self.state.journal_of(page) else {
+            return Ok(());
+        };
+        (self.parameters_in(page).take(1))
+            .try_for_each(|parameter| self.tracker.wait(Milestone::Weights(parameter)))?;
+        journal.log_pending(page)
     }
 
     fn update_page<'a>(&'a self, pass: &Pass, page: usize, compacts_later: bool) -> Result<()> {

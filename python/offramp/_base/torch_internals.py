@@ -21,12 +21,21 @@ from torch.utils.hooks import RemovableHandle
 
 _C: Any = torch._C
 _T = TypeVar("_T", bound=Tensor)
+_F = TypeVar("_F", bound=Callable[..., Any])
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _BACKWARD_CALL = torch.autograd.graph._engine_run_backward.__code__
 
 Operator = Any
 never_compiled: Callable[[Any], Any] = _disable_dynamo
 NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
+
+
+def left_uncompiled(function: _F) -> _F:
+    """`never_compiled` at no cost, for a function that only C++ calls."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 @dataclass(frozen=True)

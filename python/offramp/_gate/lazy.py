@@ -138,7 +138,7 @@ class LazyTensor(Tensor):
     float, double = map(_asked_by_script, (Tensor.float, Tensor.double))
 
     @classmethod
-    @internals.never_compiled
+    @internals.left_uncompiled
     def __torch_dispatch__(
         cls,
         operator: Operator,
@@ -163,10 +163,13 @@ class LazyTensor(Tensor):
         # Or another thread's step could come between the read and a GPU's kernel. The CPU's would
         # hold the lock for too long.
         with GATE_LOCK if torch.cuda.is_initialized() else _UNLOCKED:
-            return operator(*_read(args), **{name: _read(value) for name, value in kwargs.items()})
+            kwargs = kwargs and {name: _read(value) for name, value in kwargs.items()}
+            return operator(*[_read(arg) for arg in args], **kwargs)
 
     def over(self, flat: Tensor) -> Tensor:
         """This view of the real values."""
+        if self.dtype is self.offramp_link.dtype:
+            return flat.as_strided(self.shape, self.stride(), self.storage_offset())
         return _over(flat, self.offramp_link.dtype, form_of(self))
 
     def is_whole(self) -> bool:
@@ -320,7 +323,7 @@ def _map_lazy(value: Any, change: Callable[[LazyTensor], Any]) -> Any:
 
 
 def _read(value: Any) -> Any:
-    return _map_lazy(value, _values_of)
+    return _values_of(value) if isinstance(value, LazyTensor) else _map_lazy(value, _values_of)
 
 
 def _values_of(lazy: LazyTensor) -> Tensor:

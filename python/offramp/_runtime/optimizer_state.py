@@ -78,9 +78,9 @@ def reconcile(state: State, slots: Iterable[TrainedSlot], fresh_moment: float) -
         show(state, slot, steps)
 
 
-def show(state: State, slot: TrainedSlot, steps: int | None) -> None:
+def show(state: State, slot: TrainedSlot, steps: int | None, is_reconciled: bool = False) -> None:
     """Makes the entry stand for the engine's state, which has `steps`. None means no state."""
-    slot.shown_steps = steps
+    has_moments, slot.shown_steps = is_reconciled and slot.shown_steps is not None, steps
     if steps is None:
         return
     if (entry := state.get(slot.parameter)) is None:
@@ -90,7 +90,7 @@ def show(state: State, slot: TrainedSlot, steps: int | None) -> None:
     else:
         with torch.inference_mode(False):
             entry["step"] = torch.tensor(steps, dtype=torch.float32, device="cpu")
-    for name, moment in slot.moments.items():
+    for name, moment in () if has_moments else slot.moments.items():
         if not moment.is_shown_by(entry.get(name)):
             entry[name] = moment.tensor()
 

@@ -108,7 +108,7 @@ class Step:
         agreement.copy_between_machines(managed.connection, updated)
         managed.connection.ranks.barrier()  # Any rank may now read any shard of the state.
         for slot in updated:
-            optimizer_state.show(shown, slot, (slot.shown_steps or 0) + 1)
+            optimizer_state.show(shown, slot, (slot.shown_steps or 0) + 1, is_reconciled=True)
             for moment in slot.moments.values():
                 moment.is_edited = False
                 moment.refresh()

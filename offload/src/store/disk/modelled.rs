@@ -1,5 +1,6 @@
 //! Makes a folder as slow as a drive that the machine lacks, for benchmarks.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -9,42 +10,44 @@ use parking_lot::Mutex;
 
 use super::Storage;
 
-static DRIVES: Mutex<Vec<(PathBuf, Arc<Drive>)>> = Mutex::new(Vec::new());
+static DRIVES: Mutex<BTreeMap<PathBuf, Arc<Mutex<Drive>>>> = Mutex::new(BTreeMap::new());
 
 /// It serves one transfer at a time, in the order that they come, whichever file they are for.
+#[derive(Default)]
 struct Drive {
     read_bytes_per_second: f64,
     written_bytes_per_second: f64,
-    free_at: Mutex<Instant>,
+    free_at: Option<Instant>,
 }
 
-/// Gives these rates to the swap files that this process makes in `folder` from now on.
+/// Sets the rates of the swap files that this process makes in `folder` after the first such call.
 pub fn model_drive(folder: PathBuf, read_bytes_per_second: f64, written_bytes_per_second: f64) {
-    let drive = Drive {
-        read_bytes_per_second,
-        written_bytes_per_second,
-        free_at: Mutex::new(Instant::now()),
-    };
-    DRIVES.lock().push((folder, Arc::new(drive)));
+    let mut drives = DRIVES.lock();
+    let drive = &mut *drives.entry(folder).or_default().lock();
+    drive.read_bytes_per_second = read_bytes_per_second;
+    drive.written_bytes_per_second = written_bytes_per_second;
 }
 
 /// `storage` itself, unless its folder is modelled.
 pub(super) fn at_modelled_rates(storage: Box<dyn Storage>, folder: &Path) -> Box<dyn Storage> {
-    match DRIVES.lock().iter().rfind(|(path, _)| path == folder) {
-        Some((_, drive)) => Box::new(Modelled(storage, drive.clone())),
+    match DRIVES.lock().get(folder) {
+        Some(drive) => Box::new(Modelled(storage, drive.clone())),
         None => storage,
     }
 }
 
-struct Modelled(Box<dyn Storage>, Arc<Drive>);
+struct Modelled(Box<dyn Storage>, Arc<Mutex<Drive>>);
 
-impl Drive {
+impl Modelled {
     /// The real transfer runs within the modelled time.
-    fn serve<T>(&self, seconds: f64, transfer: impl FnOnce() -> T) -> T {
-        let mut free_at = self.free_at.lock();
-        let end = Instant::now().max(*free_at) + Duration::from_secs_f64(seconds);
-        *free_at = end;
-        drop(free_at);
+    fn serve<T>(&self, seconds: impl FnOnce(&Drive) -> f64, transfer: impl FnOnce() -> T) -> T {
+        let mut drive = self.1.lock();
+        let start = drive
+            .free_at
+            .map_or(Instant::now(), |at| at.max(Instant::now()));
+        let end = start + Duration::from_secs_f64(seconds(&drive));
+        drive.free_at = Some(end);
+        drop(drive);
         let moved = transfer();
         std::thread::sleep(end.saturating_duration_since(Instant::now()));
         moved
@@ -53,12 +56,18 @@ impl Drive {
 
 impl Storage for Modelled {
     fn read(&self, buffer: &mut [u8], offset_bytes: u64) -> io::Result<usize> {
-        let seconds = buffer.len() as f64 / self.1.read_bytes_per_second;
-        self.1.serve(seconds, || self.0.read(buffer, offset_bytes))
+        let bytes = buffer.len() as f64;
+        self.serve(
+            |drive| bytes / drive.read_bytes_per_second,
+            || self.0.read(buffer, offset_bytes),
+        )
     }
 
     fn write(&self, buffer: &[u8], offset_bytes: u64) -> io::Result<usize> {
-        let seconds = buffer.len() as f64 / self.1.written_bytes_per_second;
-        self.1.serve(seconds, || self.0.write(buffer, offset_bytes))
+        let bytes = buffer.len() as f64;
+        self.serve(
+            |drive| bytes / drive.written_bytes_per_second,
+            || self.0.write(buffer, offset_bytes),
+        )
     }
 }

@@ -1,5 +1,7 @@
 //! The engine's methods. Each checks its arguments, waits if it must, and hands over to a part.
 
+mod start;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,26 +9,23 @@ use bytemuck::cast_slice;
 use offramp_gpu::{Device, DeviceBuffer, Event};
 use offramp_simd::{Dtype, Floats, Kernels, Landing};
 use parking_lot::Mutex;
-use rayon::ThreadPool;
 
-use super::arithmetic::Arithmetic;
 use super::board::Board;
 use super::bus::{Bus, Lookout};
 use super::fetch::{Fetchers, Part};
 use super::gradients::{Arrival, Gradients};
-use super::journal::Journal;
 use super::landing::LandingQueue;
 use super::ledger::{Ledger, Norm, Outcome};
 use super::peer::{self, Peer};
 use super::state::OptimizerState;
 use super::succession::{Move, Stores, move_pages};
 use super::tracker::{Milestone, Tracker};
-use super::update::{PageUpdate, Updater};
+use super::update::Updater;
 use super::weights::HostWeights;
-use crate::base::{Arena, Error, Meters, Result, machine};
+use crate::base::{Arena, Error, Meters, Result};
 use crate::optim::{Field, Group, PolicyState};
-use crate::plan::{Budget, Parameter, Plan, Settings};
-use crate::store::{Store, Swap, Traffic};
+use crate::plan::{Parameter, Plan, Settings};
+use crate::store::{Swap, Traffic};
 
 /// An optimizer over a fixed list of parameters, which methods name by their index.
 ///
@@ -52,94 +51,6 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Plans `parameters`, given in forward order, and reserves their disk and memory.
-    pub fn new(
-        parameters: Vec<Parameter>,
-        settings: &Settings,
-        device: Arc<dyn Device>,
-    ) -> Result<Self> {
-        let settings = &mut settings.clone();
-        settings.ram.machine_bytes = Some(machine::memory_limit_bytes());
-        let plan = Plan::new(parameters, settings, device.pinned_bytes())?;
-        let swap = Swap::create(&plan, settings)?;
-        Budget::of(settings).admit(&plan)?;
-        Self::over(plan, settings, device, swap)
-    }
-
-    pub(crate) fn over(
-        plan: Plan,
-        settings: &Settings,
-        device: Arc<dyn Device>,
-        swap: Swap,
-    ) -> Result<Self> {
-        let pool = Arc::new(machine::thread_pool(settings.threads)?);
-        Self::in_pool(plan, settings, device, swap, pool)
-    }
-
-    pub(crate) fn in_pool(
-        plan: Plan,
-        settings: &Settings,
-        device: Arc<dyn Device>,
-        swap: Swap,
-        pool: Arc<ThreadPool>,
-    ) -> Result<Self> {
-        let (plan, kernels, meters) = (Arc::new(plan), machine::kernels()?, Arc::default());
-        let has_peers = settings.peers > 0;
-        let is_shared = has_peers || settings.shares_weights;
-        let tracker = Arc::new(Tracker::new(plan.parameters.len(), is_shared)?);
-        let bus = Bus::new(device, Arc::clone(&meters));
-
-        let store = Store::new(&plan.weights, &swap.weights, is_shared, &meters)?;
-        let weights = Arc::new(HostWeights::new(plan.clone(), store, bus.clone(), settings));
-        let store = Store::new(&plan.gradients, &swap.gradients, false, &meters)?;
-        let gradients = Arc::new(Gradients::new(
-            plan.clone(),
-            kernels,
-            store,
-            tracker.clone(),
-            pool.current_num_threads(),
-        )?);
-        let store = Store::new(&plan.state, &swap.state, false, &meters)?;
-        let arithmetic = Arc::new(Arithmetic {
-            plan: plan.clone(),
-            kernels,
-            pool,
-            meters: meters.clone(),
-        });
-        let journal = (plan.journal.as_ref().zip(swap.journal.as_ref()))
-            .map(|(planned, files)| Journal::new(planned, files, arithmetic.clone(), &meters))
-            .transpose()?;
-        let state = || OptimizerState::new(plan.clone(), kernels, store, journal, weights.clone());
-        let state = Arc::new(Error::catching(state)?);
-
-        let update = PageUpdate {
-            plan: plan.clone(),
-            arithmetic,
-            state: state.clone(),
-            gradients: gradients.clone(),
-            weights: weights.clone(),
-            tracker: tracker.clone(),
-        };
-        // In the service, the engines of all ranks update on one pool.
-        let shares_pool = has_peers && settings.shares_weights;
-        Ok(Self {
-            updater: Updater::start(update, shares_pool || swap.files().next().is_some())?,
-            landing: LandingQueue::start(&gradients, &bus, &tracker)?,
-            fetchers: Fetchers::start(&plan, &weights, &bus, &tracker)?,
-            lookout: Lookout::start(&bus, &tracker)?,
-            ledger: Mutex::new(Ledger::new(plan.parameters.len(), settings)),
-            state,
-            gradients,
-            weights,
-            bus,
-            swap,
-            tracker,
-            meters,
-            plan,
-            kernels,
-        })
-    }
-
     /// Where everything lives.
     pub fn plan(&self) -> &Plan {
         &self.plan
