@@ -63,6 +63,10 @@ bench: build
 	$(BIN)/offramp bench
 	$(BIN)/python benches/overlap.py
 	$(BIN)/python benches/journal.py
+	$(BIN)/python benches/landing.py
+	$(BIN)/python benches/drives.py
+	$(BIN)/python benches/moments.py --steps 0
+	PYTHON=$(PYO3_PYTHON) gpu/double/on-card --mib 192 $(BIN)/python benches/yardstick.py
 	$(BIN)/python benches/gate.py
 	$(BIN)/python benches/service.py
 	$(BIN)/python benches/beyond_ram.py

@@ -130,6 +130,7 @@ def main() -> None:
     parser.add_argument("--slowdown", type=float, default=1)
     parser.add_argument("--steps", type=int, default=2, help="that are timed")
     arguments = parser.parse_args()
+    torch.set_num_threads(1)  # Idle threads of the simulated kernels would spin.
     columns = ("GPU busy, %", "s a step", "GB uploaded", "GB read", "GB written")
     print(f"{'simulated':<12}" + "".join(f"{name:>12}" for name in columns), flush=True)
     for name in arguments.jobs or JOBS:

@@ -148,12 +148,6 @@ impl Arena {
         let _ = unsafe { self.map.unchecked_advise_range(advice, start, len_bytes) };
     }
 
-    pub(crate) fn bytes(&self) -> &[u8] {
-        // SAFETY: the mapping is initialized and lives as long as `self`. Arenas that are written
-        // through `as_ptr` are never read through this.
-        unsafe { std::slice::from_raw_parts(self.as_ptr(), self.map.len()) }
-    }
-
     pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
         // SAFETY: the mapping is initialized and lives as long as `self`, borrowed exclusively.
         unsafe { std::slice::from_raw_parts_mut(self.as_ptr(), self.map.len()) }

@@ -128,11 +128,9 @@ impl Gradients {
         }
         for piece in on_disk {
             let bytes = &values[in_bytes(&piece.in_range, element_bytes)];
-            let len = bytes.len().div_ceil(size_of::<u32>());
+            let words = to_words(bytes);
             self.tracker
-                .admit_parcel(len * size_of::<u32>(), self.staging_bytes)?;
-            let mut words = vec![0; len];
-            bytemuck::cast_slice_mut(&mut words)[..bytes.len()].copy_from_slice(bytes);
+                .admit_parcel(size_of_val(&*words), self.staging_bytes)?;
             self.lanes[piece.segment.page % self.lanes.len()].send(Parcel {
                 arrival,
                 elements: start + piece.in_range.start..start + piece.in_range.end,
@@ -217,6 +215,9 @@ impl Sums {
                 &mut page[piece.narrow(&segment.gradients)],
                 values,
             );
+            if fills_page && elements.end == segment.elements.end {
+                page.write_back()?; // Now, while its checksum finds it in the processor's cache.
+            }
         }
         Ok(())
     }
@@ -235,4 +236,15 @@ impl Sums {
         self.squares[arrival.parameter].lock()[start / BLOCK_ELEMENTS..][..squares.len()]
             .copy_from_slice(&squares);
     }
+}
+
+/// A copy that is padded to whole words.
+fn to_words(bytes: &[u8]) -> Vec<u32> {
+    let (whole, rest) = bytes.as_chunks();
+    let mut words = Vec::with_capacity(whole.len() + 1);
+    words.extend(whole.iter().map(|&word| u32::from_ne_bytes(word)));
+    if let &[low, high] = rest {
+        words.push(u32::from_ne_bytes([low, high, 0, 0]));
+    }
+    words
 }

@@ -5,8 +5,8 @@
 //! # Who owns a page
 //!
 //! Whoever holds its [`Page`], and nobody else in this process. A resident page has a lock of its
-//! own, and a run of such pages can be locked together, in ascending order. A page on disk is owned through the buffer of its slot, which a lease takes out of the
-//! ring, so a second user finds the slot empty and waits. A dropped page stays in its slot, changes
+//! own, and a run of such pages can be locked together, in ascending order. A page on disk is owned through a lease of its slot in
+//! the ring, for whose end a second user waits. A dropped page stays in its slot, changes
 //! and all, until it is written back or the slot is needed.
 //!
 //! Two users hold no `Page`. The caller reads and writes resident weights through their address,

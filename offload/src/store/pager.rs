@@ -19,6 +19,10 @@ pub(crate) struct Pager {
     pub checksums: Counters,
     meters: Arc<Meters>,
     ring: Mutex<Ring>,
+    /// All slots, since one alone may be too small for a huge page. On small pages a transfer has
+    /// hundreds of pieces, which slows the drive.
+    buffers: Arena,
+    slot_bytes: usize,
     slot_released: Condvar,
 }
 
@@ -27,10 +31,10 @@ struct Ring {
     clock: u64,
 }
 
+#[derive(Default)]
 struct PageSlot {
     page: Option<usize>,
-    /// None while it is leased.
-    buffer: Option<Arena>,
+    is_leased: bool,
     dirty: bool,
     released_at: u64,
 }
@@ -40,7 +44,6 @@ pub(crate) struct Lease<'a> {
     pager: &'a Pager,
     slot: usize,
     page: usize,
-    buffer: Option<Arena>,
     dirty: bool,
     /// Whether the buffer holds the page.
     loaded: bool,
@@ -56,23 +59,18 @@ impl Pager {
         meters: Arc<Meters>,
     ) -> Result<Self> {
         let slot_bytes = layout.slot_bytes();
-        let slots = (0..layout.ring_slots).map(|_| {
-            Ok(PageSlot {
-                page: None,
-                buffer: Some(Arena::new(slot_bytes)?),
-                dirty: false,
-                released_at: 0,
-            })
-        });
+        let slots = (0..layout.ring_slots).map(|_| PageSlot::default());
         Ok(Self {
             files: files.to_vec(),
             meters,
             checksums: Counters::new(layout.extents.len() - layout.resident_pages, shared)?,
             pages: layout.dealt_over(files.len()).0,
             ring: Mutex::new(Ring {
-                slots: slots.collect::<Result<_>>()?,
+                slots: slots.collect(),
                 clock: 0,
             }),
+            buffers: Arena::new(layout.ring_slots * slot_bytes)?,
+            slot_bytes,
             slot_released: Condvar::new(),
         })
     }
@@ -106,12 +104,12 @@ impl Pager {
 
     fn take(&self, ring: &mut Ring, index: usize, page: usize) -> Lease<'_> {
         let slot = &mut ring.slots[index];
+        slot.is_leased = true;
         let loaded = slot.page.replace(page) == Some(page);
         Lease {
             pager: self,
             slot: index,
             page,
-            buffer: slot.buffer.take(),
             dirty: slot.dirty,
             loaded,
             is_scratch: false,
@@ -122,7 +120,7 @@ impl Pager {
 impl Ring {
     /// The slot that holds `page`, else the one unused for longest. None means wait.
     fn slot_for(&self, page: usize) -> Option<usize> {
-        let is_free = |&slot: &usize| self.slots[slot].buffer.is_some();
+        let is_free = |&slot: &usize| !self.slots[slot].is_leased;
         match self.slots.iter().position(|slot| slot.page == Some(page)) {
             Some(slot) => Some(slot).filter(is_free),
             None => (0..self.slots.len())
@@ -134,14 +132,26 @@ impl Ring {
 
 impl Lease<'_> {
     pub fn bytes(&self) -> &[u8] {
-        let buffer = self.buffer.as_ref().expect("held until drop");
-        &buffer.bytes()[..self.pager.pages[self.page].len_bytes]
+        // SAFETY: the buffer is initialized, and only this lease reaches it.
+        unsafe { &*self.buffer() }
     }
 
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         self.dirty = true;
-        let buffer = self.buffer.as_mut().expect("held until drop");
-        &mut buffer.bytes_mut()[..self.pager.pages[self.page].len_bytes]
+        // SAFETY: as in `bytes`, and the lease is borrowed exclusively.
+        unsafe { &mut *self.buffer() }
+    }
+
+    /// No page is larger than a slot.
+    fn buffer(&self) -> *mut [u8] {
+        let Pager {
+            buffers,
+            slot_bytes,
+            pages,
+            ..
+        } = self.pager;
+        let start = buffers.as_ptr().wrapping_add(self.slot * slot_bytes);
+        std::ptr::slice_from_raw_parts_mut(start, pages[self.page].len_bytes)
     }
 
     pub fn is_dirty(&self) -> bool {
@@ -178,7 +188,7 @@ impl Drop for Lease<'_> {
         let is_kept = self.loaded && !self.is_scratch;
         ring.slots[self.slot] = PageSlot {
             page: is_kept.then_some(self.page),
-            buffer: self.buffer.take(),
+            is_leased: false,
             dirty: is_kept && self.dirty,
             released_at: if is_kept { ring.clock } else { 0 },
         };

@@ -10,7 +10,8 @@ use parking_lot::Mutex;
 
 use super::Storage;
 
-const BLOCK_BYTES: usize = 1 << 20;
+/// Smaller requests were slower than one `pread` of the whole page.
+const BLOCK_BYTES: usize = 4 << 20;
 const QUEUE_DEPTH: usize = 16;
 
 pub(super) struct Uring {

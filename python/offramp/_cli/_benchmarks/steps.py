@@ -19,7 +19,7 @@ STEPS = 3
 Timed = Callable[[], float]
 
 
-def build(name: str, model: nn.Module, folder: str) -> Timed:
+def build(name: str, model: nn.Module, folder: str | list[str]) -> Timed:
     is_bf16 = next(model.parameters()).dtype == torch.bfloat16
     offload: dict[str, Any] = {"device": "cpu"}
     if "NVMe" in name:
