@@ -151,3 +151,26 @@ def test_a_refused_fast_path_gives_one_notice_and_the_same_bits(refused, tmp_pat
     (notice,) = (line for line in lines if "is refused" in line)
     assert all(f"{name} is refused" in notice for name in refused.split(","))
     assert_same_bits(torch.load(tmp_path / "state.pt"), paged_run(None))
+
+
+def test_pages_are_dealt_over_several_drives_with_the_same_bits(tmp_path):
+    drives = [tmp_path / name for name in ("first", "second", "third")]
+    settings = config(torch.bfloat16, offramp={"host_memory": "3MiB"})
+    settings["zero_optimization"]["offload_optimizer"] = {"device": "nvme", "nvme_path": drives}
+    torch.manual_seed(0)
+    engine, *_ = offramp.initialize(model=mlp(40_000), config=settings)
+    train(engine, 3)
+    assert_same_bits(state_of(engine), paged_run(None))
+    stats = engine.stats()
+    for drive in drives:
+        sizes = {(found := link.stat()).st_ino: found.st_size for link in swap_files(drive)}
+        assert 0.25 < sum(sizes.values()) / (stats["disk_bytes"] + stats["journal_bytes"]) < 0.42
+
+
+def test_a_bad_one_among_several_drives_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    settings = config()
+    drives = [tmp_path, tmp_path / "file"]
+    settings["zero_optimization"]["offload_optimizer"] = {"device": "nvme", "nvme_path": drives}
+    with pytest.raises(OSError, match=rf"{re.escape(KEY)}.*{re.escape(str(drives[1]))}"):
+        offramp.initialize(model=mlp(), config=settings)

@@ -35,8 +35,8 @@ class Tower(nn.Module):
 
 
 def settings_for(tier, model, folder, **section):
-    """On "disk" the weights are there too, behind a frozen one that takes all the RAM."""
-    nvme = {"device": "nvme", "nvme_path": str(folder)}
+    """On "disk" the weights are there too, on two drives, behind a frozen one that takes the RAM."""
+    nvme = {"device": "nvme", "nvme_path": [str(folder), str(folder / "second")]}
     if tier != "disk":
         return {"swap": folder if tier == "nvme" else None, "offramp": section}
     model.ballast = nn.Parameter(torch.zeros(RANKS << 19), requires_grad=False)

@@ -47,6 +47,7 @@ fn every_field_reaches_python() {
             "decoupled_decay": true, "bias_correction": false,
         },
         "scheduler": {"name": "WarmupLR", "params": {}},
+        "further_optimizer_paths": [], "further_parameter_paths": [],
         "stage": 3, "max_live_parameters": 0, "prefetch_parameters": 15_099_494,
         "optimizer_offload": {"device": "cpu"},
         "parameter_offload": {"device": "nvme", "path": "swap"},
@@ -361,4 +362,27 @@ fn bad_schedulers_are_errors() {
     ] {
         assert_fails(try_read(scheduler(name, params)), &[problem]);
     }
+}
+
+#[test]
+fn nvme_path_takes_a_list_of_folders() {
+    let with = |paths| {
+        let section = json!({"device": "nvme", "nvme_path": paths});
+        try_read(json!({"zero_optimization": {"offload_param": section}}))
+    };
+    let config = with(json!(["a", "b", "c"])).unwrap();
+    assert_eq!(config.parameter_offload, Offload::Nvme { path: "a".into() });
+    assert_eq!(
+        config.further_parameter_paths,
+        ["b", "c"].map(std::path::Path::new)
+    );
+    let config = with(json!("[a, b]")).unwrap();
+    assert_eq!(
+        config.parameter_offload,
+        Offload::Nvme {
+            path: "[a, b]".into()
+        }
+    );
+    assert_fails(with(json!([])), &["nvme_path", "or a list of them"]);
+    assert_fails(with(json!(["a", 3])), &["nvme_path[1]", "found 3"]);
 }

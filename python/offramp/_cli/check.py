@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     for name, value in settings.items():
         if value is not None and name.endswith("_bytes"):
             print(f"{name.removesuffix('_bytes'):<{width}}  {format_bytes(value)}")
-        elif value is not None or name in ("gradient_clipping", "optimizer", "scheduler"):
+        elif value not in (None, []) or name in ("gradient_clipping", "optimizer", "scheduler"):
             print(f"{name:<{width}}  {_as_text(value)}")
     for notice in notices:
         print(f"{notice['level']}: {notice['message']}")

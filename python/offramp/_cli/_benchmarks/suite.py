@@ -22,8 +22,8 @@ _KEEP_FREED_MEMORY = {
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
 }
-#: Enough for DeepSpeed to compile its kernels.
-_PATIENCE_SECONDS = 300
+#: Enough for DeepSpeed to compile its kernels on two cores.
+_PATIENCE_SECONDS = 1200
 _LIMITS = ("memory, side by side", "memory, one by one")
 _IN_RAM = ("PyTorch", "DeepSpeed stage 2", "DeepSpeed stage 3")
 
@@ -125,6 +125,19 @@ def run_section(name: str, layers: int, rounds: int, folder: Path) -> list[dict[
     names = [one for one in section.contenders if "DeepSpeed" not in one or find_spec("deepspeed")]
     if name == "memory":
         return [_footprint(one, section, layers, folder) for one in names]
+    # DeepSpeed takes several times the others' RAM, so it meets the first contender alone.
+    heats = [[one for one in names if "DeepSpeed" not in one]]
+    heats += [[names[0], one] for one in names if "DeepSpeed" in one]
+    rows: dict[str, dict[str, Any]] = {}
+    for heat in heats:
+        for row in _run_heat(heat, section, layers, rounds, folder):
+            rows.setdefault(row["name"], row)
+    return [rows[one] for one in names]
+
+
+def _run_heat(
+    names: list[str], section: Section, layers: int, rounds: int, folder: Path
+) -> list[dict[str, Any]]:
     with _started(names, section, layers, folder, _KEEP_FREED_MEMORY) as workers:
         for _ in range(1 + rounds):
             for worker in workers:
