@@ -1,4 +1,4 @@
-"""How fast a later micro-batch's gradients are added: in RAM, and when they have spilled to disk."""
+"""How fast a later micro-batch's gradients are added: in RAM, and once they have spilled."""
 
 import argparse
 import os
@@ -25,7 +25,8 @@ def micro_batch(settings: dict[str, Any]) -> tuple[offramp.Engine, Callable[[], 
     engine = offramp.initialize(model=model, config=config)[0]
     gradients = [torch.randn(TENSOR_ELEMENTS).bfloat16() for _ in range(TENSORS)]
     # Autograd would copy a gradient that the script still holds.
-    loss = sum(_Give.apply(weight, given) for weight, given in zip(model, gradients, strict=True))
+    pairs = zip(model, gradients, strict=True)
+    loss = torch.stack([_Give.apply(weight, given) for weight, given in pairs]).sum()
     return engine, lambda: engine.backward(loss, retain_graph=True)
 
 

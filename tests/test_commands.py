@@ -1,6 +1,7 @@
 """`offramp check`, `plan` and `doctor`."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -99,6 +100,17 @@ def test_plan_gives_the_wear_and_says_what_does_not_fit(command):
     assert code == 1
     assert "the GPU is too small" in output
     assert "too little RAM" in output
+
+
+def test_plan_adds_up_the_folders_on_one_file_system(command, tmp_path):
+    nvme = {"device": "nvme", "nvme_path": [str(tmp_path / "a"), str(tmp_path / "b")]}
+    settings = {"zero_optimization": {"offload_optimizer": nvme}}
+    (path := tmp_path / "job.json").write_text(json.dumps(settings))
+    # Its state alone takes 12 bytes a parameter, so each half would fit.
+    parameters = shutil.disk_usage(tmp_path).free // 11
+    code, plan = command("plan", "--params", parameters, "--config", path, "--json")
+    assert code == 1
+    assert any(problem.startswith(f"{tmp_path / 'a'} has") for problem in plan["problems"])
 
 
 def test_the_plan_of_a_model_is_what_the_engine_takes(command, tmp_path):

@@ -35,7 +35,7 @@ class Tower(nn.Module):
 
 
 def settings_for(tier, model, folder, **section):
-    """On "disk" the weights are there too, on two drives, behind a frozen one that takes the RAM."""
+    """On "disk" the weights are there too, on two drives, behind a frozen one that fills RAM."""
     nvme = {"device": "nvme", "nvme_path": [str(folder), str(folder / "second")]}
     if tier != "disk":
         return {"swap": folder if tier == "nvme" else None, "offramp": section}

@@ -25,7 +25,9 @@ pub fn plan(
     detached(py, || {
         let mut settings = Settings::from(&config.0);
         settings.ram.machine_bytes = Some(machine_bytes);
-        let pinned_bytes = usize::from(has_gpu) * Budget::of(&settings).pinned_ring_bytes();
+        // The service's engines see only their clients' memory.
+        let has_card = has_gpu && config.0.service.is_none();
+        let pinned_bytes = usize::from(has_card) * Budget::of(&settings).pinned_ring_bytes();
         let plan = Plan::new(parameters_of(shapes)?, &settings, pinned_bytes)?;
         to_json(&serde_json::json!({
             "host_bytes": plan.host_bytes(),

@@ -4,7 +4,9 @@ use std::fs::File;
 use std::io;
 use std::mem::ManuallyDrop;
 use std::ops::Range;
+use std::sync::atomic::AtomicU8;
 use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 use offramp_gpu::{Device, PinnedInPlace};
@@ -22,7 +24,11 @@ pub struct Arena {
     file: Option<File>,
     creator_pid: u32,
     pinning: ManuallyDrop<Mutex<Pinning>>,
+    pins: AtomicU8,
 }
+
+/// Pinning takes seconds, so a script that makes it end at every step is better off without.
+const MAX_PINS: u8 = 4;
 
 enum Pinning {
     Possible,
@@ -75,6 +81,7 @@ impl Arena {
             file,
             creator_pid: std::process::id(),
             pinning: ManuallyDrop::new(Mutex::new(Pinning::Possible)),
+            pins: AtomicU8::new(0),
         };
         // Advice only changes speed, so a kernel may refuse it.
         let _ = arena.map.advise(Advice::HugePage);
@@ -118,7 +125,8 @@ impl Arena {
     /// Lets `device` read it in place, if that is possible just now. All of it becomes resident.
     pub(crate) fn pin_for(&self, device: &dyn Device) {
         let pinning = &mut *self.pinning.lock();
-        if matches!(pinning, Pinning::Possible) {
+        if matches!(pinning, Pinning::Possible) && self.pins.load(Relaxed) < MAX_PINS {
+            self.pins.fetch_add(1, Relaxed);
             let bytes = std::ptr::slice_from_raw_parts(self.as_ptr(), self.len_bytes());
             // SAFETY: the pin ends before the memory is unmapped, discarded or inherited.
             let pin = unsafe { device.pin_in_place(bytes) };

@@ -136,6 +136,7 @@ impl Plan {
             )));
         }
 
+        settings.check_folders()?;
         let mut plan = Plan {
             parameters,
             optimizer: settings.optimizer,
@@ -450,8 +451,8 @@ impl Plan {
                 layout.grow(0); // One no larger than its ring gains nothing on disk.
             }
         }
-        // Gradients on disk are rewritten for each micro-batch. Weights are only read, and not even
-        // that while a card keeps them. The CPU, though, computes on the weights in RAM.
+        // Gradients on disk are rewritten for each micro-batch. Weights are rewritten once a step,
+        // and not read while a card keeps them. The CPU, though, computes on the weights in RAM.
         let claims = if self.has_card { [1, 0, 2] } else { [0, 1, 2] };
         for claim in claims.into_iter().filter(|&claim| !stay_on_disk[claim]) {
             let spare_bytes = budget_bytes.saturating_sub(self.host_bytes()) as usize;

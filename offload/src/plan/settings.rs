@@ -6,7 +6,7 @@ use offramp_simd::{Dtype, MomentFormat};
 use serde::{Deserialize, Serialize};
 
 use super::Ram;
-use crate::base::{Result, machine};
+use crate::base::{Error, Result, machine};
 use crate::optim::{LossScale, Optimizer, Policy, check_hyperparameter};
 
 /// One flat tensor of the model, or one rank's shard of it.
@@ -126,6 +126,17 @@ impl Settings {
 
     pub(crate) fn folder_for_state(&self) -> Option<&SwapFolder> {
         self.swap_folder.as_ref().or(self.weights_folder.as_ref())
+    }
+
+    pub(crate) fn check_folders(&self) -> Result<()> {
+        let is_headless = (self.swap_folder.is_none() && !self.further_swap_folders.is_empty())
+            || (self.weights_folder.is_none() && !self.further_weights_folders.is_empty());
+        match is_headless {
+            true => Err(Error::Invalid(
+                "further folders need a swap_folder or a weights_folder before them".to_owned(),
+            )),
+            false => Ok(()),
+        }
     }
 
     /// The folders that were given for optimizer state, and those for weights.

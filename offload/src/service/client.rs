@@ -15,7 +15,7 @@ use serde_json::Value;
 
 use super::handover::{Description, Memo, Opening};
 use super::lender::{Lender, Purpose};
-use super::protocol::{self, CHECKPOINT_FOLDER, Request, Response, VERSION};
+use super::protocol::{self, CHECKPOINT_FOLDER, REVISION_KEY, Request, Response, VERSION};
 use super::remote::CHANNELS;
 use super::socket::{self, PATIENCE, Quiet};
 use super::wire::{self, Wire};
@@ -42,6 +42,7 @@ pub struct Control {
     failure: OnceLock<Error>,
     /// Where the service saves its jobs.
     checkpoint_folder: Option<PathBuf>,
+    revision: u64,
 }
 
 impl Control {
@@ -60,10 +61,23 @@ impl Control {
             turn: Mutex::default(),
             failure: OnceLock::new(),
             checkpoint_folder: None,
+            revision: 0,
         };
         let greeting = control.request(&Request::Hello { version: VERSION }, &mut |_| Ok(()))?;
         control.checkpoint_folder = greeting[CHECKPOINT_FOLDER].as_str().map(PathBuf::from);
+        control.revision = greeting[REVISION_KEY].as_u64().unwrap_or(0);
         Ok(control)
+    }
+
+    /// Refuses `what`, which came with this `revision` of the protocol, if the service is older.
+    fn require(&self, revision: u64, what: &str) -> Result<()> {
+        match self.revision >= revision {
+            true => Ok(()),
+            false => Err(Error::Service(format!(
+                "the service at {} is too old for {what}. Upgrade the service",
+                self.path.display()
+            ))),
+        }
     }
 
     /// Sends a request, and waits for its result.
@@ -163,6 +177,9 @@ impl Client {
     /// Starts the job, or attaches to it. `device` holds the tensors that calls will name.
     pub fn open(path: &Path, opening: Opening, device: Arc<dyn Device>) -> Result<Self> {
         let control = Arc::new(Control::connect(path)?);
+        if opening.settings.drives().iter().any(|own| own.len() > 1) {
+            control.require(1, "a list in nvme_path")?;
+        }
         let request = Request::Open(Box::new(Wire::from_own(opening)));
         let resumed = control.request(&request, &mut |_| Ok(()))?;
         let start = || {

@@ -16,7 +16,9 @@ use serde_json::{Value, json};
 use super::handover::{Memo, Opening};
 use super::job::Snapshot;
 use super::note;
-use super::protocol::{self, CHECKPOINT_FOLDER, Loan, Request, Response, VERSION};
+use super::protocol::{
+    self, CHECKPOINT_FOLDER, Loan, REVISION, REVISION_KEY, Request, Response, VERSION,
+};
 use super::registry::Seat;
 use super::remote::{Link, Remote};
 use super::server::JobKeeper;
@@ -55,7 +57,7 @@ fn converse(keeper: &JobKeeper, stream: &UnixStream) -> io::Result<()> {
     match protocol::receive(stream)? {
         Request::Hello { version: VERSION } => {
             let folder = keeper.checkpoint_folder.as_deref().and_then(Path::to_str);
-            let greeting = folder.map_or(Value::Null, |path| json!({ CHECKPOINT_FOLDER: path }));
+            let greeting = json!({ CHECKPOINT_FOLDER: folder, REVISION_KEY: REVISION });
             respond(stream, Ok(greeting), Vec::new())?;
         }
         Request::Hello { version } => {

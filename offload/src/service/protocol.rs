@@ -1,7 +1,7 @@
 //! The messages, and their frames: a little-endian `u32` length, then that much JSON.
 //!
 //! Later releases keep serving this version, so a change to any type here or in `wire` needs
-//! a new one.
+//! a new one. A mere addition needs a new [`REVISION`].
 
 use std::io::{self, Read, Write};
 use std::path::PathBuf;
@@ -16,6 +16,10 @@ use crate::base::Error;
 pub(super) const VERSION: u32 = 1;
 /// A key of the reply to a hello. The first release's clients do not read that reply.
 pub(super) const CHECKPOINT_FOLDER: &str = "checkpoint_folder";
+/// Counts additions to the version. An older service would skip a field that it does not know, so
+/// a client that needs one looks for this in the reply to its hello.
+pub(super) const REVISION: u64 = 1;
+pub(super) const REVISION_KEY: &str = "revision";
 pub(super) const MAX_MESSAGE_BYTES: usize = 32 << 20;
 
 /// From a client. Each gets one [`Response::Done`] or [`Response::Failed`].

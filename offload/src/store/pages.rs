@@ -52,7 +52,7 @@ impl Store {
     }
 
     /// Waits for a page, and reads it from disk if need be. A thread may hold one page of a store
-    /// at a time.
+    /// at a time; only the `*_across` methods take several, in ascending order.
     pub fn lock(&self, page: usize) -> Result<Page<'_>> {
         self.lock_for(page, true)
     }

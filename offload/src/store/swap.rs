@@ -1,6 +1,8 @@
 //! An engine's swap files, and what has moved through them.
 
+use std::fs::File;
 use std::iter::zip;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -47,6 +49,17 @@ fn create_files(layout: &Layout, folders: &[&SwapFolder]) -> Result<Files> {
     Ok(files)
 }
 
+/// For each folder, by its device: what its file system must have free. The folders share
+/// `dealt_bytes` equally, and the first also keeps `reserved_bytes`.
+fn room_wanted(devices: &[u64], dealt_bytes: u64, reserved_bytes: u64) -> Vec<u64> {
+    let wanted = |device: &u64| {
+        let shares = devices.iter().filter(|&other| other == device).count();
+        let reserved_bytes = reserved_bytes * u64::from(*device == devices[0]);
+        dealt_bytes * shares as u64 / devices.len() as u64 + reserved_bytes
+    };
+    devices.iter().map(wanted).collect()
+}
+
 impl JournalFiles {
     /// None if it would take the room that the job's checkpoints may need, or take RAM.
     fn create(plan: &Plan, ranks: u64, folders: &[&SwapFolder], state: &Files) -> Option<Self> {
@@ -54,31 +67,30 @@ impl JournalFiles {
         if folders.iter().any(|folder| is_in_ram(&folder.path)) {
             return None;
         }
-        // A save keeps the last checkpoint until the next is whole. Other ranks need as much.
-        let share_bytes = journal.disk_bytes() / folders.len() as u64;
-        let wanted_bytes = (share_bytes + 2 * plan.checkpoint_bytes()) * ranks;
         let create = |layout| create_files(layout, folders).ok();
-        let has_room = (state.iter().flat_map(|swap| &swap.file))
-            .any(|file| check_free_space(file, wanted_bytes).is_ok());
-        let files = has_room
-            .then(|| create(&journal.bases).zip(create(&journal.logs)))
-            .flatten();
-        if files.is_none() {
-            let others = match folders.len() {
-                1 => String::new(),
-                _ => format!(
-                    " and {} on each other drive",
-                    format_bytes((share_bytes * ranks) as f64)
-                ),
-            };
+        let volumes: Vec<&File> = state.iter().flat_map(|swap| &swap.file).collect();
+        let devices: Vec<u64> = (volumes.iter())
+            .map(|file| file.metadata().map_or(0, |metadata| metadata.dev()))
+            .collect();
+        // A save keeps the last checkpoint until the next is whole. Other ranks need as much.
+        let wanted = room_wanted(
+            &devices,
+            journal.disk_bytes() * ranks,
+            2 * plan.checkpoint_bytes() * ranks,
+        );
+        let short = zip(&volumes, &wanted)
+            .position(|(file, &wanted_bytes)| check_free_space(file, wanted_bytes).is_err());
+        if let Some(at) = short {
             log::warn!(
-                "{}: with {} free in {}{others}, a journal of gradients would halve what each step \
+                "{}: with {} free in {}, a journal of gradients would halve what each step \
                  writes. Results are the same",
-                folders[0].key,
-                format_bytes(wanted_bytes as f64),
-                folders[0].path.display()
+                folders[at].key,
+                format_bytes(wanted[at] as f64),
+                folders[at].path.display()
             );
+            return None;
         }
+        let files = create(&journal.bases).zip(create(&journal.logs));
         files.map(|(bases, logs)| Self { bases, logs })
     }
 }
@@ -156,5 +168,12 @@ mod tests {
         assert!(Swap::create(&plan, &settings).unwrap().journal.is_some());
         settings.peers = 1 << 30; // Together they would need petabytes.
         assert!(Swap::create(&plan, &settings).unwrap().journal.is_none());
+    }
+
+    #[test]
+    fn folders_on_one_file_system_need_their_shares_together() {
+        assert_eq!(room_wanted(&[7], 12, 100), [112]);
+        assert_eq!(room_wanted(&[7, 7], 12, 100), [112, 112]);
+        assert_eq!(room_wanted(&[7, 8, 8], 12, 100), [104, 8, 8]);
     }
 }

@@ -79,14 +79,13 @@ def plan_job(sizes: Sizes, machine: Machine, config: _native.Config) -> dict[str
     """For one rank that trains every parameter. A config without a precision counts as fp32."""
     resolved = json.loads(config.to_json())
     dtype = resolved["precision"] or "fp32"
-    offloads = [resolved["optimizer_offload"], resolved["parameter_offload"]]
-    folders = [offload["path"] for offload in offloads if "path" in offload]
-    folders += resolved["further_optimizer_paths"] + resolved["further_parameter_paths"]
+    for_state, for_weights = (_folders(resolved, part) for part in ("optimizer", "parameter"))
     report: dict[str, Any] = {
         "parameters": sum(elements for _, elements in sizes),
         "dtype": dtype,
         "machine": asdict(machine),
-        "swap_folders": sorted(set(folders)),
+        "swap_folders": sorted({*for_state, *for_weights}),
+        "folder_bytes": {},
         "problems": [],
     }
     shapes = [(name, elements, dtype, True) for name, elements in sizes]
@@ -108,7 +107,14 @@ def plan_job(sizes: Sizes, machine: Machine, config: _native.Config) -> dict[str
     }
     other_bytes = engine["host_bytes"] - sum(ram_bytes for ram_bytes, _ in tiers)
     places["buffers"] = {"gpu_bytes": 0, "ram_bytes": other_bytes, "disk_bytes": 0}
-    (_, weights_disk), (_, gradients_disk), _ = tiers
+    (_, weights_disk), (_, gradients_disk), (_, state_disk) = tiers
+    for folders, size_bytes in (
+        (for_state or for_weights, state_disk + gradients_disk),
+        (for_weights or for_state, weights_disk),
+    ):
+        for folder in folders:
+            earlier_bytes = report["folder_bytes"].get(folder, 0)
+            report["folder_bytes"][folder] = earlier_bytes + size_bytes // len(folders)
     element_bytes = _ELEMENT_BYTES[dtype]
     weight_bytes = report["parameters"] * element_bytes
     places["saving"] = {
@@ -143,6 +149,11 @@ def plan_job(sizes: Sizes, machine: Machine, config: _native.Config) -> dict[str
             f"{_in_mebibytes(machine.usable_ram_bytes)}, with the optimizer on nvme"
         )
     return report
+
+
+def _folders(resolved: dict[str, Any], part: str) -> list[str]:
+    first = resolved[f"{part}_offload"].get("path")
+    return [first, *resolved[f"further_{part}_paths"]] if first else []
 
 
 def _in_mebibytes(size_bytes: int) -> str:

@@ -71,15 +71,19 @@ def _parameter_count(text: str) -> int:
 
 
 def _disk_problems(report: dict[str, Any]) -> list[str]:
-    """Only for this machine, and a job whose swap is all in one folder."""
-    if len(report["swap_folders"]) != 1:
-        return []
-    folder = Path(report["swap_folders"][0]).absolute()
-    free_bytes = shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
-    if report["disk_bytes"] <= free_bytes:
-        return []
-    free, needed = format_bytes(free_bytes), format_bytes(report["disk_bytes"])
-    return [f"{folder} has {free} free, and needs {needed}"]
+    """Only for this machine. Folders on one file system share its room."""
+    by_device: dict[int, tuple[Path, int, float]] = {}
+    for name, size_bytes in report["folder_bytes"].items():
+        folder = Path(name).absolute()
+        existing = next(path for path in (folder, *folder.parents) if path.exists())
+        device, free_bytes = existing.stat().st_dev, shutil.disk_usage(existing).free
+        first, _, earlier_bytes = by_device.get(device, (folder, 0, 0))
+        by_device[device] = first, free_bytes, earlier_bytes + size_bytes
+    return [
+        f"{folder} has {format_bytes(free_bytes)} free, and needs {format_bytes(needed_bytes)}"
+        for folder, free_bytes, needed_bytes in by_device.values()
+        if needed_bytes > free_bytes
+    ]
 
 
 def _as_text(report: dict[str, Any], tbw: int) -> str:

@@ -139,7 +139,7 @@ class LazyTensor(Tensor):
 
     @classmethod
     @internals.left_uncompiled
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls,
         operator: Operator,
         types: Any,

@@ -52,7 +52,7 @@ def with_casts(weights: list[Tensor], masters: list[Tensor], step: Run, keeps_bu
 
 
 def memory_loop(widths: list[int], elements: int, side_by_side: bool) -> Run:
-    """Reads one array and rewrites the others, on every core. `widths` are their elements' bytes."""
+    """Reads one array and rewrites the others, on every core. `widths` are in bytes."""
     threads = len(os.sched_getaffinity(0))
     share = elements // threads // 256 * 256
 
