@@ -63,7 +63,7 @@ def test_weights_are_fetched_as_far_ahead_as_the_cache_has_room():
 
 def test_weights_spill_before_gradients_and_the_card_keeps_those(tmp_path):
     nvme = {"device": "nvme", "nvme_path": str(tmp_path)}
-    engine = start({"offload_optimizer": nvme}, host_memory=2 * WEIGHT_BYTES + 8 * MIB)
+    engine = start({"offload_optimizer": nvme}, host_memory=2 * WEIGHT_BYTES - 8 * MIB)
     spilled_bytes = engine.stats()["disk_bytes"] - 2 * WEIGHT_BYTES
     assert 2 * LAYER_BYTES < spilled_bytes < 10 * LAYER_BYTES
     train(engine, 2)

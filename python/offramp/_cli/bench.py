@@ -1,7 +1,7 @@
 """Measure the update, the disk and whole steps, each beside its limit and its peers.
 
 Everything runs on the CPU, so DeepSpeed, if it is installed, also does work that a GPU would do for
-it. At the default size that takes about 18 GB of RAM and 8 GB of disk; without it, 9 and 6.
+it. At the default size that takes about 13 GB of RAM, and several GB of disk.
 """
 
 import argparse
