@@ -72,7 +72,7 @@ def test_missing_arguments_are_named(tmp_path):
 
 def test_a_config_without_offload_gets_one_notice(caplog):
     train(offramp.initialize(model=mlp(), config=config(zero_optimization={"stage": 1}))[0], 2)
-    assert sum("RAM" in message for message in caplog.messages) == 1
+    assert sum("RAM anyway" in message for message in caplog.messages) == 1
 
 
 @pytest.mark.parametrize(

@@ -54,13 +54,13 @@ def test_their_third_argument_is_bias_correction_and_they_do_not_decay(adam):
         adam([p], amsgrad=True)
 
 
-def test_their_other_options():
+def test_their_other_options(caplog):
     p = torch.nn.Parameter(torch.ones(1))
     p.grad = torch.ones(1)
     FusedAdam([p], set_grad_none=False).zero_grad()
     assert p.grad.item() == 0
-    with pytest.raises(ValueError, match="fp32_optimizer_states"):
-        DeepSpeedCPUAdam([p], fp32_optimizer_states=False)
+    DeepSpeedCPUAdam([p], fp32_optimizer_states=False)
+    assert "offramp.moments" in caplog.text
 
 
 def test_backwards_inside_no_sync_add_up():

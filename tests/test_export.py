@@ -63,7 +63,7 @@ def test_a_folder_without_a_checkpoint_is_named(tmp_path, capsys):
     (tmp_path / "old" / "mp_rank_00_model_states.pt").touch()
     (tmp_path / "latest").write_text("old\r\n")
     assert main(["export", str(tmp_path), str(tmp_path / "out")]) == 2
-    assert "it is DeepSpeed's" in capsys.readouterr().err
+    assert "mp_rank_00_model_states.pt is truncated" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["pytorch_model.bin", "model.safetensors"])

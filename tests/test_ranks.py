@@ -32,6 +32,9 @@ ALWAYS = [
         for when in ("before initialize", "after initialize")
     ),
     "test_checkpoints.py::test_a_resumed_run_is_the_unbroken_one[cpu-disk-ram-dtype1]",
+    "test_moving_over.py::test_three_steps_there_and_three_here_are_six_unbroken_ones"
+    "[stage3_three_ranks]",
+    "test_tools.py::test_local_state_is_an_equal_padded_share",
     "test_checkpoints.py::test_a_full_disk_keeps_the_earlier_checkpoint_and_training_goes_on",
 ]
 HABITS = [

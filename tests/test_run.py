@@ -12,7 +12,7 @@ import transformers
 
 from offramp._cli import main, run
 from parity import run_script
-from test_ranks import TESTS, free_port, started
+from test_ranks import free_port, started
 
 OFFRAMP_RUN = [sys.executable, "-m", "offramp", "run"]
 # Most cases run on two ranks. One rank runs these, and a sample of the others.
@@ -28,7 +28,17 @@ SAMPLE = "(gpt2-3 or do_not_divide or (accelerate_loop and 2) or checkpoints_res
     ids=["1 rank", "2 ranks"],
 )
 def test_trainer_accelerate_and_lightning(ranks, selected, tmp_path):
-    files = sorted(path.name for path in TESTS.glob("under_run_*.py"))
+    files = [f"under_run_{name}.py" for name in ("lightning", "names", "trainer")]
+    assert_pass_under_run(files, ranks, selected, tmp_path)
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(("ranks", "selected"), [(1, ""), (2, "DPO or GRPO or qlora or resumes")])
+def test_trl_qlora_and_compact_optimizers(ranks, selected, tmp_path):
+    assert_pass_under_run(["under_run_tools.py"], ranks, selected, tmp_path)
+
+
+def assert_pass_under_run(files, ranks, selected, tmp_path):
     command = [*OFFRAMP_RUN, f"--num_gpus={ranks}", "--no_local_rank", "--module", "pytest", *files]
     command += ["-xq", "--tb=short", "-p", "no:cacheprovider", "-k", selected]
     environment = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
@@ -118,7 +128,8 @@ def test_flags_choose_the_gpus(flags, processes, visible, launched):
     ("flags", "message"),
     [
         ("--hostfile hosts", "--hostfile is not supported: run this command on each machine"),
-        ("--bind_cores_to_rank", "--bind_cores_to_rank is not supported"),
+        ("--bind_cores_to_rank --bind_core_list 3-1", "a list such as 0-3,8, not 3-1"),
+        ("--bind_cores_to_rank --bind_core_list 9999", "core 9999"),
         ("--num_gpus 5", "only 4"),
         ("--num_gpus 0", "at least 1"),
         ("--num_gpus 1 --include localhost:0", "not allowed with"),

@@ -3,7 +3,9 @@
 import argparse
 import importlib
 import importlib.metadata
+import itertools
 import json
+import pickle
 
 import deepspeed
 import pytest
@@ -40,15 +42,67 @@ def test_a_script_written_for_deepspeed(tmp_path):
     assert getattr(model[0].weight, "ds_status", None) != ZeroParamStatus.NOT_AVAILABLE
 
 
-def test_any_other_name_is_an_error_that_names_it():
-    with pytest.raises(AttributeError, match=r"Offramp .* deepspeed\.init_inference"):
-        deepspeed.init_inference(mlp())
-    with pytest.raises(ImportError, match=r"Offramp .* deepspeed\.ops\.lamb"):
-        importlib.import_module("deepspeed.ops.lamb")
-    with pytest.raises(ImportError, match=r"Offramp .* deepspeed\.utils\.OnDevice"):
-        from deepspeed.utils import OnDevice  # noqa: F401
+def test_any_other_name_can_be_imported_and_raises_when_it_is_used():
+    assert not hasattr(deepspeed, "init_inference")
+    import deepspeed.moe.utils as moe_utils
+    from deepspeed.moe.layer import MoE
+    from deepspeed.utils import OnDevice
+
+    class Experts(MoE):
+        pass
+
+    assert not isinstance(mlp(), MoE)
+    for use, name in [
+        (MoE, "moe.layer.MoE"),
+        (Experts, "moe.layer.MoE"),
+        (OnDevice, "utils.OnDevice"),
+        (moe_utils.is_moe_param, "moe.utils.is_moe_param"),
+    ]:
+        with pytest.raises(NotImplementedError, match=f"Offramp .* deepspeed.{name}$"):
+            use(mlp())
     with pytest.raises(AttributeError, match=r"get_accelerator\(\)\.Stream"):
         deepspeed.get_accelerator().Stream()
+
+
+def test_only_stage_3_has_its_attributes():
+    models = {stage: mlp() for stage in (2, 3)}
+    for stage, model in models.items():
+        deepspeed.initialize(model=model, config=config(zero_optimization={"stage": stage}))
+    with deepspeed.zero.Init():
+        built = mlp()
+    for weight in (models[3][0].weight, built[0].weight):
+        assert (weight.ds_shape, weight.ds_numel) == ((13, 7), 91)
+        assert weight.ds_status == ZeroParamStatus.AVAILABLE
+        assert b"ds_" not in pickle.dumps(weight)
+    assert list(models[3].ds_external_parameters()) == []
+    assert not hasattr(models[2][0].weight, "ds_shape")
+    assert not hasattr(models[2], "ds_external_parameters")
+
+
+def test_the_small_helpers():
+    from deepspeed.compression.helper import recursive_getattr, recursive_setattr
+    from deepspeed.runtime.zero.offload_config import OffloadDeviceEnum, OffloadStateTypeEnum
+
+    model = torch.nn.ModuleDict({"body": mlp()})
+    recursive_setattr(model, "body.1", layer := torch.nn.ReLU())
+    assert recursive_getattr(model, "body.1") is model.body[1] is layer
+    assert list(itertools.islice(deepspeed.utils.RepeatingLoader([1, 2]), 5)) == [1, 2, 1, 2, 1]
+    engine, *_ = deepspeed.initialize(model=model, config=config())
+    engine.offload_states([OffloadStateTypeEnum.lp_params], OffloadDeviceEnum.cpu)
+    assert engine._consolidated_16bit_state_dict().keys() == model.state_dict().keys()
+
+
+def test_the_accelerator_s_seeds_and_memory():
+    accelerator = deepspeed.get_accelerator()
+    accelerator.manual_seed(5)
+    state, drawn = accelerator.get_rng_state(), torch.rand(1)
+    accelerator.set_rng_state(state)
+    assert (accelerator.initial_seed(), torch.rand(1)) == (5, drawn)
+    accelerator.reset_peak_memory_stats()
+    before = accelerator.memory_allocated()
+    torch.ones(100 << 20, dtype=torch.uint8)
+    assert 90 << 20 < accelerator.max_memory_allocated() - before < 120 << 20
+    assert 0 < accelerator.available_memory() < accelerator.total_memory()
 
 
 def test_it_has_metadata_but_is_not_listed_as_installed():
@@ -74,11 +128,12 @@ def test_clones_for_saving_are_copies_that_stay_tied():
 
 def test_lion_and_adagrad_take_deepspeeds_arguments():
     from deepspeed.ops.adagrad import DeepSpeedCPUAdagrad
-    from deepspeed.ops.lion import DeepSpeedCPULion
+    from deepspeed.ops.lion import DeepSpeedCPULion, FusedLion
 
-    # Both first steps move a weight by the rate, less what epsilon takes from Adagrad's.
+    # The first steps move a weight by the rate, less what epsilon takes from Adagrad's.
     for make, moved in (
         (lambda weights: DeepSpeedCPULion(weights, 0.5, (0.9, 0.99)), 0.5),
+        (lambda weights: FusedLion(weights, 0.5, (0.9, 0.99)), 0.5),
         (lambda weights: DeepSpeedCPUAdagrad(weights, 0.5, 3.0), 0.125),
     ):
         weight = torch.zeros(1, requires_grad=True)

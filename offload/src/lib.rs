@@ -56,7 +56,10 @@ pub mod binding {
     pub use offramp_simd::{Weights, move_bytes, read_masters};
 
     pub use crate::base::{Arena, OnProgress, format_bytes};
-    pub use crate::checkpoint::{Checkpoint, Role, Save, Tensor, TensorWriter, export};
+    pub use crate::checkpoint::{
+        Checkpoint, Role, Save, Tensor, TensorWriter, export, find_foreign,
+    };
+    pub use crate::config::launcher::read_any;
     pub use crate::config::resolve::{LIVE_PARAMETERS, PREFETCH_PARAMETERS};
     pub use crate::config::scheduler::scheduler_minimum;
     pub use crate::engine::Part;

@@ -243,6 +243,11 @@ class _EnginePrecision(Precision):
         half = HalfPrecision("16-true" if self.dtype == torch.float16 else "bf16-true")
         return half.convert_input(data)
 
+    @contextmanager
+    def forward_context(self) -> Iterator[None]:
+        with self._strategy._resolved.autocast(self._strategy.root_device):
+            yield
+
     def backward(self, tensor: Tensor, *args: Any, **kwargs: Any) -> None:
         assert self._strategy.engine is not None
         super().backward(self._strategy.engine.scale(tensor), *args, **kwargs)

@@ -1,21 +1,30 @@
 """Reads and writes a parameter's fp32 master, gradient and moments, with DeepSpeed's names.
 
 Readers return a copy on the parameter's device, and None for a parameter that no engine trains.
-With several ranks, all must call a writer, with the same value.
+With several ranks, all must call a writer: a `full` one with the same value, and a `local` one each
+with its own part. A rank's part is an equal share of the flattened tensor, padded with zeros.
 """
 
 from torch import Tensor
+from torch.nn.functional import pad
 
 from offramp._params.slot import TrainedSlot
+from offramp._ranks.group import Request
 from offramp._runtime.managed import ManagedModel, manager_of
 
 __all__ = [
     "safe_get_full_fp32_param",
     "safe_get_full_grad",
     "safe_get_full_optimizer_state",
+    "safe_get_local_fp32_param",
+    "safe_get_local_grad",
+    "safe_get_local_optimizer_state",
     "safe_set_full_fp32_param",
     "safe_set_full_grad",
     "safe_set_full_optimizer_state",
+    "safe_set_local_fp32_param",
+    "safe_set_local_grad",
+    "safe_set_local_optimizer_state",
 ]
 
 
@@ -60,6 +69,52 @@ def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key:
 def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
     """Sets the gradient; `value` is without the loss scale."""
     _slot_for(param, value)[1].gradient.replace(value.float())
+
+
+def safe_get_local_fp32_param(param: Tensor) -> Tensor | None:
+    return _own_part(param, safe_get_full_fp32_param(param))
+
+
+def safe_get_local_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor | None:
+    return _own_part(param, safe_get_full_optimizer_state(param, optim_state_key))
+
+
+def safe_get_local_grad(param: Tensor) -> Tensor | None:
+    return _own_part(param, safe_get_full_grad(param))
+
+
+def safe_set_local_fp32_param(param: Tensor, value: Tensor) -> None:
+    safe_set_full_fp32_param(param, _joined(param, value))
+
+
+def safe_set_local_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
+    safe_set_full_optimizer_state(param, _joined(param, value), optim_state_key)
+
+
+def safe_set_local_grad(param: Tensor, value: Tensor) -> None:
+    safe_set_full_grad(param, _joined(param, value))
+
+
+def _own_part(param: Tensor, whole: Tensor | None) -> Tensor | None:
+    if whole is None or (found := _find(param)) is None:
+        return whole
+    ranks = found[0].connection.ranks
+    part = whole.reshape(-1)[ranks.shard(whole.numel())]
+    return pad(part, (0, ranks.shard_elements(whole.numel()) - len(part)))
+
+
+def _joined(param: Tensor, part: Tensor) -> Tensor:
+    managed, slot = _slot_for(param, param)
+    ranks = managed.connection.ranks
+    ranks.meet(Request.WRITE, slot.index)
+
+    def check() -> None:
+        if part.numel() != (elements := ranks.shard_elements(param.numel())):
+            raise ValueError(f"a part of '{slot.name}' has {elements} elements, not {part.numel()}")
+
+    ranks.together(check)
+    whole = ranks.gather(part.detach().reshape(-1).float().cpu(), param.numel())
+    return whole.view(param.shape).to(param.device)
 
 
 def _find(param: Tensor) -> tuple[ManagedModel, TrainedSlot] | None:

@@ -1,6 +1,7 @@
 """Builds models that fit neither the device nor RAM, with DeepSpeed's names."""
 
 import itertools
+import weakref
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.module import (
     register_module_buffer_registration_hook,
+    register_module_module_registration_hook,
     register_module_parameter_registration_hook,
 )
 
@@ -18,7 +20,7 @@ from offramp._base.config import Config
 from offramp._base.devices import choose_device
 from offramp._base.log import logger
 from offramp._gate.buffer_types import BufferTypes
-from offramp._gate.model import can_stream, dtype_after_cast
+from offramp._gate.model import can_stream, dtype_after_cast, keep_in_fp32
 from offramp._gate.shelf import Shelf
 from offramp._gate.waiting import keep_off_the_gpu
 from offramp._params.slot import Slot
@@ -63,6 +65,9 @@ class Init(AbstractContextManager["Init"]):
         self._shelf: Shelf | None = None
         self._casts_buffers = True
         self._sizes: dict[object, int] = {}
+        self._fp32_patterns: list[str] | None = None
+        #: The modules that were seen, and whether each is a part of another.
+        self._built: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
         self._blocks: list[ExitStack] = []
         if not enabled:
             return
@@ -71,7 +76,7 @@ class Init(AbstractContextManager["Init"]):
         source = config if config_dict_or_path is None else config_dict_or_path
         if source is not None:
             settings = Config(source, world_size())
-            self._dtype = dtype or settings.precision
+            self._dtype, self._fp32_patterns = dtype or settings.precision, settings.keep_in_fp32
             self._casts_buffers = settings.buffer_dtype is None  # Else `initialize` casts them.
             native = _native.Shelf.open(settings.native)
             self._shelf = None if native is None else Shelf(native)
@@ -81,6 +86,8 @@ class Init(AbstractContextManager["Init"]):
             raise ValueError(
                 'remote_device="nvme" needs a config with zero_optimization.offload_param.nvme_path'
             )
+        if module is not None:
+            keep_in_fp32(module, self._dtype, self._fp32_patterns)
         for owner in module.modules() if module is not None else ():
             for name, parameter in owner.named_parameters(recurse=False):
                 self._place(owner, name, parameter)
@@ -96,12 +103,29 @@ class Init(AbstractContextManager["Init"]):
             block.callback(types.cast_buffers)
             block.enter_context(types)
             block.enter_context(register_module_buffer_registration_hook(types.note_buffer))
+        block.enter_context(register_module_module_registration_hook(self._note_part))
+        block.callback(self._widen_kept)
         return self
 
     def __exit__(self, *_: object) -> None:
         self._blocks.pop().close()
 
+    def _note_part(self, whole: nn.Module, name: str, part: nn.Module | None) -> None:
+        self._built.setdefault(whole, False)
+        if part is not None:
+            self._built[part] = True
+
+    def _widen_kept(self) -> None:
+        """Names are known only once a model is whole, and that is before its weights are loaded."""
+        models = [module for module, is_part in self._built.items() if not is_part]
+        self._built.clear()
+        for model in models:
+            for tensor in keep_in_fp32(model, self._dtype, self._fp32_patterns):
+                if (dtype := dtype_after_cast(tensor, self._dtype)) != tensor.dtype:
+                    tensor.data = tensor.data.to(dtype)
+
     def _place(self, owner: nn.Module, name: str, parameter: Tensor) -> None:
+        self._built.setdefault(owner, False)
         dtype = dtype_after_cast(parameter, self._dtype)
         if not nn.parameter.is_lazy(parameter):
             self._sizes[id(owner), name] = parameter.numel() * dtype.itemsize

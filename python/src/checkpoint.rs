@@ -99,6 +99,26 @@ impl Checkpoint {
         })
     }
 
+    /// The folder that `open` would look in, if DeepSpeed saved it.
+    #[staticmethod]
+    fn find_foreign(
+        py: Python<'_>,
+        root: PathBuf,
+        tag: Option<&str>,
+    ) -> PyResult<Option<OsString>> {
+        detached(
+            py,
+            || Ok(binding::find_foreign(&root, tag)?.map(Into::into)),
+        )
+    }
+
+    #[staticmethod]
+    fn open_foreign(py: Python<'_>, folder: PathBuf, description: &str) -> PyResult<Self> {
+        detached(py, || {
+            binding::Checkpoint::open_foreign(&folder, description).map(Self)
+        })
+    }
+
     fn folder(&self) -> OsString {
         self.0.folder().into()
     }

@@ -28,6 +28,12 @@ impl Config {
         read(py, || config::Config::from_path(&path, world_size))
     }
 
+    /// Reads a config, or one of Accelerate's launcher files.
+    #[staticmethod]
+    fn from_any_path(py: Python<'_>, path: PathBuf, world_size: Option<u64>) -> PyResult<Self> {
+        read(py, || binding::read_any(&path, world_size))
+    }
+
     #[staticmethod]
     fn from_json(py: Python<'_>, text: &str, world_size: u64) -> PyResult<Self> {
         read(py, || config::Config::from_json(text, world_size))

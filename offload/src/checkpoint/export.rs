@@ -1,12 +1,14 @@
-//! A checkpoint's model as one ordinary safetensors file.
+//! A checkpoint's model as ordinary safetensors.
 
 use std::cmp::Reverse;
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use offramp_simd::Dtype;
+use serde_json::{Map, Value};
 
 use super::folder::{MANIFEST, replace_file};
-use super::manifest::{Kind, Tensor, float_type, stored_type};
+use super::manifest::{Adapter, Kind, Tensor, float_type, stored_type};
 use super::reader::Checkpoint;
 use super::tensor_file::TensorWriter;
 use super::{CHUNK_ELEMENTS, chunks};
@@ -14,7 +16,7 @@ use crate::base::{Error, OnProgress, Result};
 
 /// Writes every key of the model's `state_dict()`, with parameters in `dtype` or else their
 /// own type. `out` is a `.safetensors` file, or a folder that gets `model.safetensors` and a
-/// Hugging Face model's `config.json`. Returns the file.
+/// Hugging Face model's `config.json`, and an adapter's two files. Returns the model's file.
 pub fn export(
     checkpoint: &mut Checkpoint,
     out: &Path,
@@ -33,16 +35,65 @@ pub fn export(
             "{path} may be part of a checkpoint"
         )));
     }
-    let mut entries = Vec::new();
-    for saved in &checkpoint.model().tensors {
-        let is_cast = saved.kind != Kind::Buffer && float_type(saved.dtype).is_some();
+    write_tensors(checkpoint, &path, dtype, progress, |key, _| {
+        Some(key.to_owned())
+    })?;
+    if is_file {
+        return Ok(path);
+    }
+    export_config(checkpoint, &out.join("config.json"), dtype)?;
+    if let Some(Adapter { name, config }) = checkpoint.model().adapter.clone() {
+        let weights = out.join("adapter_model.safetensors");
+        write_tensors(checkpoint, &weights, dtype, progress, |key, kind| {
+            key_in_adapter(key, kind, &name)
+        })?;
+        write_json(&out.join("adapter_config.json"), config)?;
+    }
+    Ok(path)
+}
+
+/// What PEFT calls a tensor in an adapter's file. It holds the adapter's own, and any that trained.
+fn key_in_adapter(key: &str, kind: Kind, adapter: &str) -> Option<String> {
+    let mut parts: Vec<&str> = key.split('.').collect();
+    let holds_adapters = |part: &str| {
+        part.starts_with("lora_") || ["modules_to_save", "trainable_tokens_delta"].contains(&part)
+    };
+    match parts.iter().position(|part| holds_adapters(part)) {
+        Some(at) if parts.get(at + 1) != Some(&adapter) => return None,
+        Some(at) => drop(parts.remove(at + 1)),
+        None if kind != Kind::Trained => return None,
+        None => {}
+    }
+    parts.retain(|&part| part != "modules_to_save");
+    let key = parts.join(".");
+    // A model that was given its adapter by Transformers has no wrapper.
+    let inner = key.strip_prefix("base_model.model.").unwrap_or(&key);
+    Some(format!("base_model.model.{inner}"))
+}
+
+/// Writes the keys to which `rename` gives a name.
+fn write_tensors(
+    checkpoint: &mut Checkpoint,
+    path: &Path,
+    dtype: Option<Dtype>,
+    progress: OnProgress<'_>,
+    rename: impl Fn(&str, Kind) -> Option<String>,
+) -> Result<()> {
+    let (tensors, mut entries) = (&checkpoint.model().tensors, Vec::new());
+    // bitsandbytes saves scales beside each weight that holds 4-bit codes.
+    let keys = tensors.iter().flat_map(|tensor| &tensor.keys);
+    let packed: HashSet<&str> = keys.filter_map(|key| key.strip_suffix(".absmax")).collect();
+    for saved in tensors {
+        let is_packed = saved.keys.iter().any(|key| packed.contains(key.as_str()));
+        let is_cast = saved.kind != Kind::Buffer && float_type(saved.dtype).is_some() && !is_packed;
         let wanted = Tensor {
             dtype: dtype.filter(|_| is_cast).map_or(saved.dtype, stored_type),
             order: Vec::new(),
             keys: Vec::new(),
             ..saved.clone()
         };
-        entries.extend(saved.keys.iter().map(|key| (key.clone(), wanted.clone())));
+        let keys = saved.keys.iter().filter_map(|key| rename(key, saved.kind));
+        entries.extend(keys.map(|key| (key, wanted.clone())));
     }
     entries.sort_by_key(|(_, tensor)| Reverse(tensor.dtype.bitsize()));
     for (_, tensor) in &entries {
@@ -51,7 +102,7 @@ pub fn export(
     let outlines = entries
         .iter()
         .map(|(key, t)| (key.clone(), t.dtype, t.shape.clone()));
-    let mut writer = TensorWriter::create(&path, outlines.collect())?;
+    let mut writer = TensorWriter::create(path, outlines.collect())?;
     let mut buffer = vec![0u64; CHUNK_ELEMENTS];
     for (_, tensor) in &entries {
         for chunk in chunks(tensor.elements()) {
@@ -62,11 +113,7 @@ pub fn export(
             progress(len_bytes as u64)?;
         }
     }
-    writer.finish()?;
-    if !is_file {
-        export_config(checkpoint, &out.join("config.json"), dtype)?;
-    }
-    Ok(path)
+    writer.finish().map(drop)
 }
 
 fn export_config(checkpoint: &Checkpoint, path: &Path, dtype: Option<Dtype>) -> Result<()> {
@@ -87,8 +134,9 @@ fn export_config(checkpoint: &Checkpoint, path: &Path, dtype: Option<Dtype>) -> 
         // Transformers 4 reads the first, and 5 the second.
         config.extend(["torch_dtype", "dtype"].map(|key| (key.to_owned(), name.into())));
     }
-    replace_file(
-        path,
-        format!("{:#}\n", serde_json::Value::Object(config)).as_bytes(),
-    )
+    write_json(path, config)
+}
+
+fn write_json(path: &Path, object: Map<String, Value>) -> Result<()> {
+    replace_file(path, format!("{:#}\n", Value::Object(object)).as_bytes())
 }

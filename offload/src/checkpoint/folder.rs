@@ -175,7 +175,8 @@ pub(super) fn find(root: &Path, tag: Option<&str>) -> Result<Option<PathBuf>> {
     let latest = root.join(LATEST);
     match read_small(&latest, MAX_TAG_BYTES) {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
-            Ok(root.join(MANIFEST).exists().then(|| root.to_owned()))
+            let is_tag = root.join(MANIFEST).exists() || is_foreign(root);
+            Ok(is_tag.then(|| root.to_owned()))
         }
         Err(cause) => Err(Error::reading(&latest)(cause)),
         Ok(bytes) => {
@@ -187,18 +188,21 @@ pub(super) fn find(root: &Path, tag: Option<&str>) -> Result<Option<PathBuf>> {
     }
 }
 
+/// The folder that [`Checkpoint::open`](super::Checkpoint::open) would look in, if DeepSpeed
+/// saved it.
+pub fn find_foreign(root: &Path, tag: Option<&str>) -> Result<Option<PathBuf>> {
+    Ok(find(root, tag)?.filter(|folder| is_foreign(folder)))
+}
+
+fn is_foreign(folder: &Path) -> bool {
+    let mut entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    !folder.join(MANIFEST).exists()
+        && entries.any(|entry| entry.file_name().to_string_lossy().ends_with("_states.pt"))
+}
+
 pub(super) fn read_manifest(folder: &Path) -> Result<Contents> {
     let path = folder.join(MANIFEST);
-    let text = read_small(&path, MAX_MANIFEST_BYTES).map_err(|cause| {
-        let mut names = fs::read_dir(folder).into_iter().flatten().flatten();
-        match names.any(|entry| entry.file_name().to_string_lossy().ends_with("_states.pt")) {
-            true if !path.exists() => Error::refusing(
-                folder,
-                "it is DeepSpeed's. Get its weights with its zero_to_fp32.py, and start from those",
-            ),
-            _ => Error::reading(&path)(cause),
-        }
-    })?;
+    let text = read_small(&path, MAX_MANIFEST_BYTES).map_err(Error::reading(&path))?;
     Contents::from_text(&text).map_err(|cause| Error::refusing(&path, cause))
 }
 

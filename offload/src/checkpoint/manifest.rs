@@ -26,6 +26,18 @@ pub struct Model {
     pub without_frozen: bool,
     /// A Hugging Face model's `config.json`.
     pub config: Option<serde_json::Map<String, serde_json::Value>>,
+    /// A LoRA model's active adapter.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub adapter: Option<Adapter>,
+}
+
+/// What PEFT needs to load an adapter, beside its weights.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Adapter {
+    /// It is a part of its tensors' keys.
+    pub name: String,
+    /// Its `adapter_config.json`.
+    pub config: serde_json::Map<String, serde_json::Value>,
 }
 
 /// A parameter or a buffer.

@@ -6,6 +6,7 @@
 
 mod export;
 mod folder;
+mod foreign;
 mod manifest;
 mod reader;
 mod shards;
@@ -14,8 +15,8 @@ mod tensor_file;
 mod tests;
 
 pub use export::export;
-pub use folder::Save;
-pub use manifest::{Kind, Model, Role, Tensor};
+pub use folder::{Save, find_foreign};
+pub use manifest::{Adapter, Kind, Model, Role, Tensor};
 pub use reader::Checkpoint;
 pub use safetensors::Dtype as StoredType;
 pub use shards::{Restore, Shard, restore_shards, verify_shards, write_shards};

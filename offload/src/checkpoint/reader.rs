@@ -8,6 +8,7 @@ use offramp_simd::{Dtype, Floats, FloatsMut, Kernels, Landing, Weights};
 
 use super::StoredType;
 use super::folder::{find, read_manifest};
+use super::foreign::Foreign;
 use super::manifest::{Contents, Kind, Model, Role, Tensor, float_type};
 use super::tensor_file::{Outline, TensorReader};
 use crate::base::{Error, Result, machine};
@@ -20,6 +21,8 @@ pub struct Checkpoint {
     rank: usize,
     index_of: HashMap<String, usize>,
     files: BTreeMap<(usize, Role), TensorReader>,
+    /// Takes the place of those files, if DeepSpeed saved it.
+    foreign: Option<Foreign>,
     /// The last tensor that was wanted in another layout than it was saved in, so rearranged.
     rearranged: BTreeMap<Role, (Tensor, Vec<u8>)>,
     kernels: Kernels,
@@ -40,24 +43,35 @@ impl Checkpoint {
             return Ok(None);
         };
         let contents = read_manifest(&folder)?;
+        let has_own_share = contents.ranks.len() == ranks && rank < ranks;
+        Self::of(folder, contents, if has_own_share { rank } else { 0 }).map(Some)
+    }
+
+    /// Opens DeepSpeed's files in `folder`, given a `description` of them in JSON.
+    pub fn open_foreign(folder: &Path, description: &str) -> Result<Self> {
+        let (foreign, contents) = Foreign::new(folder, description)?;
+        Ok(Self {
+            foreign: Some(foreign),
+            ..Self::of(folder.to_owned(), contents, 0)?
+        })
+    }
+
+    fn of(folder: PathBuf, contents: Contents, rank: usize) -> Result<Self> {
         let tensors = contents.model.tensors.iter().enumerate();
         let names = tensors.flat_map(|(index, tensor)| {
             let names = std::iter::once(&tensor.name).chain(&tensor.keys);
             names.map(move |name| (name.clone(), index))
         });
-        Ok(Some(Self {
-            rank: if contents.ranks.len() == ranks && rank < ranks {
-                rank
-            } else {
-                0
-            },
+        Ok(Self {
+            rank,
             index_of: names.collect(),
             files: BTreeMap::new(),
+            foreign: None,
             rearranged: BTreeMap::new(),
             kernels: machine::kernels()?,
             folder,
             contents,
-        }))
+        })
     }
 
     /// Opens the [`folder`](Self::folder) of a checkpoint that the caller has open too.
@@ -113,8 +127,8 @@ impl Checkpoint {
     /// Reads `wanted`'s weights in its type and layout, from element `start` on.
     pub fn read_weights(&mut self, wanted: &Tensor, start: usize, out: &mut [u8]) -> Result<()> {
         let saved = self.counterpart(wanted)?.clone();
-        let Some(dtype) = float_type(wanted.dtype).filter(|_| stored_as(&saved) != wanted.dtype)
-        else {
+        let stored = self.stored_as(&saved, Role::Weights)?;
+        let Some(dtype) = float_type(wanted.dtype).filter(|_| stored != wanted.dtype) else {
             return self.read_stored(&saved, wanted, Role::Weights, start, out);
         };
         let mut values = vec![0.0; out.len() / dtype.size_bytes()];
@@ -139,7 +153,7 @@ impl Checkpoint {
         out: &mut [f32],
     ) -> Result<()> {
         let saved = self.counterpart(wanted)?.clone();
-        let dtype = float_type(stored_as(&saved));
+        let dtype = float_type(self.stored_as(&saved, role)?);
         let dtype =
             dtype.ok_or_else(|| self.wrong_model(format!("'{}' is no float", saved.name)))?;
         if dtype == Dtype::F32 {
@@ -173,7 +187,21 @@ impl Checkpoint {
     /// Holds the size that the manifest gives a tensor to what the files hold.
     pub(super) fn check_size(&mut self, wanted: &Tensor) -> Result<()> {
         let saved = self.counterpart(wanted)?.clone();
-        self.pieces(&saved, Role::Weights).map(drop)
+        self.check_held(&saved, Role::Weights)
+    }
+
+    fn check_held(&mut self, saved: &Tensor, role: Role) -> Result<()> {
+        match self.foreign {
+            Some(_) => self.stored_as(saved, role).map(drop),
+            None => self.pieces(saved, role).map(drop),
+        }
+    }
+
+    fn stored_as(&self, saved: &Tensor, role: Role) -> Result<StoredType> {
+        match &self.foreign {
+            Some(foreign) => foreign.stored_as(saved, role),
+            None => Ok(stored_in_own_files(saved)),
+        }
     }
 
     fn wrong_model(&self, difference: String) -> Error {
@@ -191,7 +219,7 @@ impl Checkpoint {
         start: usize,
         out: &mut [u8],
     ) -> Result<()> {
-        let element_bytes = stored_as(saved).bitsize() / 8;
+        let element_bytes = self.stored_as(saved, role)?.bitsize() / 8;
         let end = start.saturating_add(out.len().div_ceil(element_bytes));
         if end > saved.elements() {
             let name = &saved.name;
@@ -205,7 +233,7 @@ impl Checkpoint {
             .get(&role)
             .is_none_or(|held| held.0 != *wanted)
         {
-            self.pieces(saved, role)?; // The size is real before it is allocated.
+            self.check_held(saved, role)?; // The size is real before it is allocated.
             let mut whole = vec![0; saved.elements() * element_bytes];
             self.read_pieces(saved, role, 0, &mut whole)?;
             let whole = rearrange(&whole, saved, wanted, element_bytes);
@@ -222,6 +250,9 @@ impl Checkpoint {
         mut skip_bytes: usize,
         mut out: &mut [u8],
     ) -> Result<()> {
+        if let Some(foreign) = &mut self.foreign {
+            return foreign.read(saved, role, skip_bytes, out);
+        }
         let (role, pieces) = self.pieces(saved, role)?;
         for piece in pieces {
             let len = piece.len_bytes.saturating_sub(skip_bytes).min(out.len());
@@ -242,7 +273,7 @@ impl Checkpoint {
             Kind::Unmanaged => (Role::Local, 0..1),
             Kind::Buffer => (Role::Local, self.rank..self.rank + 1),
         };
-        let (dtype, mut pieces) = (stored_as(saved), Vec::new());
+        let (dtype, mut pieces) = (stored_in_own_files(saved), Vec::new());
         for rank in ranks {
             let info = self.file(rank, role)?.metadata.info(&saved.name);
             pieces.extend(info.filter(|info| info.dtype == dtype).map(|info| Piece {
@@ -274,7 +305,7 @@ impl Checkpoint {
     }
 }
 
-fn stored_as(saved: &Tensor) -> StoredType {
+fn stored_in_own_files(saved: &Tensor) -> StoredType {
     match saved.kind {
         Kind::Trained => StoredType::F32,
         _ => saved.dtype,
@@ -282,7 +313,7 @@ fn stored_as(saved: &Tensor) -> StoredType {
 }
 
 /// Rounds as the update does, which for bf16 takes ties away from zero.
-pub(super) fn round_masters(masters: &[f32], dtype: Dtype, weights: &mut [u8]) {
+fn round_masters(masters: &[f32], dtype: Dtype, weights: &mut [u8]) {
     let mut extra = vec![0u32; masters.len()];
     let extra =
         &mut bytemuck::cast_slice_mut(&mut extra)[..masters.len() * dtype.master_extra_bytes()];

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::manifest::{Kind, Optimizer, Role, Share, Tensor, stored_type};
-use super::reader::{Checkpoint, round_masters};
+use super::reader::Checkpoint;
 use super::tensor_file::TensorWriter;
 use super::{CHUNK_ELEMENTS, chunks};
 use crate::base::{Error, OnProgress, Result};
@@ -223,34 +223,31 @@ fn restore_unguarded(
         let count = count.filter(|_| restore == Restore::Everything);
         engine.set_step_count(shard.parameter, count.copied().unwrap_or(0))?;
     }
-    let mut weights = vec![0u32; CHUNK_ELEMENTS];
     visit(
         checkpoint,
         engine,
         shards,
         restore,
         &mut |parameter, role, start, values| {
-            let spec = engine.plan().parameter(parameter)?;
+            let floats = || bytemuck::cast_slice(values);
             match role {
-                Role::ExpAvg => engine.write(parameter, Field::ExpAvg, start, values),
-                Role::ExpAvgSq => engine.write(parameter, Field::ExpAvgSq, start, values),
+                Role::ExpAvg => engine.write(parameter, Field::ExpAvg, start, floats()),
+                Role::ExpAvgSq => engine.write(parameter, Field::ExpAvgSq, start, floats()),
                 Role::Gradients => {
-                    engine.restore_gradient(parameter, start, values, gradient_scale)
+                    engine.restore_gradient(parameter, start, floats(), gradient_scale)
                 }
-                _ if spec.trainable => engine.write(parameter, Field::Master, start, values),
-                _ => {
-                    let len_bytes = values.len() * spec.dtype.size_bytes();
-                    let bytes = &mut bytemuck::cast_slice_mut(&mut weights)[..len_bytes];
-                    round_masters(values, spec.dtype, bytes);
-                    engine.restore_weights(parameter, start, bytes)
+                _ if engine.plan().parameter(parameter)?.trainable => {
+                    engine.write(parameter, Field::Master, start, floats())
                 }
+                _ => engine.restore_weights(parameter, start, values),
             }?;
             progress(size_of_val(values) as u64)
         },
     )
 }
 
-/// Hands `sink` each chunk's parameter, role, first element and values.
+/// Hands `sink` each chunk's parameter, role, first element and values. Those are fp32, except that
+/// frozen weights come in their own type: they may be packed codes, which no conversion would keep.
 fn visit(
     checkpoint: &mut Checkpoint,
     engine: &Engine,
@@ -271,18 +268,34 @@ fn visit(
         // An empty shard has a gradient too, since every rank must count the same steps.
         for chunk in chunks(spec.elements).chain((spec.elements == 0).then_some(0..0)) {
             let values = &mut buffer[..chunk.len()];
+            let start = shard.start.saturating_add(chunk.start);
+            if !spec.trainable {
+                let len_bytes = chunk.len() * spec.dtype.size_bytes();
+                let bytes = &mut bytemuck::cast_slice_mut(values)[..len_bytes];
+                let wanted = Tensor {
+                    dtype: stored_type(spec.dtype),
+                    ..shard.tensor.clone()
+                };
+                checkpoint.read_weights(&wanted, start, bytes)?;
+                sink(shard.parameter, Role::Weights, chunk.start, bytes)?;
+                continue;
+            }
             for &role in &roles {
                 if role == Role::Weights || has_state {
-                    let start = shard.start.saturating_add(chunk.start);
                     checkpoint.read_floats(&shard.tensor, role, start, values)?;
                 } else {
                     values.fill(engine.plan().fresh_moment);
                 }
-                sink(shard.parameter, role, chunk.start, values)?;
+                sink(
+                    shard.parameter,
+                    role,
+                    chunk.start,
+                    bytemuck::cast_slice(values),
+                )?;
             }
         }
     }
     Ok(())
 }
 
-type Sink<'a> = dyn FnMut(usize, Role, usize, &[f32]) -> Result<()> + 'a;
+type Sink<'a> = dyn FnMut(usize, Role, usize, &[u8]) -> Result<()> + 'a;

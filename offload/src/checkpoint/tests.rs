@@ -46,6 +46,7 @@ fn save(root: &Path) -> Result<()> {
         tensors: vec![shards[0].tensor.clone()],
         without_frozen: false,
         config: None,
+        adapter: None,
     };
     save.commit(model, vec![share])
 }

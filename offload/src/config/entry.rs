@@ -52,6 +52,12 @@ impl Entry {
         if start == whole { whole } else { start + "..." }
     }
 
+    /// The value as text. A name such as 42 is a number to YAML.
+    pub fn name(&self) -> String {
+        let text = self.value.as_str();
+        text.map_or_else(|| self.value.to_string(), str::to_owned)
+    }
+
     pub fn is_word(&self, word: &str) -> bool {
         self.value
             .as_str()

@@ -17,6 +17,9 @@ pub enum Trigger {
 pub enum Treatment {
     /// Holds keys that have rows of their own.
     Section,
+    /// Such a section, but read only if it is enabled. A fault in it is only a warning, since it
+    /// does not change the training.
+    Monitor,
     Honoured,
     /// If the key is a section with rows of its own, those serve only to catch misspellings.
     NoEffect,
@@ -24,7 +27,7 @@ pub enum Treatment {
     Refused(Trigger, &'static str),
 }
 
-use Treatment::{Honoured, NoEffect, Refused, Section};
+use Treatment::{Honoured, Monitor, NoEffect, Refused, Section};
 use Trigger::{AboveOne, Not, Off, On, Present};
 
 const DATA_PARALLEL_ONLY: &str = "Offramp is data-parallel only; remove it";
@@ -37,18 +40,18 @@ const NOT_IMPLEMENTED: &str = "ignoring it would change the training; remove it"
 #[rustfmt::skip]
 const TABLE: &[(&str, Treatment, &str)] = &[
     ("", Section, "optimizer scheduler fp16 bf16 data_types zero_optimization tensor_parallel
-        offramp"),
+        torch_autocast offramp"),
+    ("", Monitor, "csv_monitor tensorboard wandb"),
     ("", Honoured, "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps
         managed_gradient_accumulation gradient_clipping steps_per_print wall_clock_breakdown dataloader_drop_last"),
     ("", NoEffect, "activation_checkpointing aio allgather_size autotuning checkpoint comet
-        comms_logger communication_data_type compile csv_monitor data_parallel_size datastates_ckpt
+        comms_logger communication_data_type compile data_parallel_size datastates_ckpt
         disable_allgather disable_python_gc dump_state flops_profiler gradient_predivide_factor
         graph_harvesting log_level memory_breakdown nebula pipeline prescale_gradients
-        seq_parallel_communication_data_type sparse_gradients tensorboard timers
-        use_data_before_expert_parallelism vocabulary_size wandb
+        seq_parallel_communication_data_type sparse_gradients timers
+        use_data_before_expert_parallelism vocabulary_size
         zero_allow_untested_optimizer zero_force_ds_cpu_optimizer"),
-    ("", Refused(On, "enable bf16 or fp16, or use torch.autocast in the script"), "amp
-        torch_autocast"),
+    ("", Refused(On, "enable bf16, fp16 or torch_autocast instead"), "amp"),
     ("", Refused(On, NO_QUANTIZATION), "compression_training eigenvalue quantization
         quantize_training"),
     ("", Refused(Present, NO_QUANTIZATION), "weight_quantization"),
@@ -77,12 +80,16 @@ const TABLE: &[(&str, Treatment, &str)] = &[
     ("fp16", Honoured, "enabled auto_cast loss_scale initial_scale_power loss_scale_window hysteresis
         consecutive_hysteresis min_loss_scale"),
     ("fp16", Refused(On, FP32_STATE), "fp16_master_weights_and_grads"),
-    ("bf16", Honoured, "enabled"),
+    ("bf16", Honoured, "enabled bf16_optimizer_states"),
     ("bf16", NoEffect, "check_grad_overflow immediate_grad_update"),
-    ("bf16", Refused(On, FP32_STATE), "bf16_master_weights_and_grads bf16_optimizer_states"),
-    ("data_types", Honoured, "grad_accum_dtype buffer_dtype param_dtype"),
-    ("data_types", Refused(Present, "cast the model in the script and leave bf16 and fp16 off"),
-        "keep_in_fp32_modules"),
+    ("bf16", Refused(On, FP32_STATE), "bf16_master_weights_and_grads"),
+    ("data_types", Honoured, "grad_accum_dtype buffer_dtype param_dtype keep_in_fp32_modules"),
+    ("torch_autocast", Honoured, "enabled dtype"),
+    ("torch_autocast", NoEffect, "lower_precision_safe_modules"),
+
+    ("csv_monitor", Honoured, "enabled output_path job_name"),
+    ("tensorboard", Honoured, "enabled output_path job_name"),
+    ("wandb", Honoured, "enabled project group team"),
 
     ("zero_optimization", Section, "offload_optimizer offload_param"),
     ("zero_optimization", Honoured, "stage cpu_offload cpu_offload_param stage3_max_live_parameters
@@ -145,6 +152,12 @@ const OLD_NAMES: [(&str, &str, &str); 4] = [
     ),
 ];
 
+/// Refused keys that DeepSpeed demands beside `bf16.bf16_optimizer_states`, and that pass with it.
+pub const WITH_BF16_STATES: [&str; 2] = [
+    "bf16.bf16_master_weights_and_grads",
+    "optimizer.params.fp32_optimizer_states",
+];
+
 fn all() -> impl Iterator<Item = (&'static str, &'static str, Treatment)> {
     TABLE.iter().flat_map(|&(section, treatment, keys)| {
         keys.split_whitespace()
@@ -178,6 +191,9 @@ pub fn first_honoured(section: &str) -> Option<&'static str> {
 
 /// The path that the author of an unknown `key` in `section` most likely meant.
 pub fn suggest(section: &str, key: &str) -> Option<String> {
+    if key == "max_grad_norm" {
+        return Some("gradient_clipping".to_owned());
+    }
     let elsewhere = |name: &str| {
         let homes = all().filter(|known| known.1 == name).map(|known| known.0);
         let home = homes.min_by_key(|home| (!home.starts_with(section), home.len()))?;

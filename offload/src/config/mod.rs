@@ -23,6 +23,8 @@ mod entry;
 mod error;
 mod hjson;
 mod keys;
+pub(crate) mod launcher;
+mod monitors;
 mod optimizer;
 mod references;
 pub(crate) mod resolve;
@@ -37,7 +39,8 @@ use std::path::Path;
 
 pub use error::ConfigError;
 pub use types::{
-    Batch, Config, Level, Notice, Offload, OptimizerConfig, Precision, SchedulerConfig, Service,
+    Autocast, Batch, Config, Level, Monitor, Notice, Offload, OptimizerConfig, Precision,
+    SchedulerConfig, Service,
 };
 
 pub use crate::optim::LossScale;

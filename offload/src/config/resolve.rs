@@ -5,9 +5,10 @@ use std::path::PathBuf;
 use offramp_simd::MomentFormat;
 
 use super::entry::{Entry, MAX_COUNT};
+use super::keys::WITH_BF16_STATES;
 use super::survey::Survey;
-use super::{Batch, Config, ConfigError, LossScale, Notice, Offload, Precision, Service};
-use super::{optimizer, scheduler};
+use super::{Autocast, Batch, Config, ConfigError, LossScale, Notice, Offload, Precision, Service};
+use super::{monitors, optimizer, scheduler};
 
 /// The default of `stage3_max_live_parameters`. A [`Config`] keeps None for this key and the next
 /// where they are unset, since a value that the user chose counts for more.
@@ -21,14 +22,27 @@ const MAX_THREADS: u64 = 4096;
 /// The largest power of two that an `f32` holds.
 const MAX_SCALE_POWER: u64 = 127;
 
+/// The defaults of `torch.amp.GradScaler`, which DeepSpeed uses under autocast to fp16.
+const PYTORCH_LOSS_SCALE: LossScale = LossScale {
+    initial: 65536.0,
+    dynamic: true,
+    window: 2000,
+    hysteresis: 1,
+    consecutive_hysteresis: false,
+    minimum: 1.0,
+};
+
 pub fn resolve(mut survey: Survey, world_size: u64) -> Result<Config, ConfigError> {
     // A foreign optimizer goes first: mending any other key would be wasted effort.
     let optimizer = optimizer::read(&mut survey)?;
-    if let Some(refusal) = survey.refusal.take() {
-        return Err(refusal);
+    let has_bf16_states = survey.flag("bf16.bf16_optimizer_states", false)?;
+    let is_excused = |name: &str| has_bf16_states && WITH_BF16_STATES.contains(&name);
+    if let Some((_, refusal)) = survey.refusals.iter().find(|one| !is_excused(&one.0)) {
+        return Err(refusal.clone());
     }
     let precision = precision(&survey)?;
     let is_fp16 = precision == Some(Precision::Fp16);
+    let autocast = autocast(&survey)?;
     let stage = survey.read("zero_optimization.stage", |stage| stage.whole(0, 3))?;
     let threads = survey.read("offramp.threads", |threads| threads.whole(1, MAX_THREADS))?;
     let (optimizer_offload, further_optimizer_paths) =
@@ -44,10 +58,17 @@ pub fn resolve(mut survey: Survey, world_size: u64) -> Result<Config, ConfigErro
         gradient_dtype: survey.read("data_types.grad_accum_dtype", dtype)?,
         buffer_dtype: survey.read("data_types.buffer_dtype", dtype)?,
         auto_cast_inputs: is_fp16 && survey.flag("fp16.auto_cast", false)?,
-        loss_scale: is_fp16.then(|| loss_scale(&survey)).transpose()?,
+        keep_in_fp32: survey.read("data_types.keep_in_fp32_modules", patterns)?,
+        autocast,
+        loss_scale: match autocast.and_then(|autocast| autocast.dtype) {
+            _ if is_fp16 => Some(loss_scale(&survey)?),
+            Some(Precision::Fp16) => Some(PYTORCH_LOSS_SCALE),
+            _ => None,
+        },
         optimizer,
         moments: survey
             .read("offramp.moments", moment_format)?
+            .or(has_bf16_states.then_some(MomentFormat::Bf16))
             .unwrap_or_default(),
         scheduler: scheduler::read(&mut survey)?,
         stage: stage.unwrap_or(0) as u8,
@@ -63,6 +84,7 @@ pub fn resolve(mut survey: Survey, world_size: u64) -> Result<Config, ConfigErro
         steps_per_print: survey.read("steps_per_print", print_interval)?.flatten(),
         wall_clock_breakdown: survey.flag("wall_clock_breakdown", false)?,
         timeline: survey.read("offramp.timeline", |entry| path(entry, "a file's path"))?,
+        monitors: monitors::read(&mut survey),
         service: service(&survey)?,
         notices: survey.into_notices(),
     };
@@ -191,6 +213,30 @@ fn precision(survey: &Survey) -> Result<Option<Precision>, ConfigError> {
     Ok(precision)
 }
 
+fn autocast(survey: &Survey) -> Result<Option<Autocast>, ConfigError> {
+    if !survey.flag("torch_autocast.enabled", false)? {
+        return Ok(None);
+    }
+    let dtype = survey.read("torch_autocast.dtype", |entry| match dtype(entry) {
+        Ok(Precision::Fp32) | Err(_) => Err(entry.expected("\"bf16\" or \"fp16\"")),
+        narrow => narrow,
+    })?;
+    Ok(Some(Autocast { dtype }))
+}
+
+fn patterns(entry: &Entry) -> Result<Vec<String>, ConfigError> {
+    if entry.flag() == Ok(false) || entry.value == serde_json::json!({}) {
+        return Ok(Vec::new());
+    }
+    let items = entry.items();
+    let items = items.ok_or_else(|| entry.expected("\"auto\" or a list of names"))?;
+    let pattern = |item: &Entry| match item.value.as_str() {
+        Some(text) => Ok(text.to_owned()),
+        None => Err(item.expected("a part of a tensor's name")),
+    };
+    items.iter().map(pattern).collect()
+}
+
 fn loss_scale(survey: &Survey) -> Result<LossScale, ConfigError> {
     let defaults = LossScale {
         initial: 65536.0,
@@ -281,7 +327,7 @@ fn paths(entry: &Entry) -> Result<Vec<PathBuf>, ConfigError> {
     }
 }
 
-fn path(entry: &Entry, what: &str) -> Result<PathBuf, ConfigError> {
+pub(super) fn path(entry: &Entry, what: &str) -> Result<PathBuf, ConfigError> {
     let text = entry.value.as_str().filter(|text| !text.trim().is_empty());
     let expanded = shellexpand::full(text.ok_or_else(|| entry.expected(what))?);
     let expanded = expanded.map_err(|unset| {
@@ -302,11 +348,7 @@ fn service(survey: &Survey) -> Result<Option<Service>, ConfigError> {
                 return Err(alone.error("a service needs both a socket and a job"));
             }
         };
-    // A name such as 42 is a number to YAML.
-    let name = job
-        .value
-        .as_str()
-        .map_or_else(|| job.value.to_string(), str::to_owned);
+    let name = job.name();
     check_job_name(&name).map_err(|rule| job.expected(&rule))?;
     Ok(Some(Service {
         socket: path(socket, "a socket's path")?,

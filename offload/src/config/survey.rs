@@ -6,11 +6,18 @@ use serde_json::{Value, json};
 
 use super::entry::Entry;
 use super::keys::{self, Treatment, Trigger, join};
+use super::launcher::is_launcher_file;
 use super::references::References;
 use super::{ConfigError, Notice};
 
 /// Past this many, unknown keys are counted rather than listed.
 const MAX_UNKNOWN_KEYS: usize = 20;
+
+const TRL_KEYS: [&str; 3] = [
+    "zero_optimization.reduce_bucket_size",
+    "zero_optimization.stage3_param_persistence_threshold",
+    "zero_optimization.stage3_prefetch_bucket_size",
+];
 
 #[derive(Default)]
 pub struct Survey {
@@ -21,7 +28,8 @@ pub struct Survey {
     notices: Vec<Notice>,
     /// The paths of keys left on "auto".
     pub automatic: Vec<String>,
-    pub refusal: Option<ConfigError>,
+    /// By the present names of their keys.
+    pub refusals: Vec<(String, ConfigError)>,
 }
 
 impl Survey {
@@ -74,6 +82,11 @@ impl Survey {
             .push(Notice::warning(format!("{path}: {message}")));
     }
 
+    pub fn warn_of_monitor(&mut self, fault: &ConfigError) {
+        let message = format!("{fault}. That monitor stays off");
+        self.notices.push(Notice::warning(message));
+    }
+
     pub fn warn_unknown(&mut self, path: &str, suggest: impl FnOnce() -> Option<String>) {
         self.unknown_keys += 1;
         if self.unknown_keys <= MAX_UNKNOWN_KEYS {
@@ -122,6 +135,10 @@ impl Survey {
                     self.sort(join(section, name), treatment, child, references)?;
                 }
                 None if is_comment(&key) => {}
+                // TRL adds these to a reference model's config, and DeepSpeed skips them too.
+                None if TRL_KEYS.contains(&child.path.as_str()) => {
+                    self.without_effect.push(child.path);
+                }
                 None => self.warn_unknown(&child.path, || keys::suggest(section, &key)),
             }
         }
@@ -137,6 +154,16 @@ impl Survey {
     ) -> Result<(), ConfigError> {
         match treatment {
             Treatment::Section => self.walk(&name, entry, references)?,
+            Treatment::Monitor => {
+                let switch = entry.children().into_iter().find(|key| key.0 == "enabled");
+                let switch = switch.and_then(|(_, switch)| expanded(&switch, references).ok());
+                if switch.is_some_and(|switch| is_on(&switch.value))
+                    && let Err(fault) = self.walk(&name, entry, references)
+                {
+                    self.honoured.remove(&join(&name, "enabled"));
+                    self.warn_of_monitor(&fault);
+                }
+            }
             Treatment::Honoured => self.honour(name, expanded(&entry, references)?)?,
             Treatment::NoEffect => {
                 self.check_spelling(&name, &entry);
@@ -147,7 +174,7 @@ impl Survey {
                 let entry = expanded(&entry, references).unwrap_or(entry);
                 if is_triggered(trigger, &entry) {
                     let problem = format!("{} is not supported: {advice}", entry.shown());
-                    self.refusal.get_or_insert(entry.error(problem));
+                    self.refusals.push((name, entry.error(problem)));
                 }
                 self.without_effect.push(entry.path);
             }
@@ -190,7 +217,7 @@ impl Survey {
 
 /// Recognises files that are often passed in place of the config that they point to.
 fn reject_other_files(document: &Value, root: &Entry) -> Result<(), ConfigError> {
-    if document.get("compute_environment").is_some() || document.get("distributed_type").is_some() {
+    if is_launcher_file(document) {
         let instead = match document.pointer("/deepspeed_config/deepspeed_config_file") {
             Some(file) => format!("the DeepSpeed config that it names, {file}"),
             None => "a DeepSpeed config (the kind with a zero_optimization section)".to_owned(),

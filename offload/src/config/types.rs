@@ -27,7 +27,11 @@ pub struct Config {
     pub buffer_dtype: Option<Precision>,
     /// Whether floating-point inputs are cast to fp16. Only ever set with fp16.
     pub auto_cast_inputs: bool,
-    /// Loss scaling, present exactly when `precision` is fp16.
+    /// Patterns for the names of tensors that stay in fp32. `None` takes the model's own lists.
+    pub keep_in_fp32: Option<Vec<String>>,
+    /// Present if the forward pass runs under `torch.autocast`.
+    pub autocast: Option<Autocast>,
+    /// Loss scaling, present exactly when `precision` or the type of `autocast` is fp16.
     pub loss_scale: Option<LossScale>,
     /// The optimizer, unless the script supplies it.
     pub optimizer: Option<OptimizerConfig>,
@@ -62,6 +66,8 @@ pub struct Config {
     pub wall_clock_breakdown: bool,
     /// The file that a timeline is written to.
     pub timeline: Option<PathBuf>,
+    /// Where each step's figures are logged.
+    pub monitors: Vec<Monitor>,
     /// The service that runs the engine; `None` for an engine in this process.
     pub service: Option<Service>,
     /// What the user should be told about this config.
@@ -70,6 +76,40 @@ pub struct Config {
 
 fn format_name<S: Serializer>(format: &MomentFormat, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.serialize_str(&format!("{format:?}").to_lowercase())
+}
+
+/// The `torch_autocast` section.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Autocast {
+    /// `None` is PyTorch's default for the device.
+    pub dtype: Option<Precision>,
+}
+
+/// A place for each step's figures.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[serde(tag = "type", rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Monitor {
+    /// A CSV file for each series.
+    Csv {
+        /// Where the files go.
+        folder: PathBuf,
+    },
+    /// TensorBoard's event files.
+    Tensorboard {
+        /// Where the files go.
+        folder: PathBuf,
+    },
+    /// Weights & Biases.
+    Wandb {
+        /// The run's project.
+        project: String,
+        /// The run's group.
+        group: Option<String>,
+        /// The run's entity.
+        team: Option<String>,
+    },
 }
 
 /// A job in a service.

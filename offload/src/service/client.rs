@@ -284,6 +284,11 @@ fn start_channel(
 
 impl Transport for Client {
     fn call(&self, call: Call, operand: Operand, progress: OnProgress<'_>) -> Result<Value> {
+        match call {
+            Call::DetachMirrors => self.control.require(1, "offload_states")?,
+            Call::VerifyForeign { .. } => self.control.require(1, "DeepSpeed's checkpoints")?,
+            _ => {}
+        }
         let known = self.known_result(&call).filter(|_| self.control.can_post());
         let loan = match (&call, operand) {
             // Losing another rank ends this process, but the job must outlive that.

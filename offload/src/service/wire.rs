@@ -236,6 +236,7 @@ twin! {
         LossScale,
         Fetch { parameter: usize, parts: Vec<Part> },
         AttachMirror(parameter: usize),
+        DetachMirrors,
         PullWeights(parameter: usize),
         WriteWeights(parameter: usize),
         WeightsOffset(parameter: usize),
@@ -251,6 +252,7 @@ twin! {
         TakeSpans,
         WriteShards { shards: Vec<Shard>, folder: PathBuf, token: String, rank: usize },
         Verify { shards: Vec<Shard>, restore: Restore, folder: PathBuf, identity: String },
+        VerifyForeign { shards: Vec<Shard>, restore: Restore, folder: PathBuf, description: String },
         Restore { shards: Vec<Shard>, restore: Restore },
     }
 }
@@ -344,8 +346,12 @@ twin! {
         tensors: Vec<Tensor>,
         without_frozen: bool,
         config: Option<JsonObject>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        adapter: Option<Adapter>,
     }
 }
+
+twin! { struct Adapter = checkpoint::Adapter { name: String, config: JsonObject, } }
 
 twin! {
     struct Shard = checkpoint::Shard {

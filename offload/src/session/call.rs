@@ -39,6 +39,7 @@ pub enum Call {
         parts: Vec<Part>,
     },
     AttachMirror(usize),
+    DetachMirrors,
     PullWeights(usize),
     WriteWeights(usize),
     /// Where the weights start, in [`Transport::weights`]; None if any are on disk.
@@ -77,6 +78,13 @@ pub enum Call {
         restore: Restore,
         folder: PathBuf,
         identity: String,
+    },
+    /// The same for DeepSpeed's files, with the `description` that opens them.
+    VerifyForeign {
+        shards: Vec<Shard>,
+        restore: Restore,
+        folder: PathBuf,
+        description: String,
     },
     /// Loads the checkpoint that was verified last.
     Restore {

@@ -16,7 +16,9 @@ use serde_json::{Value, json};
 
 pub use self::call::{Call, Operand, Step, StepReport, Transport};
 use crate::base::{Arena, Error, OnProgress, Result};
-use crate::checkpoint::{Checkpoint, chunks, restore_shards, verify_shards, write_shards};
+use crate::checkpoint::{
+    Checkpoint, Restore, Shard, chunks, restore_shards, verify_shards, write_shards,
+};
 use crate::engine::{Engine, Norm, Outcome};
 use crate::optim::{Field, Group};
 use crate::plan::in_bytes;
@@ -104,6 +106,7 @@ impl Session {
                 reply(engine.fetch_parts(parameter, &parts, &target))
             }
             (Call::AttachMirror(p), OnDevice(mirror)) => reply(engine.attach_mirror(p, mirror)),
+            (Call::DetachMirrors, _) => reply(engine.detach_mirrors()),
             (Call::PullWeights(p), OnDevice(source)) => reply(engine.pull_weights(p, source)),
             (Call::WriteWeights(p), InRam(source)) => {
                 reply(engine.pull_weights_from(host, p, source))
@@ -167,10 +170,20 @@ impl Session {
                 },
                 _,
             ) => {
-                let mut checkpoint = Checkpoint::reopen(&folder, &identity)?;
-                verify_shards(&mut checkpoint, engine, &shards, restore, progress)?;
-                *self.verified.lock() = Some(checkpoint);
-                Ok(Value::Null)
+                let checkpoint = Checkpoint::reopen(&folder, &identity)?;
+                reply(self.verify(checkpoint, &shards, restore, progress))
+            }
+            (
+                Call::VerifyForeign {
+                    shards,
+                    restore,
+                    folder,
+                    description,
+                },
+                _,
+            ) => {
+                let checkpoint = Checkpoint::open_foreign(&folder, &description)?;
+                reply(self.verify(checkpoint, &shards, restore, progress))
             }
             (Call::Restore { shards, restore }, _) => {
                 let checkpoint = self.verified.lock().take();
@@ -203,6 +216,18 @@ impl Session {
                 Outcome::Skipped { .. } | Outcome::NoGradients => None,
             },
         )
+    }
+
+    fn verify(
+        &self,
+        mut checkpoint: Checkpoint,
+        shards: &[Shard],
+        restore: Restore,
+        progress: OnProgress<'_>,
+    ) -> Result<()> {
+        verify_shards(&mut checkpoint, &self.engine, shards, restore, progress)?;
+        *self.verified.lock() = Some(checkpoint);
+        Ok(())
     }
 
     fn read(

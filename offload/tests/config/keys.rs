@@ -1,6 +1,7 @@
 //! Keys that are unknown, without effect, or refused.
 
-use offramp::config::Level;
+use offramp::MomentFormat;
+use offramp::config::{Level, Monitor};
 use serde_json::json;
 
 use crate::{assert_fails, notices, only, read, try_read};
@@ -30,6 +31,7 @@ fn one_notice_lists_the_keys_without_effect() {
 fn unknown_keys_warn_and_suggest() {
     for (written, meant) in [
         ("gradient_cliping", "gradient_clipping"),
+        ("max_grad_norm", "gradient_clipping"),
         ("BF16", "bf16"),
         ("offload_optimizer", "zero_optimization.offload_optimizer"),
         ("optimizer.lr", "optimizer.params.lr"),
@@ -79,7 +81,7 @@ fn keys_are_refused_only_for_values_that_change_the_training() {
         ("optimizer.params.amsgrad", "true", "false"),
         ("optimizer.params.fp32_optimizer_states", "false", "true"),
         ("optimizer.params.max_grad_norm", "1.0", "0"),
-        ("data_types.keep_in_fp32_modules", r#"["norm"]"#, "[]"),
+        ("bf16.bf16_master_weights_and_grads", "true", "false"),
         ("zero_optimization.zero_quantized_weights", "true", "false"),
         ("optimizer.type", r#""Lamb""#, r#""ADAM""#),
     ] {
@@ -92,6 +94,39 @@ fn keys_are_refused_only_for_values_that_change_the_training() {
             [""; 0]
         );
     }
+}
+
+#[test]
+fn bf16_optimizer_states_give_bf16_moments_and_excuse_their_companions() {
+    let mut settings = json!({
+        "bf16": {"bf16_optimizer_states": true, "bf16_master_weights_and_grads": true},
+        "optimizer": {"type": "Adam", "params": {"fp32_optimizer_states": false}},
+    });
+    assert_eq!(read(settings.clone()).moments, MomentFormat::Bf16);
+    settings["offramp"] = json!({"moments": "int8"});
+    assert_eq!(read(settings).moments, MomentFormat::Int8);
+}
+
+#[test]
+fn autocast_to_fp16_brings_a_loss_scale() {
+    let with = |dtype| try_read(json!({"torch_autocast": {"enabled": true, "dtype": dtype}}));
+    assert_eq!(with("bfloat16").unwrap().loss_scale, None);
+    assert!(with("float16").unwrap().loss_scale.unwrap().dynamic);
+    assert_fails(with("fp32"), &["torch_autocast.dtype: "]);
+}
+
+#[test]
+fn a_fault_in_a_monitor_only_turns_it_off() {
+    let config = read(json!({
+        "csv_monitor": {"enabled": true, "output_path": "logs", "job_name": 7},
+        "tensorboard": {"enabled": true, "output_path": "${oc.env:LOGS}"},
+        "wandb": {"enabled": false, "project": "${absent}"},
+    }));
+    let folder = "logs/7".into();
+    assert_eq!(config.monitors, [Monitor::Csv { folder }]);
+    let warnings = notices(&config, Level::Warning);
+    assert_eq!(warnings.len(), 1);
+    assert!(warnings[0].starts_with("tensorboard.output_path: "));
 }
 
 #[test]

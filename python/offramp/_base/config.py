@@ -4,13 +4,14 @@ import json
 import numbers
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
 from offramp import _native
 from offramp._base.device_plan import streams_weights
-from offramp._base.log import logger, warn
+from offramp._base.log import notices, warn
 from offramp._base.rules import ADAM, Rule
 from offramp._base.tensors import DTYPES
 
@@ -35,6 +36,10 @@ class Config:
         self.gradient_dtype: torch.dtype | None = DTYPES.get(resolved["gradient_dtype"])
         self.buffer_dtype: torch.dtype | None = DTYPES.get(resolved["buffer_dtype"])
         self.auto_cast_inputs: bool = resolved["auto_cast_inputs"]
+        #: Patterns for the names of tensors that stay in fp32; None takes the model's own.
+        self.keep_in_fp32: list[str] | None = resolved["keep_in_fp32"]
+        self._autocast: dict[str, Any] | None = resolved["autocast"]
+        self.monitors: list[dict[str, Any]] = resolved["monitors"]
         self.optimizer: dict[str, Any] | None = resolved["optimizer"]
         #: What the engine runs. `initialize` sets both, since the script may bring the optimizer.
         self.rule: Rule = ADAM
@@ -62,19 +67,25 @@ class Config:
         self.swap_folder: str | None = next(
             (one["path"] for one in offloads if "path" in one), None
         )
-        self._moment_format: str = resolved["moments"]
-        self._loss_scale: dict[str, Any] | None = resolved["loss_scale"]
+        self.moment_format: str = resolved["moments"]
+        self.loss_scale: dict[str, Any] | None = resolved["loss_scale"]
         self._notices: list[dict[str, str]] = resolved["notices"]
+
+    def autocast(self, device: torch.device) -> AbstractContextManager[object]:
+        """The block that a forward runs in."""
+        if self._autocast is None:
+            return nullcontext()
+        return torch.autocast(device.type, DTYPES.get(self._autocast["dtype"]))
 
     def what_ranks_share(self) -> tuple[object, ...]:
         """The settings that decide the collectives and the step. Paths and sizes may differ."""
         return (
             self.rule.name,
-            self._moment_format,
+            self.moment_format,
             self.accumulation_steps,
             self.gradient_clipping,
             self.gradient_dtype,
-            self._loss_scale,
+            self.loss_scale,
             self.streams_weights,
             self.job,
         )
@@ -83,7 +94,7 @@ class Config:
         """The settings that a client may not change when it attaches, in words."""
         return [
             f"the optimizer {self.rule.name}",
-            f"{self._moment_format} moments",
+            f"{self.moment_format} moments",
             f"gradients in {self.gradient_dtype or 'their own type'}",
         ]
 
@@ -92,7 +103,7 @@ class Config:
             if notice["level"] == "warning":
                 warn(notice["message"])
             else:
-                logger.info(notice["message"])
+                notices.info(notice["message"])
 
 
 def _plain(value: Any, path: str, depth: int = 0) -> Any:

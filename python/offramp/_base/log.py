@@ -26,6 +26,9 @@ logger = logging.getLogger("offramp")
 logger.addHandler(_UnlessConfigured())
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
+#: Remarks on a config, which is what `deepspeed.logger` controls. Trainer turns that down, and must
+#: not take the start-up line and the timings that the config asks for with it.
+notices = logger.getChild("notices")
 
 
 def warn(message: str) -> None:

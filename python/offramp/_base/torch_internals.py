@@ -289,6 +289,12 @@ def before_conversions(hook: Callable[[torch.nn.Module, Callable[[Tensor], Tenso
     torch.nn.Module._apply = apply  # type: ignore[method-assign, assignment]
 
 
+def offset_in_checkpoint(tensor: Tensor) -> int:
+    """The byte at which its storage begins in the file, if `torch.load` mapped it to "meta"."""
+    storage: Any = tensor.untyped_storage()
+    return int(storage._checkpoint_offset)
+
+
 def version_of(tensor: Tensor) -> int:
     return tensor._version
 

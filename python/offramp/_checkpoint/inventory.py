@@ -52,11 +52,6 @@ class Item:
         return self.kind in ("frozen", "unmanaged") and not self.tensor.requires_grad
 
     def describe(self) -> dict[str, Any]:
-        # Only the engine's own tensors are stored in another order than row-major.
-        order: list[int] = []
-        if self.slot is not None and not self.tensor.is_contiguous():
-            strides = self.tensor.stride()
-            order = sorted(range(len(strides)), key=lambda at: -strides[at])
         return {
             "name": self.name,
             "keys": self.keys,
@@ -65,8 +60,15 @@ class Item:
                 self.tensor.dtype if self.slot is None else self.slot.weights.dtype
             ],
             "shape": list(self.tensor.shape),
-            "order": order,
+            # Only the engine's own tensors are stored in another order than row-major.
+            "order": [] if self.slot is None else order_of(self.tensor),
         }
+
+
+def order_of(tensor: Tensor) -> list[int]:
+    """Its dimensions in memory, outermost first; none if it is row-major."""
+    strides = () if tensor.is_contiguous() else tensor.stride()
+    return sorted(range(len(strides)), key=lambda at: -strides[at])
 
 
 def take_inventory(managed: ManagedModel, model: nn.Module) -> tuple[list[Item], dict[str, Any]]:

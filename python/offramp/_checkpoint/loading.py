@@ -15,15 +15,16 @@ from offramp._base.interrupts import uninterrupted
 from offramp._base.log import logger
 from offramp._base.progress import byte_progress
 from offramp._base.tensors import span
-from offramp._checkpoint import plain_data, training_state
+from offramp._checkpoint import training_state
+from offramp._checkpoint.foreign import SavedByDeepSpeed
 from offramp._checkpoint.inventory import (
-    DTYPES_BY_NAME,
     Item,
     describe_shards,
     shard_bytes,
     staged_runs,
     take_inventory,
 )
+from offramp._checkpoint.saved import Saved
 from offramp._checkpoint.trainers import calling_trainer
 from offramp._params.slot import TrainedSlot
 from offramp._ranks.group import Request
@@ -39,12 +40,24 @@ class Wanted:
     optimizer: bool
     scheduler: bool
     module_only: bool
+    #: The script's own way to load the weights.
+    loader: Callable[..., object] | None = None
 
     @property
     def restore(self) -> str:
         if self.module_only:
             return "weights"
         return "everything" if self.optimizer else "weights_and_fresh_optimizer"
+
+
+def open_saved(
+    root: str | os.PathLike[str], tag: str | None, rank: int = 0, ranks: int = 1
+) -> Saved | None:
+    """None if no tag is given, and nothing was ever saved in `root`."""
+    if (folder := _native.Checkpoint.find_foreign(root, tag)) is not None:
+        return SavedByDeepSpeed(folder, rank, ranks)
+    native = _native.Checkpoint.open(root, tag, rank, ranks)
+    return None if native is None else Saved(native)
 
 
 def load(
@@ -60,7 +73,7 @@ def load(
 
     def find() -> bool:
         managed.check_not_converted(managed.slots)
-        if checkpoint := _native.Checkpoint.open(root, tag, ranks.rank, ranks.size):
+        if checkpoint := open_saved(root, tag, ranks.rank, ranks.size):
             checkpoints.append(checkpoint)
         return bool(checkpoints)
 
@@ -74,12 +87,14 @@ def load(
         train_newcomers(managed, _trained_in(checkpoints[0], training))
     ranks.together(lambda: loads.append(_Load(managed, training, checkpoints[0], wanted)))
     with uninterrupted():
-        return loads[0].apply()
+        loaded = loads[0].apply()
+    ranks.together(loads[0].run_loader)
+    return loaded
 
 
-def _trained_in(checkpoint: _native.Checkpoint, training: TrainingState) -> set[int]:
+def _trained_in(saved: Saved, training: TrainingState) -> set[int]:
     """The ids of the parameters that it has state for. The script may unfreeze them only later."""
-    tensors = json.loads(checkpoint.model())["tensors"]
+    tensors = saved.model["tensors"]
     keys = {key for tensor in tensors if tensor["kind"] == "trained" for key in tensor["keys"]}
     return {id(p) for name, p in training.module.named_parameters() if name in keys}
 
@@ -91,16 +106,21 @@ class _Load:
         self,
         managed: ManagedModel,
         training: TrainingState,
-        checkpoint: _native.Checkpoint,
+        saved: Saved,
         wanted: Wanted,
     ) -> None:
         self._managed, self._training = managed, training
-        self._checkpoint, self._wanted = checkpoint, wanted
+        self._saved, self._checkpoint, self._wanted = saved, saved.native, wanted
         everything, _ = take_inventory(managed, training.module)
         self._items = self._match(everything)
-        checkpoint.check_fit(json.dumps([item.describe() for item in self._items]))
+        if wanted.loader is not None:  # Masters come with the optimizer's state, or not at all.
+            is_everything = wanted.restore == "everything"
+            self._items = [item for item in self._items if is_everything and item.kind == "trained"]
+            for entry in saved.weights().values():
+                entry.clone()  # Damage must show before the loader has changed anything.
+        self._checkpoint.check_fit(json.dumps([item.describe() for item in self._items]))
         try:
-            self._state = plain_data.decode_each(json.loads(checkpoint.state()), self._read_tensor)
+            self._state = saved.state(training, everything)
             self._client_state = dict(self._state["client_state"])
             self._extra_state = dict(self._state["extra_state"])
             self._own_keys = {k: dict(v) for k, v in self._state.get("optimizer_state", {}).items()}
@@ -116,8 +136,8 @@ class _Load:
             raise self._refusal(f"its training state is malformed ({cause!r})") from cause
         if difference is not None:
             raise self._refusal("{}. Pass {}=False".format(*difference))
-        folder = os.path.abspath(checkpoint.folder())
-        self._read("verify", lambda *_: None, folder=folder, identity=checkpoint.identity())
+        call, arguments = saved.verification()
+        self._read(call, lambda *_: None, **arguments)
 
     def apply(self) -> tuple[str, dict[Any, Any]]:
         managed, wanted, connection = self._managed, self._wanted, self._managed.connection
@@ -136,7 +156,7 @@ class _Load:
         with managed.rewriting(slots), torch.no_grad():
             connection.ranks.together(lambda: self._read("restore", Tensor.copy_))
         torch.autograd.graph.increment_version([slot.parameter for slot in slots])
-        if self._extra_state:
+        if wanted.loader is None and self._extra_state:
             self._training.module.load_state_dict(self._extra_state, strict=False)
         if not wanted.module_only:
             managed.backward.loss_scale = connection.native.loss_scale()
@@ -145,9 +165,14 @@ class _Load:
             training_state.restore(self._training, self._state, wanted.optimizer, wanted.scheduler)
         return self._checkpoint.folder(), self._client_state
 
+    def run_loader(self) -> None:
+        if self._wanted.loader is not None:
+            entries = self._saved.weights() | self._extra_state
+            self._wanted.loader(src=entries, dst=self._training.module)
+
     def _match(self, items: list[Item]) -> list[Item]:
         """The items that were saved, each under a name that the checkpoint knows."""
-        model, matched = json.loads(self._checkpoint.model()), []
+        model, matched = self._saved.model, []
         saved = {key: t["name"] for t in model["tensors"] for key in t["keys"] or [t["name"]]}
         for item in items:
             keys = item.keys or [item.name]
@@ -178,7 +203,9 @@ class _Load:
             [item for item in self._items if item.slot is None],
         )
         total_bytes = shard_bytes(self._items) + sum(item.tensor.nbytes for item in others)
-        with byte_progress(call, total_bytes, connection.ranks.rank == 0) as progress:
+        with byte_progress(
+            call.partition("_")[0], total_bytes, connection.ranks.rank == 0
+        ) as progress:
             shards, restore = describe_shards(self._items), self._wanted.restore
             ask(connection.native, call, progress, shards=shards, restore=restore, **arguments)
             for index, start, run, staging in staged_runs(item.tensor for item in others):
@@ -208,12 +235,6 @@ class _Load:
         for gradient in gradients:
             gradient.arrive()
             gradient.count()
-
-    def _read_tensor(self, name: str) -> Tensor:
-        _, stored, shape = json.loads(self._checkpoint.outline(name))
-        tensor = torch.empty(shape, dtype=DTYPES_BY_NAME[stored], device="cpu")
-        self._checkpoint.read_whole(name, span(tensor))
-        return tensor
 
     def _refusal(self, cause: str) -> ValueError:
         return ValueError(f"cannot load {self._checkpoint.folder()}: {cause}")

@@ -96,16 +96,35 @@ def describe_model(model: nn.Module, items: list[Item], without_frozen: bool) ->
         config = json.loads(to_json(), parse_constant=lambda name: {"__float__": name})
         config["architectures"] = [type(model).__name__]
     tensors = [item.describe() for item in items]
-    return {"tensors": tensors, "without_frozen": without_frozen, "config": config}
+    described = {"tensors": tensors, "without_frozen": without_frozen, "config": config}
+    return described | {"adapter": _describe_adapter(model)}
+
+
+def _describe_adapter(model: nn.Module) -> dict[str, Any] | None:
+    """The active one of a LoRA model, with the config that PEFT would save for it."""
+    if not (configs := getattr(model, "peft_config", None)):
+        return None
+    active: Any = getattr(model, "active_adapters", list(configs))
+    name = next(iter(active() if callable(active) else active), None)
+    if getattr(configs.get(name), "peft_type", None) != "LORA":
+        return None
+    options = configs[name].to_dict() | {"inference_mode": True}
+    text = json.dumps(
+        options, default=lambda one: sorted(one) if isinstance(one, set) else str(one)
+    )
+    return {"name": name, "config": json.loads(text)}
+
+
+def save_safetensors(tensors: dict[str, Tensor], path: str) -> None:
+    with byte_progress("saving", sum(tensor.nbytes for tensor in tensors.values())) as progress:
+        _write_file(partial(_native.TensorWriter, path), tensors, progress)
 
 
 def save_weights(managed: ManagedModel, model: nn.Module, path: str, without_frozen: bool) -> None:
     items, _ = take_inventory(managed, model)
     kept = [item for item in items if not (without_frozen and item.is_frozen)]
     if path.endswith(".safetensors"):
-        tensors = {key: item.tensor for item in kept for key in item.keys}
-        with byte_progress("saving", sum(t.nbytes for t in tensors.values())) as progress:
-            _write_file(partial(_native.TensorWriter, path), tensors, progress)
+        save_safetensors({key: item.tensor for item in kept for key in item.keys}, path)
         return
     state = model.state_dict()
     for key in (key for item in items if without_frozen and item.is_frozen for key in item.keys):

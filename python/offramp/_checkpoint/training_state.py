@@ -9,7 +9,7 @@ from offramp._checkpoint.inventory import Item
 from offramp._runtime.state import TrainingState
 
 _COUNTERS = ("global_steps", "micro_steps", "skipped_steps")
-_RATES = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr", "max_momentum", "base_momentum")
+RATES = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr", "max_momentum", "base_momentum")
 
 
 def counters(training: TrainingState) -> dict[str, int]:
@@ -73,7 +73,7 @@ def restore(training: TrainingState, state: dict[str, Any], groups: bool, schedu
         # A schedule's rates belong to it: they come with it, or stay with the one that is kept.
         takes_rates = loads_scheduler if has_scheduler else groups
         for key in saved.keys() - {"params", "param_names"}:
-            if takes_rates if key in _RATES else groups:
+            if takes_rates if key in RATES else groups:
                 group[key] = saved[key]
     # The service commits a step before the scheduler has followed it.
     if loads_scheduler and (lr_kwargs := state.get("scheduler_step")) is not None:

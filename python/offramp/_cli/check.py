@@ -13,13 +13,14 @@ from offramp._native import format_bytes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", help="a DeepSpeed config in JSON, Hjson or YAML")
-    parser.add_argument("--ranks", type=count, default=1, help="batch sizes depend on it")
+    parser.add_argument("config", help="a DeepSpeed config, or Accelerate's launcher file")
+    parser.add_argument("--ranks", type=count, help="default: the launcher file's, or 1")
     add_json_flag(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    resolved = json.loads(_native.Config.from_path(arguments.config, arguments.ranks).to_json())
+    config = _native.Config.from_any_path(arguments.config, arguments.ranks)
+    resolved = json.loads(config.to_json())
     if arguments.json:
         print(json.dumps(resolved, indent=2))
         return 0

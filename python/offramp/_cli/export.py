@@ -1,7 +1,8 @@
 """Write a checkpoint's model as ordinary safetensors.
 
-It needs neither the model's code nor PyTorch. Tied weights are written under each of their names,
-and buffers keep their type.
+It does not need the model's code, and needs PyTorch only for a checkpoint of DeepSpeed's. Tied
+weights are written under each of their names, and buffers keep their type. A LoRA model's folder
+also gets the adapter, as PEFT saves it.
 """
 
 import argparse
@@ -18,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    checkpoint = _native.Checkpoint.open(arguments.checkpoint, arguments.tag, 0, 1)
+    checkpoint = _open(arguments.checkpoint, arguments.tag)
     if checkpoint is None:
         raise FileNotFoundError(
             f"{arguments.checkpoint} has neither a file 'latest' nor a manifest. Name a tag"
@@ -27,3 +28,11 @@ def run(arguments: argparse.Namespace) -> int:
         path = checkpoint.export(arguments.out, arguments.dtype, progress)
     print(f"wrote {path}")
     return 0
+
+
+def _open(root: str, tag: str | None) -> _native.Checkpoint | None:
+    if (folder := _native.Checkpoint.find_foreign(root, tag)) is None:
+        return _native.Checkpoint.open(root, tag, 0, 1)
+    from offramp._checkpoint.foreign import SavedByDeepSpeed
+
+    return SavedByDeepSpeed(folder, with_configs=True).native

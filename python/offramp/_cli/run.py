@@ -9,11 +9,12 @@ import os
 import re
 import socket
 import sys
-from pathlib import Path
 
-_STARTUP_FOLDER = Path(__file__).parent.parent / "_deepspeed" / "startup"
+from offramp._base.network import choose_interface
+from offramp._cli import _cores
+from offramp._deepspeed import variables_for_children
+
 _ON_EACH_MACHINE = "run this command on each machine, with --num_nodes, --node_rank, --master_addr"
-_BY_HAND = "use taskset or numactl"
 _REFUSED = {
     ("--hostfile", "-H"): _ON_EACH_MACHINE,
     ("--launcher",): _ON_EACH_MACHINE,
@@ -24,8 +25,6 @@ _REFUSED = {
     ("--autotuning",): "leave it out",
     ("--save_pid",): "leave it out",
     ("--enable_each_rank_log",): "open a log for each RANK in the script",
-    ("--bind_cores_to_rank",): _BY_HAND,
-    ("--bind_core_list",): _BY_HAND,
 }
 
 
@@ -57,6 +56,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     kind("--module", action="store_true", help="SCRIPT is a module, as for python -m")
     kind("--no_python", action="store_true", help="SCRIPT is a program of its own")
     add("--no_local_rank", action="store_true", help="do not pass --local_rank=N to SCRIPT")
+    add("--bind_cores_to_rank", action="store_true", help="give each rank its share of the cores")
+    add("--bind_core_list", metavar="0-3,8", help="the cores to share out (default: all)")
     # This launcher never logs in anywhere, and says nothing unless the job fails.
     add("--no_ssh", "--no_ssh_check", "-q", "--quiet", action="store_true", help=argparse.SUPPRESS)
     add("--log_level", help=argparse.SUPPRESS)
@@ -68,9 +69,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     job = [*_machines(arguments), *_program(arguments)]
     processes = _choose_gpus(arguments)
-    paths = [str(_STARTUP_FOLDER), *filter(None, [os.environ.get("PYTHONPATH")])]
+    if arguments.num_nodes > 1:
+        choose_interface(arguments.master_addr)
     os.environ.update(
-        PYTHONPATH=os.pathsep.join(paths),
+        variables_for_children(),
         LOCAL_SIZE=str(processes),
         CROSS_RANK=str(arguments.node_rank or 0),
         CROSS_SIZE=str(max(arguments.num_nodes, 1)),
@@ -117,7 +119,11 @@ def _program(arguments: argparse.Namespace) -> list[str]:
     rest = [word.replace("$", "$$") for word in command[1:]]
     if not arguments.no_local_rank:
         rest.insert(len(start), "--local_rank=${local_rank}")
-    return ["--no-python", "--", command[0], *rest]
+    binding = []
+    if arguments.bind_cores_to_rank:
+        cores = ",".join(map(str, _cores.parse_cores(arguments.bind_core_list)))
+        binding = [sys.executable, "-m", _cores.__name__, cores]
+    return ["--no-python", "--", *binding, command[0], *rest]
 
 
 def _choose_gpus(arguments: argparse.Namespace) -> int:

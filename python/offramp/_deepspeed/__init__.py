@@ -1,8 +1,10 @@
 """Makes `import deepspeed` give Offramp, in one process and with nothing installed.
 
-This file and `finder` run as every process of `offramp run` starts, so they leave PyTorch alone.
+This file and `finder` run as every process of `offramp run` or `offramp exec` starts, so they
+leave PyTorch alone.
 """
 
+import os
 import sys
 
 from offramp._deepspeed.finder import Finder
@@ -31,3 +33,18 @@ def replace_deepspeed() -> None:
                 "imported. Move it to the top; in a notebook, restart the kernel too"
             )
     sys.meta_path.insert(0, Finder())
+
+
+def variables_for_children() -> dict[str, str]:
+    """With these in its environment, a process gets Offramp for DeepSpeed's package and command."""
+
+    def put_first(variable: str, folder: str) -> str:
+        own = os.path.join(os.path.dirname(__file__), folder)
+        others = os.environ.get(variable, os.defpath if variable == "PATH" else "")
+        return os.pathsep.join(filter(None, [own, others]))
+
+    return {
+        "PYTHONPATH": put_first("PYTHONPATH", "startup"),
+        "PATH": put_first("PATH", "commands"),
+        "OFFRAMP_PYTHON": sys.executable,
+    }

@@ -8,6 +8,7 @@ import torch
 
 from offramp import zero
 from offramp._base.devices import on_device
+from offramp._deepspeed import stage3
 from offramp._engine import initialize as _initialize
 from offramp._ranks.group import world_size
 from offramp._ranks.startup import init_distributed
@@ -17,7 +18,10 @@ from offramp._ranks.startup import init_distributed
 def initialize(*args: Any, **kwargs: Any) -> Any:
     with on_device(_device_of_accelerate()):
         init_distributed()
-        return _initialize.initialize(*args, **kwargs)
+        engine, *rest = _initialize.initialize(*args, **kwargs)
+    if engine.zero_optimization_stage() == 3:
+        stage3.imitate(engine)
+    return engine, *rest
 
 
 class Init(zero.Init):

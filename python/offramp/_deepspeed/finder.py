@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from offramp._deepspeed.libraries import ADJUSTMENTS, VERSION
+from offramp._deepspeed.missing import explain, missing
 
 
 class Finder(importlib.metadata.DistributionFinder, Loader):
@@ -20,13 +21,16 @@ class Finder(importlib.metadata.DistributionFinder, Loader):
             return self._find_to_adjust(name, path)
         if name.partition(".")[0] != "deepspeed":
             return None
-        if name != "deepspeed" and name not in _tree():
-            # Not None, after which a later finder could supply this part from the real DeepSpeed.
-            raise ModuleNotFoundError(_missing(name))
         return ModuleSpec(name, self, origin="offramp", is_package=True)
+
+    def create_module(self, spec: ModuleSpec) -> Any:
+        # `from a import b` ends here too, if the module `a` has no `b`.
+        return None if spec.name in _tree() else missing(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
         name, tree = module.__name__, _tree()
+        if name not in tree:
+            return
         vars(module).update(tree[name], __getattr__=partial(_refuse_attribute, name))
         for child in tree:
             if child.rpartition(".")[0] == name:
@@ -71,9 +75,6 @@ def _tree() -> dict[str, dict[str, Any]]:
     return MODULES
 
 
-def _missing(name: str) -> str:
-    return f"Offramp stands in for DeepSpeed in this process, and does not have {name}"
-
-
 def _refuse_attribute(module: str, name: str) -> NoReturn:
-    raise AttributeError(_missing(f"{module}.{name}"))
+    """So that `hasattr` tells the truth."""
+    raise AttributeError(explain(f"{module}.{name}"))

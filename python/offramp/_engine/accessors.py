@@ -1,5 +1,6 @@
 """What scripts and libraries ask of a DeepSpeed engine, beyond training with it."""
 
+from collections.abc import Container
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from offramp._base.config import Config
 from offramp._engine.optimizer import EngineOptimizer
 from offramp._gate.state_dict import copy_for_saving
+from offramp._runtime import vacate
 from offramp._runtime.managed import ManagedModel
 from offramp._runtime.state import TrainingState
 
@@ -96,6 +98,34 @@ class Accessors(nn.Module):
         """Changes nothing: a rank keeps only its shard of a gradient, so each backward reduces."""
         return nullcontext()
 
+    def allreduce_gradients(self, bucket_size: int | None = None) -> None:
+        """Waits for the reduction, which every backward starts by itself."""
+        self._managed.backward.conclude()
+
+    def empty_partition_cache(self) -> None:
+        """Gives the memory of the streamed weights that are on the GPU back to the driver."""
+        vacate.empty_cache(self._managed)
+
+    def offload_states(
+        self,
+        include: Container[str] | None = None,
+        device: str = "cpu",
+        pin_memory: bool = True,
+        non_blocking: bool = False,
+    ) -> None:
+        """Takes all weights off the GPU, if `include` has "lp_params". No other state is there.
+
+        A weight that is used before `reload_states` is fetched again.
+        """
+        if device not in ("cpu", "none"):
+            raise ValueError(f'offload_states moves weights to "cpu", not to {device}')
+        if device == "cpu" and (include is None or "lp_params" in include):
+            vacate.vacate(self._managed)
+
+    def reload_states(self, non_blocking: bool = False) -> None:
+        """Brings back the weights that normally stay on the GPU."""
+        vacate.move_back(self._managed)
+
     def compile(self, backend: Any = "inductor", compile_kwargs: Any = None) -> None:
         """Compiles the module in place, with `torch.compile`."""
         self.module.compile(**{**(compile_kwargs or {}), "backend": backend})
@@ -117,3 +147,5 @@ class Accessors(nn.Module):
                     copies[id(entry)] = copy_for_saving(entry, self._managed.weights.memory)
                 state[name] = copies[id(entry)]
         return state
+
+    _consolidated_16bit_state_dict = _zero3_consolidated_16bit_state_dict

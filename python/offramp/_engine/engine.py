@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -14,10 +14,10 @@ from offramp._base import torch_internals as internals
 from offramp._base.calls import ask
 from offramp._base.config import Config
 from offramp._base.interrupts import handlers_deferred
-from offramp._base.log import logger
 from offramp._checkpoint.job import JobClient
 from offramp._engine.accessors import Accessors
 from offramp._engine.optimizer import EngineOptimizer
+from offramp._engine.reports import StepReports, ThroughputTimer
 from offramp._runtime.growth import train_newcomers, train_newcomers_early
 from offramp._runtime.managed import ManagedModel
 from offramp._runtime.state import TrainingState, WindowEnd
@@ -55,6 +55,8 @@ class Engine(Accessors):
         self.global_rank, self.world_size = ranks.rank, ranks.size
         self.local_rank = int(os.environ.get("LOCAL_RANK", ranks.mates.index(ranks.rank)))
         self._timing = Timing(managed.connection, config.timeline)
+        self._reports = StepReports(managed, training, self._timing)
+        self.tput_timer = ThroughputTimer(config.train_batch_size or 1)
         if job is not None:
             job.start()
 
@@ -85,7 +87,9 @@ class Engine(Accessors):
             inputs = internals.map_tensors(
                 lambda t: t.half() if t.is_floating_point() else t, inputs
             )
-        with self._timing.phase("forward"):
+        if torch.is_grad_enabled():
+            self.tput_timer.start()
+        with self._timing.phase("forward"), self._config.autocast(self.device):
             return self.module(*inputs, **kwargs)
 
     def backward(
@@ -102,6 +106,7 @@ class Engine(Accessors):
             loss = loss / self._config.accumulation_steps
         with self._timing.phase("backward"):
             self._managed.backward.run(loss, retain_graph=retain_graph)
+        self._reports.add_loss(loss)
         return loss
 
     def scale(self, loss: Tensor) -> Tensor:
@@ -129,6 +134,7 @@ class Engine(Accessors):
             train_newcomers(self._managed)
             self._managed.count_micro_batch()
             training.micro_steps = counted
+            self.tput_timer.stop()
             return
         # This one needs a metric, so without `lr_kwargs` the script steps it itself.
         waits = isinstance(training.scheduler, ReduceLROnPlateau) and not lr_kwargs
@@ -137,10 +143,11 @@ class Engine(Accessors):
         try:
             with self._timing.phase("step"):
                 optimizer.step()  # With the user's hooks.
-                if training.micro_steps == counted:
-                    self._report_step()
         finally:
             training.window_end = None
+        self.tput_timer.stop(global_step=True)
+        if training.micro_steps == counted:
+            self._reports.report()
         training.micro_steps = counted
         self._timing.flush(steps=1)
 
@@ -187,19 +194,20 @@ class Engine(Accessors):
         load_optimizer_states: bool = True,
         load_lr_scheduler_states: bool = True,
         load_module_only: bool = False,
-        custom_load_fn: None = None,
+        custom_load_fn: Callable[..., object] | None = None,
     ) -> tuple[str, dict[Any, Any]] | tuple[None, None]:
         """Verifies a checkpoint, then loads it. All ranks must call it.
 
         Returns its folder and its `client_state`, or two Nones if no tag is given and nothing was
-        ever saved in `load_dir`.
+        ever saved in `load_dir`. DeepSpeed's checkpoints load too. `custom_load_fn(src=state_dict,
+        dst=module)` takes the place of loading the weights.
         """
-        if custom_load_fn is not None:
-            raise ValueError(
-                "custom_load_fn is not supported: run `offramp export`, and load that file yourself"
-            )
         wanted = _checkpoint.Wanted(
-            load_module_strict, load_optimizer_states, load_lr_scheduler_states, load_module_only
+            load_module_strict and custom_load_fn is None,
+            load_optimizer_states,
+            load_lr_scheduler_states,
+            load_module_only,
+            custom_load_fn,
         )
         name = None if tag is None else str(tag)
         with handlers_deferred():
@@ -285,19 +293,6 @@ class Engine(Accessors):
 
     def bfloat16_enabled(self) -> bool:
         return self._config.precision == torch.bfloat16
-
-    def _report_step(self) -> None:
-        breaks_down = self._config.wall_clock_breakdown
-        every = self._config.steps_per_print or int(breaks_down)
-        if every and self.global_steps % every == 0 and self.global_rank == 0:
-            logger.info(
-                "step %d: lr %s, gradient norm %.4g, %d skipped%s",
-                self.global_steps,
-                self.get_lr(),
-                self._training.norm,
-                self.skipped_steps,
-                f"; {self._timing.breakdown()}" if breaks_down else "",
-            )
 
     def _require_optimizer(self, method: str) -> EngineOptimizer:
         if self.optimizer is None:

@@ -1,6 +1,5 @@
 """The optimizer that `initialize` returns: PyTorch's interface to the engine's step."""
 
-import inspect
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -21,9 +20,7 @@ from offramp._base.optimizer_internals import (
     share_hooks,
     without_state_hooks,
 )
-from offramp._base.rules import ADAGRAD, ADAM, Rule
 from offramp._checkpoint.job import JobClient
-from offramp._optim.optimizer import HostOptimizer
 from offramp._optim.saved_state import (
     loose_state,
     match_saved_state,
@@ -38,26 +35,6 @@ from offramp._runtime.state import TrainingState
 from offramp._runtime.step import Step
 
 _REDIRECTED = ("step", "zero_grad", "state_dict", "load_state_dict", "add_param_group")
-
-
-def check_client(client: object) -> Rule:
-    """The rule that `client` follows. Refuses one whose update the engine would not reproduce."""
-    by_step = {
-        inspect.unwrap(torch.optim.Adam.step): ADAM,
-        inspect.unwrap(torch.optim.AdamW.step): ADAM,
-        inspect.unwrap(torch.optim.Adagrad.step): ADAGRAD,
-    }
-    if isinstance(client, HostOptimizer):
-        by_step[inspect.unwrap(HostOptimizer.step)] = client.rule
-    if not isinstance(client, Optimizer) or inspect.unwrap(type(client).step) not in by_step:
-        raise ValueError(
-            f"Offramp does not implement the optimizer {type(client).__name__}. Use Adam, AdamW "
-            "or Adagrad, from torch.optim or offramp.optim, or offramp.optim.Lion"
-        )
-    rule = by_step[inspect.unwrap(type(client).step)]
-    for group in client.param_groups:
-        rule.read_group(group)
-    return rule
 
 
 def copy_state(client: Optimizer) -> dict[str, Any]:
@@ -101,6 +78,24 @@ def _give_back(own: Callable[[], Optimizer | None], earlier: dict[str, Any]) -> 
             vars(client).update({name: method}) if method else vars(client).pop(name)
 
 
+class _LossScaler:
+    """A view of the loss scale, which only the engine changes."""
+
+    def __init__(self, managed: ManagedModel) -> None:
+        self._managed = managed
+
+    @property
+    def loss_scale(self) -> float:
+        return self._managed.backward.loss_scale
+
+    cur_scale = loss_scale
+
+    @property
+    def dynamic(self) -> bool:
+        settings = self._managed.config.loss_scale
+        return settings is not None and bool(settings["dynamic"])
+
+
 class EngineOptimizer(Optimizer):
     """Shares its groups, its state and its hooks with `client`."""
 
@@ -138,6 +133,10 @@ class EngineOptimizer(Optimizer):
         return self._managed.backward.loss_scale
 
     cur_scale = loss_scale
+
+    @property
+    def loss_scaler(self) -> "_LossScaler":
+        return _LossScaler(self._managed)
 
     @property
     def overflow(self) -> bool:

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from offramp._base import torch_internals as internals
+from offramp._gate.model import dtype_after_cast
 
 _ASK_FOR_A_TYPE = (Tensor.float, Tensor.double, Tensor.type, Tensor.type_as)
 
@@ -32,7 +33,7 @@ class BufferTypes(TorchFunctionMode):
     def cast_buffers(self) -> None:
         for buffer in list(self._buffers):
             if buffer in self._by_default:
-                buffer.data = buffer.data.to(self._dtype)
+                buffer.data = buffer.data.to(dtype_after_cast(buffer, self._dtype))
 
     def __torch_function__(
         self,

@@ -1,5 +1,8 @@
 """Which of a model's parameters can stand behind the gate, and in which type."""
 
+import re
+from itertools import chain
+
 import torch
 from torch import Tensor, nn
 
@@ -11,6 +14,7 @@ from offramp._gate.shelf import is_shelved
 from offramp._gate.state_dict import buffers_follow_weights, expose_state_dict
 
 CASTABLE = (*DTYPE_NAMES, torch.float64)
+_KEPT_IN_FP32 = "offramp_kept_in_fp32"
 
 
 def is_waiting(parameter: Tensor) -> bool:
@@ -30,17 +34,58 @@ def values_of(parameter: Tensor) -> Tensor:
 
 def can_stream(parameter: Tensor, precision: torch.dtype | None) -> bool:
     """Whether an engine can hold these weights, and no other one does."""
+    return can_gate(parameter) and dtype_after_cast(parameter, precision) in DTYPE_NAMES
+
+
+def can_gate(parameter: Tensor) -> bool:
     return (
         (type(parameter).__torch_dispatch__ is Tensor.__torch_dispatch__ or is_waiting(parameter))
         and not nn.parameter.is_lazy(parameter)
-        and dtype_after_cast(parameter, precision) in DTYPE_NAMES
         and parameter.layout == torch.strided
         and parameter.device.type in ("cpu", "cuda")
     )
 
 
+def is_packed(tensor: Tensor) -> bool:
+    """Whether it holds bitsandbytes' 4-bit codes, which may be stored as if they were floats."""
+    return vars(tensor).get("quant_state") is not None
+
+
 def dtype_after_cast(tensor: Tensor, precision: torch.dtype | None) -> torch.dtype:
-    return precision if precision and tensor.dtype in CASTABLE else tensor.dtype
+    if tensor.dtype not in CASTABLE or is_packed(tensor):
+        return tensor.dtype
+    return torch.float32 if _KEPT_IN_FP32 in vars(tensor) else precision or tensor.dtype
+
+
+def keep_in_fp32(
+    model: nn.Module, precision: torch.dtype | None, patterns: list[str] | None
+) -> list[Tensor]:
+    """Marks the tensors that `dtype_after_cast` then gives fp32, and returns them. Without
+    `patterns`, those are the ones that Transformers would keep."""
+    is_narrow = precision in (torch.bfloat16, torch.float16)
+    listed = _listed_by(model, precision) if patterns is None else [("", one) for one in patterns]
+    try:
+        scoped = [(at, re.compile(one.replace("*", ".*"))) for at, one in listed if is_narrow]
+    except re.error as cause:
+        raise ValueError(f"data_types.keep_in_fp32_modules: {cause.pattern!r}: {cause}") from None
+    kept = []
+    for name, tensor in chain(model.named_parameters(), model.named_buffers()):
+        vars(tensor).pop(_KEPT_IN_FP32, None)
+        if any(name.startswith(at) and pattern.search(name, len(at)) for at, pattern in scoped):
+            vars(tensor)[_KEPT_IN_FP32] = True
+            kept.append(tensor)
+    return kept
+
+
+def _listed_by(model: nn.Module, precision: torch.dtype | None) -> list[tuple[str, str]]:
+    """Each pattern, after the prefix of the module that lists it."""
+    lists = ["_keep_in_fp32_modules_strict"] + ["_keep_in_fp32_modules"] * (precision == torch.half)
+    return [
+        (prefix and f"{prefix}.", pattern)
+        for prefix, module in model.named_modules()
+        for name in lists
+        for pattern in getattr(module, name, None) or ()
+    ]
 
 
 def check_trainable(label: str, parameter: Tensor, dtype: torch.dtype) -> None:

@@ -74,6 +74,11 @@ class Pool:
                 self.make_room(None, 0, 0)
         return allocate()
 
+    def empty(self) -> None:
+        self.make_room(None, 0, 0)
+        if self.spare is not None:
+            self.spare.give_up()
+
     def make_room(self, asker: Member | None, size_bytes: int, limit_bytes: int) -> None:
         """Evicts from the other engines first, which are not the ones that are running."""
         members = sorted(self.members, key=lambda one: one is asker)

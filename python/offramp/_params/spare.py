@@ -32,7 +32,7 @@ class Spare:
         idle = _IDLE_STREAMS[device]
         self.stream = idle.pop() if idle else card.new_stream(device)
         weakref.finalize(self, idle.append, self.stream)
-        self._give_up()
+        self.give_up()
 
     def has(self, owner: object) -> bool:
         return owner in self._current
@@ -61,7 +61,7 @@ class Spare:
         """Fills `flat`, unless the weights are not here any more."""
         return self.has(owner) and self._copy(owner, flat, inwards=False)
 
-    def _give_up(self) -> None:
+    def give_up(self) -> None:
         self._address: int | None = None
         self._size_bytes = self.used_bytes = self._second_choice_bytes = 0
         self._places: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
@@ -75,7 +75,7 @@ class Spare:
         # NCCL, cuBLAS and new kernels go to the driver themselves, and cannot take the spare back.
         self._size_bytes = min(self._limit_bytes, unused_bytes - capacity_bytes // 16)
         if self._size_bytes <= 0 or (block := self._allocate()) is None:
-            self._give_up()
+            self.give_up()
             return False
         self._address = block.data_ptr()
         self._returned_bytes = card.counts(self._device).returned_bytes
@@ -83,7 +83,7 @@ class Spare:
 
     def _copy(self, owner: object, flat: Tensor, inwards: bool) -> bool:
         if (block := self._borrow()) is None:
-            self._give_up()
+            self.give_up()
             return False
         start, values = self._places[owner], flat.view(torch.uint8)
         place = block[start : start + flat.nbytes]

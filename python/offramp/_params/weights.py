@@ -42,6 +42,8 @@ class Weights(ParameterSource):
     #: The stream of a write that the engine has not been told of.
     _writer: torch.cuda.Stream | None = None
     is_trained = False
+    #: Whether the device has all of it, so that reading it needs no fetch.
+    is_on_device = False
     #: Whether the engine has changed the weights, so that a master may be more than its weight.
     _has_changed = False
     assigned: Assigned | None = None
@@ -187,6 +189,7 @@ class ResidentWeights(Weights):
     """The device holds the whole tensor all the time."""
 
     _alias: Alias
+    is_on_device = True
     _finished_epoch = -1
     _is_written = False
 
@@ -275,16 +278,33 @@ class MirroredWeights(ResidentWeights):
     """The device computes on a copy, which the workers refresh."""
 
     def _place(self, values: Tensor) -> None:
-        native, device = self._connection.native, self._connection.device
-        if not self._connection.is_resumed:
-            self._alias = Alias(self._layout.copy(values, device, self.dtype))
-            self._is_written = True
-            self.commit()
+        if self._connection.is_resumed:
+            self._fetch()
             return
-        self._alias = Alias(torch.empty(self._layout.elements, dtype=self.dtype, device=device))
-        native.fetch(self._index, [(None, self._index)], span(self._alias.flat))
+        self._alias = Alias(self._layout.copy(values, self._connection.device, self.dtype))
+        self._is_written = True
+        self.commit()
+
+    def _fetch(self) -> None:
+        native, device = self._connection.native, self._connection.device
+        flat = torch.empty(self._layout.elements, dtype=self.dtype, device=device)
+        native.fetch(self._index, [(None, self._index)], span(flat))
         native.wait_fetched(self._index)
-        native.attach_mirror(self._index, span(self._alias.flat))
+        native.attach_mirror(self._index, span(flat))
+        self._alias, self.is_on_device = Alias(flat), True
+
+    def read(self) -> Tensor:
+        if not self.is_on_device:
+            self._connection.native.wait_weights(self._index)
+            self._fetch()
+        return super().read()
+
+    def leave_device(self) -> None:
+        """Hears that the engine has let go of the copy. One that the script holds has to stay."""
+        if self._alias.is_held():
+            self.rehome()
+        else:
+            self._alias, self.is_on_device = Alias(self._alias.flat.new_empty(0)), False
 
     def expose(self, raw: bool = False) -> Tensor:
         flat = super().expose(raw)
@@ -300,14 +320,15 @@ class MirroredWeights(ResidentWeights):
             self._is_written = self._alias.is_held()
 
     def rehome(self) -> None:
-        self._connection.native.attach_mirror(self._index, span(self._alias.flat))
+        if self.is_on_device:
+            self._connection.native.attach_mirror(self._index, span(self._alias.flat))
 
     def _leave_entry(self) -> None:
         if self._alias.is_held():
             self._alias, self._is_written = Alias(self.read().clone()), True
 
     def _surrender(self) -> Tensor:
-        return self._alias.flat
+        return self._alias.flat if self.is_on_device else self.read()
 
 
 def resident_class(device: torch.device) -> type[Weights]:

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from enum import IntEnum
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from offramp import _native
 from offramp._base import torch_internals as internals
+from offramp._base.network import joining_ranks
 from offramp._ranks.reader import Reader
 
 _T = TypeVar("_T")
@@ -41,7 +43,17 @@ def world_size() -> int:
 def connect(device: torch.device) -> None:
     """Starts `torch.distributed` from the launcher's variables, unless the script has."""
     if world_size() > 1 and not dist.is_initialized():
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        with joining_ranks(world_size()):
+            backend = "nccl" if device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, timeout=default_timeout())
+
+
+def default_timeout() -> timedelta | None:
+    if not (minutes := os.environ.get("DEEPSPEED_TIMEOUT", "").strip()):
+        return None
+    if not minutes.isdecimal() or not 0 < int(minutes) < 1 << 24:
+        raise ValueError(f"DEEPSPEED_TIMEOUT must be a whole number of minutes, not {minutes!r}")
+    return timedelta(minutes=int(minutes))
 
 
 class Ranks:
@@ -60,7 +72,8 @@ class Ranks:
         if self.size == 1:
             return
         self.timeout = internals.default_group_timeout(device)
-        self._control: Any = dist.new_group(backend="gloo", timeout=self.timeout)
+        with joining_ranks(self.size):
+            self._control: Any = dist.new_group(backend="gloo", timeout=self.timeout)
         self._data: Any = self._control
         if device.type == "cuda" and dist.get_backend() != "gloo":
             self._data = dist.new_group(backend="nccl", timeout=self.timeout)

@@ -6,6 +6,8 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from offramp._base.devices import choose_device
+from offramp._base.network import joining_ranks
+from offramp._ranks.group import default_timeout
 
 _MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
 
@@ -30,9 +32,11 @@ def init_distributed(
     if dist_init_required is False:
         raise RuntimeError("dist_init_required is False, but torch.distributed is not initialized")
     backend = dist_backend or ("nccl" if choose_device([]).type == "cuda" else "gloo")
+    timeout = timeout or default_timeout()
     if init_method is not None or world_size != -1 or "WORLD_SIZE" in os.environ:
         os.environ.setdefault("MASTER_PORT", str(distributed_port))
-        dist.init_process_group(backend, init_method, timeout, world_size, rank)
+        with joining_ranks(max(world_size, int(os.environ.get("WORLD_SIZE", 1)))):
+            dist.init_process_group(backend, init_method, timeout, world_size, rank)
         return
     for name in _MPI_SIZES if auto_mpi_discovery else ():
         if int(os.environ.get(name, 1)) > 1:

@@ -13,7 +13,7 @@ from offramp._base.config import Config
 from offramp._base.log import warn
 from offramp._base.tensors import Layout
 from offramp._gate.lazy import LazyTensor
-from offramp._gate.model import CASTABLE, check_trainable, dtype_after_cast, values_of
+from offramp._gate.model import CASTABLE, check_trainable, dtype_after_cast, is_packed, values_of
 from offramp._ranks.group import Ranks
 
 
@@ -69,6 +69,7 @@ def check_values(
             read_them
             and parameter.numel()
             and parameter.dtype in CASTABLE
+            and not is_packed(parameter)
             and parameter.layout == torch.strided
         ):
             extremes = torch.stack(values_of(parameter).aminmax()).to(

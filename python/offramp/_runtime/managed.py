@@ -17,7 +17,7 @@ from offramp._base.log import logger
 from offramp._gate.lazy import LazyTensor
 from offramp._gate.loans import end_loans
 from offramp._gate.lock import GATE_LOCK
-from offramp._gate.model import remove_hooks
+from offramp._gate.model import keep_in_fp32, remove_hooks
 from offramp._params.backward import Backward
 from offramp._params.converted import refusal
 from offramp._params.slot import Slot, TrainedSlot
@@ -50,6 +50,7 @@ class ManagedModel(HasClient):
 
         ids = {id(p) for group in self.groups for p in group["params"] if p.requires_grad}
         ranks, trained = Ranks(device), takeover.name_parameters(model, self.groups, ids)
+        keep_in_fp32(model, config.precision, config.keep_in_fp32)
         check_model(model, trained, config, ranks)
         for earlier in dict.fromkeys(filter(None, map(manager_of, trained.values()))):
             logger.info("these parameters belonged to an earlier engine, which is now destroyed")
@@ -193,7 +194,7 @@ class ManagedModel(HasClient):
             gradients = {slot: slot.gradient.release(keep) for slot in trained}
             for slot in slots:
                 del vars(slot.parameter)["offramp_manager"]
-                if healthy or self.cache is None:  # A failed engine cannot fetch them.
+                if healthy or slot.weights.is_on_device:  # A failed engine cannot fetch them.
                     slot.weights.release()
             if healthy and self.cache is not None and self.weights.plan.offloads:
                 move_rest(self.model, torch.device("cpu"))

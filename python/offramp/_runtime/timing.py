@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from offramp._base.calls import ask
 from offramp._params.connection import Connection
@@ -17,13 +17,20 @@ _TIMELINE_STEPS = 100
 _TRACKS = ["forward", "backward", "step", "stalled", "download", "update", "disk", "upload"]
 
 
+class _Mark(NamedTuple):
+    at: float
+    usage: dict[str, Any]
+    phases: dict[str, float]
+
+
 class Timing:
-    _reported: dict[str, Any]
-    _reported_at: float
+    #: For each reader of `since_last`, the counters as it last saw them.
+    _marks: dict[str, _Mark]
     _successions: int
 
     def __init__(self, connection: Connection, timeline: str | None) -> None:
         self._connection = connection
+        self._phases = dict.fromkeys(("forward", "backward", "step"), 0.0)
         self._restart()
         #: A script that calls only the module and the optimizer is timed from here until now.
         self._has_phases = False
@@ -38,6 +45,7 @@ class Timing:
             self._restart()
         yield
         self._latest = time.monotonic()
+        self._phases[name] += self._latest - start
         if self._timeline is not None:
             self._timeline.add(name, name, start, self._latest)
 
@@ -51,25 +59,26 @@ class Timing:
         self._restart_with_a_new_engine()
         now = self._usage()
         end = self._latest if self._has_phases else time.monotonic()
-        return _summary(self._at_first, now, end - self._first)
+        return _summary(self._first.usage, now, end - self._first.at)
+
+    def since_last(self, reader: str) -> dict[str, Any]:
+        """What happened since that reader last asked."""
+        self._restart_with_a_new_engine()
+        before = self._marks.get(reader, self._first)
+        now = self._marks[reader] = self._mark()
+        return _summary(before.usage, now.usage, now.at - before.at) | {
+            "disk_bytes": now.usage["disk"]["bytes"] - before.usage["disk"]["bytes"],
+            "phases": {name: spent - before.phases[name] for name, spent in now.phases.items()},
+        }
 
     def breakdown(self) -> str:
-        """What happened since the last call."""
-        self._restart_with_a_new_engine()
-        before, self._reported = self._reported, self._usage()
-        since, self._reported_at = self._reported_at, time.monotonic()
-        found = _summary(before, self._reported, self._reported_at - since)
+        found = self.since_last("log")
         return (
             "{seconds:.3f} s, of which {stalled_seconds:.3f} stalled; busy: update "
             "{update_seconds:.3f}, disk {disk_seconds:.3f} for {0:.0f} MB, download "
             "{download_seconds:.3f} for {1:.0f} MB, upload {upload_seconds:.3f} for {2:.0f} MB; "
             "limited by {limit}"
-        ).format(
-            (self._reported["disk"]["bytes"] - before["disk"]["bytes"]) / 1e6,
-            found["download_bytes"] / 1e6,
-            found["upload_bytes"] / 1e6,
-            **found,
-        )
+        ).format(*(found[f"{way}_bytes"] / 1e6 for way in ("disk", "download", "upload")), **found)
 
     def _restart_with_a_new_engine(self) -> None:
         if self._successions != self._connection.successions:
@@ -77,8 +86,11 @@ class Timing:
 
     def _restart(self) -> None:
         self._successions = self._connection.successions
-        self._first = self._latest = self._reported_at = time.monotonic()
-        self._at_first = self._reported = self._usage()
+        self._first, self._marks = self._mark(), {}
+        self._latest = self._first.at
+
+    def _mark(self) -> _Mark:
+        return _Mark(time.monotonic(), self._usage(), dict(self._phases))
 
     def _usage(self) -> dict[str, Any]:
         stats = ask(self._connection.native, "stats")

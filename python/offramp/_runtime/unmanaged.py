@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from offramp._base import torch_internals as internals
 from offramp._gate.lazy import LazyTensor, take_from_gate
-from offramp._gate.model import dtype_after_cast, is_waiting
+from offramp._gate.model import dtype_after_cast, is_packed, is_waiting
 from offramp._ranks.group import Ranks
 
 
@@ -41,6 +41,8 @@ def move_rest(model: nn.Module, device: torch.device) -> None:
     for tensor in chain(model.parameters(), model.buffers()):
         if not isinstance(tensor, LazyTensor) and tensor.device != device:
             tensor.data = tensor.data.to(device)
+        if is_packed(tensor):
+            vars(tensor)["quant_state"].to(device)
     internals.convert_tensors(
         model, lambda t: t if isinstance(t, LazyTensor) else _towards(t, device).to(device)
     )

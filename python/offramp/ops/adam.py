@@ -3,6 +3,7 @@
 from torch.optim.optimizer import ParamsT
 
 from offramp import optim
+from offramp._base.log import logger
 
 __all__ = ["DeepSpeedCPUAdam", "FusedAdam"]
 
@@ -23,7 +24,7 @@ class DeepSpeedCPUAdam(optim.Adam):
         fp32_optimizer_states: bool = True,
     ) -> None:
         if not fp32_optimizer_states:
-            raise ValueError("Offramp does not implement Adam with fp32_optimizer_states=False")
+            logger.info("the config's offramp.moments takes the place of fp32_optimizer_states")
         super().__init__(
             model_params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=adamw_mode
         )

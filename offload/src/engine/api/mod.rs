@@ -260,6 +260,11 @@ impl Engine {
         })
     }
 
+    /// Lets go of every mirror, once the running update has reached them.
+    pub(crate) fn detach_mirrors(&self) -> Result<()> {
+        self.synchronize().map(|()| self.weights.detach_mirrors())
+    }
+
     /// Takes the weights in `source`, on the device, as the parameter's. Masters keep their extra
     /// precision wherever the weight stays the same.
     pub fn pull_weights(&self, parameter: usize, source: DeviceBuffer) -> Result<()> {

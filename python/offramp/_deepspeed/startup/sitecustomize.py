@@ -1,4 +1,4 @@
-"""Python imports this as it starts, because `offramp run` puts this folder on PYTHONPATH.
+"""Python imports this as it starts, since `offramp run` and `exec` put this folder on PYTHONPATH.
 
 So the script is the real `__main__`, and the workers that it spawns can import it again.
 """
@@ -19,9 +19,20 @@ def _run_the_hidden_one() -> None:
         spec.loader.exec_module(module)
 
 
+class _WithoutOfframp:
+    """A job may start any Python. One that lacks Offramp must not quietly train on DeepSpeed."""
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "deepspeed":
+            raise ImportError(f"this job runs on Offramp, which {sys.executable} does not have")
+
+
 try:
     _run_the_hidden_one()
 finally:
-    import offramp
+    if importlib.util.find_spec("offramp") is None:
+        sys.meta_path.insert(0, _WithoutOfframp())  # type: ignore[arg-type]
+    else:
+        import offramp
 
-    offramp.replace_deepspeed()
+        offramp.replace_deepspeed()

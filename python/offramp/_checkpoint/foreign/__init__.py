@@ -1,0 +1,5 @@
+"""Reads the checkpoints that DeepSpeed saves, without DeepSpeed and without running their code."""
+
+from offramp._checkpoint.foreign.saved import SavedByDeepSpeed
+
+__all__ = ["SavedByDeepSpeed"]

@@ -1,0 +1,83 @@
+"""TRL on a card, and the calls that free one."""
+
+import offramp
+
+offramp.replace_deepspeed()
+
+import deepspeed  # noqa: E402
+import pytest  # noqa: E402
+import torch  # noqa: E402
+
+import under_run_tools as tools  # noqa: E402
+from large_model import (  # noqa: E402
+    LAYER_BYTES,
+    assert_trained_like_pytorch,
+    loss_of,
+    start,
+    tower,
+    train,
+)
+from parity import Twins, assert_same_bits, config, mlp  # noqa: E402
+
+
+@pytest.mark.parametrize("kind", ["SFT", "DPO"])
+def test_trl_trains_a_model_larger_than_the_card_as_the_cpu_does(
+    kind, folder, small_card, monkeypatch
+):
+    monkeypatch.setattr("trl.kernels.chunked_logprob._TRITON_AVAILABLE", False)
+    source = tools.tiny_llama(folder, width=1024, depth=4)
+    tools.assert_trl_matches(kind, source, folder, use_cpu=False)
+    assert 0 < torch.cuda.max_memory_allocated() < 96 << 20
+    tools.forget_the_last_run()
+
+
+@pytest.mark.parametrize("method", ["empty_partition_cache", "offload_states"])
+def test_the_cache_can_be_given_back(method, small_card):
+    train(engine := start(), 2)
+    held_bytes = torch.cuda.memory_reserved()
+    getattr(engine, method)()
+    assert held_bytes - torch.cuda.memory_reserved() > 2 * LAYER_BYTES
+    assert deepspeed.get_accelerator().memory_allocated() < LAYER_BYTES * 5
+    engine.reload_states()
+    train(engine, 1, 2)
+    assert_trained_like_pytorch(engine)
+
+
+@pytest.mark.parametrize("device", ["cuda", "cuda-served"], indirect=True)
+def test_resident_and_frozen_weights_leave_and_come_back(device):
+    model = tower(depth=4)
+    model.layers[0].requires_grad_(False)
+    engine, *_ = offramp.initialize(model=model, config=config())
+    with torch.device("cpu"):
+        train(engine, 1)
+        with torch.no_grad():
+            model.layers[1].weight.mul_(2)
+            expected = loss_of(engine, 0)
+        held_bytes = torch.cuda.memory_allocated()
+        engine.offload_states(include=["optim_states"])
+        assert torch.cuda.memory_allocated() == held_bytes
+        engine.offload_states()
+        assert torch.cuda.memory_allocated() <= held_bytes - 4 * LAYER_BYTES
+        engine.reload_states()
+        assert torch.cuda.memory_allocated() == held_bytes
+        assert_same_bits(loss_of(engine, 0), expected)
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_the_loader_pins_batches_unless_they_are_on_the_card(device):
+    for place, workers in (("cpu", 2), ("cuda", 0)):
+        with torch.device("cpu"):
+            data = torch.utils.data.TensorDataset(torch.ones(4, 7, device=place))
+            _, _, loader, _ = offramp.initialize(model=mlp(), config=config(), training_data=data)
+            batches = [batch for (batch,) in loader]
+        assert (len(batches), loader.num_workers) == (4, workers)
+        assert batches[0].is_pinned() == (place == "cpu")
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_a_step_while_the_weights_are_away(device):
+    twins = Twins(mlp())
+    twins.backward(seed=0)
+    twins.engine.offload_states()
+    twins.step()
+    twins.train(2, start=1)

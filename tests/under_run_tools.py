@@ -1,0 +1,253 @@
+"""TRL, QLoRA and compact optimizers, with offload and without. test_run.py launches this file."""
+
+import logging
+
+import bitsandbytes
+import datasets
+import peft
+import pytest
+import tokenizers
+import torch
+import transformers
+import trl
+
+import offramp
+from moving_over import FIXTURES, trainer_settings
+from moving_over import make_trainer as moved_trainer
+from offramp._cli import main
+from parity import RANK, RANKS, assert_near, assert_same_bits
+from under_run_trainer import (
+    _as_in_a_new_process,  # noqa: F401
+    assert_same_logs,
+    ds_config,
+    forget_the_last_run,
+    logged,
+    make_trainer,
+    pretrained,
+    wait_for_rank_0,
+)
+
+WORDS = ["<pad>", "<eos>", *"abcdefghijklmn"]
+on_one_rank = pytest.mark.skipif(RANKS > 1, reason="nothing in it depends on the ranks")
+
+
+def tiny_llama(folder, width=64, depth=2):
+    """Wide enough for blocks of 64 quantized weights."""
+    if RANK == 0:
+        torch.manual_seed(0)
+        shape = {"hidden_size": width, "intermediate_size": width, "num_attention_heads": 2}
+        special = {"pad_token_id": 0, "eos_token_id": 1, "bos_token_id": None}
+        config = transformers.LlamaConfig(
+            vocab_size=len(WORDS), num_hidden_layers=depth, **shape, **special
+        )
+        transformers.LlamaForCausalLM(config).save_pretrained(folder / "tiny")
+        words = tokenizers.Tokenizer(
+            tokenizers.models.WordLevel({w: i for i, w in enumerate(WORDS)}, "<pad>")
+        )
+        words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+        transformers.PreTrainedTokenizerFast(
+            tokenizer_object=words, pad_token="<pad>", eos_token="<eos>"
+        ).save_pretrained(folder / "tiny")
+    wait_for_rank_0()
+    return str(folder / "tiny")
+
+
+def texts(seed, length):
+    rows = torch.randint(
+        2, len(WORDS), (12 * RANKS, length), generator=torch.Generator().manual_seed(seed)
+    )
+    return [
+        "".join(f"{WORDS[at]} " for at in row[: 2 + number % length])
+        for number, row in enumerate(rows)
+    ]
+
+
+def share_of_vowels(completions, **_):
+    return [sum(map(text.count, "aei")) / (1 + len(text)) for text in completions]
+
+
+PROMPTS = {"prompt": texts(0, 3)}
+GENERATING = {"num_generations": 2, "max_completion_length": 5, "beta": 0.1}
+#: Each trainer's data, and its own options.
+TRL = {
+    "SFT": (PROMPTS | {"completion": texts(1, 6)}, {}),
+    "DPO": (PROMPTS | {"chosen": texts(1, 6), "rejected": texts(2, 5)}, {}),
+    "KTO": (PROMPTS | {"completion": texts(1, 6), "label": [True, False] * 6 * RANKS}, {}),
+    "GRPO": (PROMPTS, GENERATING),
+    "RLOO": (PROMPTS, GENERATING),
+}
+
+
+def make_trl(kind, source, output, quantized=False, **options):
+    forget_the_last_run()
+    data, own_options = TRL[kind]
+    defaults = {
+        "use_cpu": True,
+        "bf16": False,
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "max_steps": 3,
+        "learning_rate": 1e-3,
+        "adam_epsilon": 1e-5,
+        "max_grad_norm": 0.1,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "disable_tqdm": True,
+    }
+    arguments = getattr(trl, f"{kind}Config")(str(output), **defaults | own_options | options)
+    load, extra = transformers.AutoModelForCausalLM.from_pretrained, {}
+    if kind == "DPO":
+        extra["ref_model"] = load(source)
+    if own_options is GENERATING:
+        extra["reward_funcs"] = share_of_vowels
+    transformers.set_seed(0)
+    return getattr(trl, f"{kind}Trainer")(
+        model=with_4_bit_base(source) if quantized else load(source),
+        args=arguments,
+        train_dataset=datasets.Dataset.from_dict(data),
+        processing_class=transformers.AutoTokenizer.from_pretrained(source),
+        **extra,
+    )
+
+
+def with_4_bit_base(source):
+    bits = transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=torch.bfloat16,
+        bnb_4bit_quant_storage=torch.bfloat16,
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        source, quantization_config=bits, dtype=torch.bfloat16
+    )
+    assert any(p.isnan().any() for p in model.parameters()), "some codes must look like NaN"
+    lora = peft.LoraConfig(r=2, target_modules="all-linear", task_type="CAUSAL_LM")
+    return peft.get_peft_model(model, lora)
+
+
+def assert_streams(engine):
+    assert isinstance(engine, offramp.Engine)
+    assert engine.stats()["cache_misses"] > len(list(engine.parameters()))
+
+
+def assert_trl_matches(kind, source, folder, **options):
+    plain = make_trl(kind, source, folder)
+    plain.train()
+    ours = make_trl(kind, source, folder, deepspeed=ds_config(folder, 3, "nvme"), **options)
+    ours.train()
+    assert_streams(ours.model_wrapped)
+    if kind != "SFT":
+        assert_streams(ours.ref_model)
+    assert min(logged(plain)["grad_norm"]) > 0
+    for key in ("loss", "grad_norm"):
+        assert logged(ours)[key] == pytest.approx(logged(plain)[key], rel=2e-5, abs=1e-6), key
+
+
+@pytest.mark.parametrize("kind", TRL)
+def test_trl_on_streamed_weights_logs_what_it_does_without_offload(kind, folder):
+    assert_trl_matches(kind, tiny_llama(folder), folder)
+
+
+def test_qlora_streams_its_codes_and_resumes(folder):
+    source, saves = tiny_llama(folder), {"save_strategy": "steps", "save_steps": 2}
+
+    def run(stage, resume=None, **options):
+        config = ds_config(folder, stage)
+        trainer = make_trl("SFT", source, folder, True, deepspeed=config, bf16=True, **options)
+        codes = trainer.model.get_submodule("base_model.model.model.layers.0.mlp.up_proj").weight
+        before = codes.detach().view(torch.int16).clone()
+        trainer.train(resume_from_checkpoint=resume)
+        assert torch.equal(codes.view(torch.int16), before)
+        return trainer
+
+    plain = make_trl("SFT", source, folder, True)
+    plain.train()
+    resident, streamed = run(2), run(3, **saves)
+    assert_streams(streamed.model_wrapped)
+    assert logged(streamed) == logged(resident)
+    # Plain Trainer has no masters, so only its first step can be the same.
+    for key in ("loss", "grad_norm"):
+        assert logged(streamed)[key][0] == pytest.approx(logged(plain)[key][0], rel=2**-7), key
+    assert logged(run(3, str(folder / "checkpoint-2"))) == logged(streamed)
+
+
+@on_one_rank
+def test_codes_survive_another_precision_and_a_whole_checkpoint(folder):
+    def start():
+        config = {"fp16": {"enabled": True}, "optimizer": {"type": "AdamW"}}
+        model = with_4_bit_base(tiny_llama(folder))
+        return offramp.initialize(model=model, config=config | {"offramp": {"device_memory": 1}})[0]
+
+    def codes(model):
+        packed = (p for p in model.parameters() if isinstance(p, bitsandbytes.nn.Params4bit))
+        return [p.detach().view(torch.int16) for p in packed]
+
+    expected = codes(with_4_bit_base(tiny_llama(folder)))
+    start().save_checkpoint(folder / "saved")
+    for weights in codes(engine := start()):
+        weights.zero_()
+    engine.load_checkpoint(folder / "saved")
+    assert expected
+    assert_same_bits([weights.clone() for weights in codes(engine)], expected)
+
+
+@on_one_rank
+@pytest.mark.parametrize("name", ["paged_adamw_8bit", "adamw_bnb_8bit", "adamw_torch_4bit"])
+def test_trainer_s_compact_optimizers_train_as_adamw_and_say_so(name, folder, caplog):
+    source = pretrained(folder)
+    plain = make_trainer(source, folder)
+    plain.train()
+    trainer = make_trainer(source, folder, deepspeed=ds_config(folder, 3), optim=name)
+    trainer.train()
+    assert_same_logs(trainer, plain)
+    assert caplog.text.count("offramp.moments") == 1
+
+
+@on_one_rank
+def test_trainer_s_log_level_hides_only_the_remarks_on_the_config(folder, caplog):
+    scheduler = {"type": "WarmupLR", "params": {"warmup_num_steps": "auto"}}
+    config = ds_config(folder, 2, "nvme", wall_clock_breakdown=True, scheduler=scheduler)
+    make_trainer(pretrained(folder), folder, deepspeed=config).train()
+    started, *_ = (line for line in caplog.messages if offramp.__version__ in line)
+    assert "in RAM" in started
+    assert f"on disk in {folder / 'swap'}" in started
+    assert caplog.text.count("limited by") == 6
+    assert "WarmupLR, replaces Trainer's" in caplog.text
+    assert "reduce_bucket_size" not in caplog.text
+    logging.getLogger("offramp.notices").setLevel(logging.NOTSET)
+
+
+@on_one_rank
+def test_peft_loads_the_export_of_a_lora_run(folder):
+    source, saves = pretrained(folder), {"save_strategy": "steps", "save_steps": 6}
+    trainer = make_trainer(source, folder, adapters=True, deepspeed=ds_config(folder, 3), **saves)
+    trainer.train()
+    forget_the_last_run()
+    assert main(["export", str(folder / "checkpoint-6"), str(folder / "out")]) == 0
+    loaded, tokens = (
+        peft.AutoPeftModelForCausalLM.from_pretrained(folder / "out"),
+        torch.arange(9)[None],
+    )
+    assert_near(loaded(tokens).logits, trainer.model.eval()(tokens).logits, "logits")
+    with loaded.disable_adapter():
+        assert not torch.allclose(loaded(tokens).logits, trainer.model(tokens).logits, atol=1e-3)
+
+
+def test_trainer_resumes_from_deepspeed_s_checkpoint(folder):
+    plain = moved_trainer(folder, RANKS)
+    plain.train()
+    forget_the_last_run()
+    moved = moved_trainer(folder, RANKS, deepspeed=trainer_settings())
+    moved.train(resume_from_checkpoint=str(FIXTURES / "trainer" / "checkpoint-3"))
+    assert_same_logs(moved, plain, ("loss", "grad_norm", "learning_rate"))
+    for name, weight in plain.model.state_dict().items():
+        assert_near(moved.model.state_dict()[name], weight, name)
+
+
+@on_one_rank
+def test_transformers_loads_the_export_of_deepspeed_s_checkpoint(folder):
+    saved = FIXTURES / "trainer" / "checkpoint-3"
+    assert main(["export", str(saved), str(folder)]) == 0
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    assert_same_bits(load(folder).state_dict(), load(saved).state_dict())
