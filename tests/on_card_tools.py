@@ -1,34 +1,14 @@
-"""TRL on a card, and the calls that free one."""
+"""The calls that free a card, and the loader that feeds one."""
+
+import pytest
+import torch
 
 import offramp
+from large_model import LAYER_BYTES, assert_trained_like_pytorch, loss_of, start, tower, train
+from offramp._deepspeed.accelerator import Accelerator
+from parity import Twins, assert_same_bits, config, mlp
 
-offramp.replace_deepspeed()
-
-import deepspeed  # noqa: E402
-import pytest  # noqa: E402
-import torch  # noqa: E402
-
-import under_run_tools as tools  # noqa: E402
-from large_model import (  # noqa: E402
-    LAYER_BYTES,
-    assert_trained_like_pytorch,
-    loss_of,
-    start,
-    tower,
-    train,
-)
-from parity import Twins, assert_same_bits, config, mlp  # noqa: E402
-
-
-@pytest.mark.parametrize("kind", ["SFT", "DPO"])
-def test_trl_trains_a_model_larger_than_the_card_as_the_cpu_does(
-    kind, folder, small_card, monkeypatch
-):
-    monkeypatch.setattr("trl.kernels.chunked_logprob._TRITON_AVAILABLE", False)
-    source = tools.tiny_llama(folder, width=1024, depth=4)
-    tools.assert_trl_matches(kind, source, folder, use_cpu=False)
-    assert 0 < torch.cuda.max_memory_allocated() < 96 << 20
-    tools.forget_the_last_run()
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
 
 @pytest.mark.parametrize("method", ["empty_partition_cache", "offload_states"])
@@ -37,7 +17,7 @@ def test_the_cache_can_be_given_back(method, small_card):
     held_bytes = torch.cuda.memory_reserved()
     getattr(engine, method)()
     assert held_bytes - torch.cuda.memory_reserved() > 2 * LAYER_BYTES
-    assert deepspeed.get_accelerator().memory_allocated() < LAYER_BYTES * 5
+    assert Accelerator().memory_allocated() < LAYER_BYTES * 5
     engine.reload_states()
     train(engine, 1, 2)
     assert_trained_like_pytorch(engine)

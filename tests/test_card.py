@@ -71,9 +71,9 @@ def _card_is_built():
 pytestmark = [pytest.mark.usefixtures("_card_is_built"), pytest.mark.timeout(1800)]
 
 
-def pytest_on_cards(cards, selection, folder):
+def pytest_on_cards(cards, selection, folder, launcher=()):
     """Its status and output. An id that names no test is an error of pytest's."""
-    command = [ON_CARD, "--cards", str(cards), sys.executable]
+    command = [ON_CARD, "--cards", str(cards), *launcher, sys.executable]
     if cards > 1:
         command += ["-m", "torch.distributed.run", f"--nproc-per-node={cards}"]
         command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
@@ -82,8 +82,8 @@ def pytest_on_cards(cards, selection, folder):
         return process.wait(), output(0)
 
 
-def assert_all_pass(cards, selection, folder):
-    status, output = pytest_on_cards(cards, selection, folder)
+def assert_all_pass(cards, selection, folder, launcher=()):
+    status, output = pytest_on_cards(cards, selection, folder, launcher)
     assert status == 0, output
     assert len(re.findall(r"\d+ passed", output)) == cards, output
     # A card that PyTorch did not find would skip them all.
@@ -105,6 +105,10 @@ def test_habits_on_one_card(tmp_path):
         [*files("test_habits_*.py"), "-k", "cuda-streamed-ram and not (dtype0 or dtype2)"],
         tmp_path,
     )
+
+
+def test_trl_on_one_card(tmp_path):
+    assert_all_pass(1, ["on_gpu_trl.py"], tmp_path, [sys.executable, "-m", "offramp", "exec"])
 
 
 def test_on_two_cards(tmp_path):

@@ -7,11 +7,8 @@ import os
 import sys
 import types
 
-import bitsandbytes
 import pytest
 import torch
-import torchao.optim
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
 import offramp
@@ -32,6 +29,10 @@ from parity import (
     train,
 )
 
+# A machine that runs the GPU bundle may lack these.
+bitsandbytes, torchao_optim = map(pytest.importorskip, ("bitsandbytes", "torchao.optim"))
+events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+
 LION = {"lr": 1e-2, "betas": (0.9, 0.99), "weight_decay": 0.1}
 
 
@@ -47,8 +48,8 @@ def start(model=None, dtype=torch.float32, optimizer=None, **settings):
         (bitsandbytes.optim.PagedAdamW8bit, torch.optim.AdamW, ADAMW),
         (bitsandbytes.optim.Adam8bit, torch.optim.AdamW, ADAMW),
         (bitsandbytes.optim.Lion8bit, offramp.optim.Lion, LION),
-        (torchao.optim.AdamW8bit, torch.optim.AdamW, ADAMW),
-        (torchao.optim.Adam4bit, torch.optim.Adam, ADAMW),
+        (torchao_optim.AdamW8bit, torch.optim.AdamW, ADAMW),
+        (torchao_optim.Adam4bit, torch.optim.Adam, ADAMW),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
@@ -191,7 +192,7 @@ def test_csv_and_tensorboard_get_deepspeed_s_series_and_ours(tmp_path):
     for seed in range(4):
         losses.append(engine.backward(loss_of(engine, seed)).item())
         engine.step()
-    board = EventAccumulator(str(tmp_path / "job")).Reload()
+    board = events.EventAccumulator(str(tmp_path / "job")).Reload()
 
     def series(name):
         with open(tmp_path / "job" / f"{name.replace('/', '_')}.csv") as file:

@@ -8,7 +8,7 @@ trap 'rm -rf "$staging"' EXIT
 bundle=$staging/offramp-gpu-bundle
 mkdir -p "$bundle/tests"
 cp "$1" "$root"/benches/gpu/{run.sh,llama.py} "$bundle"
-cp "$root"/tests/*.py "$bundle/tests"
+cp -r "$root"/tests/{*.py,deepspeed_checkpoints} "$bundle/tests"
 rm -f "$bundle/tests/test_card.py" # It starts the simulated card, which stays behind.
 tar -czf "$2" -C "$staging" offramp-gpu-bundle
 du -h "$2"

@@ -55,6 +55,8 @@ part "NCCL in a group of $ranks" 50 \
 # cuBLAS's usual workspaces would take much of the 96 MiB that these allow themselves.
 part "A model larger than the card" 90 env CUBLAS_WORKSPACE_CONFIG=:16:8 CUBLASLT_WORKSPACE_SIZE=128 \
     "$python" -m "${pytest[@]}" tests/on_card_*.py
+part "TRL on such a card" 60 env CUBLAS_WORKSPACE_CONFIG=:16:8 CUBLASLT_WORKSPACE_SIZE=128 \
+    "${launch[@]}" --num_gpus 1 "${pytest[@]}" tests/on_gpu_trl.py
 part "A Llama of 1.1B" 170 "$python" llama.py "$@"
 part "The suite's $suite cases" "$deadline" "$python" -m "${pytest[@]}" tests -k "$suite"
 echo "$summary"

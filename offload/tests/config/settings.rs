@@ -18,7 +18,10 @@ fn every_field_reaches_python() {
             "enabled": true, "auto_cast": true, "initial_scale_power": 4, "loss_scale_window": 7,
             "hysteresis": 3, "consecutive_hysteresis": true, "min_loss_scale": 0.5,
         },
-        "data_types": {"grad_accum_dtype": "torch.float32", "buffer_dtype": "BF16", "param_dtype": "half"},
+        "data_types": {"grad_accum_dtype": "torch.float32", "buffer_dtype": "BF16", "param_dtype": "half",
+            "keep_in_fp32_modules": ["norm"]},
+        "torch_autocast": {"enabled": true, "dtype": "float16"},
+        "csv_monitor": {"enabled": true, "output_path": "logs", "job_name": 7},
         "optimizer": {"type": "Adam", "params": {
             "lr": 0.1, "betas": [0.2, 0.3], "eps": 0.4, "weight_decay": 0.6, "bias_correction": false,
         }},
@@ -38,6 +41,8 @@ fn every_field_reaches_python() {
         "gradient_clipping": 0.5,
         "steps_per_print": 100_000,
         "precision": "fp16", "gradient_dtype": "fp32", "buffer_dtype": "bf16", "auto_cast_inputs": true,
+        "keep_in_fp32": ["norm"], "autocast": {"dtype": "fp16"},
+        "monitors": [{"type": "csv", "folder": "logs/7"}],
         "loss_scale": {
             "initial": 16.0, "dynamic": true, "window": 7, "hysteresis": 3,
             "consecutive_hysteresis": true, "minimum": 0.5,

@@ -126,7 +126,8 @@ class SavedByDeepSpeed(Saved):
         for key, entry in saved["module"].items():
             if _is_weight(key, entry):
                 keys.setdefault((saved.get("shared_params") or {}).get(key, key), []).append(key)
-        tensors, places, files = [], {}, {}
+        files: dict[str, int] = {}
+        tensors, places = [], {}
         for name in keys:
             tensor, runs = self._locate(name, saved["module"][keys[name][0]])
             tensors.append({"name": name, "keys": keys[name], **tensor})
@@ -149,7 +150,8 @@ class SavedByDeepSpeed(Saved):
     def _locate(self, name: str, entry: Tensor) -> tuple[dict[str, Any], dict[str, list[Run]]]:
         """A tensor as a manifest lists it, and its runs for each role."""
         first = self._models[0]
-        saved, listed = first.contents, {"dtype": STORED_TYPES[entry.dtype], "order": []}
+        saved = first.contents
+        listed: dict[str, Any] = {"dtype": STORED_TYPES[entry.dtype], "order": []}
         if self._partitions and (trained := self._partitions.trained.get(name)):
             # Before the first step there are masters, but no moments.
             kind = "trained" if len(trained.runs) > 1 else "frozen"

@@ -31,7 +31,7 @@ try:
     _run_the_hidden_one()
 finally:
     if importlib.util.find_spec("offramp") is None:
-        sys.meta_path.insert(0, _WithoutOfframp())  # type: ignore[arg-type]
+        sys.meta_path.insert(0, _WithoutOfframp())
     else:
         import offramp
 
