@@ -1,9 +1,12 @@
 """A run that DeepSpeed began. With the real DeepSpeed, this makes `deepspeed_checkpoints`:
 
-DS_ACCELERATOR=cpu torchrun --nproc-per-node 2 moving_over.py stage1 stage2 ... trainer
+DS_ACCELERATOR=cpu torchrun --nproc-per-node 2 moving_over.py CASE ...
+
+The cases are those of `CASES`, and "trainer" and "trainer_lora", which each need their own run.
 """
 
 import argparse
+import collections
 import os
 import shutil
 import sys
@@ -24,6 +27,7 @@ SCHEDULE = {
 CLIP, ROWS, SAVED_STEPS = 0.1, 6, 3
 CLIENT_STATE = {
     "epoch": 7,
+    "counts": collections.Counter(a=3),
     "seen": torch.arange(6).view(2, 3).t(),
     "args": argparse.Namespace(name="run", scale=torch.tensor(0.5)),
     "losses": numpy.array([1.5, 2.5], dtype="float32"),
@@ -54,13 +58,14 @@ def waves(*shape, phase):
 
 
 class Model(nn.Module):
-    """Sizes that no number of ranks divides, a tied weight, a frozen one, and a buffer."""
+    """Sizes that no number of ranks divides, a tied weight, frozen ones, and a buffer."""
 
     def __init__(self, phase=0):
         super().__init__()
         self.first, self.frozen = nn.Linear(7, 47), nn.Linear(47, 5)
         self.middle, self.last = nn.Linear(5, 47), nn.Linear(7, 47, bias=False)
         self.last.weight = self.first.weight
+        self.frozen.gain = nn.Parameter(torch.ones(()))
         self.frozen.requires_grad_(False)
         self.register_buffer("shift", waves(47, phase=phase))
         for at, parameter in enumerate(self.parameters()):
@@ -95,7 +100,8 @@ def settings(case):
     }
 
 
-def make_trainer(output, ranks=1, **options):
+def make_trainer(output, ranks=1, adapters=False, **options):
+    import peft
     import transformers
 
     arguments = transformers.TrainingArguments(
@@ -113,8 +119,11 @@ def make_trainer(output, ranks=1, **options):
         **{"save_strategy": "no"} | options,
     )
     shape = {"hidden_size": 8, "intermediate_size": 12, "num_attention_heads": 2}
-    llama = transformers.LlamaConfig(vocab_size=17, num_hidden_layers=1, **shape)
+    llama = transformers.LlamaConfig(
+        vocab_size=17, num_hidden_layers=1, tie_word_embeddings=adapters, **shape
+    )
     model = transformers.LlamaForCausalLM(llama)
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2)) if adapters else model
     for at, parameter in enumerate(model.parameters()):
         parameter.data.copy_(waves(*parameter.shape, phase=at) / 3)
     rows = (waves(24, 9, phase=0) * 8 + 8.5).long()
@@ -122,9 +131,10 @@ def make_trainer(output, ranks=1, **options):
     return transformers.Trainer(model, arguments, train_dataset=data)
 
 
-def trainer_settings():
+def trainer_settings(adapters):
     automatic = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_clipping")
-    return dict.fromkeys(automatic, "auto") | {"zero_optimization": {"stage": 2} | _ON_CPU}
+    zero = {"stage": 3 if adapters else 2} | _ON_CPU
+    return dict.fromkeys(automatic, "auto") | {"zero_optimization": zero}
 
 
 def _save_with_deepspeed(case, rank, ranks):
@@ -157,20 +167,19 @@ def _save_with_deepspeed(case, rank, ranks):
         )
 
 
-def _save_with_trainer(rank, ranks):
-    options = {"save_strategy": "steps", "save_steps": SAVED_STEPS}
-    make_trainer(FIXTURES / "trainer", ranks, deepspeed=trainer_settings(), **options).train()
+def _save_with_trainer(case, rank, ranks):
+    options, adapters = {"save_strategy": "steps", "save_steps": SAVED_STEPS}, "lora" in case
+    config = trainer_settings(adapters)
+    make_trainer(FIXTURES / case, ranks, adapters, deepspeed=config, **options).train()
     torch.distributed.barrier()
     if rank == 0:
-        shutil.rmtree(FIXTURES / "trainer" / "checkpoint-6")
+        shutil.rmtree(FIXTURES / case / "checkpoint-6")
 
 
 if __name__ == "__main__":
     rank, ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     for case in sys.argv[1:]:
-        _save_with_trainer(rank, ranks) if case == "trainer" else _save_with_deepspeed(
-            case, rank, ranks
-        )
-    for pattern in ("*.py", "training_args.bin", "rng_state*") if rank == 0 else ():
+        (_save_with_deepspeed if case in CASES else _save_with_trainer)(case, rank, ranks)
+    for pattern in ("*.py", "README.md", "training_args.bin", "rng_state*") if rank == 0 else ():
         for path in FIXTURES.rglob(pattern):
             path.unlink()

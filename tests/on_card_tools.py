@@ -6,6 +6,7 @@ import torch
 import offramp
 from large_model import LAYER_BYTES, assert_trained_like_pytorch, loss_of, start, tower, train
 from offramp._deepspeed.accelerator import Accelerator
+from offramp._deepspeed.loader import add_workers
 from parity import Twins, assert_same_bits, config, mlp
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
@@ -49,6 +50,7 @@ def test_the_loader_pins_batches_unless_they_are_on_the_card(device):
         with torch.device("cpu"):
             data = torch.utils.data.TensorDataset(torch.ones(4, 7, device=place))
             _, _, loader, _ = offramp.initialize(model=mlp(), config=config(), training_data=data)
+            add_workers(loader, torch.device("cuda"))
             batches = [batch for (batch,) in loader]
         assert (len(batches), loader.num_workers) == (4, workers)
         assert batches[0].is_pinned() == (place == "cpu")

@@ -3,6 +3,7 @@
 import os
 import shutil
 import zipfile
+from collections import Counter
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from moving_over import (
     groups,
     settings,
 )
+from offramp._checkpoint.foreign import with_empty_groups
 from offramp._cli import main
 from offramp._deepspeed import zero_to_fp32
 from parity import (
@@ -234,6 +236,13 @@ def test_another_optimizer_or_scheduler_is_refused_with_the_way_out(changes, mes
     engine.load_checkpoint(FIXTURES / "stage2", **{flag: False})
     master = torch.load(FIXTURES / "stage2" / "state.pt")["first.bias.master"]
     assert_same_bits(engine.module.first.bias, master)
+
+
+def test_a_scheduler_keeps_its_own_rates_for_the_groups_that_deepspeed_dropped():
+    saved = {"parts": [{"base_lrs": [1, 2], "milestones": Counter({3: 1})}], "last_epoch": 3}
+    own = {"parts": [{"base_lrs": [7, 8, 9], "milestones": Counter({3: 1})}], "last_epoch": 0}
+    found = with_empty_groups(saved, own, [{"params": [0]}, {"params": []}, {"params": [1]}])
+    assert found == {"parts": [{"base_lrs": [1, 8, 2], "milestones": {3: 1}}], "last_epoch": 3}
 
 
 def test_without_its_optimizer_files_it_gives_only_weights(tmp_path):

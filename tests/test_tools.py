@@ -14,6 +14,7 @@ from torch import nn
 import offramp
 from offramp import utils
 from offramp._base import network
+from offramp._deepspeed.loader import add_workers
 from parity import (
     ADAMW,
     RANK,
@@ -309,19 +310,20 @@ def test_the_throughput_timer_leaves_out_the_first_two_steps(monkeypatch):
     assert engine.tput_timer.avg_samples_per_sec() == 3
 
 
-def test_args_get_the_local_rank_and_the_loader_its_workers():
+def test_args_get_the_local_rank_and_only_deepspeed_s_loader_gets_workers():
     class Stream(torch.utils.data.IterableDataset):
         def __iter__(self):
             return iter(range(3))
 
     args = argparse.Namespace(local_rank=-1)
     pids = {"config": config(), "collate_fn": lambda _: os.getpid()}
-    engine, _, loader, _ = offramp.initialize(args, mlp(), training_data=range(4), **pids)
-    train(engine, 1)
+    for data, workers in ((range(3), 2), (Stream(), 0)):
+        engine, _, loader, _ = offramp.initialize(args, mlp(), training_data=data, **pids)
+        train(engine, 1)
+        assert list(loader) == [os.getpid()] * 3
+        add_workers(loader, engine.device)
+        assert (len(list(loader)), len(set(loader) - {os.getpid()})) == (3, workers)
     assert args.local_rank == 0
-    assert len(set(loader) - {os.getpid()}) == 2
-    _, _, loader, _ = offramp.initialize(args, mlp(), training_data=Stream(), **pids)
-    assert list(loader) == [os.getpid()] * 3
 
 
 def test_deepspeed_timeout_is_in_minutes(monkeypatch):

@@ -1,5 +1,6 @@
 """The names under `deepspeed`, as scripts use them. test_run.py launches this file."""
 
+import abc
 import argparse
 import importlib
 import importlib.metadata
@@ -48,7 +49,7 @@ def test_any_other_name_can_be_imported_and_raises_when_it_is_used():
     from deepspeed.moe.layer import MoE
     from deepspeed.utils import OnDevice
 
-    class Experts(MoE):
+    class Experts(MoE, abc.ABC):
         pass
 
     assert not isinstance(mlp(), MoE)
@@ -87,7 +88,8 @@ def test_the_small_helpers():
     recursive_setattr(model, "body.1", layer := torch.nn.ReLU())
     assert recursive_getattr(model, "body.1") is model.body[1] is layer
     assert list(itertools.islice(deepspeed.utils.RepeatingLoader([1, 2]), 5)) == [1, 2, 1, 2, 1]
-    engine, *_ = deepspeed.initialize(model=model, config=config())
+    engine, _, loader, _ = deepspeed.initialize(model=model, config=config(), training_data=[1, 2])
+    assert loader.num_workers == 2
     engine.offload_states([OffloadStateTypeEnum.lp_params], OffloadDeviceEnum.cpu)
     assert engine._consolidated_16bit_state_dict().keys() == model.state_dict().keys()
 

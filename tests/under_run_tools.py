@@ -234,12 +234,15 @@ def test_peft_loads_the_export_of_a_lora_run(folder):
         assert not torch.allclose(loaded(tokens).logits, trainer.model(tokens).logits, atol=1e-3)
 
 
-def test_trainer_resumes_from_deepspeed_s_checkpoint(folder):
-    plain = moved_trainer(folder, RANKS)
+@pytest.mark.parametrize("case", ["trainer", "trainer_lora"])
+def test_trainer_resumes_from_deepspeed_s_checkpoint(case, folder):
+    """With LoRA it has an empty parameter group, and leaves out a frozen weight that is tied."""
+    adapters = "lora" in case
+    plain = moved_trainer(folder, RANKS, adapters)
     plain.train()
     forget_the_last_run()
-    moved = moved_trainer(folder, RANKS, deepspeed=trainer_settings())
-    moved.train(resume_from_checkpoint=str(FIXTURES / "trainer" / "checkpoint-3"))
+    moved = moved_trainer(folder, RANKS, adapters, deepspeed=trainer_settings(adapters))
+    moved.train(resume_from_checkpoint=str(FIXTURES / case / "checkpoint-3"))
     assert_same_logs(moved, plain, ("loss", "grad_norm", "learning_rate"))
     for name, weight in plain.model.state_dict().items():
         assert_near(moved.model.state_dict()[name], weight, name)

@@ -9,6 +9,7 @@ import torch
 from offramp import zero
 from offramp._base.devices import on_device
 from offramp._deepspeed import stage3
+from offramp._deepspeed.loader import add_workers
 from offramp._engine import initialize as _initialize
 from offramp._ranks.group import world_size
 from offramp._ranks.startup import init_distributed
@@ -18,10 +19,12 @@ from offramp._ranks.startup import init_distributed
 def initialize(*args: Any, **kwargs: Any) -> Any:
     with on_device(_device_of_accelerate()):
         init_distributed()
-        engine, *rest = _initialize.initialize(*args, **kwargs)
+        engine, optimizer, loader, scheduler = _initialize.initialize(*args, **kwargs)
     if engine.zero_optimization_stage() == 3:
         stage3.imitate(engine)
-    return engine, *rest
+    if loader is not None:
+        add_workers(loader, engine.device)
+    return engine, optimizer, loader, scheduler
 
 
 class Init(zero.Init):

@@ -1,5 +1,6 @@
 """The few places where another library's DeepSpeed code would train wrongly or fail on Offramp."""
 
+import functools
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NoReturn
@@ -18,6 +19,32 @@ _LOSS_SCALE_KEYS = (
 def _keep_the_optimizer(accelerator: ModuleType) -> None:
     """With offload, Accelerate swaps any optimizer for Adam, even SGD."""
     vars(accelerator)["map_pytorch_optim_to_deepspeed"] = lambda optimizer: optimizer
+
+
+def _resume_with_empty_groups(module: ModuleType) -> None:
+    """Trainer loads its scheduler itself. Under DeepSpeed that had no rate for an empty parameter
+    group, such as LoRA's biases."""
+    if (theirs := getattr(module.Trainer, "_load_optimizer_and_scheduler", None)) is None:
+        return
+
+    @functools.wraps(theirs)
+    def load(trainer: Any, checkpoint: str | None) -> None:
+        from offramp._checkpoint.foreign import with_empty_groups
+
+        scheduler = trainer.lr_scheduler
+        if (
+            checkpoint is None
+            or not trainer.is_deepspeed_enabled
+            or not hasattr(scheduler, "base_lrs")
+        ):
+            theirs(trainer, checkpoint)
+            return
+        own = scheduler.state_dict()
+        theirs(trainer, checkpoint)
+        groups = trainer.optimizer.param_groups
+        scheduler.load_state_dict(with_empty_groups(scheduler.state_dict(), own, groups))
+
+    module.Trainer._load_optimizer_and_scheduler = load
 
 
 def _lead_to_our_strategy(strategies: ModuleType) -> None:
@@ -66,4 +93,5 @@ ADJUSTMENTS: dict[str, Callable[[ModuleType], None]] = {
     "lightning.fabric.strategies.deepspeed": _refuse_their_strategy,
     "lightning_fabric.strategies.deepspeed": _refuse_their_strategy,
     "pytorch_lightning.strategies.deepspeed": _refuse_their_strategy,
+    "transformers.trainer": _resume_with_empty_groups,
 }

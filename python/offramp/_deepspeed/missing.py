@@ -1,5 +1,6 @@
 """The names under `deepspeed` that Offramp lacks. Scripts import many that they never use."""
 
+from abc import ABCMeta
 from typing import Any, NoReturn
 
 
@@ -7,7 +8,7 @@ def explain(name: str) -> str:
     return f"Offramp stands in for DeepSpeed in this process, and does not have {name}"
 
 
-class Missing(type):
+class Missing(ABCMeta):
     """Such a name. It may be a module, a class or a function, so it can be imported from, derived
     from and given to `isinstance`. Calling it raises."""
 

@@ -1,13 +1,14 @@
 """`offramp.initialize`: from a model and a DeepSpeed config to an engine."""
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from offramp import optim
 from offramp._base.config import Config
@@ -17,7 +18,6 @@ from offramp._checkpoint.job import JobClient
 from offramp._checkpoint.trainers import calling_trainer
 from offramp._engine.clients import announce_client, check_client
 from offramp._engine.engine import Engine
-from offramp._engine.loader import make_loader
 from offramp._engine.optimizer import EngineOptimizer, copy_state, take_over_optimizer
 from offramp._engine.reports import announce
 from offramp._ranks.group import connect, world_size
@@ -60,9 +60,7 @@ def initialize(
     device = choose_device(model.parameters())
     connect(device)
     client = _client_optimizer(optimizer, model, model_parameters, settings)
-    loader = (
-        None if training_data is None else make_loader(training_data, collate_fn, settings, device)
-    )
+    loader = None if training_data is None else _loader(training_data, collate_fn, settings)
     given_scheduler = lr_scheduler
     if client is not None:
         settings.rule = check_client(client)
@@ -89,7 +87,8 @@ def initialize(
     engine = Engine(settings, managed, training, job, wrapped)
     engine.config = source
     if hasattr(args, "local_rank"):
-        args.local_rank = engine.local_rank
+        with suppress(AttributeError):  # It may be frozen.
+            args.local_rank = engine.local_rank
     if is_first:
         announce(managed)
     return engine, wrapped, loader, lr_scheduler
@@ -171,3 +170,31 @@ def _announce_scheduler(given: Any, settings: Config) -> None:
             "the config's scheduler, %s, replaces Trainer's, so lr_scheduler_type has no effect",
             name,
         )
+
+
+def _loader(
+    data: Dataset[Any], collate_fn: Callable[[list[Any]], Any] | None, settings: Config
+) -> DataLoader[Any]:
+    if settings.micro_batch_size is None:
+        raise ValueError(
+            "training_data needs train_micro_batch_size_per_gpu or train_batch_size in the config"
+        )
+    shuffle = not isinstance(data, torch.utils.data.IterableDataset)
+    sampler = _ReshufflingSampler(data) if shuffle and world_size() > 1 else None
+    return DataLoader(
+        data,
+        settings.micro_batch_size,
+        shuffle=shuffle and sampler is None,
+        sampler=sampler,
+        collate_fn=collate_fn,
+        drop_last=settings.drop_last_batch,
+    )
+
+
+class _ReshufflingSampler(DistributedSampler[int]):
+    """Each rank's share of the data, in a new order at each epoch without `set_epoch`."""
+
+    def __iter__(self) -> Iterator[int]:
+        indices = super().__iter__()
+        self.set_epoch(self.epoch + 1)
+        return indices

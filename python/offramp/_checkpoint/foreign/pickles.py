@@ -104,8 +104,8 @@ class Pickle:
             return self._read(value)
         if isinstance(value, argparse.Namespace):
             return argparse.Namespace(**self.with_values(vars(value)))
-        if isinstance(value, dict):
-            value.update({key: self.with_values(item) for key, item in value.items()})
+        for key in value if isinstance(value, dict) else ():  # In place, to keep its class.
+            value[key] = self.with_values(value[key])
         return type(value)(map(self.with_values, value)) if type(value) in (list, tuple) else value
 
     def _read(self, tensor: Tensor) -> Tensor:

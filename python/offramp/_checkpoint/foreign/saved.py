@@ -70,7 +70,7 @@ class SavedByDeepSpeed(Saved):
             },
             "window_position": 0,
             "groups": [self._group_like(group, items) for group in training.groups],
-            "scheduler": _named(first.with_values(saved["lr_scheduler"]), training.scheduler),
+            "scheduler": _named(first.with_values(saved["lr_scheduler"]), training),
             "extra_state": first.with_values(others),
             "client_state": first.with_values(
                 {key: value for key, value in saved.items() if key not in _DEEPSPEEDS_OWN}
@@ -129,7 +129,9 @@ class SavedByDeepSpeed(Saved):
         files: dict[str, int] = {}
         tensors, places = [], {}
         for name in keys:
-            tensor, runs = self._locate(name, saved["module"][keys[name][0]])
+            if (located := self._locate(name, saved["module"][keys[name][0]])) is None:
+                continue
+            tensor, runs = located
             tensors.append({"name": name, "keys": keys[name], **tensor})
             places[name] = {role: _place(own, files) for role, own in runs.items()}
         partitions = self._partitions
@@ -147,8 +149,10 @@ class SavedByDeepSpeed(Saved):
             "places": places,
         }
 
-    def _locate(self, name: str, entry: Tensor) -> tuple[dict[str, Any], dict[str, list[Run]]]:
-        """A tensor as a manifest lists it, and its runs for each role."""
+    def _locate(
+        self, name: str, entry: Tensor
+    ) -> tuple[dict[str, Any], dict[str, list[Run]]] | None:
+        """A tensor as a manifest lists it, and its runs for each role. None if it was left out."""
         first = self._models[0]
         saved = first.contents
         listed: dict[str, Any] = {"dtype": STORED_TYPES[entry.dtype], "order": []}
@@ -156,7 +160,8 @@ class SavedByDeepSpeed(Saved):
             # Before the first step there are masters, but no moments.
             kind = "trained" if len(trained.runs) > 1 else "frozen"
             return listed | {"kind": kind, "shape": trained.shape}, trained.runs
-        if self._is_stage_3 and (shape := (saved.get("frozen_param_shapes") or {}).get(name)):
+        shape = (saved.get("frozen_param_shapes") or {}).get(name)
+        if self._is_stage_3 and shape is not None:
             parts = [
                 one.run_of(one.contents["frozen_param_fragments"][name]) for one in self._models
             ]
@@ -164,6 +169,8 @@ class SavedByDeepSpeed(Saved):
             return listed | {"kind": "frozen", "shape": list(shape)}, {"weights": runs}
         # The scales of a quantized weight are under that weight's own key.
         is_buffer = name in saved["buffer_names"] or name.rpartition(".")[0] in saved["module"]
+        if self._is_stage_3 and not is_buffer and not entry.numel():
+            return None  # The second name of a tied weight stays behind as a placeholder.
         listed |= {"kind": "buffer" if is_buffer else "frozen", "order": order_of(entry)}
         return listed | {"shape": list(entry.shape)}, {"weights": [first.run_of(entry)]}
 
@@ -209,16 +216,33 @@ def _policy(scaler: Any) -> dict[str, Any]:
     return {"loss_scale": scale, "dynamic_scale": counts, "skips_in_a_row": 0, "hopeless_skips": 0}
 
 
-def _named(saved: dict[str, Any] | None, scheduler: Any) -> tuple[str, dict[str, Any]] | None:
+def _named(
+    saved: dict[str, Any] | None, training: TrainingState
+) -> tuple[str, dict[str, Any]] | None:
     """DeepSpeed does not save the scheduler's class, so its fields have to tell."""
-    if saved is None or not hasattr(scheduler, "state_dict"):
+    if saved is None or not hasattr(scheduler := training.scheduler, "state_dict"):
         return None
+    saved = with_empty_groups(saved, scheduler.state_dict(), training.groups)
     # The private ones, and `verbose`, come and go with PyTorch's releases.
     theirs, ours = (
         sorted(key for key in state if not key.startswith("_") and key != "verbose")
         for state in (saved, scheduler.state_dict())
     )
     return type(scheduler).__name__ if theirs == ours else f"one with {', '.join(theirs)}", saved
+
+
+def with_empty_groups(saved: Any, own: Any, groups: list[dict[str, Any]]) -> Any:
+    """A scheduler's `saved` state, with its `own` values for the groups that DeepSpeed drops."""
+    if isinstance(saved, dict) and isinstance(own, dict):
+        return type(saved)({k: with_empty_groups(v, own.get(k), groups) for k, v in saved.items()})
+    if not (isinstance(saved, list) and isinstance(own, list)):
+        return saved
+    if len(saved) == len(own):
+        return [with_empty_groups(*pair, groups) for pair in zip(saved, own, strict=True)]
+    is_kept, values = [bool(group["params"]) for group in groups], iter(saved)
+    if (len(saved), len(own)) != (sum(is_kept), len(groups)):
+        return saved
+    return [next(values) if kept else value for kept, value in zip(is_kept, own, strict=True)]
 
 
 def _configs_in(folder: Path) -> dict[str, Any]:
