@@ -227,6 +227,8 @@ fn the_first_gradient_starts_the_reads() {
         .and_then(|()| step(&engine))
         .unwrap();
     engine.synchronize().unwrap();
+    // The lanes may have left any two pages in the ring. This puts the last ones there.
+    (engine.read(4, Field::Master, 0, &mut [0.0; SIZES[4].0])).unwrap();
     let before = schedule.reads.load(Relaxed);
     engine.add_gradient(2, Floats::F32(&[])).unwrap(); // It has no page of its own to read.
     drop(engine);

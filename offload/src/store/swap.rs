@@ -80,7 +80,12 @@ impl JournalFiles {
         );
         let short = zip(&volumes, &wanted)
             .position(|(file, &wanted_bytes)| check_free_space(file, wanted_bytes).is_err());
-        if let Some(at) = short {
+        let files = match short {
+            Some(_) => None,
+            None => create(&journal.bases).zip(create(&journal.logs)),
+        };
+        if files.is_none() {
+            let at = short.unwrap_or(0);
             log::warn!(
                 "{}: with {} free in {}, a journal of gradients would halve what each step \
                  writes. Results are the same",
@@ -88,9 +93,7 @@ impl JournalFiles {
                 format_bytes(wanted[at] as f64),
                 folders[at].path.display()
             );
-            return None;
         }
-        let files = create(&journal.bases).zip(create(&journal.logs));
         files.map(|(bases, logs)| Self { bases, logs })
     }
 }
