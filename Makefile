@@ -67,6 +67,8 @@ bench: build
 	$(BIN)/python benches/drives.py
 	$(BIN)/python benches/moments.py --steps 0
 	PYTHON=$(PYO3_PYTHON) gpu/double/on-card --mib 192 $(BIN)/python benches/yardstick.py
+	PYTHON=$(PYO3_PYTHON) gpu/double/on-card --mib 192 $(BIN)/python benches/activations.py
+	$(BIN)/python benches/compiled.py
 	$(BIN)/python benches/gate.py
 	$(BIN)/python benches/service.py
 	$(BIN)/python benches/beyond_ram.py

@@ -58,7 +58,7 @@ JOBS = {
 }
 
 
-def build(job: Job, folders: list[str]) -> offramp.Engine:
+def build(job: Job, folders: list[str], sections: dict[str, Any] | None = None) -> offramp.Engine:
     config: dict[str, Any] = {
         "gradient_accumulation_steps": job.micro_batches,
         "gradient_clipping": 1.0,
@@ -79,7 +79,7 @@ def build(job: Job, folders: list[str]) -> offramp.Engine:
     model = AutoModelForCausalLM.from_config(LlamaConfig(**SHAPE), dtype=torch.bfloat16)
     # Transformers is renaming this method.
     getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
-    return offramp.initialize(model=model.train(), config=config)[0]
+    return offramp.initialize(model=model.train(), config=config | (sections or {}))[0]
 
 
 def set_rates(job: Job, folders: list[str], divisor: float) -> None:

@@ -116,6 +116,13 @@ def device(request, monkeypatch):
     torch.use_deterministic_algorithms(False)
 
 
+def resize_card(mebibytes):
+    if simulated_card:
+        simulated_card.resize(mebibytes)
+    else:
+        torch.cuda.set_per_process_memory_fraction((mebibytes << 20) / torch.cuda.mem_get_info()[1])
+
+
 @pytest.fixture
 def small_card(_seeded_on_cpu, monkeypatch):
     """Gives the test an empty card of 96 MiB, simulated or real."""
@@ -126,13 +133,9 @@ def small_card(_seeded_on_cpu, monkeypatch):
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     _, total_bytes = torch.cuda.mem_get_info()
-    if simulated_card:
-        simulated_card.resize(SMALL_CARD_MIB)
-    else:
-        torch.cuda.set_per_process_memory_fraction((SMALL_CARD_MIB << 20) / total_bytes)
+    resize_card(SMALL_CARD_MIB)
     yield
-    if simulated_card:
-        simulated_card.resize(total_bytes >> 20)
+    resize_card(total_bytes >> 20)
     torch.cuda.set_per_process_memory_fraction(1.0)
 
 

@@ -1,13 +1,25 @@
 """The calls that free a card, and the loader that feeds one."""
 
+import functools
+
 import pytest
 import torch
 
 import offramp
-from large_model import LAYER_BYTES, assert_trained_like_pytorch, loss_of, start, tower, train
+from large_model import (
+    LAYER_BYTES,
+    WIDTH,
+    assert_trained_like_pytorch,
+    loss_of,
+    start,
+    streaming,
+    tower,
+    train,
+)
 from offramp._deepspeed.accelerator import Accelerator
 from offramp._deepspeed.loader import add_workers
-from parity import Twins, assert_same_bits, config, mlp
+from offramp.utils import safe_get_full_fp32_param
+from parity import Reference, Twins, assert_near, assert_same_bits, config, mlp
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 
@@ -63,3 +75,34 @@ def test_a_step_while_the_weights_are_away(device):
     twins.engine.offload_states()
     twins.step()
     twins.train(2, start=1)
+
+
+def own_optimizer(model, kind):
+    return offramp.initialize(model=model, optimizer=kind, config=streaming())[0]
+
+
+def test_muon_multiplies_on_the_card_and_keeps_nothing_there(small_card):
+    simulated_card = pytest.importorskip("simulated_card")
+    model = torch.nn.Sequential(torch.nn.Linear(WIDTH, 64, False), torch.nn.Linear(64, 8, False))
+    train(engine := own_optimizer(model, torch.optim.Muon), 1)
+    engine.backward(loss_of(engine, 1))
+    with simulated_card.trace() as rows:
+        engine.step()
+    assert sum("mm" in row.what for row in rows if row.kind == "kernel") == 2 * 5 * 3
+    assert all(entry["momentum_buffer"].is_cpu for entry in engine.optimizer.state.values())
+
+
+def test_a_step_that_the_card_has_no_room_for_is_taken_by_the_cpu(small_card):
+    def wide():
+        torch.manual_seed(0)
+        return torch.nn.Linear(WIDTH, 6 * WIDTH, bias=False)
+
+    kind = functools.partial(torch.optim.NAdam, eps=1e-5)
+    engine = own_optimizer(wide(), kind)
+    reference = Reference(wide(), make_optimizer=lambda named: kind(named.values()))
+    for seed in range(2):
+        with pytest.warns(UserWarning, match="the CPU takes it"):
+            train(engine, 1, seed)
+        loss_of(reference.model, seed).backward()
+        reference.step()
+    assert_near(safe_get_full_fp32_param(engine.module.weight), reference.masters["weight"], "it")

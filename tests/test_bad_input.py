@@ -13,28 +13,6 @@ import offramp
 from parity import Twins, assert_same_bits, config, loss_of, mlp, train
 
 
-class OwnStep(torch.optim.AdamW):
-    def step(self, closure=None):
-        return super().step(closure)
-
-
-@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.RAdam, torch.optim.Adamax, OwnStep])
-def test_other_optimizers_are_refused_by_name(kind):
-    model = mlp()
-    with pytest.raises(ValueError, match=kind.__name__):
-        offramp.initialize(model=model, optimizer=kind(model.parameters()), config=config())
-
-
-def test_amsgrad_is_refused_by_name():
-    model = mlp()
-    with pytest.raises(ValueError, match="amsgrad"):
-        offramp.initialize(
-            model=model,
-            optimizer=torch.optim.Adam(model.parameters(), amsgrad=True),
-            config=config(),
-        )
-
-
 @pytest.mark.parametrize(
     ("change", "named"),
     [

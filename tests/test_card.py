@@ -14,6 +14,9 @@ DOES_NOT_FIT = 77
 PYTEST = ["-m", "pytest", "-q", "-rsfE", "--tb=short", "-p", "no:cacheprovider"]
 
 ON_ONE_CARD = [
+    "test_any_optimizer.py::test_it_matches_pytorch_on_every_tier[NAdam-cuda-streamed-nvme]",
+    "test_any_optimizer.py::test_muon_in_a_config_leaves_the_rest_to_adamw[cuda]",
+    "test_checkpointing.py::test_a_checkpoint_replays_both_kinds_of_random_numbers[cuda-streamed]",
     "test_checkpoints.py::test_a_resumed_run_is_the_unbroken_one[cuda-disk-ram-dtype1]",
     "test_checkpoints.py::test_a_resumed_run_is_the_unbroken_one[cuda-streamed-ram-disk-dtype2]",
     "test_gate.py::test_every_reader_sees_the_finished_update[cuda]",
@@ -33,6 +36,7 @@ ON_ONE_CARD = [
     "test_transformers.py::test_it_matches_and_generates_between_steps[cuda-streamed-llama-True]",
 ]
 ON_TWO_CARDS = [
+    "test_any_optimizer.py::test_it_matches_pytorch_on_every_tier[Muon-cuda-streamed-nvme]",
     "test_checkpoints.py::test_a_resumed_run_is_the_unbroken_one[cuda-disk-ram-dtype1]",
     "test_habits_gradients.py::test_clipping_by_hand_and_looking_again[True-cuda-ram]",
     "test_habits_optimizer.py::test_gradual_unfreezing[engine-dtype0-cuda-streamed-ram]",

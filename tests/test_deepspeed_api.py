@@ -10,7 +10,6 @@ import offramp
 from offramp._base.devices import choose_device, on_device
 from offramp.ops.adam import DeepSpeedCPUAdam, FusedAdam
 from parity import ADAMW, Twins, assert_near, assert_same_bits, config, loss_of, mlp, train
-from test_gate import Gated
 
 
 @pytest.mark.parametrize("in_engine", [False, True])
@@ -81,14 +80,6 @@ def test_accessors():
     assert engine.config is settings
     assert engine.zero_optimization_partition_gradients()
     assert not engine.zero_optimization_partition_weights()
-
-
-def test_compile_gives_the_module_to_the_backend_with_its_options():
-    twins, graphs = Twins(Gated()), []
-    torch.compiler.reset()
-    twins.engine.compile(lambda graph, _: graphs.append(graph.code) or graph, {"dynamic": True})
-    twins.train(2)
-    assert any("sigmoid" in graph and "SymInt" in graph for graph in graphs)
 
 
 def test_the_consolidated_state_is_a_copy_with_its_ties():

@@ -360,38 +360,3 @@ def test_tying_managed_parameters_through_data_raises():
     )
     with pytest.raises(RuntimeError, match="cannot share memory"):
         engine.module[1].weight.data = engine.module[0].weight.data
-
-
-def graphs_of_a_compiled_run():
-    """Trains a compiled model beside plain PyTorch, and gives the calls in each of its graphs."""
-    twins, graphs = Twins(Gated()), []
-
-    def record(graph, _):
-        graphs.append(str(graph.code))
-        return graph
-
-    torch.compiler.reset()
-    twins.model = torch.compile(twins.model, backend=record)
-    twins.train(2)
-    return graphs
-
-
-class Gated(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.up, self.down = nn.Linear(7, 13), nn.Linear(13, 3)
-
-    def forward(self, batch):
-        return self.down(self.gate(self.up(batch)))
-
-    def gate(self, hidden):
-        return hidden.sigmoid() * hidden
-
-
-def test_a_compiled_model_matches_and_compiles_what_lies_between_its_weights():
-    assert any("sigmoid" in graph for graph in graphs_of_a_compiled_run())
-
-
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="a managed weight ends a graph")
-def test_a_compiled_graph_holds_a_weight():
-    assert any("linear" in graph for graph in graphs_of_a_compiled_run())

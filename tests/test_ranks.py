@@ -34,6 +34,11 @@ ALWAYS = [
     "test_checkpoints.py::test_a_resumed_run_is_the_unbroken_one[cpu-disk-ram-dtype1]",
     "test_moving_over.py::test_three_steps_there_and_three_here_are_six_unbroken_ones"
     "[stage3_three_ranks]",
+    *(
+        f"test_any_optimizer.py::test_it_matches_pytorch_on_every_tier[{case}]"
+        for case in ("Muon-cpu-nvme", "Adafactor-cpu-ram", "SGD-streamed-disk", "NAdam-cpu-ram")
+    ),
+    "test_any_optimizer.py::test_a_resumed_run_is_the_unbroken_one[nvme-ram-Counting]",
     "test_tools.py::test_local_state_is_an_equal_padded_share",
     "test_checkpoints.py::test_a_full_disk_keeps_the_earlier_checkpoint_and_training_goes_on",
 ]
@@ -74,6 +79,7 @@ if os.environ.get("OFFRAMP_LONG"):
     SELECTIONS |= {
         "streamed": ["test_stage3.py", "-k", "streamed and not cuda"],
         "long": [*LONG, "-k", ON_THE_CPU],
+        "optimizers": ["test_any_optimizer.py", "-k", "not (cuda or served)"],
         "habits": HABITS[:-1],
         "fp32": [*LONG_IN_FP32, "-k", f"dtype0 and {ON_THE_CPU}"],
     }

@@ -77,7 +77,6 @@ def test_only_stage_3_has_its_attributes():
         assert b"ds_" not in pickle.dumps(weight)
     assert list(models[3].ds_external_parameters()) == []
     assert not hasattr(models[2][0].weight, "ds_shape")
-    assert not hasattr(models[2], "ds_external_parameters")
 
 
 def test_the_small_helpers():

@@ -284,10 +284,26 @@ def test_ranks_may_list_gathered_parameters_in_any_order():
     assert [tensor[0].item() for tensor in tensors] == [0, 1, 2, 3]
 
 
-def test_trainer_s_other_optimizers_are_refused_and_not_replaced(folder):
-    trainer = make_trainer(pretrained(folder), folder, deepspeed=ds_config(folder, 2), optim="sgd")
-    with pytest.raises(ValueError, match="optimizer SGD"):
-        trainer.train()
+@pytest.mark.parametrize("optim", ["sgd", "adafactor"])
+def test_trainer_s_other_optimizers_are_run_and_not_replaced(optim, folder):
+    source, config = pretrained(folder), ds_config(folder, 3, "nvme")
+    (plain := make_trainer(source, folder / "plain", optim=optim)).train()
+    (trainer := make_trainer(source, folder / "ours", deepspeed=config, optim=optim)).train()
+    assert_same_logs(trainer, plain)
+    assert_near_weights(trainer.model, plain.model)
+
+
+@pytest.mark.skipif(RANKS > 1, reason="nothing in it depends on the ranks")
+def test_trainer_s_torch_compile_compiles_the_blocks(folder, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # Trainer leaves the backend there.
+    source, config = pretrained(folder), ds_config(folder, 3)
+    (plain := make_trainer(source, folder / "plain", **CHECKPOINTING)).train()
+    options = CHECKPOINTING | {"torch_compile": True, "torch_compile_backend": "aot_eager"}
+    torch._dynamo.utils.counters.clear()
+    (trainer := make_trainer(source, folder / "ours", deepspeed=config, **options)).train()
+    assert_same_logs(trainer, plain)
+    assert torch._dynamo.utils.counters["aot_autograd"]["ok"]
+    assert not torch._dynamo.utils.counters["graph_break"]
 
 
 def accelerate_loop(folder, plugin=None, resume=False):

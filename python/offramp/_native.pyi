@@ -3,7 +3,7 @@ from os import PathLike
 from typing import Any, TypeAlias
 
 _Span: TypeAlias = tuple[int, int, int | None, int, Any]
-_Shape: TypeAlias = tuple[str, int, str, bool]
+_Shape: TypeAlias = tuple[str, int, str, str]
 _Path: TypeAlias = str | PathLike[str]
 _Progress: TypeAlias = Callable[[int], object]
 
@@ -78,6 +78,7 @@ class Shelved:
     def read(self, target: _Span) -> None: ...
 
 class Shelf:
+    def __init__(self, folder: _Path) -> None: ...
     @staticmethod
     def open(config: Config) -> Shelf | None: ...
     def reserve(self, len_bytes: int) -> Shelved: ...

@@ -35,11 +35,17 @@ def safe_get_full_fp32_param(param: Tensor) -> Tensor | None:
 
 
 def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor | None:
-    """The moment "exp_avg" or "exp_avg_sq". Adagrad's "sum" also answers to the latter."""
+    """The moment "exp_avg" or "exp_avg_sq". Adagrad's "sum" also answers to the latter.
+
+    Any other optimizer's state has its own names, and is None until the parameter has stepped.
+    """
     if (found := _find(param)) is None:
         return None
     managed, slot = found
     managed.reconcile_state([slot])
+    if slot.is_external:
+        value = _external_state(managed, slot, optim_state_key)
+        return None if value is None else value.to(param.device, copy=True)
     return slot.read_moment(_moment(managed, optim_state_key)).to(param.device)
 
 
@@ -63,7 +69,12 @@ def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key:
     """Sets a moment, named as for `safe_get_full_optimizer_state`."""
     managed, slot = _slot_for(param, value)
     managed.reconcile_state([slot])
-    slot.moments[_moment(managed, optim_state_key)].replace(value)
+    if not slot.is_external:
+        slot.moments[_moment(managed, optim_state_key)].replace(value)
+    elif (known := _external_state(managed, slot, optim_state_key)) is not None:
+        known.copy_(value.detach())
+    else:
+        raise ValueError(f"'{slot.name}' has no optimizer state before its first step")
 
 
 def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
@@ -121,6 +132,16 @@ def _find(param: Tensor) -> tuple[ManagedModel, TrainedSlot] | None:
     managed = manager_of(param)
     slot = managed and managed.trained_slot(param)
     return (managed, slot) if managed and slot else None
+
+
+def _external_state(managed: ManagedModel, slot: TrainedSlot, key: str) -> Tensor | None:
+    entry = managed.shown_state.get(slot.parameter) or {}
+    tensors = {name: value for name, value in entry.items() if isinstance(value, Tensor)}
+    if tensors and key not in tensors:
+        raise ValueError(
+            f"unknown optimizer state {key!r}; {managed.rule.name} has {' and '.join(tensors)}"
+        )
+    return tensors.get(key)
 
 
 def _moment(managed: ManagedModel, key: str) -> str:

@@ -1,8 +1,9 @@
-//! The disk behind `zero.Init`.
+//! The disk, for tensors that the engine has no pages for.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use offramp::{Settings, binding};
+use offramp::{Settings, SwapFolder, binding};
 use pyo3::prelude::*;
 
 use crate::calls::{Unforked, detached};
@@ -21,6 +22,12 @@ pub struct Shelved {
 
 #[pymethods]
 impl Shelf {
+    #[new]
+    fn new(py: Python<'_>, folder: PathBuf) -> PyResult<Self> {
+        let shelf = detached(py, || binding::Shelf::new(&SwapFolder::new(folder)))?;
+        Ok(Self(Arc::new(Unforked::new(shelf))))
+    }
+
     #[staticmethod]
     fn open(py: Python<'_>, config: &Config) -> PyResult<Option<Self>> {
         let shelf = detached(py, || binding::Shelf::open(&Settings::from(&config.0)))?;

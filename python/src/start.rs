@@ -11,8 +11,9 @@ use pyo3::FromPyObject;
 use crate::config::optimizer_named;
 use crate::memory::dtype_named;
 
-/// A parameter's name, elements and type, and whether it is trained.
-pub type Shape = (String, usize, String, bool);
+/// A parameter's name, elements and type, and its role: "frozen", "trained", or "external" if the
+/// script's own optimizer updates it.
+pub type Shape = (String, usize, String, String);
 /// The RAM that the other engines of the process hold: in all, and under the same `host_memory`.
 pub type Held = (u64, u64);
 
@@ -122,12 +123,10 @@ impl Started {
 }
 
 pub fn parameters_of(shapes: Vec<Shape>) -> Result<Vec<Parameter>> {
-    let parameters = shapes
-        .into_iter()
-        .map(|(name, elements, dtype, trainable)| {
-            let mut parameter = Parameter::new(name, elements, dtype_named(&dtype)?);
-            parameter.trainable = trainable;
-            Ok(parameter)
-        });
+    let parameters = shapes.into_iter().map(|(name, elements, dtype, role)| {
+        let mut parameter = Parameter::new(name, elements, dtype_named(&dtype)?);
+        (parameter.trainable, parameter.is_external) = (role != "frozen", role == "external");
+        Ok(parameter)
+    });
     parameters.collect()
 }

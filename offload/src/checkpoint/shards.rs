@@ -133,7 +133,14 @@ fn optimizer_name(engine: &Engine) -> String {
 fn roles(engine: &Engine, spec: &Parameter, with_gradient: bool) -> Vec<Role> {
     let mut roles = vec![Role::Weights];
     if spec.trainable {
-        roles.extend(engine.plan().moments().iter().copied().map(Role::from));
+        roles.extend(
+            engine
+                .plan()
+                .moments_of(spec)
+                .iter()
+                .copied()
+                .map(Role::from),
+        );
         roles.extend(with_gradient.then_some(Role::Gradients));
     }
     roles

@@ -40,11 +40,11 @@ const NOT_IMPLEMENTED: &str = "ignoring it would change the training; remove it"
 #[rustfmt::skip]
 const TABLE: &[(&str, Treatment, &str)] = &[
     ("", Section, "optimizer scheduler fp16 bf16 data_types zero_optimization tensor_parallel
-        torch_autocast offramp"),
+        torch_autocast activation_checkpointing offramp"),
     ("", Monitor, "csv_monitor tensorboard wandb"),
     ("", Honoured, "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps
         managed_gradient_accumulation gradient_clipping steps_per_print wall_clock_breakdown dataloader_drop_last"),
-    ("", NoEffect, "activation_checkpointing aio allgather_size autotuning checkpoint comet
+    ("", NoEffect, "aio allgather_size autotuning checkpoint comet
         comms_logger communication_data_type compile data_parallel_size datastates_ckpt
         disable_allgather disable_python_gc dump_state flops_profiler gradient_predivide_factor
         graph_harvesting log_level memory_breakdown nebula pipeline prescale_gradients
@@ -69,9 +69,10 @@ const TABLE: &[(&str, Treatment, &str)] = &[
     ("optimizer", Honoured, "type"),
     ("optimizer", NoEffect, "legacy_fusion"),
     ("optimizer.params", Honoured, "lr betas eps weight_decay adam_w_mode bias_correction
-        torch_adam lr_decay initial_accumulator_value"),
-    ("optimizer.params", NoEffect, "capturable foreach fused set_grad_none"),
-    ("optimizer.params", Refused(On, NOT_IMPLEMENTED), "amsgrad differentiable maximize"),
+        torch_adam lr_decay initial_accumulator_value amsgrad momentum muon_lr adam_lr dampening
+        nesterov alpha centered momentum_decay decoupled_weight_decay rho beta2_decay d"),
+    ("optimizer.params", NoEffect, "capturable foreach fused ns_method set_grad_none"),
+    ("optimizer.params", Refused(On, NOT_IMPLEMENTED), "differentiable maximize per_head_muon"),
     ("optimizer.params", Refused(Off, FP32_STATE), "fp32_optimizer_states"),
     ("optimizer.params", Refused(Present, "set gradient_clipping at the top level instead"),
         "max_grad_norm"),
@@ -127,8 +128,9 @@ const TABLE: &[(&str, Treatment, &str)] = &[
     ("offramp", Section, "service"),
     ("offramp.service", Honoured, "socket job"),
 
-    ("activation_checkpointing", NoEffect, "contiguous_memory_optimization cpu_checkpointing
-        number_checkpoints partition_activations profile synchronize_checkpoint_boundary"),
+    ("activation_checkpointing", Honoured, "cpu_checkpointing"),
+    ("activation_checkpointing", NoEffect, "contiguous_memory_optimization number_checkpoints
+        partition_activations profile synchronize_checkpoint_boundary"),
     ("aio", NoEffect, "block_size intra_op_parallelism overlap_events queue_depth single_submit
         thread_count use_gds"),
     ("comms_logger", NoEffect, "debug enabled prof_all prof_ops verbose"),

@@ -39,8 +39,8 @@ use std::path::Path;
 
 pub use error::ConfigError;
 pub use types::{
-    Autocast, Batch, Config, Level, Monitor, Notice, Offload, OptimizerConfig, Precision,
-    SchedulerConfig, Service,
+    Autocast, Batch, Config, ExternalOptimizer, Level, Monitor, Notice, Offload, OptimizerConfig,
+    Precision, SchedulerConfig, Service,
 };
 
 pub use crate::optim::LossScale;

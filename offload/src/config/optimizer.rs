@@ -1,43 +1,121 @@
 //! The `optimizer` section.
 
+use serde_json::{Map, Value, json};
+
 use super::entry::Entry;
 use super::survey::Survey;
-use super::{ConfigError, OptimizerConfig};
+use super::{ConfigError, ExternalOptimizer, OptimizerConfig};
 use crate::optim::Bound;
 
-const ADAM_ONLY: &[&str] = &["adam_w_mode", "bias_correction", "torch_adam"];
-const ADAGRAD_ONLY: &[&str] = &["lr_decay", "initial_accumulator_value"];
+const ADAM_KEYS: &str = "lr betas eps weight_decay adam_w_mode bias_correction torch_adam amsgrad";
+/// Each type, and its params. The engine has kernels for the first four.
+#[rustfmt::skip]
+const TYPES: [(&str, &str); 12] = [
+    ("Adam", ADAM_KEYS),
+    ("AdamW", ADAM_KEYS),
+    ("Lion", "lr betas weight_decay"),
+    ("Adagrad", "lr eps weight_decay lr_decay initial_accumulator_value"),
+    ("Muon", "lr muon_lr adam_lr momentum betas eps weight_decay adam_w_mode"),
+    ("SGD", "lr momentum dampening nesterov weight_decay"),
+    ("RMSprop", "lr alpha eps momentum centered weight_decay"),
+    ("Adafactor", "lr beta2_decay eps d weight_decay"),
+    ("NAdam", "lr betas eps momentum_decay weight_decay decoupled_weight_decay"),
+    ("RAdam", "lr betas eps weight_decay decoupled_weight_decay"),
+    ("Adamax", "lr betas eps weight_decay"),
+    ("Adadelta", "lr rho eps weight_decay"),
+];
 
-pub fn read(survey: &mut Survey) -> Result<Option<OptimizerConfig>, ConfigError> {
-    let Some(name) = survey.entry("optimizer.type").cloned() else {
+/// At most one of the two.
+type Chosen = (Option<OptimizerConfig>, Option<ExternalOptimizer>);
+
+pub fn read(survey: &mut Survey) -> Result<Chosen, ConfigError> {
+    let Some(given) = survey.entry("optimizer.type").cloned() else {
         if let Some(path) = survey.first_under("optimizer.params.") {
             survey.warn(
                 &path,
                 "ignored with all the other params, as optimizer.type is not set",
             );
         }
-        return Ok(None);
+        return Ok((None, None));
     };
-    let (optimizer, foreign_keys) = if name.is_word("Adam") || name.is_word("AdamW") {
-        (adam(survey, &name)?, vec![ADAGRAD_ONLY])
-    } else if name.is_word("Lion") {
-        (lion(survey)?, vec![ADAM_ONLY, ADAGRAD_ONLY, &["eps"]])
-    } else if name.is_word("Adagrad") {
-        (adagrad(survey)?, vec![ADAM_ONLY, &["betas"]])
-    } else {
-        return Err(name.error(format!(
-            "the optimizer {} is not supported; \
-             the choices are \"Adam\", \"AdamW\", \"Lion\" and \"Adagrad\"",
-            name.shown()
+    let Some((name, keys)) = TYPES.into_iter().find(|known| given.is_word(known.0)) else {
+        return Err(given.error(format!(
+            "the optimizer {} is not supported; the choices are {}. The script may pass any other \
+             to initialize",
+            given.shown(),
+            TYPES.map(|known| known.0).join(", ")
         )));
     };
-    for key in foreign_keys.concat() {
-        if let Some(entry) = survey.entry(&format!("optimizer.params.{key}")).cloned() {
-            let problem = format!("ignored, as {} has no such parameter", name.shown());
+    let set = survey
+        .under("optimizer.params.")
+        .filter(|one| one.1.is_set());
+    let (own, foreign): (Vec<_>, Vec<_>) = set
+        .map(|(key, entry)| (key.to_owned(), entry.clone()))
+        .partition(|(key, _)| keys.split(' ').any(|known| known == key));
+    for (key, entry) in foreign {
+        if key != "amsgrad" || entry.flag()? {
+            let problem = format!("ignored, as {} has no such parameter", given.shown());
             survey.warn(&entry.path, &problem);
         }
     }
-    Ok(Some(optimizer))
+    Ok(match name {
+        "Adam" | "AdamW" => match adam(survey, &given)? {
+            adam if survey.flag("optimizer.params.amsgrad", false)? => {
+                (None, Some(amsgrad(adam, &given)?))
+            }
+            adam => (Some(adam), None),
+        },
+        "Lion" => (Some(lion(survey)?), None),
+        "Adagrad" => (Some(adagrad(survey)?), None),
+        _ => {
+            let typed = |(key, entry): (String, Entry)| {
+                argument(survey, name, &key, &entry).map(|value| (key, value))
+            };
+            let params = own.into_iter().map(typed).collect::<Result<_, _>>()?;
+            (None, Some(ExternalOptimizer { name, params }))
+        }
+    })
+}
+
+fn argument(survey: &Survey, name: &str, key: &str, entry: &Entry) -> Result<Value, ConfigError> {
+    Ok(match key {
+        "betas" => json!(betas(survey)?),
+        "eps" if name == "Adafactor" => match entry.items().as_deref() {
+            Some([first, second]) => {
+                let first = first.is_set().then(|| first.non_negative()).transpose()?;
+                json!([first, second.non_negative()?])
+            }
+            _ => return Err(entry.expected("two numbers such as [1e-30, 0.001]")),
+        },
+        "adam_w_mode" | "nesterov" | "centered" | "decoupled_weight_decay" => entry.flag()?.into(),
+        "beta2_decay" => entry.within(Bound::Finite)?.into(),
+        _ => entry.within(Bound::NonNegative)?.into(),
+    })
+}
+
+fn amsgrad(adam: OptimizerConfig, name: &Entry) -> Result<ExternalOptimizer, ConfigError> {
+    let OptimizerConfig::Adam {
+        lr,
+        betas,
+        eps,
+        weight_decay,
+        decoupled_decay,
+        bias_correction: true,
+    } = adam
+    else {
+        return Err(name.error("amsgrad needs bias_correction"));
+    };
+    let params = [
+        ("lr", json!(lr)),
+        ("betas", json!(betas)),
+        ("eps", json!(eps)),
+        ("weight_decay", json!(weight_decay)),
+        ("amsgrad", json!(true)),
+    ];
+    Ok(ExternalOptimizer {
+        name: if decoupled_decay { "AdamW" } else { "Adam" },
+        params: Map::from_iter(params.map(|(key, value)| (key.to_owned(), value))),
+    })
 }
 
 fn adam(survey: &mut Survey, name: &Entry) -> Result<OptimizerConfig, ConfigError> {

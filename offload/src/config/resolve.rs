@@ -34,7 +34,7 @@ const PYTORCH_LOSS_SCALE: LossScale = LossScale {
 
 pub fn resolve(mut survey: Survey, world_size: u64) -> Result<Config, ConfigError> {
     // A foreign optimizer goes first: mending any other key would be wasted effort.
-    let optimizer = optimizer::read(&mut survey)?;
+    let (optimizer, external_optimizer) = optimizer::read(&mut survey)?;
     let has_bf16_states = survey.flag("bf16.bf16_optimizer_states", false)?;
     let is_excused = |name: &str| has_bf16_states && WITH_BF16_STATES.contains(&name);
     if let Some((_, refusal)) = survey.refusals.iter().find(|one| !is_excused(&one.0)) {
@@ -66,6 +66,8 @@ pub fn resolve(mut survey: Survey, world_size: u64) -> Result<Config, ConfigErro
             _ => None,
         },
         optimizer,
+        external_optimizer,
+        offloads_activations: survey.flag("activation_checkpointing.cpu_checkpointing", false)?,
         moments: survey
             .read("offramp.moments", moment_format)?
             .or(has_bf16_states.then_some(MomentFormat::Bf16))

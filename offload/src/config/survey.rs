@@ -56,13 +56,15 @@ impl Survey {
         self.written(key).filter(|entry| entry.is_set())
     }
 
-    /// The path of some honoured key whose name starts with `prefix`.
+    /// The honoured keys whose names start with `prefix`, without that.
+    pub fn under(&self, prefix: &str) -> impl Iterator<Item = (&str, &Entry)> {
+        let all = self.honoured.iter();
+        all.filter_map(move |(name, entry)| Some((name.strip_prefix(prefix)?, entry)))
+    }
+
+    /// The path of one of those.
     pub fn first_under(&self, prefix: &str) -> Option<String> {
-        let (_, entry) = self
-            .honoured
-            .iter()
-            .find(|(name, _)| name.starts_with(prefix))?;
-        Some(entry.path.clone())
+        Some(self.under(prefix).next()?.1.path.clone())
     }
 
     pub fn read<T>(

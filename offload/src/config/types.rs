@@ -35,6 +35,11 @@ pub struct Config {
     pub loss_scale: Option<LossScale>,
     /// The optimizer, unless the script supplies it.
     pub optimizer: Option<OptimizerConfig>,
+    /// In its place, one that the engine has no kernel for.
+    #[doc(hidden)]
+    pub external_optimizer: Option<ExternalOptimizer>,
+    /// Whether what backward has saved leaves the GPU.
+    pub offloads_activations: bool,
     /// How the optimizer's moments are stored.
     #[serde(serialize_with = "format_name")]
     pub moments: MomentFormat,
@@ -185,6 +190,16 @@ pub enum OptimizerConfig {
         /// What the sums start from.
         initial_accumulator_value: f64,
     },
+}
+
+/// An optimizer that the Python package builds.
+#[doc(hidden)]
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct ExternalOptimizer {
+    /// Muon, or a class of `torch.optim`.
+    pub name: &'static str,
+    /// The keyword arguments that the config sets.
+    pub params: serde_json::Map<String, serde_json::Value>,
 }
 
 /// A learning-rate scheduler and its arguments.

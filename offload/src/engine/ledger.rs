@@ -116,6 +116,9 @@ impl Ledger {
         weights_free: Event,
     ) -> Pass {
         let gradient_scale = self.policy.accept(norm);
+        for (has_gradient, parameter) in self.has_gradient.iter_mut().zip(plan.parameters()) {
+            *has_gradient &= !parameter.is_external;
+        }
         let pages = self.use_order.pages(plan, |p| self.has_gradient[p]);
         (self.use_order, self.reading_ahead) = (UseOrder::new(groups.len()), false);
         let steps = groups.iter().enumerate().map(|(p, group)| {

@@ -61,7 +61,7 @@ fn move_segment(old: &Stores<'_>, new: &Stores<'_>, index: usize, to: &Move) -> 
         old.state.read_masters_before_writes(index, &mut values)?;
         new.state
             .write(to.parameter, Field::Master, start, &values)?;
-        for &field in old.plan.moments() {
+        for &field in old.plan.moments_of(&old.plan.parameters[from]) {
             old.state.read(from, field, start, &mut values)?;
             new.state.write(to.parameter, field, start, &values)?;
         }

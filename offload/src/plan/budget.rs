@@ -21,6 +21,8 @@ pub struct Ram {
     pub held_bytes: u64,
     /// Held by those with the same `host_memory`, which is one budget for them all.
     pub held_under_cap_bytes: u64,
+    /// Whether saved activations will want RAM too.
+    pub holds_activations: bool,
 }
 
 impl Ram {
@@ -62,6 +64,11 @@ impl<'a> Budget<'a> {
     pub(super) fn headroom_bytes(&self) -> u64 {
         let both = self.settings.host_memory_bytes.zip(self.cap_bytes());
         both.map_or(0, |(whole, left)| latecomer_bytes(whole).min(left / 2))
+    }
+
+    /// What optimizer state leaves to activations, whose size is not known before they come.
+    pub(super) fn activation_bytes(&self) -> u64 {
+        u64::from(self.settings.ram.holds_activations) * self.cap_bytes().unwrap_or(0) / 4
     }
 
     /// This rank's share of the machine, past which an engine without a cap spills.

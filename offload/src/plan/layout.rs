@@ -101,6 +101,9 @@ impl Layout {
 
     pub(super) fn swap_out(&mut self, ring_slots: usize) {
         (self.resident_pages, self.ring_slots) = (0, ring_slots.min(self.extents.len()));
+        if self.total_bytes() == 0 {
+            self.keep_resident(); // It gets no file.
+        }
     }
 
     pub(super) fn fits_in_ram_with(&self, spare_bytes: usize) -> bool {

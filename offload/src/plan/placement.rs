@@ -197,6 +197,13 @@ impl Plan {
         self.optimizer.moments()
     }
 
+    pub(crate) fn moments_of(&self, parameter: &Parameter) -> &'static [Field] {
+        match parameter.trainable && !parameter.is_external {
+            true => self.moments(),
+            false => &[],
+        }
+    }
+
     /// The type that a parameter's gradients add up in.
     pub fn gradient_dtype(&self, parameter: usize) -> Dtype {
         self.gradient_dtype
@@ -299,8 +306,10 @@ impl Plan {
         )))
     }
 
-    pub(crate) fn check_kept(&self, field: Field) -> Result<()> {
-        if field == Field::Master || self.moments().contains(&field) {
+    pub(crate) fn check_kept(&self, parameter: usize, field: Field) -> Result<()> {
+        self.check_trainable(parameter)?;
+        let moments = self.moments_of(self.parameter(parameter)?);
+        if field == Field::Master || moments.contains(&field) {
             return Ok(());
         }
         Err(Error::Invalid(format!(
@@ -382,8 +391,9 @@ impl Plan {
             0
         };
         let gradient_bytes = trained * self.gradient_dtype(parameter).size_bytes();
+        let moments = self.moments_of(&self.parameters[parameter]);
         let [exp_avg_bytes, exp_avg_sq_bytes] =
-            [Field::ExpAvg, Field::ExpAvgSq].map(|field| match self.moments().contains(&field) {
+            [Field::ExpAvg, Field::ExpAvgSq].map(|field| match moments.contains(&field) {
                 true => self.moment_format.size_bytes(trained),
                 false => 0,
             });
@@ -418,14 +428,15 @@ impl Plan {
             let exceeded = Budget::of(settings).default_budget_bytes();
             let exceeded = exceeded.filter(|&budget| can_spill && budget < self.host_bytes());
             if let Some(budget_bytes) = exceeded {
-                self.spill(budget_bytes, 0, asked_on_disk, ring_slots);
+                self.spill(budget_bytes, [0; 2], asked_on_disk, ring_slots);
             }
             return Ok(());
         };
         if can_spill {
+            let budget = Budget::of(settings);
             self.spill(
                 cap_bytes,
-                Budget::of(settings).headroom_bytes(),
+                [budget.headroom_bytes(), budget.activation_bytes()],
                 [false; 3],
                 ring_slots,
             );
@@ -437,11 +448,12 @@ impl Plan {
     }
 
     /// Keeps in RAM what `budget_bytes` allow of the layouts that need not `stay_on_disk`. Optimizer
-    /// state, and any layout that has to spill anyway, leaves `headroom_bytes` unspent.
+    /// state, and any layout that has to spill anyway, leaves `headroom_bytes` unspent. State that
+    /// has to spill leaves `activation_bytes` too, as those would cross the drive more often.
     fn spill(
         &mut self,
         budget_bytes: u64,
-        headroom_bytes: u64,
+        [headroom_bytes, activation_bytes]: [u64; 2],
         stay_on_disk: [bool; 3],
         ring_slots: usize,
     ) {
@@ -458,9 +470,13 @@ impl Plan {
             let spare_bytes = budget_bytes.saturating_sub(self.host_bytes()) as usize;
             let is_state = claim == stay_on_disk.len() - 1;
             let layout = &mut self.layouts_mut()[claim];
-            match !is_state && layout.fits_in_ram_with(spare_bytes) {
-                true => layout.keep_resident(),
-                false => layout.grow(spare_bytes.saturating_sub(headroom_bytes as usize)),
+            let allowed_bytes = spare_bytes.saturating_sub(headroom_bytes as usize);
+            match is_state {
+                false if layout.fits_in_ram_with(spare_bytes) => layout.keep_resident(),
+                true if !layout.fits_in_ram_with(allowed_bytes) => {
+                    layout.grow(allowed_bytes.saturating_sub(activation_bytes as usize));
+                }
+                _ => layout.grow(allowed_bytes),
             }
         }
     }

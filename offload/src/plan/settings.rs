@@ -21,6 +21,10 @@ pub struct Parameter {
     pub dtype: Dtype,
     /// A frozen parameter has weights only: no gradient and no optimizer state.
     pub trainable: bool,
+    /// Whether the caller updates it, through its masters. The engine then keeps no moments for it.
+    #[doc(hidden)]
+    #[serde(default)]
+    pub is_external: bool,
 }
 
 impl Parameter {
@@ -31,6 +35,7 @@ impl Parameter {
             elements,
             dtype,
             trainable: true,
+            is_external: false,
         }
     }
 }

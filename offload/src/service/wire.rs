@@ -174,6 +174,7 @@ twin! {
         dtype: Dtype,
         trainable: bool,
     }
+    unsent { is_external }
 }
 
 twin! {

@@ -1,10 +1,11 @@
-//! Keeps tensors on disk while a model is being built, before there is a plan for them.
+//! Keeps tensors on disk that no plan has a place for: those of a model that is being built, saved
+//! activations, and the state of a script's own optimizer.
 
 use parking_lot::Mutex;
 
 use super::disk::SwapFile;
 use crate::base::{Arena, Error, Result};
-use crate::plan::{SECTOR_BYTES, Settings};
+use crate::plan::{SECTOR_BYTES, Settings, SwapFolder};
 
 const PAGE_BYTES: usize = 4 << 20;
 
@@ -25,14 +26,15 @@ pub struct Shelved {
 impl Shelf {
     /// A shelf in the folder where these settings would put weights; None if they stay in RAM.
     pub fn open(settings: &Settings) -> Result<Option<Self>> {
-        let Some(folder) = settings.folder_for_weights() else {
-            return Ok(None);
-        };
-        let cursor = Mutex::new((Arena::new(PAGE_BYTES)?, 0));
-        Ok(Some(Self {
+        settings.folder_for_weights().map(Self::new).transpose()
+    }
+
+    /// A shelf in `folder`.
+    pub fn new(folder: &SwapFolder) -> Result<Self> {
+        Ok(Self {
             file: SwapFile::create(folder, 0)?,
-            cursor,
-        }))
+            cursor: Mutex::new((Arena::new(PAGE_BYTES)?, 0)),
+        })
     }
 
     /// Sets `len_bytes` aside, which read as zeros.

@@ -78,7 +78,7 @@ fn keys_are_refused_only_for_values_that_change_the_training() {
         ("sparse_attention", r#"{"mode": "fixed"}"#, "null"),
         ("gradient_allreduce_op", r#""sum""#, r#""MEAN""#),
         ("tensor_parallel.autotp_size", "2", "0"),
-        ("optimizer.params.amsgrad", "true", "false"),
+        ("optimizer.params.maximize", "true", "false"),
         ("optimizer.params.fp32_optimizer_states", "false", "true"),
         ("optimizer.params.max_grad_norm", "1.0", "0"),
         ("bf16.bf16_master_weights_and_grads", "true", "false"),

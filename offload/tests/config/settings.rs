@@ -12,6 +12,7 @@ fn every_field_reaches_python() {
         "train_micro_batch_size_per_gpu": 2,
         "managed_gradient_accumulation": false,
         "dataloader_drop_last": true,
+        "activation_checkpointing": {"cpu_checkpointing": true},
         "gradient_clipping": 0.5,
         "steps_per_print": 1e5,
         "fp16": {
@@ -38,6 +39,8 @@ fn every_field_reaches_python() {
         "batch": {"train_batch_size": 2, "micro_batch_size": 2, "accumulation_steps": 1},
         "managed_accumulation": false,
         "drop_last_batch": true,
+            "external_optimizer": null,
+            "offloads_activations": true,
         "gradient_clipping": 0.5,
         "steps_per_print": 100_000,
         "precision": "fp16", "gradient_dtype": "fp32", "buffer_dtype": "bf16", "auto_cast_inputs": true,

@@ -40,7 +40,10 @@ class Config:
         self.keep_in_fp32: list[str] | None = resolved["keep_in_fp32"]
         self._autocast: dict[str, Any] | None = resolved["autocast"]
         self.monitors: list[dict[str, Any]] = resolved["monitors"]
-        self.optimizer: dict[str, Any] | None = resolved["optimizer"]
+        self.optimizer: dict[str, Any] | None = (
+            resolved["optimizer"] or resolved["external_optimizer"]
+        )
+        self.offloads_activations: bool = resolved["offloads_activations"]
         #: What the engine runs. `initialize` sets both, since the script may bring the optimizer.
         self.rule: Rule = ADAM
         self.fresh_moment = 0.0
@@ -67,6 +70,11 @@ class Config:
         self.swap_folder: str | None = next(
             (one["path"] for one in offloads if "path" in one), None
         )
+        #: Those that the config puts optimizer state in.
+        self.state_folders: list[str] = [
+            *([offloads[1]["path"]] if "path" in offloads[1] else []),
+            *resolved["further_optimizer_paths"],
+        ]
         self.moment_format: str = resolved["moments"]
         self.loss_scale: dict[str, Any] | None = resolved["loss_scale"]
         self._notices: list[dict[str, str]] = resolved["notices"]

@@ -12,6 +12,7 @@ from offramp._native import LIVE_PARAMETERS, format_bytes
 
 #: On the CPU the cache is RAM too, which a job whose weights had to spill is short of.
 _SPILLED_CPU_CACHE_BYTES = 256 << 20
+_CPU_BLOCK_BYTES = 1 << 30
 #: Enough for copies to run behind compute; the CPU has no queue of kernels to keep full.
 _GPU_GRADIENT_BYTES, _CPU_GRADIENT_BYTES = 256 << 20, 32 << 20
 
@@ -74,6 +75,13 @@ class DevicePlan:
         """Whether a copy of the model would take room on the GPU that is worth sparing."""
         is_large = self.room_bytes is not None and self.model.weights > self.room_bytes // 512
         return self.offloads and self.cache_bytes is not None and is_large
+
+    @property
+    def most_block_bytes(self) -> int | None:
+        """Of the weights that a compiled block fetches at once; None if they all stay anyway."""
+        if self.cache_bytes is None:
+            return None
+        return _CPU_BLOCK_BYTES if self.room_bytes is None else self.room_bytes // 4
 
     def refusal(self) -> str:
         model, room = self.model, format_bytes(self.room_bytes or 0)

@@ -3,6 +3,7 @@
 import os
 import shutil
 import weakref
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from offramp import _native
 from offramp._base.heap import collect_dropped_engines
 from offramp._base.log import logger
 from offramp._base.tensors import Layout, tensor_at
+from offramp._base.vault import Place, Vault
 
 #: A tensor below the first, or of a model below the second, is not worth a file.
 _SMALL_TENSOR_BYTES, _SMALL_MODEL_BYTES = 64 << 10, 16 << 20
@@ -38,18 +40,24 @@ class HostMemory:
         folder: str | None = None,
         model_bytes: int = _SMALL_MODEL_BYTES,
         ranks_on_machine: int = 1,
+        state_folders: Sequence[str] = (),
     ) -> None:
         self._cap_bytes, self._ranks = cap_bytes, ranks_on_machine
         # Not /tmp, which is RAM on many systems.
         self._folder = os.path.abspath(folder or os.environ.get("TMPDIR") or "/var/tmp")
         self._model_bytes = model_bytes
         self._machine_bytes = _native.usable_ram_bytes() // ranks_on_machine
-        self._has_warned = False
+        self._has_warned, self._wants_state_on_disk = False, bool(state_folders)
+        self.vault = Vault([os.path.abspath(one) for one in state_folders] or [self._folder])
 
     @classmethod
     def of_latest_engine(cls) -> "HostMemory":
         """For a copy of a tensor whose engine is not known."""
-        return next((claim.memory for claim in reversed(list(_CLAIMS.values()))), None) or cls()
+        return cls.latest() or cls()
+
+    @staticmethod
+    def latest() -> "HostMemory | None":
+        return next((claim.memory for claim in reversed(list(_CLAIMS.values()))), None)
 
     def held_by_others(self) -> tuple[int, int]:
         """The bytes of the other engines: of all, and of those with this cap."""
@@ -96,6 +104,19 @@ class HostMemory:
         with torch.inference_mode(False):
             return tensor_at(scratch.address(), elements, dtype, scratch)
 
+    def pinned(self, size_bytes: int) -> Tensor:
+        """Bytes in RAM, whatever the budget says, which are pinned if the system allows it."""
+        try:
+            return _in_ram(size_bytes, torch.uint8, is_pinned=True)
+        except RuntimeError:  # It fails early under WSL2.
+            return _in_ram(size_bytes, torch.uint8)
+
+    def place_for_state(self, size_bytes: int) -> Place | None:
+        """None if it belongs in RAM. As in the engine, a cap keeps state there while it fits."""
+        is_sent = self._wants_state_on_disk and self._cap_bytes is None
+        is_on_disk = is_sent or not self.has_ram_for(size_bytes)
+        return self.vault.reserve(size_bytes) if is_on_disk and size_bytes else None
+
     def has_ram_for(self, size_bytes: int) -> bool:
         all_bytes, under_cap_bytes = self._held()
         room_bytes = self._machine_bytes - all_bytes
@@ -115,9 +136,9 @@ class HostMemory:
         return sum(c.size_bytes for c in claims), sum(c.size_bytes for c in sharing)
 
 
-def _in_ram(elements: int, dtype: torch.dtype) -> Tensor:
+def _in_ram(elements: int, dtype: torch.dtype, is_pinned: bool = False) -> Tensor:
     with torch.inference_mode(False):
-        flat = torch.empty(elements, dtype=dtype, device="cpu")
+        flat = torch.empty(elements, dtype=dtype, device="cpu", pin_memory=is_pinned)
     _count_copied(flat.nbytes)
     weakref.finalize(flat.untyped_storage(), _count_copied, -flat.nbytes)
     return flat

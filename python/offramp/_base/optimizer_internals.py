@@ -1,5 +1,6 @@
 """The private parts of PyTorch's optimizers and schedulers."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -48,6 +49,20 @@ def without_state_hooks(optimizer: Optimizer) -> Iterator[None]:
     finally:
         for hooks, entries in kept:
             hooks.update(entries)
+
+
+def bare_attributes(optimizer: Optimizer) -> dict[str, Any]:
+    """Without its groups, its state, its hooks, and the methods that were put over its class's."""
+    return {
+        name: OrderedDict() if name in _STEP_HOOKS + _STATE_HOOKS else value
+        for name, value in vars(optimizer).items()
+        if name not in ("state", "param_groups") and not callable(getattr(Optimizer, name, None))
+    }
+
+
+def step_without_hooks(optimizer: Optimizer) -> None:
+    step: Any = type(optimizer).step
+    (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
 
 
 def mark_stepped(optimizer: Any) -> None:

@@ -15,9 +15,17 @@ class Rule:
     #: For each moment's name in a state dict, the engine's field that holds it.
     moments: Mapping[str, str]
     _read: Callable[[Group], _native.Group]
+    #: Whether the optimizer's own `step` updates a group, and no kernel of the engine's.
+    is_external: Callable[[Group], bool] = lambda _: False
+
+    @property
+    def kernel(self) -> str:
+        return self.name if self in RULES else ADAM.name
 
     def read_group(self, group: Group) -> _native.Group:
         """The group's hyperparameters as they are now, checked."""
+        if self.is_external(group):  # The engine wants some for every parameter.
+            return _native.Group.adam(0.0, (0.0, 0.0), 1.0, 0.0, True, True, False)
         for option in ("amsgrad", "differentiable"):
             if group.get(option):
                 raise ValueError(f"Offramp does not implement {self.name} with {option}=True")
@@ -68,3 +76,8 @@ ADAM = Rule("Adam", {"exp_avg": "exp_avg", "exp_avg_sq": "exp_avg_sq"}, _read_ad
 LION = Rule("Lion", {"exp_avg": "exp_avg"}, _read_lion)
 ADAGRAD = Rule("Adagrad", {"sum": "exp_avg_sq"}, _read_adagrad)
 RULES = (ADAM, LION, ADAGRAD)
+MUON = Rule("MuonWithAuxAdam", ADAM.moments, _read_adam, lambda group: bool(group["use_muon"]))
+
+
+def external_rule(name: str) -> Rule:
+    return Rule(name, {}, _read_adam, lambda _: True)

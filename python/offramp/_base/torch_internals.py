@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch._prims_common import is_non_overlapping_and_dense_or_false
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 from torch.utils.hooks import RemovableHandle
 
 _C: Any = torch._C
@@ -251,8 +251,18 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
-def map_tensors(change: Callable[[Tensor], Tensor], nested: Any) -> Any:
-    return tree_map_only(Tensor, change, nested)
+def map_tensors(change: Callable[[Tensor], Any], nested: Any) -> Any:
+    return map_instances(Tensor, change, nested)
+
+
+def map_instances(kind: type, change: Callable[[Any], Any], nested: Any) -> Any:
+    return tree_map_only(kind, change, nested)
+
+
+def flatten(nested: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    """Its leaves, and what puts such leaves together again."""
+    leaves, structure = tree_flatten(nested)
+    return leaves, structure.unflatten
 
 
 def leaves_of(nested: Any) -> list[Any]:
@@ -335,19 +345,90 @@ def after_backward(callback: Callable[[], None]) -> None:
     engine.queue_callback(when_this_one_ends)
 
 
+def operations_so_far() -> int:
+    """The nodes that this thread has added to any graph."""
+    return int(_C._autograd._get_sequence_nr())
+
+
 def backward_id() -> int:
     return int(_C._current_graph_task_id())
 
 
 def running_calls() -> Iterator[int]:
     """A number for each module that is being called, innermost first, and for autograd's node."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code is _MODULE_CALL:
-            yield id(frame.f_locals["self"])
-        frame = frame.f_back
+    yield from called_modules()
     if (node := _C._current_autograd_node()) is not None:
         yield node._sequence_nr()
+
+
+def called_modules() -> list[int]:
+    """The ids of the modules that this thread is calling, innermost first."""
+    frame: FrameType | None = sys._getframe()
+    ids = []
+    while frame is not None:
+        if frame.f_code is _MODULE_CALL:
+            ids.append(id(frame.f_locals["self"]))
+        frame = frame.f_back
+    return ids
+
+
+def saved_tensors_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """The pair that is in force."""
+    hooks: tuple[Any, Any] | None = _C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks
+
+
+def can_hook_saved_tensors() -> bool:
+    """Not over other hooks, and not inside a transform of `torch.func`."""
+    return saved_tensors_hooks() is None and _C._autograd._saved_tensors_hooks_is_enabled()
+
+
+@cache
+def let_transforms_suspend(pack: Callable[..., Any]) -> None:
+    """`torch.func` refuses to run under hooks on saved tensors, and Liger's chunked losses use it.
+    From now on it sets those aside whose first hook is this method, until it is done."""
+    autograd, aside = _C._autograd, threading.local()
+    disable, enable = autograd._saved_tensors_hooks_disable, autograd._saved_tensors_hooks_enable
+
+    def set_aside_and_disable(*args: Any, **kwargs: Any) -> None:
+        hooks = saved_tensors_hooks()
+        if hooks is not None and getattr(hooks[0], "__func__", None) is pack:
+            aside.hooks = hooks
+            autograd._pop_saved_tensors_default_hooks()
+        disable(*args, **kwargs)
+
+    def enable_and_put_back() -> None:
+        enable()
+        if hooks := vars(aside).pop("hooks", None):
+            autograd._push_saved_tensors_default_hooks(*hooks)
+
+    autograd._saved_tensors_hooks_disable = set_aside_and_disable
+    autograd._saved_tensors_hooks_enable = enable_and_put_back
+
+
+def is_checkpointing() -> bool:
+    """Whether the caller is inside a checkpoint that is not reentrant."""
+    hooks = saved_tensors_hooks()
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
+def storage_id(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
+    """Unlike `setattr`, it takes any tensor in a parameter's place."""
+    return module._parameters
+
+
+def add_forward_hook(module: torch.nn.Module, hook: Callable[..., None]) -> None:
+    """It is called even if the forward raises."""
+    if hook not in module._forward_hooks.values():
+        module.register_forward_hook(hook, always_call=True)
+
+
+def remove_forward_hook(module: torch.nn.Module, hook: Callable[..., None]) -> None:
+    _remove_hook(module._forward_hooks, hook)
 
 
 def backward_is_inside_forward() -> bool:

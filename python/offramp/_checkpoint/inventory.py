@@ -40,12 +40,14 @@ class Item:
     #: False for what a state-dict hook made up, which only `load_state_dict` can take back.
     is_registered: bool = True
     keys: list[str] = field(default_factory=list)
+    #: Whether it belongs to the state of the script's own optimizer.
+    is_state: bool = False
 
     @property
     def kind(self) -> str:
         if self.slot is not None:
             return "trained" if isinstance(self.slot, TrainedSlot) else "frozen"
-        return "unmanaged" if isinstance(self.tensor, nn.Parameter) else "buffer"
+        return "unmanaged" if self.is_state or isinstance(self.tensor, nn.Parameter) else "buffer"
 
     @property
     def is_frozen(self) -> bool:

@@ -16,6 +16,7 @@ from offramp._base.log import logger
 from offramp._base.progress import byte_progress
 from offramp._base.tensors import span
 from offramp._checkpoint import training_state
+from offramp._checkpoint.external import Restorer
 from offramp._checkpoint.foreign import SavedByDeepSpeed
 from offramp._checkpoint.inventory import (
     Item,
@@ -132,6 +133,12 @@ class _Load:
                     training, everything, self._state, wanted.optimizer, wanted.scheduler
                 )
             )
+            has_external = wanted.restore == "everything" and "external" in self._state
+            self._external = (
+                Restorer(saved, self._state["external"])
+                if has_external and not difference
+                else None
+            )
         except (AttributeError, LookupError, RecursionError, TypeError) as cause:
             raise self._refusal(f"its training state is malformed ({cause!r})") from cause
         if difference is not None:
@@ -155,6 +162,7 @@ class _Load:
                 self._extra_state |= dict.fromkeys(item.keys, item.tensor)
         with managed.rewriting(slots), torch.no_grad():
             connection.ranks.together(lambda: self._read("restore", Tensor.copy_))
+            connection.ranks.together(self._restore_external)
         torch.autograd.graph.increment_version([slot.parameter for slot in slots])
         if wanted.loader is None and self._extra_state:
             self._training.module.load_state_dict(self._extra_state, strict=False)
@@ -213,6 +221,13 @@ class _Load:
                 self._checkpoint.read_weights(description, start, span(staging))
                 for_others(run, staging)
                 progress(run.nbytes)
+
+    def _restore_external(self) -> None:
+        try:
+            if self._external is not None:
+                self._external.apply(self._managed, self._items)
+        except Exception as cause:
+            self._managed.connection.native.fail(f"a checkpoint is half loaded: {cause}")
 
     def _show_state(self, slots: list[TrainedSlot]) -> None:
         state = self._managed.shown_state

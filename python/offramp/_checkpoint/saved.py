@@ -43,11 +43,19 @@ class Saved:
             own = DTYPES_BY_NAME[tensor["dtype"]]
             is_packed = f"{tensor['name']}.absmax" in keys
             is_cast = tensor["kind"] != "buffer" and own.is_floating_point and not is_packed
-            source = _InFiles(self.native, tensor, dtype if dtype and is_cast else own)
-            link = Link(source, source.dtype, torch.device("cpu"), source.elements)
-            lazy = link.tensor(Layout(torch.empty(tensor["shape"], device="meta")))
+            lazy = self._lazy(tensor, dtype if dtype and is_cast else own)
             entries |= dict.fromkeys(tensor["keys"], lazy)
         return entries
+
+    def tensor(self, name: str) -> Tensor:
+        """Like an entry of `weights`, by its name in the files."""
+        (tensor,) = (one for one in self.model["tensors"] if one["name"] == name)
+        return self._lazy(tensor, DTYPES_BY_NAME[tensor["dtype"]])
+
+    def _lazy(self, tensor: dict[str, Any], dtype: torch.dtype) -> Tensor:
+        source = _InFiles(self.native, tensor, dtype)
+        link = Link(source, dtype, torch.device("cpu"), source.elements)
+        return link.tensor(Layout(torch.empty(tensor["shape"], device="meta")))
 
     def _read_whole(self, name: str) -> Tensor:
         _, stored, shape = json.loads(self.native.outline(name))

@@ -16,8 +16,9 @@ from offramp._base import torch_internals as internals
 from offramp._base.calls import ask
 from offramp._base.log import warn
 from offramp._base.progress import byte_progress
+from offramp._base.rules import RULES
 from offramp._base.tensors import span
-from offramp._checkpoint import plain_data, training_state
+from offramp._checkpoint import external, plain_data, training_state
 from offramp._checkpoint.inventory import (
     Item,
     describe_shards,
@@ -26,8 +27,11 @@ from offramp._checkpoint.inventory import (
     staged_runs,
     take_inventory,
 )
+from offramp._gate.lazy import LazyTensor
 from offramp._optim.saved_state import loose_state
 from offramp._params.gradient import Holds
+from offramp._params.moment import Moment
+from offramp._params.slot import TrainedSlot
 from offramp._ranks.group import Request
 from offramp._runtime import agreement
 from offramp._runtime.growth import train_newcomers
@@ -68,11 +72,15 @@ def save(
         def write() -> Any:
             everything, extra_state = take_inventory(managed, training.module)
             items.extend(item for item in everything if not (without_frozen and item.is_frozen))
+            own_state = _own_state(managed, items)
+            if managed.rule not in RULES:
+                own_state["external"], large = external.capture(managed, items)
+                items.extend(large)
             kinds = ("buffer", "unmanaged") if ranks.rank == 0 else ("buffer",)
             local = {item.name: item.tensor for item in items if item.kind in kinds}
             state = training_state.capture(training, everything, extra_state)
             state["client_state"] = dict(client_state or {})
-            state |= _own_state(managed, items)
+            state |= own_state
             encoded = plain_data.encode_each(state, local)
             total_bytes = shard_bytes(items) + sum(tensor.nbytes for tensor in local.values())
             with byte_progress(f"saving {tag}", total_bytes, ranks.rank == 0) as progress:
@@ -141,7 +149,11 @@ def save_weights(managed: ManagedModel, model: nn.Module, path: str, without_fro
 def _own_state(managed: ManagedModel, items: list[Item]) -> dict[str, Any]:
     """What the script keeps in `optimizer.state`: by parameter, and under none."""
     shown, moments = managed.shown_state, managed.rule.moments
-    found = {item.name: own_keys(shown.get(item.tensor), moments) for item in items}
+    found = {
+        item.name: own_keys(shown.get(item.tensor), moments)
+        for item in items
+        if not (isinstance(item.slot, TrainedSlot) and item.slot.is_external)
+    }
     parts = {
         "optimizer_state": {name: keys for name, keys in found.items() if keys},
         "loose_optimizer_state": loose_state(shown),
@@ -176,6 +188,12 @@ def _hand_over_edits(managed: ManagedModel, training: TrainingState) -> None:
         )
 
 
+def _at_hand(tensor: Tensor) -> Tensor:
+    """Optimizer state is read whole for any operator, so not once for each of its parts."""
+    is_state = isinstance(tensor, LazyTensor) and isinstance(tensor.offramp_link.source, Moment)
+    return tensor.clone() if is_state else tensor
+
+
 def _write_file(
     create: Callable[[str], _native.TensorWriter],
     tensors: dict[str, Tensor],
@@ -183,7 +201,7 @@ def _write_file(
 ) -> str:
     outlines = outlines_of(tensors)
     with closing(create(json.dumps(outlines))) as writer:
-        for _, _, run, staging in staged_runs(tensors[name] for name, _, _ in outlines):
+        for _, _, run, staging in staged_runs(_at_hand(tensors[name]) for name, _, _ in outlines):
             writer.append(span(staging.copy_(run)))
             progress(run.nbytes)
         return writer.finish()

@@ -5,6 +5,7 @@ from typing import Any
 
 from offramp._base.log import warn
 from offramp._base.optimizer_internals import mark_stepped
+from offramp._base.rules import RULES
 from offramp._checkpoint.inventory import Item
 from offramp._runtime.state import TrainingState
 
@@ -28,7 +29,7 @@ def capture(
         if hasattr(scheduler, "state_dict")
         else None,
         "extra_state": extra_state,
-    }
+    } | ({} if training.rule in RULES else {"optimizer": training.rule.name})
 
 
 def difference(
@@ -46,6 +47,9 @@ def difference(
     if not groups or training.client is None:
         return None
     own_groups, flag = _groups_by_name(training, items), "load_optimizer_states"
+    if state.get("optimizer") != (None if training.rule in RULES else training.rule.name):
+        saved = state.get("optimizer", "Adam, Lion or Adagrad")
+        return f"it holds the state of {saved}, which is not this {training.rule.name}'s", flag
     if len(own_groups) != len(state["groups"]):
         return f"it has {len(state['groups'])} parameter groups, not {len(own_groups)}", flag
     known = {item.name for item in items} & {name for g in state["groups"] for name in g["params"]}

@@ -88,7 +88,7 @@ def plan_job(sizes: Sizes, machine: Machine, config: _native.Config) -> dict[str
         "folder_bytes": {},
         "problems": [],
     }
-    shapes = [(name, elements, dtype, True) for name, elements in sizes]
+    shapes = [(name, elements, dtype, "trained") for name, elements in sizes]
     try:
         planned = _native.plan(config, shapes, bool(machine.gpu_bytes), machine.ram_bytes)
     except ValueError as refusal:

@@ -24,11 +24,10 @@ class _IfStage3:
     def __init__(self, name: str, read: Callable[[Any], object]) -> None:
         self._name, self._read = name, read
 
-    def __get__(self, owner: Tensor | nn.Module | None, _: type) -> object:
+    def __get__(self, owner: Tensor | None, _: type) -> object:
         if owner is None:
             return self
-        parameters = owner.parameters() if isinstance(owner, nn.Module) else [owner]
-        if not any(mark in vars(parameter) for parameter in parameters for mark in _MARKS):
+        if not any(mark in vars(owner) for mark in _MARKS):
             raise AttributeError(f"{self._name} exists only under stage 3")
         return self._read(owner)
 
@@ -43,8 +42,8 @@ def add_attributes() -> None:
     for name, read in of_parameters.items():
         for kind in (nn.Parameter, LazyTensor):
             setattr(kind, name, _IfStage3(name, read))
-    name = "ds_external_parameters"
-    setattr(nn.Module, name, _IfStage3(name, lambda _: tuple))
+    # On every module, since Dynamo reads all that `dir` lists.
+    nn.Module.ds_external_parameters = staticmethod(tuple)  # type: ignore[attr-defined]
 
 
 def imitate(engine: Engine) -> None:

@@ -7,7 +7,14 @@ import torch.distributed as dist
 
 from offramp import schedulers, utils, zero
 from offramp._base.log import notices
-from offramp._deepspeed import entry_points, helpers, optimizers, stage3, zero_to_fp32
+from offramp._deepspeed import (
+    checkpointing,
+    entry_points,
+    helpers,
+    optimizers,
+    stage3,
+    zero_to_fp32,
+)
 from offramp._deepspeed.accelerator import Accelerator
 from offramp._deepspeed.libraries import VERSION
 from offramp._engine.arguments import add_config_arguments
@@ -47,6 +54,7 @@ _ZERO = {
     "ZeroParamStatus": stage3.ZeroParamStatus,
     "register_external_parameter": helpers.register_external_parameter,
 }
+_CHECKPOINTING = _names(checkpointing, checkpointing.__all__)
 _BY_PATH = _names(helpers, ["recursive_getattr", "recursive_setattr"])
 _ZERO_TO_FP32 = [
     "convert_zero_checkpoint_to_fp32_state_dict",
@@ -67,6 +75,7 @@ MODULES: dict[str, dict[str, Any]] = {
     "deepspeed.accelerator": {"get_accelerator": Accelerator},
     "deepspeed.checkpoint": {},
     "deepspeed.checkpoint.utils": _names(helpers, ["clone_tensors_for_torch_save"]),
+    "deepspeed.checkpointing": _CHECKPOINTING,
     "deepspeed.comm": _names(dist, _AS_IN_PYTORCH)
     | {"get_local_rank": helpers.get_local_rank, "init_distributed": init_distributed},
     "deepspeed.compression": {},
@@ -81,6 +90,8 @@ MODULES: dict[str, dict[str, Any]] = {
     "deepspeed.ops.adagrad": _names(optimizers, ["DeepSpeedCPUAdagrad"]),
     "deepspeed.ops.lion": _names(optimizers, ["DeepSpeedCPULion", "FusedLion"]),
     "deepspeed.runtime": {},
+    "deepspeed.runtime.activation_checkpointing": {},
+    "deepspeed.runtime.activation_checkpointing.checkpointing": _CHECKPOINTING,
     "deepspeed.runtime.dataloader": _names(helpers, ["RepeatingLoader"]),
     "deepspeed.runtime.engine": {"DeepSpeedEngine": Engine},
     "deepspeed.runtime.lr_schedules": _names(schedulers, _SCHEDULERS)

@@ -24,6 +24,7 @@ class Accessors(nn.Module):
     world_size: int
     #: The path or dict that `initialize` was given. The model's own is `engine.module.config`.
     config: Any
+    is_compiled = False
     _config: Config
     _managed: ManagedModel
     _training: TrainingState
@@ -127,8 +128,12 @@ class Accessors(nn.Module):
         vacate.move_back(self._managed)
 
     def compile(self, backend: Any = "inductor", compile_kwargs: Any = None) -> None:
-        """Compiles the module in place, with `torch.compile`."""
-        self.module.compile(**{**(compile_kwargs or {}), "backend": backend})
+        """From now on, each of the module's repeated blocks runs under `torch.compile`."""
+        options, passes = {**(compile_kwargs or {}), "backend": backend}, self._managed.passes
+        passes.compile(options)
+        if not passes.repeats:  # Its parts are compiled, and this adds what lies between them.
+            self.module.compile(**options | {"fullgraph": False})
+        self.is_compiled = True
 
     def _zero3_consolidated_16bit_state_dict(
         self, exclude_frozen_parameters: bool = False

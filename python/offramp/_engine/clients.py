@@ -5,40 +5,73 @@ import sys
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.optim import Optimizer
 
-from offramp._base.log import logger
-from offramp._base.rules import ADAGRAD, ADAM, LION, Rule
+from offramp._base.config import Config
+from offramp._base.log import logger, warn
+from offramp._base.rules import ADAGRAD, ADAM, LION, MUON, RULES, Rule, external_rule
+from offramp._optim.muon import MuonWithAuxAdam
 from offramp._optim.optimizer import HostOptimizer
+from offramp._optim.trial import objection_to
+from offramp._ranks.group import world_size
 
 
-def check_client(client: Any) -> Rule:
+def check_client(client: Any, device: torch.device, config: Config) -> Rule:
     """The rule that `client` follows. Refuses one whose update the engine would not reproduce."""
-    rule = isinstance(client, Optimizer) and (_exact_rule(client) or _compact_rule(client))
-    if not rule:
-        package = _package_of(client)
-        raise ValueError(
-            f"Offramp does not implement the optimizer {type(client).__name__}"
-            f"{'' if package == 'torch' else f' of {package}'}. Use Adam, AdamW or Adagrad, from "
-            "torch.optim or offramp.optim, or offramp.optim.Lion"
-        )
+    if not isinstance(client, Optimizer):
+        raise _refusal(client, "it is no torch.optim.Optimizer")
+    rule = _exact_rule(client) or _compact_rule(client) or _own_rule(client, device)
+    if config.job and rule not in RULES:
+        raise _refusal(client, "a job in the service has only Adam, AdamW, Lion and Adagrad")
     for group in client.param_groups:
         rule.read_group(group)
     return rule
 
 
-def announce_client(client: Optimizer, moment_format: str) -> None:
-    if _exact_rule(client) is None:
+def announce_client(client: Optimizer, config: Config) -> None:
+    if config.rule not in RULES:
+        logger.info(
+            "%s steps one parameter at a time, on fp32 masters, and step() waits for it",
+            type(client).__name__,
+        )
+    elif _exact_rule(client) is None:
         logger.info(
             "%s of %s runs on Offramp's own kernels, with %s moments that are off the GPU. "
             'offramp.moments in the config chooses between "fp32", "bf16" and "int8"',
-            *(type(client).__name__, _package_of(client), moment_format),
+            *(type(client).__name__, _package_of(client), config.moment_format),
         )
+    if not config.rule.moments and config.moment_format != "fp32":
+        warn(f"offramp.moments has no effect on {type(client).__name__}, which keeps its own state")
+
+
+def _refusal(client: object, cause: str) -> ValueError:
+    package = _package_of(client)
+    return ValueError(
+        f"Offramp cannot run the optimizer {type(client).__name__}"
+        f"{'' if package == 'torch' else f' of {package}'}: {cause}. It takes those that step each "
+        "parameter by itself, such as AdamW, Muon or SGD"
+    )
+
+
+def _own_rule(client: Optimizer, device: torch.device) -> Rule:
+    if isinstance(client, MuonWithAuxAdam):
+        return MUON
+    if _package_of(client) == "bitsandbytes" or isinstance(client, HostOptimizer):
+        raise _refusal(client, "it manages the memory of its state itself")
+    objections = [objection_to(client, device, dist.get_rank() if world_size() > 1 else 0)]
+    if world_size() > 1:
+        dist.all_gather_object(objections := objections * world_size(), objections[0])
+    if cause := next(filter(None, objections), None):
+        raise _refusal(client, cause)
+    return external_rule(type(client).__name__)
 
 
 def _exact_rule(client: Optimizer) -> Rule | None:
     if isinstance(client, HostOptimizer) and _inherits(client, HostOptimizer, "step"):
         return client.rule
+    if any(group.get("amsgrad") for group in client.param_groups):
+        return None
     rules = {torch.optim.Adam: ADAM, torch.optim.AdamW: ADAM, torch.optim.Adagrad: ADAGRAD}
     return next((rule for kind, rule in rules.items() if _inherits(client, kind, "step")), None)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from offramp import _checkpoint
+from offramp._base import compiler_internals as dynamo
 from offramp._base import torch_internals as internals
 from offramp._base.calls import ask
 from offramp._base.config import Config
@@ -18,6 +19,7 @@ from offramp._checkpoint.job import JobClient
 from offramp._engine.accessors import Accessors
 from offramp._engine.optimizer import EngineOptimizer
 from offramp._engine.reports import StepReports, ThroughputTimer
+from offramp._params.stash import Stash
 from offramp._runtime.growth import train_newcomers, train_newcomers_early
 from offramp._runtime.managed import ManagedModel
 from offramp._runtime.state import TrainingState, WindowEnd
@@ -76,8 +78,15 @@ class Engine(Accessors):
     def __getstate__(self) -> NoReturn:
         raise TypeError("an engine cannot be copied or pickled; do that to engine.module")
 
+    @dynamo.ends_graph
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         """Calls the module."""
+        inputs = self._before_forward(inputs)
+        with self._timing.phase("forward"), self._config.autocast(self.device):
+            return self.module(*inputs, **kwargs)
+
+    @internals.left_uncompiled
+    def _before_forward(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         self._managed.connection.native.check()
         # Other ranks might not be running a forward, and another thread must not start this.
         is_alone = self.world_size == 1 and threading.current_thread() is threading.main_thread()
@@ -89,8 +98,7 @@ class Engine(Accessors):
             )
         if torch.is_grad_enabled():
             self.tput_timer.start()
-        with self._timing.phase("forward"), self._config.autocast(self.device):
-            return self.module(*inputs, **kwargs)
+        return inputs
 
     def backward(
         self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
@@ -243,8 +251,16 @@ class Engine(Accessors):
         native, cache = self._managed.connection.native, self._managed.cache
         stats = ask(native, "stats")
         del stats["usage"], stats["keeps_weights_resident"]
+        vault = self._managed.weights.memory.vault
+        stashes = (one.stored for slot in self._managed.trained for one in slot.stashes)
+        stats["host_bytes"] += sum(one.ram_bytes for one in stashes if isinstance(one, Stash))
+        stats["disk_bytes"] += vault.size_bytes
+        stats["disk_read_bytes"] += vault.read_bytes
+        stats["disk_written_bytes"] += vault.written_bytes
+        activations = self._managed.passes.activations
         return {
             **stats,
+            "activation_bytes": activations.sent_bytes if activations else 0,
             "device_bytes": self._managed.weights.plan.total_bytes,
             "pinned_bytes": native.pinned_bytes(),
             "cache_peak_bytes": cache.peak_bytes if cache else 0,

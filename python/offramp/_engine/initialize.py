@@ -20,6 +20,7 @@ from offramp._engine.clients import announce_client, check_client
 from offramp._engine.engine import Engine
 from offramp._engine.optimizer import EngineOptimizer, copy_state, take_over_optimizer
 from offramp._engine.reports import announce
+from offramp._optim.muon import MuonWithAuxAdam
 from offramp._ranks.group import connect, world_size
 from offramp._runtime.growth import train_newcomers_early
 from offramp._runtime.managed import ManagedModel
@@ -63,7 +64,7 @@ def initialize(
     loader = None if training_data is None else _loader(training_data, collate_fn, settings)
     given_scheduler = lr_scheduler
     if client is not None:
-        settings.rule = check_client(client)
+        settings.rule = check_client(client, device, settings)
         settings.fresh_moment = settings.rule.fresh_moment(client.defaults)
         lr_scheduler = _scheduler(lr_scheduler, client, settings)
     # Asked for now: an earlier engine may hold this optimizer's state, and is about to go.
@@ -71,7 +72,7 @@ def initialize(
     if is_first := world_size() == 1 or torch.distributed.get_rank() == 0:
         settings.announce()
         if client is not None:
-            announce_client(client, settings.moment_format)
+            announce_client(client, settings)
             _announce_scheduler(given_scheduler, settings)
     check_timeline(settings.timeline)
 
@@ -134,6 +135,13 @@ def _client_optimizer(
         return optimizer(parameters)
     if (wanted := settings.optimizer) is None:
         return None
+    if wanted.get("name") == "Muon":
+        return MuonWithAuxAdam(model, parameters, wanted["params"])
+    if "name" in wanted:
+        options = {
+            key: tuple(v) if isinstance(v, list) else v for key, v in wanted["params"].items()
+        }
+        return getattr(torch.optim, wanted["name"])(parameters, **options)
     if wanted["type"] == "Lion":
         return optim.Lion(parameters, wanted["lr"], tuple(wanted["betas"]), wanted["weight_decay"])
     if wanted["type"] == "Adagrad":

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from offramp._base import torch_internals as internals
 from offramp._base.interrupts import handlers_deferred, uninterrupted
 from offramp._base.optimizer_internals import (
     load_with_hooks,
@@ -28,6 +29,7 @@ from offramp._optim.saved_state import (
     restore_groups,
     restore_loose_state,
 )
+from offramp._ranks.group import Request
 from offramp._runtime import optimizer_state
 from offramp._runtime.growth import train_newcomers
 from offramp._runtime.managed import ManagedModel
@@ -191,11 +193,14 @@ class EngineOptimizer(Optimizer):
         managed.reconcile_state(managed.trained)
         for key, parameter in enumerate(self._parameters()):
             entry, slot = dict(self.state.get(parameter) or {}), managed.trained_slot(parameter)
-            if slot is not None and slot.shown_steps is not None:
+            if slot is not None and slot.is_external:
+                entry = internals.map_tensors(Tensor.clone, entry)
+            elif slot is not None and slot.shown_steps is not None:
                 entry["step"] = entry["step"].clone()
                 entry |= {name: slot.read_moment(name) for name in slot.moments}
-                if slot.weights.dtype != torch.float32:
-                    entry["master"] = slot.read_master()
+            has_stepped = slot is not None and (slot.is_external or slot.shown_steps is not None)
+            if slot is not None and has_stepped and slot.weights.dtype != torch.float32:
+                entry["master"] = slot.read_master()
             if entry:
                 state[key] = entry
         return {
@@ -209,7 +214,10 @@ class EngineOptimizer(Optimizer):
         with handlers_deferred():
             # A parameter that is frozen for now keeps its state until it trains again.
             stepped = {known for known, entry in saved.items() if float(entry.get("step", 0))}
+            stepped |= saved.keys() & managed.external_ids()
             train_newcomers(managed, stepped)
+            if managed.external_ids():  # No rank may be reading the state that is about to go.
+                managed.connection.ranks.meet(Request.LOAD)
             entries = {slot: dict(saved.get(id(slot.parameter), {})) for slot in managed.trained}
             masters = {slot: own.pop("master") for slot, own in entries.items() if "master" in own}
             managed.check_not_converted(masters)
@@ -221,6 +229,8 @@ class EngineOptimizer(Optimizer):
                     self.state, parameter, saved.get(id(parameter), {})
                 )
             restore_loose_state(self.state, state_dict)
+            if managed.external_ids():
+                managed.connection.ranks.barrier()
             if masters:
                 managed.write_masters(masters)
 

@@ -207,13 +207,13 @@ class LazyTensor(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         plain = self._plain(self.exposed())
-        vars(plain).update(self._user_attributes())
+        vars(plain).update(self.user_attributes())
         return plain.__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         plain = self._plain(_read(self).clone())
         plain = memo[id(self)] = self.offramp_link.source.adopt(plain)
-        vars(plain).update(copy.deepcopy(self._user_attributes(), memo))
+        vars(plain).update(copy.deepcopy(self.user_attributes(), memo))
         return plain
 
     @property
@@ -254,7 +254,7 @@ class LazyTensor(Tensor):
             return torch.nn.Parameter(real, self.requires_grad)
         return real.requires_grad_(self.requires_grad)
 
-    def _user_attributes(self) -> dict[str, Any]:
+    def user_attributes(self) -> dict[str, Any]:
         return {
             name: value
             for name, value in vars(self).items()
@@ -323,10 +323,12 @@ def _map_lazy(value: Any, change: Callable[[LazyTensor], Any]) -> Any:
 
 
 def _read(value: Any) -> Any:
-    return _values_of(value) if isinstance(value, LazyTensor) else _map_lazy(value, _values_of)
+    return (
+        values_of_lazy(value) if isinstance(value, LazyTensor) else _map_lazy(value, values_of_lazy)
+    )
 
 
-def _values_of(lazy: LazyTensor) -> Tensor:
+def values_of_lazy(lazy: LazyTensor) -> Tensor:
     return lazy.over(outside_inference(lazy.offramp_link.source.read))
 
 
@@ -446,7 +448,7 @@ def _write(
 
     def realize(lazy: LazyTensor) -> Tensor:
         source = lazy.offramp_link.source
-        real = lazy.over(flats[source]) if source in flats else _values_of(lazy)
+        real = lazy.over(flats[source]) if source in flats else values_of_lazy(lazy)
         lazies[id(real)] = lazy
         return real
 

@@ -46,7 +46,8 @@ def match_saved_state(
         rule.read_group(group | saved_group)
         for parameter, key in zip(group["params"], saved_group["params"], strict=True):
             if state := state_dict["state"].get(key):
-                needed = {"step", *rule.moments}
+                is_external = rule.is_external(group)
+                needed = set() if is_external else {"step", *rule.moments}
                 # One without any such key holds only the script's own.
                 has_stepped = not state.keys().isdisjoint(needed | _ANY_MOMENT | _OF_OTHERS)
                 if has_stepped and (missing := needed - state.keys()):
@@ -54,7 +55,7 @@ def match_saved_state(
                         f"the saved state of parameter {key} lacks {sorted(missing)}; "
                         f"is it {rule.name}'s?"
                     )
-                if foreign := (_ANY_MOMENT & state.keys()) - rule.moments.keys():
+                if not is_external and (foreign := (_ANY_MOMENT & state.keys()) - needed):
                     raise ValueError(
                         f"the saved state of parameter {key} has {sorted(foreign)}, "
                         f"so it is not {rule.name}'s"

@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import torch
 
@@ -10,10 +11,13 @@ from offramp._base import torch_internals as internals
 from offramp._base.interrupts import handlers_deferred
 from offramp._base.log import warn
 from offramp._params.connection import Connection
+from offramp._params.sharded import HostGradient
 from offramp._ranks.reduction import Reducible, Reduction
 
 #: For each thread that is inside `engine.backward`, that engine's.
 _RUNNING: dict[int, "Backward"] = {}
+#: The weights and biases of a gated MLP.
+_MOST_RECENT = 6
 
 
 class Backward:
@@ -35,6 +39,8 @@ class Backward:
         self._has_arrivals = False
         #: The last backward that was looked at, and whether a forward had started it.
         self._origin = (-1, False)
+        #: The latest arrivals, oldest first, with their bytes.
+        self._recent: dict[HostGradient, int] = {}
         #: Has the engine take in parameters that have begun to train.
         self.admit_newcomers: Callable[[], None] = lambda: None
 
@@ -61,8 +67,27 @@ class Backward:
     def conclude(self) -> None:
         """Raises a latched failure, and ends the reduction of the last pass, even if it raised."""
         self.connection.native.check()
+        while self._recent:
+            self._recent.popitem()[0].send_back()
         if self.reduction is not None:
             self.reduction.finish()
+
+    def add(self, host: HostGradient, dense: torch.Tensor, factor: float, has_sum: bool) -> None:
+        """On one rank. A loss that runs a backward for each of its chunks gives the same few
+        gradients over and over, and those add up on the GPU until something else comes."""
+        if not dense.is_cuda:
+            return host.add(dense, factor)
+        is_again, recent = self._recent.pop(host, None) is not None, self._recent
+        recent[host] = dense.nbytes
+        while len(recent) > _MOST_RECENT or (
+            sum(recent.values()) - max(recent.values()) > self._bytes_in_flight
+        ):
+            del recent[oldest := next(iter(recent))]
+            oldest.send_back()
+        if is_again and has_sum:
+            with suppress(torch.OutOfMemoryError):
+                return host.add_on_device(dense, factor)
+        return host.add(dense, factor)
 
     def scaled(self, loss: torch.Tensor) -> torch.Tensor:
         return loss if self.loss_scale == 1 else loss.float() * self.loss_scale
@@ -130,7 +155,8 @@ class Backward:
         if not self._has_arrivals:
             return
         self._has_arrivals = False
-        self.conclude()
+        if not (self._recent and self._is_inside_forward()):  # Or its next chunk may follow.
+            self.conclude()
         self.admit_newcomers()
         # A module's zero_grad() emptied `.grad`, and this backward may not have reached them all.
         for gradient in self.counted:

@@ -21,6 +21,8 @@ from offramp._params.stored import StoredWeights
 
 #: Uses of weights: those of a few layers, forward and backward.
 _MAX_AHEAD = 128
+#: Uses in one run that show a weight to be used in chunks. A tied head has up to three anyway.
+_CHUNKED_USES = 4
 
 
 class Cacheable(Protocol):
@@ -46,6 +48,36 @@ class _Entry(NamedTuple):
     home: torch.cuda.Stream | None
 
 
+class _Run:
+    """A stretch of uses of at most two weights, such as a head and its bias.
+
+    A chunked loss makes a long one. Its weights then stay until it ends, even if they are too large
+    for the cache, or they would be uploaded for every chunk.
+    """
+
+    def __init__(self) -> None:
+        self._uses: dict[Cacheable, int] = {}
+        self._chunked: set[Cacheable] = set()
+        self.kept: dict[Cacheable, _Entry] = {}
+
+    def count(self, weights: Cacheable) -> None:
+        uses = self._uses.pop(weights, 0) + 1
+        if len(self._uses) == 2:
+            del self._uses[older := next(iter(self._uses))]
+            self.kept.pop(older, None)
+        self._uses[weights] = uses
+        if uses == _CHUNKED_USES:
+            self._chunked.add(weights)
+
+    def keep_if_chunked(self, weights: Cacheable, entry: _Entry) -> None:
+        if weights in self._chunked:
+            self.kept[weights] = entry
+
+    def end(self) -> None:
+        self._uses.clear()
+        self.kept.clear()
+
+
 class WeightCache:
     """One engine's entries in the firm part of its pool, and its way to the pool's spare."""
 
@@ -58,7 +90,7 @@ class WeightCache:
         #: Weights that an operator had to ask for, and those that were fetched ahead of one.
         self.misses = self.prefetches = 0
         self._epoch = connection.epoch
-        self._place = _START
+        self._place, self._run = _START, _Run()
         self._next_place: dict[_Place, _Place] = {}
         self._ahead: deque[_Place] = deque()
         #: How often each weight comes up in those places, and the bytes of all of them, once each.
@@ -72,6 +104,7 @@ class WeightCache:
     def get(self, weights: Cacheable) -> Tensor:
         with GATE_LOCK:
             self._begin_use(weights)
+            self._run.count(weights)
             entry, spare = self._touch(weights, is_needed=True), self._pool.spare
             is_fresh = weights in self._on_their_way
             if weights is not self._place[1]:
@@ -83,6 +116,7 @@ class WeightCache:
                 card.follow(entry.home)  # It may be filling the entry from the spare.
             if is_fresh and spare is not None and not weights.is_exposed():
                 spare.offer(weights, entry.flat, self._bytes_to_leave(weights))
+            self._run.keep_if_chunked(weights, entry)
             if self._pool.would_crowd(weights.stored.size_bytes) and weights in self._entries:
                 self._remove(weights)
             return entry.flat
@@ -99,12 +133,16 @@ class WeightCache:
         with GATE_LOCK:
             if self._pool.spare is not None:
                 self._pool.spare.forget(weights)
+            self._run.kept.pop(weights, None)
             if weights in self._entries:
                 self._remove(weights)
 
     def finish_fetches(self) -> None:
         for weights in list(self._on_their_way):
             self._remove(weights)
+
+    def end_run(self) -> None:
+        self._run.end()
 
     def evict_one(self) -> None:
         self._remove(evicted := self._least_wanted())
@@ -115,6 +153,7 @@ class WeightCache:
         if self._epoch != self._connection.epoch:
             self._connection.native.check()
             self._epoch, self._place = self._connection.epoch, _START
+            self._run.end()
         if weights is not self._place[1]:
             self._limit_bytes = self._pool.firm_bytes()
 
@@ -138,6 +177,8 @@ class WeightCache:
     def _touch(self, weights: Cacheable, is_needed: bool) -> _Entry:
         if (entry := self._entries.get(weights)) is not None:
             self._entries.move_to_end(weights)
+            return entry
+        if (entry := self._run.kept.get(weights)) is not None:
             return entry
         # The running operator keeps its own weights alive, so they always fit.
         self._pool.make_room(self, weights.stored.size_bytes, self._limit_bytes)

@@ -166,7 +166,7 @@ class Gradient(ParameterSource):
         """Adds `factor` times this rank's gradient of one backward."""
         dense, reduction = self._layout.dense(gradient), self._backward.reduction
         if reduction is None:
-            self.host.add(dense, factor)
+            self._backward.add(self.host, dense, factor, self.is_present)
         else:
             reduction.take(self, dense.as_strided((self._layout.elements,), (1,)), factor)
         self.arrive()

@@ -15,6 +15,7 @@ from offramp._params.sharded import Sharded
 class Moment(Source):
     def __init__(self, stored: Sharded, layout: Layout) -> None:
         self.stored, self._layout = stored, layout
+        self.shape, self.dtype = layout.shape, stored.dtype
         #: Since the last step.
         self.is_edited = False
         self.assigned: Assigned | None = None
@@ -45,7 +46,7 @@ class Moment(Source):
 
     def replace(self, values: Tensor | float) -> None:
         dense = torch.as_tensor(values, device="cpu") if isinstance(values, float) else values
-        self.end_write(self._layout.copy(dense.to_dense(), "cpu", torch.float32))
+        self.end_write(self._layout.copy(dense.to_dense(), "cpu", self.dtype))
 
     def collect_raw_write(self) -> None:
         if self._lent is not None:

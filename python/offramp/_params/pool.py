@@ -21,6 +21,8 @@ class Member(Protocol):
 
     def evict_one(self) -> None: ...
 
+    def end_run(self) -> None: ...
+
 
 class Pool:
     def __init__(self, device: torch.device) -> None:
@@ -82,6 +84,9 @@ class Pool:
     def make_room(self, asker: Member | None, size_bytes: int, limit_bytes: int) -> None:
         """Evicts from the other engines first, which are not the ones that are running."""
         members = sorted(self.members, key=lambda one: one is asker)
+        for member in members:
+            if member is not asker:
+                member.end_run()
         excess_bytes = sum(member.held_bytes for member in members) + size_bytes - limit_bytes
         for member in members if excess_bytes > 0 else ():
             goal_bytes = max(member.held_bytes - excess_bytes, 0)

@@ -37,11 +37,19 @@ class Sharded:
             return self._scaled(self._replacement.to(self.device, copy=True))
         if self._ranks.size == 1:
             return self._read_own()
-        self._ranks.before_read()
+        return self._scaled(self.read_on_cpu().to(self.device))
+
+    def read_on_cpu(self) -> Tensor:
+        """The same, without any private edits."""
         whole = torch.empty(self.elements, dtype=self.dtype, device="cpu")
-        read_shard(self._connection.native, self._field, self._index, self._own(whole))
-        self._ranks.read_others(self._field, self._index, whole)
-        return self._scaled(whole.to(self.device))
+        self._ranks.before_read()
+        self.read_own_into(self._own(whole))
+        if self._ranks.size > 1:
+            self._ranks.read_others(self._field, self._index, whole)
+        return whole
+
+    def read_own_into(self, shard: Tensor) -> None:
+        read_shard(self._connection.native, self._field, self._index, shard)
 
     def keep(self, flat: Tensor) -> Source:
         """What stands for these values, off the device."""
@@ -49,7 +57,7 @@ class Sharded:
 
     def overwrite(self, flat: Tensor, scale: float = 1.0) -> None:
         if self._ranks.size == 1:
-            return self._write_own(flat, scale)
+            return self.store_own(flat, scale)
         values = flat if scale == 1 else flat.float() * scale
         self._replacement, self._scalings = self.memory.copy(values.to(self.dtype)), []
         return None
@@ -64,9 +72,9 @@ class Sharded:
         """Gives the engine this rank's part of its edits. The ranks have met, and will again before
         any reads."""
         if self._replacement is not None:
-            self._write_own(self._scaled(self._own(self._replacement).to(self.device)), 1.0)
+            self.store_own(self._scaled(self._own(self._replacement).to(self.device)))
         elif self._scalings:
-            self._write_own(self._scaled(self._read_own()), 1.0)
+            self.store_own(self._scaled(self._read_own()))
         self.forget_edits()
 
     def forget_edits(self) -> None:
@@ -85,10 +93,10 @@ class Sharded:
         return torch.empty(length, dtype=self.dtype, device=self.device)
 
     def _read_own(self) -> Tensor:
-        read_shard(self._connection.native, self._field, self._index, shard := self._empty_shard())
+        self.read_own_into(shard := self._empty_shard())
         return shard
 
-    def _write_own(self, shard: Tensor, scale: float) -> None:
+    def store_own(self, shard: Tensor, scale: float = 1.0) -> None:
         self._connection.native.wait_weights(self._index)
         self._connection.native.write(self._index, self._field, span(shard))
 
@@ -107,21 +115,36 @@ class HostGradient(Sharded):
     ) -> None:
         super().__init__(connection, memory, index, elements, "gradient")
         self.dtype, self.device = dtype, connection.device
+        #: The sum, while it is newer than the engine's. Only ever on one rank.
+        self._on_device: Tensor | None = None
+
+    def add_on_device(self, dense: Tensor, scale: float) -> None:
+        """Adds as the engine would, but crosses the bus only at `send_back`."""
+        if self._on_device is None:
+            self._on_device = self._read_own()
+        self._on_device.add_(dense.as_strided((self.elements,), (1,)), alpha=scale)
+
+    def send_back(self) -> None:
+        if self._on_device is not None:
+            self.store_own(self._on_device)
 
     def add(self, shard: Tensor, scale: float = 1.0) -> None:
+        self.send_back()
         native = self._connection.native
         native.push_gradient(self._index, span(shard), DTYPE_NAMES[shard.dtype], scale)
 
     def clear(self) -> None:
         """Other ranks can still read it, until the next gradient arrives."""
         self.forget_edits()
+        self._on_device = None
         self._connection.native.clear_gradient(self._index)
 
     def _read_own(self) -> Tensor:
+        self.send_back()
         self._connection.native.fetch_gradient(self._index, span(shard := self._empty_shard()))
         return shard
 
-    def _write_own(self, shard: Tensor, scale: float) -> None:
+    def store_own(self, shard: Tensor, scale: float = 1.0) -> None:
         self.clear()
         self.add(shard, scale)
         self._connection.native.wait_gradients()

@@ -1,6 +1,6 @@
 """One managed parameter: its weights and, if it is trained, its gradient and optimizer state."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -32,8 +32,15 @@ class TrainedSlot(Slot):
     master: Sharded
     #: By their names in `optimizer.state`.
     moments: dict[str, Moment]
+    #: Whether the script's own optimizer steps it. It then has `stashes`, and no `moments`.
+    is_external: bool = False
+    stashes: list[Moment] = field(default_factory=list)
     #: The step count in `optimizer.state` as it was last seen; None if that has no entry.
     shown_steps: int | None = None
+
+    @property
+    def state_tensors(self) -> list[Moment]:
+        return self.stashes or list(self.moments.values())
 
     def read_master(self) -> Tensor:
         """A copy on the CPU."""

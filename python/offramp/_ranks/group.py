@@ -1,5 +1,6 @@
 """The processes of one job: who shares a machine, and the collectives between them."""
 
+import itertools
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -69,6 +70,9 @@ class Ranks:
         self.join_backward = self.before_meeting = self.before_read = _nothing
         self._native: _native.Engine | None = None
         self._reader: Reader | None = None
+        #: What reads this rank's shard of each tensor that is kept outside the engine.
+        self.stashes: dict[int, Callable[[Tensor], None]] = {}
+        self.new_stash = itertools.count().__next__
         if self.size == 1:
             return
         self.timeout = internals.default_group_timeout(device)
@@ -88,7 +92,7 @@ class Ranks:
         if self.size > 1:
             is_one_machine, seconds = len(self.mates) == self.size, self.timeout.total_seconds()
             self._reader = self._reader or Reader(
-                self.rank, self.size, is_one_machine, seconds, self.together
+                self.rank, self.size, is_one_machine, seconds, self.together, self.stashes
             )
             self._reader.native = native
             self.barrier()
@@ -187,6 +191,19 @@ class Ranks:
         if self.size > 1 and dense.numel():
             with self._guarded():
                 dist.broadcast(dense.view(-1).view(torch.uint8), source, self._group_for(dense))
+
+    def deal(self, whole: Tensor | None, elements: int, dtype: torch.dtype, source: int) -> Tensor:
+        """This rank's shard of the flat tensor on the CPU that rank `source` passes."""
+        with self._guarded():
+            if whole is None:
+                shard = torch.empty(self.shard_length(elements), dtype=dtype, device="cpu")
+                if len(shard):
+                    dist.recv(shard.view(torch.uint8), source, self._control)
+                return shard
+            for rank in range(self.size):
+                if rank != source and len(part := whole[self.shard(elements, rank)]):
+                    dist.send(part.view(torch.uint8), rank, self._control)
+            return whole[self.shard(elements)]
 
     def start_reduce_scatter(self, rows: Tensor) -> Callable[[], Tensor]:
         """Starts summing every rank's `rows`. The result waits for the sum of this rank's row."""

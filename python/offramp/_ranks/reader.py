@@ -28,7 +28,7 @@ from offramp import _native
 from offramp._base.interrupts import uninterrupted
 from offramp._base.tensors import span
 
-_FIELDS = ("gradient", "master", "exp_avg", "exp_avg_sq")
+_FIELDS = ("gradient", "master", "exp_avg", "exp_avg_sq", "stash")
 #: The field, the parameter, and the bytes of the shard.
 _REQUEST = struct.Struct("<BQQ")
 #: How long a process that is ending waits for a further request. It cannot wait for ever, since the
@@ -54,7 +54,9 @@ class Reader:
         is_one_machine: bool,
         timeout_seconds: float,
         together: Callable[[Callable[[], Any]], list[Any]],
+        stashes: dict[int, Callable[[Tensor], None]],
     ) -> None:
+        self._stashes = stashes
         #: What this rank answers from.
         self.native: _native.Engine | None = None
         self._timeout_seconds, self._lock = timeout_seconds, threading.Lock()
@@ -132,8 +134,11 @@ class Reader:
             if self.native is None:
                 raise RuntimeError("its engine is gone")
             shard = torch.empty(size_bytes, dtype=torch.uint8, device="cpu")
-            read_shard(self.native, _FIELDS[field], index, shard)
-        except (MemoryError, OSError, RuntimeError, ValueError) as failure:
+            if _FIELDS[field] == "stash":
+                self._stashes[index](shard)
+            else:
+                read_shard(self.native, _FIELDS[field], index, shard)
+        except (KeyError, MemoryError, OSError, RuntimeError, ValueError) as failure:
             asker.send_bytes(repr(failure).encode())
         else:
             asker.send_bytes(b"")

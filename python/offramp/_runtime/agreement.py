@@ -72,4 +72,4 @@ def global_norm(connection: Connection, slots: Sequence[TrainedSlot]) -> Norm:
 
 
 def _state_history(slot: TrainedSlot) -> int:
-    return 2 * (slot.shown_steps or 0) + any(moment.is_edited for moment in slot.moments.values())
+    return 2 * (slot.shown_steps or 0) + any(moment.is_edited for moment in slot.state_tensors)

@@ -49,7 +49,11 @@ class Budget:
             rest=sum(map(self._size_bytes, rest)),
         )
         self.memory = HostMemory(
-            config.host_memory_bytes, config.swap_folder, sum(sizes), len(ranks.mates)
+            config.host_memory_bytes,
+            config.swap_folder,
+            sum(sizes),
+            len(ranks.mates),
+            config.state_folders,
         )
         self._pool = pool_for(device, config.cache_bound)
         self._room_bytes: int | None = None

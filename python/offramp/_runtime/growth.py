@@ -73,6 +73,7 @@ def _prepare(managed: ManagedModel, newcomers: dict[str, Tensor]) -> _native.Eng
         raise RuntimeError("the ranks have unfrozen different parameters; all must train the same")
     added = {name: p for name, p in newcomers.items() if managed.find_slot(p) is None}
     trained = [*managed.trained, *(slot for slot in managed.slots if id(slot.parameter) in ids)]
+    managed.taken.external |= managed.external_ids() & ids
     return takeover.start_successor(managed.taken, added, {slot.index for slot in trained})
 
 

@@ -22,6 +22,8 @@ from offramp._params.backward import Backward
 from offramp._params.converted import refusal
 from offramp._params.slot import Slot, TrainedSlot
 from offramp._params.weights import WeightSet
+from offramp._passes.activations import Activations
+from offramp._passes.passes import Passes
 from offramp._ranks.group import Ranks, Request
 from offramp._runtime import agreement, optimizer_state, takeover
 from offramp._runtime.checks import check_model
@@ -46,6 +48,8 @@ class ManagedModel(HasClient):
         #: Called when there are more slots.
         self.on_growth: Callable[[], object] = lambda: None
         self.on_destroy: list[Callable[[], None]] = []
+        #: The attributes of the script's own optimizer that its steps have changed.
+        self.noted_attributes: set[str] = set()
         self._noted_exposure = self.has_refused_newcomers = False
 
         ids = {id(p) for group in self.groups for p in group["params"] if p.requires_grad}
@@ -57,10 +61,13 @@ class ManagedModel(HasClient):
             earlier.destroy()
         if config.job and any(managed.config.job == config.job for managed in _LIVE):
             gc.collect()  # An engine that the script has dropped must not count as a live client.
-        self.taken = taken = takeover.take_over(model, trained, config, device, ranks)
+        self.taken = taken = takeover.take_over(
+            model, trained, self.external_ids(), config, device, ranks
+        )
         self.weights, self.backward = taken.weights, taken.backward
         self.connection, self.slots, self.cache = taken.weights.connection, taken.slots, taken.cache
         self.index_slots()
+        self.passes = _follow_passes(model, self.weights, config)
         self.watch = Watch(self.backward, _is_trained)
         self.watch_untrained()
         weakref.finalize(self, _untangle, self.weights, self.backward).atexit = False
@@ -92,6 +99,10 @@ class ManagedModel(HasClient):
         slot = self._by_id.get(id(parameter))
         return slot if isinstance(slot, TrainedSlot) else None
 
+    def external_ids(self) -> set[int]:
+        """Of the parameters in the groups that the script's own optimizer steps."""
+        return {id(p) for g in self.groups if self.rule.is_external(g) for p in g["params"]}
+
     def untrained(self) -> Iterator[Tensor]:
         """The optimizer's parameters that the engine does not train so far."""
         return (p for group in self.groups for p in group["params"] if not self.trained_slot(p))
@@ -108,7 +119,7 @@ class ManagedModel(HasClient):
         """Gives the engine the edits that had to wait until the ranks had met."""
         for slot in self.trained if self.connection.ranks.size > 1 else ():
             slot.gradient.host.flush()
-            for moment in slot.moments.values():
+            for moment in slot.state_tensors:
                 moment.stored.flush()
 
     def check_not_converted(self, slots: Iterable[Slot]) -> None:
@@ -200,6 +211,7 @@ class ManagedModel(HasClient):
                 move_rest(self.model, torch.device("cpu"))
             _return_gradients(gradients, self.connection.device)
             remove_hooks(self.model)
+            self.passes.close()
             self.watch.close()
             self.close()
             for callback in self.on_destroy:
@@ -229,6 +241,15 @@ class ManagedModel(HasClient):
                     f"parameter '{name}' was replaced after offramp.initialize, so the engine "
                     "would train the old one. Copy the values into it, or call initialize again"
                 )
+
+
+def _follow_passes(model: nn.Module, weights: WeightSet, config: Config) -> Passes:
+    device, plan, activations = weights.connection.device, weights.plan, None
+    if config.offloads_activations and device.type == "cuda":
+        activations = Activations(device, weights.memory)
+        connection = weakref.proxy(weights.connection)
+        activations.carrier.on_failure = lambda message: connection.native.fail(message)
+    return Passes(model, activations, plan.most_block_bytes)
 
 
 def _is_trained(parameter: Tensor) -> bool:

@@ -15,6 +15,7 @@ from torch import Tensor
 from offramp._gate.aliases import Assigned
 from offramp._params.moment import Moment
 from offramp._params.slot import TrainedSlot
+from offramp._runtime import external_state
 
 State = MutableMapping[Tensor, Any]
 
@@ -56,6 +57,9 @@ def reconcile(state: State, slots: Iterable[TrainedSlot], fresh_moment: float) -
     recounted: dict[TrainedSlot, int | None] = {}
     for slot in slots:
         entry = state.get(slot.parameter) or {}
+        if slot.is_external:
+            external_state.reconcile(slot, entry)
+            continue
         has_entry = "step" in entry or not entry.keys().isdisjoint(slot.moments)
         if not has_entry and slot.shown_steps is None:
             continue
@@ -99,6 +103,10 @@ def replace(state: State, entries: dict[TrainedSlot, dict[str, Any]], fresh_mome
     """Gives each parameter the state in its entry, which may be empty."""
     take_out(state, entries)
     for slot, entry in entries.items():
+        if slot.is_external:
+            entry = external_state.in_full_precision(entry)
+            set_entry(state, slot.parameter, external_state.adopt(slot, entry))
+            continue
         steps = _checked_steps(slot, entry["step"]) if "step" in entry else None
         slot.connection.native.set_step_count(slot.index, steps or 0)
         for name, moment in slot.moments.items():
@@ -112,8 +120,16 @@ def take_out(state: State, slots: Iterable[TrainedSlot]) -> None:
     for slot in slots:
         state.pop(slot.parameter, None)
         slot.shown_steps = None
-        for moment in slot.moments.values():
+        for moment in slot.state_tensors:
             moment.leave_to_holders()
+
+
+def set_entry(state: State, parameter: Tensor, values: dict[str, Any]) -> None:
+    """In place, since the script may hold the entry."""
+    if values or parameter in state:
+        entry = state.setdefault(parameter, _Entry(parameter))
+        entry.clear()
+        entry.update(values)
 
 
 def show_loaded(state: State, slots: Iterable[TrainedSlot]) -> None:

@@ -1,5 +1,6 @@
 """One optimizer step. All that can be refused comes first, so that a step is whole or not begun."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,14 +9,18 @@ import torch
 
 from offramp import _native
 from offramp._base.log import logger, warn
-from offramp._base.tensors import current_stream
+from offramp._base.tensors import current_stream, outside_inference
 from offramp._gate.lazy import Source
 from offramp._gate.lock import GATE_LOCK
 from offramp._ranks.group import Request
 from offramp._runtime import agreement, optimizer_state
+from offramp._runtime.external_step import step_externally
 from offramp._runtime.growth import train_newcomers
 from offramp._runtime.managed import ManagedModel, refresh_aliases
 from offramp._runtime.state import TrainingState
+
+#: What `clip_grad_norm_` adds to the norm that it divides by.
+_CLIP_EPSILON = 1e-6
 
 
 class Step:
@@ -62,6 +67,7 @@ class Step:
         try:
             copies = [slot.gradient.copy_if_kept() for slot in self._updated]
             yield
+            self._step_externally()
         except BaseException:
             for slot in self._updated:
                 slot.gradient.show_placeholder()
@@ -73,6 +79,18 @@ class Step:
         if self._exposed:
             self._managed.note_exposure(self._exposed[0].name)
         refresh_aliases(self._exposed)
+
+    def _step_externally(self) -> None:
+        managed, slots = self._managed, [slot for slot in self._updated if slot.is_external]
+        if self.will_be_skipped or not slots:
+            return
+        loss_scale, most = managed.backward.loss_scale, managed.config.gradient_clipping
+        norm = math.sqrt(self._norm.sum_of_squares) / loss_scale
+        clip = min(most / (norm + _CLIP_EPSILON), 1.0) if most else 1.0
+        with GATE_LOCK:
+            for slot in slots:
+                slot.weights.invalidate()
+            outside_inference(step_externally, managed, slots, clip / loss_scale)
 
     def _take(self, copies: list[Source | None]) -> None:
         """Starts the update, consumes the gradients, and counts the step."""
@@ -108,8 +126,9 @@ class Step:
         agreement.copy_between_machines(managed.connection, updated)
         managed.connection.ranks.barrier()  # Any rank may now read any shard of the state.
         for slot in updated:
-            optimizer_state.show(shown, slot, (slot.shown_steps or 0) + 1, is_reconciled=True)
-            for moment in slot.moments.values():
+            if not slot.is_external:
+                optimizer_state.show(shown, slot, (slot.shown_steps or 0) + 1, is_reconciled=True)
+            for moment in slot.state_tensors:
                 moment.is_edited = False
                 moment.refresh()
 
@@ -131,9 +150,14 @@ class Step:
                 if slot := managed.trained_slot(parameter):
                     found[slot.index] = at
         for slot in managed.trained:
-            if found[slot.index] is None:
+            if (own := found[slot.index]) is None:
                 raise RuntimeError(
                     f"parameter '{slot.name}' was removed from the optimizer; set its "
                     "requires_grad to False instead"
+                )
+            if managed.rule.is_external(groups[own]) != slot.is_external:
+                raise RuntimeError(
+                    f"parameter '{slot.name}' has changed between Muon and Adam; call "
+                    "offramp.initialize again for that"
                 )
         return [self._state.rule.read_group(group) for group in groups], found

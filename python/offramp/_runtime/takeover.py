@@ -46,6 +46,8 @@ class TakenOver:
     backward: Backward
     #: None if the device simply keeps all weights.
     cache: WeightCache | None
+    #: The ids of the parameters that the script's own optimizer steps.
+    external: set[int]
     slots: list[Slot] = field(default_factory=list)
 
     def manage(self, name: str, parameter: Tensor) -> Slot:
@@ -67,7 +69,8 @@ class TakenOver:
         place = connection, self.weights.memory, index, layout.elements
         host = HostGradient(*place, self.config.gradient_dtype or slot.weights.dtype)
         gradient = Gradient(self.backward, host, index, name, slot.parameter, layout)
-        fields = self.config.rule.moments.items()
+        is_external = id(slot.parameter) in self.external
+        fields = () if is_external else self.config.rule.moments.items()
         moments = {key: Moment(Sharded(*place, stored), layout) for key, stored in fields}
         slot.weights.is_trained = True
         self.slots[index] = trained = TrainedSlot(
@@ -79,6 +82,7 @@ class TakenOver:
             gradient,
             Sharded(*place, "master"),
             moments,
+            is_external,
         )
         return trained
 
@@ -103,6 +107,11 @@ class _Planned(NamedTuple):
     elements: int
     dtype: torch.dtype
     is_trained: bool
+    is_external: bool
+
+    @property
+    def role(self) -> str:
+        return "frozen" if not self.is_trained else "external" if self.is_external else "trained"
 
 
 def name_parameters(
@@ -122,7 +131,12 @@ def name_parameters(
 
 
 def take_over(
-    model: nn.Module, trained: dict[str, Tensor], config: Config, device: torch.device, ranks: Ranks
+    model: nn.Module,
+    trained: dict[str, Tensor],
+    external: set[int],
+    config: Config,
+    device: torch.device,
+    ranks: Ranks,
 ) -> TakenOver:
     """Everything that can be refused is refused before the model changes."""
     managed = dict(trained)
@@ -133,7 +147,7 @@ def take_over(
             if name in trained or can_stream(p, config.precision)
         }
         managed = in_order | trained
-    planned = [_plan(name, p, config, name in trained) for name, p in managed.items()]
+    planned = [_plan(name, p, config, name in trained, external) for name, p in managed.items()]
     outline = outline_of(model, trained, config) if config.job else []
     budget = Budget(model, managed, trained, config, device, ranks)
     holders = Holders(ranks, len(managed))
@@ -145,7 +159,7 @@ def take_over(
         prefetch_bytes = config.prefetch_parameters * plan.model.element
         cache = WeightCache(connection, weight_set.pool, prefetch_bytes)
     backward = Backward(connection, config.accumulation_steps, plan.gradient_bytes_in_flight)
-    taken = TakenOver(config, weight_set, holders, backward, cache)
+    taken = TakenOver(config, weight_set, holders, backward, cache, external)
 
     stop_waiting(model)
     was_on_another_gpu = any(p.is_cuda and p.device != device for p in managed.values())
@@ -170,10 +184,16 @@ def start_successor(
     """An empty engine that trains the parameters with the indices `trained`, and `added` ones."""
     connection, config = taken.weights.connection, taken.config
     planned = [
-        _Planned(slot.name, slot.layout.elements, slot.weights.dtype, slot.index in trained)
+        _Planned(
+            slot.name,
+            slot.layout.elements,
+            slot.weights.dtype,
+            slot.index in trained,
+            id(slot.parameter) in taken.external,
+        )
         for slot in taken.slots
     ]
-    planned += [_plan(name, p, config, True) for name, p in added.items()]
+    planned += [_plan(name, p, config, True, taken.external) for name, p in added.items()]
     device, ranks, memory = connection.device, connection.ranks, taken.weights.memory
     native = _start_native(planned, [], config, device, ranks, taken.holders, memory)
     sizes = [(one.elements * one.dtype.itemsize, one.is_trained) for one in planned]
@@ -181,10 +201,11 @@ def start_successor(
     return native
 
 
-def _plan(name: str, parameter: Tensor, config: Config, is_trained: bool) -> _Planned:
-    return _Planned(
-        name, parameter.numel(), dtype_after_cast(parameter, config.precision), is_trained
-    )
+def _plan(
+    name: str, parameter: Tensor, config: Config, is_trained: bool, external: set[int]
+) -> _Planned:
+    dtype = dtype_after_cast(parameter, config.precision)
+    return _Planned(name, parameter.numel(), dtype, is_trained, id(parameter) in external)
 
 
 def _start_native(
@@ -198,16 +219,16 @@ def _start_native(
 ) -> _native.Engine:
     shapes = [
         (
-            name,
-            ranks.shard_length(elements, rank),
-            DTYPE_NAMES[dtype],
-            is_trained and rank == ranks.rank,
+            one.name,
+            ranks.shard_length(one.elements, rank),
+            DTYPE_NAMES[one.dtype],
+            one.role if rank == ranks.rank else "frozen",
         )
         for rank in (ranks.rank, *holders.copied)
-        for name, elements, dtype, is_trained in planned
+        for one in planned
     ]
     started: list[_native.Engine] = []
-    optimizer = config.rule.name, config.fresh_moment
+    optimizer = config.rule.kernel, config.fresh_moment
     counts = ranks.rank, ranks.size, len(ranks.mates), ranks.ranks_on_cores
 
     def start() -> str:

@@ -208,7 +208,7 @@ impl Engine {
         start: usize,
         out: &mut [f32],
     ) -> Result<()> {
-        self.plan.check_kept(field)?;
+        self.plan.check_kept(parameter, field)?;
         self.with_finished(parameter, |_| self.state.read(parameter, field, start, out))
     }
 
@@ -222,7 +222,7 @@ impl Engine {
         start: usize,
         values: &[f32],
     ) -> Result<()> {
-        self.plan.check_kept(field)?;
+        self.plan.check_kept(parameter, field)?;
         self.with_finished(parameter, |_| {
             self.state.write(parameter, field, start, values)
         })?;

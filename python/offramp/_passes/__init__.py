@@ -1,0 +1,1 @@
+"""What happens around a model's forward: its activations leave the GPU, and its blocks compile."""

@@ -1,0 +1,112 @@
+"""The bytes of a saved activation, on their way to pinned RAM or to disk, and back.
+
+Design note on streams. Each direction has a stream of its own. A copy waits there for all that the
+tensor's *home* stream has queued. The tensor's memory may be reused on that stream the moment it is
+freed, so whoever frees it first makes the home stream wait for the copy, with `Transfer.finish`.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from offramp._base.host_memory import HostMemory
+from offramp._base.vault import Place
+
+
+@cache
+def _stream(device: torch.device, direction: str) -> torch.cuda.Stream:
+    """Not `card.new_stream`, whose work takes turns with that of the default stream."""
+    return torch.cuda.Stream(device)
+
+
+class Transfer:
+    """Copies that are queued on a stream, or that a thread is seeing through."""
+
+    def __init__(self, end: "torch.cuda.Event | Future[None]", home: torch.cuda.Stream) -> None:
+        self._end, self._home = end, home
+
+    def finish(self) -> None:
+        if isinstance(self._end, Future):
+            self._end.result()
+        else:
+            self._home.wait_event(self._end)
+
+    def abandon(self) -> None:
+        """A thread holds its tensor itself, until it is done."""
+        if not isinstance(self._end, Future):
+            self.finish()
+
+
+class Carrier:
+    """Takes tensors of bytes off one device, in pieces whose size is a power of two. PyTorch rounds
+    pinned memory up to that, and batches of any length can then reuse each other's pieces."""
+
+    def __init__(self, device: torch.device, memory: HostMemory, piece_bytes: int) -> None:
+        self._device, self._memory, self._piece_bytes = device, memory, piece_bytes
+        self._drive = ThreadPoolExecutor(1, "offramp-activations")
+        #: It gets the message of a failure of the drive, and raises it.
+        self.on_failure: Callable[[str], object] = lambda _: None
+
+    def send(
+        self, flat: Tensor, home: torch.cuda.Stream
+    ) -> tuple[list[Tensor] | list[Place], Transfer]:
+        parts, down = flat.split(self._piece_bytes), _stream(self._device, "down")
+        sizes = [_rounded(len(part)) for part in parts]
+        has_ram = self._memory.has_ram_for(sum(sizes))
+        pieces = [self._memory.pinned(size) for size in sizes]
+        down.wait_stream(home)
+        with torch.cuda.stream(down):
+            for piece, part in zip(pieces, parts, strict=True):
+                piece[: len(part)].copy_(part, non_blocking=True)
+        arrived = down.record_event()
+        if has_ram:
+            return pieces, Transfer(arrived, home)
+        places = [self._memory.vault.reserve(size) for size in sizes]
+
+        def write(_kept: Tensor) -> None:
+            arrived.synchronize()
+            for place in places:
+                place.write(pieces.pop(0))
+
+        return places, self._on_drive(write, flat, home)
+
+    def fetch(
+        self, copy: list[Tensor] | list[Place], flat: Tensor, home: torch.cuda.Stream
+    ) -> Transfer:
+        up = _stream(self._device, "up")
+        up.wait_stream(home)
+
+        def upload(target: Tensor) -> torch.cuda.Event:
+            with torch.cuda.stream(up):
+                for piece, part in zip(copy, target.split(self._piece_bytes), strict=True):
+                    if isinstance(place := piece, Place):
+                        place.read(piece := self._memory.pinned(_rounded(len(part))))
+                    assert isinstance(piece, Tensor)
+                    part.copy_(piece[: len(part)], non_blocking=True)
+            arrived: torch.cuda.Event = up.record_event()
+            return arrived
+
+        if isinstance(copy[0], Tensor):
+            return Transfer(upload(flat), home)
+        return self._on_drive(lambda target: upload(target).synchronize(), flat, home)
+
+    def _on_drive(
+        self, work: Callable[[Tensor], None], flat: Tensor, home: torch.cuda.Stream
+    ) -> Transfer:
+        held = [flat]
+
+        def run() -> None:
+            try:
+                work(held.pop())  # So that it is let go before anyone hears of the end.
+            except OSError as cause:
+                self.on_failure(f"a saved activation is lost: {cause}")
+                raise
+
+        return Transfer(self._drive.submit(run), home)
+
+
+def _rounded(size_bytes: int) -> int:
+    return 1 << (size_bytes - 1).bit_length()
