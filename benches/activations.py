@@ -2,7 +2,8 @@
 
 Run it under `gpu/double/on-card --mib 192`. The model is that of `yardstick.py`, with its state in
 RAM. A sequence has an eighth of the 2,048 tokens that it stands for, so activations too have 1/64
-of their bytes. The loss is TRL's chunked one, since whole logits would fill the card first.
+of their bytes. The step that is timed has TRL's chunked loss, and twice the sequences that fit
+with neither that nor the offload.
 """
 
 import argparse
@@ -48,7 +49,7 @@ def most_sequences(engine: offramp.Engine, is_chunked: bool) -> int:
             return True
         return False
 
-    return bisect.bisect(range(1, 16), False, key=fails)
+    return bisect.bisect(range(1, 24), False, key=fails)
 
 
 def main() -> None:
@@ -57,13 +58,17 @@ def main() -> None:
     # The card has neither Triton nor products with a wider result.
     chunked_logprob._TRITON_AVAILABLE = chunked_logprob._MM_OUT_DTYPE = False
     simulated_card.compute(skip_matmuls=True)
-    engine = build(JOB, [])
-    print(f"simulated; sequences of {TOKENS:,} tokens that fit without offload:")
-    print(f"  with whole logits: {most_sequences(engine, False)}", flush=True)
-    print(f"  with a chunked loss: {(fitting := most_sequences(engine, True))}", flush=True)
-    engine.destroy()
+    print(f"simulated: the sequences of {TOKENS:,} tokens that fit, with whole and chunked logits")
+    most = {}
+    for offloads in (False, True):
+        engine = build(JOB, [], {"activation_checkpointing": {"cpu_checkpointing": offloads}})
+        most[offloads] = [most_sequences(engine, is_chunked) for is_chunked in (False, True)]
+        print(f"  cpu_checkpointing {offloads}: {most[offloads]}", flush=True)
+        if not offloads:
+            engine.destroy()
 
-    engine = build(JOB, [], {"activation_checkpointing": {"cpu_checkpointing": True}})
+    fitting = most[False][0]
+    engine.zero_grad()
     step(engine, 2 * fitting)
     simulated_card.bus(JOB.bus_gb_per_second / SHRINK)
     simulated_card.compute(flops=FLOPS / SHRINK / FEWER_TOKENS, skip_matmuls=True)

@@ -150,7 +150,7 @@ def test_without_checkpoints_and_through_a_retained_graph():
 @pytest.mark.parametrize("kind", [None, "plain", "reentrant"])
 @pytest.mark.parametrize("compiles", [False, True])
 def test_a_llama_gives_the_same_bits(kind, compiles, monkeypatch):
-    monkeypatch.setattr(offramp._passes.activations, "WINDOW_SHARE", 1 << 30)
+    monkeypatch.setattr(offramp._passes.activations, "ACTIVATION_WINDOW_SHARE", 1 << 30)
     monkeypatch.setattr(offramp._passes.activations, "_LEAST_SHARE", 1 << 20)
     engines = [start(llama(kind), one, offramp={"device_memory": 1}) for one in (False, True)]
     for engine in engines:

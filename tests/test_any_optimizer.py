@@ -1,9 +1,12 @@
 """Optimizers that the engine has no kernel for, beside plain PyTorch on fp32 masters."""
 
+import argparse
+import collections
 import copy
 import io
 from functools import partial
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -338,6 +341,32 @@ class KeepsItsOwn(optim.SGD):
             p.data -= self.sums.setdefault(p, torch.zeros_like(p)).add_(p.grad)
 
 
+class LateAndOnlyMatrices(optim.SGD):
+    steps = 0
+
+    def step(self, closure=None):
+        self.steps += 1
+        if self.steps > 5:
+            nn.utils.clip_grad_norm_([p for p in self.param_groups[0]["params"] if p.dim() > 1], 1)
+        return super().step(closure)
+
+
+class SumsInItsGroup(optim.SGD):
+    def step(self, closure=None):
+        for group in self.param_groups:
+            group["sum"] = 1e-20 * sum(float(p.grad.sum()) for p in group["params"])
+
+
+class CountsInADict(optim.SGD):
+    def __init__(self, params):
+        super().__init__(params)
+        self.counts = argparse.Namespace(by_kind={"steps": 0})
+
+    def step(self, closure=None):
+        self.counts.by_kind["steps"] += 1
+        return super().step(closure)
+
+
 class Wrapping(optim.SGD):
     def __init__(self, params):
         super().__init__(params := list(params))
@@ -351,6 +380,9 @@ class Wrapping(optim.SGD):
         (optim.SparseAdam, "does not support dense gradients"),
         (GlobalNorm, "all of its parameters at once"),
         (KeepsItsOwn, "all of its parameters at once"),
+        (LateAndOnlyMatrices, "all of its parameters at once"),
+        (SumsInItsGroup, "all of its parameters at once"),
+        (CountsInADict, "an object that all its parameters share"),
         (Wrapping, "wraps another optimizer"),
     ],
 )
@@ -367,6 +399,40 @@ def test_an_optimizer_that_cannot_step_one_parameter_is_refused_by_name(kind, ca
 def test_the_service_refuses_it(device):
     with pytest.raises(ValueError, match=r"optimizer SGD.*service"):
         start("SGD")
+
+
+class Peculiar(optim.SGD):
+    def __init__(self, params):
+        super().__init__(params)
+        self.steps, self.is_training, self.rate = numpy.int64(0), False, self._rate
+
+    def train(self):
+        self.is_training = True
+
+    def _rate(self):
+        return 0.1 * self.steps
+
+    def step(self, closure=None):
+        assert self.is_training
+        self.steps += 1
+        for p in self.param_groups[0]["params"]:
+            self.state[p]["recent"] = collections.deque(maxlen=2)
+            p.data -= self.rate() * p.grad
+
+
+@pytest.mark.skipif(RANKS > 1, reason="ranks cannot share a deque")
+def test_methods_and_numpy_s_counts_follow_and_an_odd_state_is_warned_of(monkeypatch):
+    monkeypatch.setitem(KINDS, "Peculiar", Peculiar)
+    with pytest.warns(UserWarning, match="has a deque. No checkpoint"):
+        engine, reference = start("Peculiar")
+    for optimizer in (engine.optimizer, reference.optimizer):
+        optimizer.train()
+    train(engine, 3)
+    for seed in range(3):
+        loss_of(reference.model, seed).backward()
+        reference.step()
+    for name, master in reference.masters.items():
+        assert_near(engine.module.get_parameter(name), master, name)
 
 
 class Failing(optim.SGD):

@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import offramp
 from marks import ON_CUDA
@@ -154,9 +155,9 @@ def test_a_graph_from_before_a_step_refuses_to_run():
 
 
 class Gated(nn.Module):
-    def __init__(self):
+    def __init__(self, outputs=3):
         super().__init__()
-        self.up, self.down = nn.Linear(7, 13), nn.Linear(13, 3)
+        self.up, self.down = nn.Linear(7, 13), nn.Linear(13, outputs)
 
     def forward(self, batch):
         hidden = self.up(batch)
@@ -208,3 +209,51 @@ def test_casts_of_streamed_weights_are_not_kept(device):
     with pytest.warns(UserWarning, match="uncompiled"), torch.autocast("cpu", torch.bfloat16):
         loss_of(engine, 0)
     assert not backend.graphs
+
+
+class Pairs(nn.Module):
+    """Its repeated parts are in lists of their own, and it is called under checkpoints."""
+
+    def __init__(self):
+        super().__init__()
+        pairs = ([Gated(7), nn.Sequential(nn.Linear(7, 7), nn.Linear(7, 7))] for _ in range(2))
+        self.layers = nn.ModuleList(map(nn.ModuleList, pairs))
+
+    def forward(self, hidden):
+        for part in (part for pair in self.layers for part in pair):
+            hidden = hidden + checkpoint(part, hidden, use_reentrant=False)
+        return hidden
+
+
+def test_parts_in_nested_lists_are_blocks_and_compiled_and_eager_passes_mix():
+    twins, backend = Twins(model := Pairs()), Counting()
+    torch.compile(model, backend=backend)(torch.ones(1, 7))
+    assert sorted(code.count("linear(") for code in backend.graphs if "linear(" in code) == [2, 2]
+    compiled = torch.compile(model, backend="aot_eager")
+
+    def loss(each, seed):
+        first, last = (compiled, compiled) if each is model else (each, each)
+        return loss_of(first, seed) + loss_of(each, seed + 9) + loss_of(last, seed + 5)
+
+    twins.train(2, loss)
+
+
+def test_a_whole_step_may_be_inside_a_compiled_function():
+    twins = Twins(Tower())
+
+    @torch.compile(backend="eager")
+    def step(batch):
+        twins.engine.backward(twins.engine(batch).square().mean())
+        twins.engine(batch).sum().backward()
+        twins.engine.step()
+
+    step(batch := torch.ones(2, 7))
+    (twins.plain(batch).square().mean() + twins.plain(batch).sum()).backward()
+    twins.reference.step()
+    twins.reference.check(twins.engine)
+
+
+def test_a_copy_of_the_model_can_be_exported():
+    copied, batch = copy.deepcopy(Twins(Tower()).model), torch.ones(2, 7)
+    exported = torch.export.export(copied, (batch,), strict=True)
+    assert_same_bits(exported.module()(batch), copied(batch))

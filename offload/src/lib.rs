@@ -69,5 +69,5 @@ pub mod binding {
     pub use crate::session::{Call, Operand, Session, Step, StepReport, Transport};
     pub use crate::store::disk::model_drive;
     pub use crate::store::{Scratch, Shelf, Shelved};
-    pub use crate::tools::{MachineSurvey, stress};
+    pub use crate::tools::{MachineSurvey, stress, update_rate};
 }

@@ -13,7 +13,8 @@ use crate::config::Config;
 use crate::memory::Span;
 use crate::start::{Shape, parameters_of};
 
-/// The engine's RAM, and the RAM and disk of its weights, its gradients and its state.
+/// One rank's RAM, and the RAM and disk of its weights, its gradients and its state, beside an
+/// earlier engine that holds `held_bytes`.
 #[pyfunction]
 pub fn plan(
     py: Python<'_>,
@@ -21,9 +22,12 @@ pub fn plan(
     shapes: Vec<Shape>,
     has_gpu: bool,
     machine_bytes: u64,
+    ranks: usize,
+    held_bytes: u64,
 ) -> PyResult<String> {
     detached(py, || {
-        let mut settings = Settings::from(&config.0);
+        let mut settings = Settings::from(&config.0).shared_by(ranks, ranks);
+        (settings.ram.held_bytes, settings.ram.held_under_cap_bytes) = (held_bytes, held_bytes);
         settings.ram.machine_bytes = Some(machine_bytes);
         // The service's engines see only their clients' memory.
         let has_card = has_gpu && config.0.service.is_none();
@@ -71,6 +75,11 @@ pub fn move_bytes(
 #[pyfunction]
 pub fn model_drive(folder: PathBuf, read_rate: f64, write_rate: f64) {
     binding::model_drive(folder, read_rate, write_rate);
+}
+
+#[pyfunction]
+pub fn time_update(py: Python<'_>) -> PyResult<f64> {
+    detached(py, binding::update_rate)
 }
 
 #[pyfunction]

@@ -41,6 +41,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(commands::plan, module)?)?;
     module.add_function(wrap_pyfunction!(commands::serve, module)?)?;
     module.add_function(wrap_pyfunction!(commands::survey, module)?)?;
+    module.add_function(wrap_pyfunction!(commands::time_update, module)?)?;
     module.add_function(wrap_pyfunction!(commands::stress, module)?)?;
     module.add_function(wrap_pyfunction!(commands::usable_ram_bytes, module)?)?;
     module.add_function(wrap_pyfunction!(config::check_hyperparameter, module)?)?;

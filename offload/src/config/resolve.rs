@@ -55,6 +55,9 @@ pub fn resolve(mut survey: Survey, world_size: u64) -> Result<Config, ConfigErro
         drop_last_batch: survey.flag("dataloader_drop_last", false)?,
         gradient_clipping: gradient_clipping(&survey)?,
         precision,
+        bf16_is_automatic: ["bf16", "bf16.enabled"]
+            .into_iter()
+            .any(|key| survey.written(key).is_some_and(Entry::is_auto)),
         gradient_dtype: survey.read("data_types.grad_accum_dtype", dtype)?,
         buffer_dtype: survey.read("data_types.buffer_dtype", dtype)?,
         auto_cast_inputs: is_fp16 && survey.flag("fp16.auto_cast", false)?,

@@ -39,8 +39,9 @@ impl Survey {
         } else {
             ""
         };
-        let root = Entry::new(path, document.get("deepspeed").unwrap_or(document).clone());
+        let mut root = Entry::new(path, document.get("deepspeed").unwrap_or(document).clone());
         reject_other_files(document, &root)?;
+        fill_in_automatic(&mut root)?;
         let mut survey = Survey::default();
         survey.walk("", root, &mut References::new(document, path))?;
         Ok(survey)
@@ -155,6 +156,7 @@ impl Survey {
         references: &mut References,
     ) -> Result<(), ConfigError> {
         match treatment {
+            Treatment::Section if entry.is_auto() => self.honour(name, entry)?,
             Treatment::Section => self.walk(&name, entry, references)?,
             Treatment::Monitor => {
                 let switch = entry.children().into_iter().find(|key| key.0 == "enabled");
@@ -215,6 +217,27 @@ impl Survey {
             }
         }
     }
+}
+
+/// Gives the keys that no trainer has filled in their values from `offramp.auto`.
+fn fill_in_automatic(root: &mut Entry) -> Result<(), ConfigError> {
+    let Some(values) = root.value.pointer("/offramp/auto") else {
+        return Ok(());
+    };
+    let values = Entry::new(&join(&root.path, "offramp.auto"), values.clone());
+    if values.is_set() && !values.value.is_object() {
+        return Err(values.expected("a section such as {\"bf16.enabled\": true}"));
+    }
+    for (path, entry) in values.children() {
+        let pointer = format!("/{}", path.replace('.', "/"));
+        match root.value.pointer_mut(&pointer) {
+            Some(value) if Entry::new("", value.clone()).is_auto() => *value = entry.value,
+            Some(_) => {}
+            None if is_comment(&path) => {}
+            None => return Err(entry.error("the config has no such key to fill in")),
+        }
+    }
+    Ok(())
 }
 
 /// Recognises files that are often passed in place of the config that they point to.

@@ -21,6 +21,9 @@ pub struct Config {
     pub gradient_clipping: Option<f64>,
     /// The 16-bit type that the model is cast to. `None` leaves the model's dtypes.
     pub precision: Option<Precision>,
+    /// Whether `bf16` was left on `"auto"`, for a trainer to switch on.
+    #[doc(hidden)]
+    pub bf16_is_automatic: bool,
     /// The type in which gradients accumulate. `None` keeps their own.
     pub gradient_dtype: Option<Precision>,
     /// The type that floating-point buffers are cast to. `None` keeps their own.

@@ -2,6 +2,8 @@
 
 mod stress;
 mod survey;
+mod update_rate;
 
 pub use stress::run as stress;
 pub use survey::MachineSurvey;
+pub use update_rate::update_rate;

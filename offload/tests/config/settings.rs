@@ -40,6 +40,7 @@ fn every_field_reaches_python() {
         "managed_accumulation": false,
         "drop_last_batch": true,
             "external_optimizer": null,
+            "bf16_is_automatic": false,
             "offloads_activations": true,
         "gradient_clipping": 0.5,
         "steps_per_print": 100_000,

@@ -7,6 +7,8 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from offramp._base.torch_internals import left_uncompiled
+
 _F = TypeVar("_F", bound=Callable[..., Any])
 _TORCH: Any = torch
 _FRAMES = _TORCH._C._dynamo.eval_frame
@@ -26,6 +28,11 @@ def ends_graph(function: _F) -> _F:
         'blocks, use engine.compile(compile_kwargs={"fullgraph": True})',
     )
     return function
+
+
+def stays_eager(function: _F) -> _F:
+    """`ends_graph`, and Dynamo is off for whatever it calls."""
+    return left_uncompiled(ends_graph(function))
 
 
 def backend_of(callback: Any) -> tuple[object, Callable[[Any], Any]]:

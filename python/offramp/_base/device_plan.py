@@ -13,6 +13,8 @@ from offramp._native import LIVE_PARAMETERS, format_bytes
 #: On the CPU the cache is RAM too, which a job whose weights had to spill is short of.
 _SPILLED_CPU_CACHE_BYTES = 256 << 20
 _CPU_BLOCK_BYTES = 1 << 30
+#: Saved activations of this part of a card stay on it, and as much may be on its way.
+ACTIVATION_WINDOW_SHARE = 64
 #: Enough for copies to run behind compute; the CPU has no queue of kernels to keep full.
 _GPU_GRADIENT_BYTES, _CPU_GRADIENT_BYTES = 256 << 20, 32 << 20
 

@@ -345,6 +345,13 @@ def after_backward(callback: Callable[[], None]) -> None:
     engine.queue_callback(when_this_one_ends)
 
 
+def run_backward_under_modes(loss: Tensor) -> None:
+    """`loss.backward()` would set torch-function modes aside, also for what it recomputes."""
+    gradients = (torch.ones_like(loss),)
+    run: Any = torch.autograd.graph._engine_run_backward
+    run((loss,), gradients, False, False, (), allow_unreachable=True, accumulate_grad=True)
+
+
 def operations_so_far() -> int:
     """The nodes that this thread has added to any graph."""
     return int(_C._autograd._get_sequence_nr())
@@ -357,8 +364,14 @@ def backward_id() -> int:
 def running_calls() -> Iterator[int]:
     """A number for each module that is being called, innermost first, and for autograd's node."""
     yield from called_modules()
-    if (node := _C._current_autograd_node()) is not None:
-        yield node._sequence_nr()
+    if (operation := running_operation()) is not None:
+        yield operation
+
+
+def running_operation() -> int | None:
+    """In backward, what `operations_so_far` was when the running node was made."""
+    node = _C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
 
 
 def called_modules() -> list[int]:
@@ -419,16 +432,6 @@ def storage_id(tensor: Tensor) -> int:
 def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
     """Unlike `setattr`, it takes any tensor in a parameter's place."""
     return module._parameters
-
-
-def add_forward_hook(module: torch.nn.Module, hook: Callable[..., None]) -> None:
-    """It is called even if the forward raises."""
-    if hook not in module._forward_hooks.values():
-        module.register_forward_hook(hook, always_call=True)
-
-
-def remove_forward_hook(module: torch.nn.Module, hook: Callable[..., None]) -> None:
-    _remove_hook(module._forward_hooks, hook)
 
 
 def backward_is_inside_forward() -> bool:

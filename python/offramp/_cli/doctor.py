@@ -1,4 +1,4 @@
-"""Report what this machine offers the engine, and the remedy for what it lacks.
+"""Report what this machine offers the engine, how fast it is, and the remedy for what it lacks.
 
 Only a fault that would stop training makes it exit with 1.
 """
@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from offramp import _native
-from offramp._cli._machine import first_gpu
 from offramp._cli._options import add_json_flag
+from offramp._cli._planning.machine import first_gpu, time_device, time_drive
 from offramp._native import format_bytes
 
 
@@ -63,6 +63,12 @@ def run(arguments: argparse.Namespace) -> int:
             "o_direct", "swap fills the page cache meanwhile; use a writable folder on ext4 or XFS"
         ),
     }
+    findings["drive_speed"] = _time_drive(arguments.path)
+    if "Ok" in instructions:
+        rate = _native.time_update() / 1e9
+        findings["update_speed"] = _Finding(True, f"{rate:.2f} billion parameters a second", "")
+    if findings["cuda"].ok:
+        findings["gpu_speed"] = _time_gpu()
     if arguments.json:
         report = {
             name: {"ok": ok, "found": found, "remedy": None if ok else remedy}
@@ -71,11 +77,35 @@ def run(arguments: argparse.Namespace) -> int:
         print(json.dumps(report, indent=2))
     else:
         for name, (ok, found, remedy) in findings.items():
-            label = {"cuda": "CUDA", "o_direct": "O_DIRECT", "instruction_set": "instruction set"}
-            print(f"{'ok' if ok else '!!'}  {label.get(name, name):<16} {found}")
+            label = {
+                "cuda": "CUDA",
+                "o_direct": "O_DIRECT",
+                "io_uring": name,
+                "gpu_speed": "GPU speed",
+            }
+            print(f"{'ok' if ok else '!!'}  {label.get(name, name.replace('_', ' ')):<16} {found}")
             if not ok:
                 print(f"{'':<20} remedy: {remedy}")
     return 1 if "Err" in instructions else 0
+
+
+def _time_drive(folder: Path) -> _Finding:
+    if (rates := time_drive(folder)) is None:
+        return _Finding(False, "not timed", "give --path a folder with room, where O_DIRECT works")
+    read, written = rates["drive_read"] / 1e9, rates["drive_write"] / 1e9
+    return _Finding(True, f"reads {read:.2f} GB/s, and writes {written:.2f} in a short burst", "")
+
+
+def _time_gpu() -> _Finding:
+    try:
+        rates = time_device("bf16")
+    except RuntimeError as cause:
+        return _Finding(False, str(cause), "end the GPU's other jobs, and check PyTorch")
+    if "bus" not in rates:
+        remedy = "install a CUDA build of PyTorch, and unset DS_ACCELERATOR"
+        return _Finding(False, "PyTorch does not use the GPU", remedy)
+    flops, bus = rates["flops"] / 1e12, rates["bus"] / 1e9
+    return _Finding(True, f"{flops:.3g} TFLOPS in bf16, and {bus:.1f} GB/s over the bus", "")
 
 
 def _examine_gpu() -> dict[str, _Finding]:

@@ -1,122 +1,186 @@
-"""Show where each byte of a job goes, whether it fits, and what it costs the drive.
+"""Say whether a job fits, with which batch, how long it takes, and what it costs the drive.
 
-The figures are the engine's own plan. Without --config it chooses a config, which --write saves.
-It exits with 1 if the job does not fit.
+Memory comes from the engine's own plan, and with --seq-len from a trace of the model without its
+weights. Without --config it chooses the fastest config, which --write saves. It exits with 1 if the
+job does not fit.
 """
 
 import argparse
 import json
 import math
-import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from offramp import _native
-from offramp._cli._machine import first_gpu
 from offramp._cli._options import add_json_flag, count, size
-from offramp._cli._planner import Machine, choose_config, plan_job, sizes_of_count, sizes_of_model
-from offramp._native import format_bytes
+from offramp._cli._planning import machine as this_machine
+from offramp._cli._planning import report as reports
+from offramp._cli._planning.choice import Request, advise, choose
+from offramp._cli._planning.machine import ASSUMED_RATES, Machine
+from offramp._cli._planning.workload import ELEMENT_BYTES, Workload, by_count
+
+_RATE_FLAGS = {
+    "flops": ("--tflops", "what the GPU reaches on matrix products"),
+    "bus": ("--bus", "GB/s between the GPU and RAM, each way"),
+    "drive_read": ("--drive-read", "GB/s"),
+    "drive_write": ("--drive-write", "GB/s, once the drive's cache is spent"),
+    "update": ("--update-rate", "billions of parameters that the CPU updates in a second"),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    model = parser.add_mutually_exclusive_group(required=True)
+    job = parser.add_argument_group("the job")
+    model = job.add_mutually_exclusive_group(required=True)
     model.add_argument("model", nargs="?", help="a Hub name or a folder; no weights are read")
     model.add_argument("--params", type=_parameter_count, help="a count such as 7e9, or 7B")
-    parser.add_argument("--config", help="plan this config instead of choosing one")
-    parser.add_argument("--gpu-memory", type=size, help="default: this machine's")
-    parser.add_argument("--host-memory", type=size, help="all of the RAM; default: this machine's")
-    parser.add_argument("--nvme-path", default="offramp_swap", help="for a chosen config")
-    parser.add_argument("--tbw", type=count, default=600, help="the drive's endurance in TB")
-    parser.add_argument("--write", type=Path, metavar="FILE", help="save the chosen config")
+    job.add_argument(
+        "--seq-len", type=count, help="tokens in a sequence; plans activations and time"
+    )
+    job.add_argument("--tokens-per-step", type=_tokens, default=32768, help="default: 32768")
+    job.add_argument("--dtype", choices=ELEMENT_BYTES, help="default: the config's, or bf16")
+    job.add_argument(
+        "--lora", type=count, nargs="?", const=16, metavar="RANK", help="on all linear layers"
+    )
+    job.add_argument("--reference", action="store_true", help="with a frozen copy, as for DPO")
+    job.add_argument("--moments", choices=("fp32", "bf16", "int8"), help="for a chosen config")
+    job.add_argument("--config", help="plan this config instead of choosing one")
+
+    machine = parser.add_argument_group(
+        "the machine",
+        "By default it is this one, and its rates are measured. With --gpu-memory or --host-memory, "
+        "a rate that is not given is that of an RTX 3060 with a PCIe 4 drive.",
+    )
+    machine.add_argument("--gpu-memory", type=size, help="of each GPU")
+    machine.add_argument("--host-memory", type=size, help="all of the RAM")
+    machine.add_argument("--gpus", type=count, default=1, help="default: 1")
+    machine.add_argument(
+        "--nvme-path", action="append", help="for a chosen config; repeat it for each drive"
+    )
+    machine.add_argument("--tbw", type=count, default=600, help="a drive's endurance in TB")
+    for name, (flag, meaning) in _RATE_FLAGS.items():
+        machine.add_argument(flag, dest=name, type=_rate, metavar="RATE", help=meaning)
+
+    parser.add_argument(
+        "--write",
+        type=Path,
+        metavar="FILE",
+        help="save the chosen config, and Trainer's arguments beside it with the suffix .args",
+    )
     add_json_flag(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.write and (arguments.config or arguments.write.exists()):
-        raise ValueError("--write needs a new file, and no --config")
-    gpu = None if arguments.gpu_memory else first_gpu()
-    machine = Machine(
-        gpu_bytes=arguments.gpu_memory or (gpu and gpu[1]),
-        ram_bytes=arguments.host_memory or json.loads(_native.survey("."))["memory_bytes"],
+    _check(arguments)
+    folders = arguments.nvme_path or ["offramp_swap"]
+    dtype, folders = _read_config(arguments, folders)
+    workload = _workload(arguments, dtype)
+    is_this_one = not arguments.gpu_memory and not arguments.host_memory
+    machine, rates = _machine(arguments, is_this_one, dtype, Path(folders[0]))
+    moments = arguments.moments or "fp32"
+    request = Request(
+        workload, machine, arguments.tokens_per_step, folders, arguments.config, moments
     )
-    sizes = (
-        sizes_of_count(arguments.params) if arguments.params else sizes_of_model(arguments.model)
-    )
-    chosen = None if arguments.config else choose_config(sizes, machine, arguments.nvme_path)
-    if chosen is None:
-        config = _native.Config.from_path(arguments.config, 1)
-    else:
-        config = _native.Config.from_json(json.dumps(chosen), 1)
-    report = plan_job(sizes, machine, config)
-    report["config"] = chosen
-    if not arguments.gpu_memory and not arguments.host_memory:
-        report["problems"] += _disk_problems(report)
-    written_bytes = report["disk_written_bytes_per_step"]
-    report["steps_to_wear_out"] = arguments.tbw * 10**12 // written_bytes if written_bytes else None
-    report["fits"] = not report["problems"]
-    print(json.dumps(report, indent=2) if arguments.json else _as_text(report, arguments.tbw))
+    plan = choose(request)
+    report = reports.describe(plan, arguments.tbw, is_this_one)
+    if arguments.seq_len:
+        report |= {"advice": reports.describe_advice(plan, advise(request, plan)), "rates": rates}
     if arguments.write and report["fits"]:
-        arguments.write.write_text(json.dumps(chosen, indent=2) + "\n")
+        arguments.write.write_text(json.dumps(plan.chosen, indent=2) + "\n")
+        if arguments.seq_len:
+            words = " ".join(report["training_arguments"])
+            arguments.write.with_suffix(".args").write_text(words + "\n")
+    print(
+        json.dumps(report, indent=2) if arguments.json else reports.as_text(report, arguments.write)
+    )
     return 0 if report["fits"] else 1
 
 
-def _parameter_count(text: str) -> int:
+def _check(arguments: argparse.Namespace) -> None:
+    if (path := arguments.write) and (arguments.config or path.exists() or path.suffix == ".args"):
+        raise ValueError("--write needs a new file, and no --config")
+    if path and arguments.seq_len and (beside := path.with_suffix(".args")).exists():
+        raise ValueError(f"--write would overwrite {beside}")
+    if arguments.config and arguments.moments:
+        raise ValueError("with --config, offramp.moments there takes the place of --moments")
+
+
+def _read_config(arguments: argparse.Namespace, folders: list[str]) -> tuple[str, list[str]]:
+    """The type of the weights, and the folders. A config without a precision counts as fp32."""
+    if not arguments.config:
+        return arguments.dtype or "bf16", folders
+    resolved = json.loads(_native.Config.from_path(arguments.config, arguments.gpus).to_json())
+    if (precision := resolved["precision"]) and arguments.dtype not in (None, precision):
+        raise ValueError(f"--dtype {arguments.dtype} contradicts the config's {precision}")
+    default = "bf16" if resolved["bf16_is_automatic"] else "fp32"
+    own = (resolved[f"{part}_offload"].get("path") for part in ("optimizer", "parameter"))
+    first = next(filter(None, own), None)
+    drives = [first, *resolved["further_optimizer_paths"]] if first else folders
+    return precision or arguments.dtype or default, drives
+
+
+def _workload(arguments: argparse.Namespace, dtype: str) -> Workload:
+    job = dtype, arguments.seq_len, arguments.lora
     try:
-        number = float(text.lower().replace("b", "e9").replace("m", "e6"))
+        if arguments.params:
+            workload = by_count(arguments.params, *job)
+        else:
+            from offramp._cli._planning.tracing import trace_model
+
+            workload = trace_model(arguments.model, *job)
+    except ModuleNotFoundError as missing:
+        raise RuntimeError(f"reading this model needs {missing.name}; or give --params") from None
+    return replace(workload, has_reference=arguments.reference)
+
+
+def _machine(
+    arguments: argparse.Namespace, is_this_one: bool, dtype: str, folder: Path
+) -> tuple[Machine, dict[str, Any]]:
+    """Also each rate, with where it comes from."""
+    gpu = None if arguments.gpu_memory else this_machine.first_gpu()
+    gpu_bytes = arguments.gpu_memory or (gpu and gpu[1])
+    ram_bytes = arguments.host_memory or json.loads(_native.survey("."))["memory_bytes"]
+    if not arguments.seq_len:
+        return Machine(gpu_bytes, ram_bytes, arguments.gpus), {}
+    flags = {name: getattr(arguments, name) for name in _RATE_FLAGS}
+    given = {name: rate * reports.RATE_UNITS[name][2] for name, rate in flags.items() if rate}
+    measured: dict[str, Any] = {}
+    if (is_this_one or not gpu_bytes) and not {"flops", "bus"} <= given.keys():
+        measured |= this_machine.time_device(dtype)
+        gpu_bytes = gpu_bytes or measured.get("gpu_bytes")
+    if is_this_one and not {"drive_read", "drive_write"} <= given.keys():
+        measured |= this_machine.time_drive(folder) or {}
+    if is_this_one and "update" not in given:
+        measured["update"] = _native.time_update()
+    origins = {"given": given, "measured": measured, "assumed": ASSUMED_RATES}
+    rates = {
+        name: next(
+            {"value": own[name], "origin": key} for key, own in origins.items() if name in own
+        )
+        for name in ASSUMED_RATES
+        if gpu_bytes or name != "bus"
+    }
+    values = {name: rate["value"] for name, rate in rates.items()}
+    return Machine(gpu_bytes, ram_bytes, arguments.gpus, values), rates
+
+
+def _number(text: str, least: float, most: float, what: str) -> float:
+    try:
+        number = float(text.lower().replace("b", "e9").replace("m", "e6").replace("k", "e3"))
     except ValueError:
         number = math.nan
-    if not 1 <= number <= 1e12:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a count from 1 to 1e12")
-    return round(number)
+    if not least <= number <= most:
+        raise argparse.ArgumentTypeError(f"{text!r} is not {what}")
+    return number
 
 
-def _disk_problems(report: dict[str, Any]) -> list[str]:
-    """Only for this machine. Folders on one file system share its room."""
-    by_device: dict[int, tuple[Path, int, float]] = {}
-    for name, size_bytes in report["folder_bytes"].items():
-        folder = Path(name).absolute()
-        existing = next(path for path in (folder, *folder.parents) if path.exists())
-        device, free_bytes = existing.stat().st_dev, shutil.disk_usage(existing).free
-        first, _, earlier_bytes = by_device.get(device, (folder, 0, 0))
-        by_device[device] = first, free_bytes, earlier_bytes + size_bytes
-    return [
-        f"{folder} has {format_bytes(free_bytes)} free, and needs {format_bytes(needed_bytes)}"
-        for folder, free_bytes, needed_bytes in by_device.values()
-        if needed_bytes > free_bytes
-    ]
+def _parameter_count(text: str) -> int:
+    return round(_number(text, 1, 1e12, "a count from 1 to 1e12"))
 
 
-def _as_text(report: dict[str, Any], tbw: int) -> str:
-    def row(label: str, *cells: str) -> str:
-        return f"{label:<17}" + "".join(f"{cell:>12}" for cell in cells)
+def _tokens(text: str) -> int:
+    return round(_number(text, 1, 1e8, "a count from 1 to 1e8"))
 
-    tiers = ("gpu_bytes", "ram_bytes", "disk_bytes")
-    lines = [f"{report['parameters']:,} parameters in {report['dtype']}", ""]
-    if report["places"]:
-        lines.append(row("", "GPU", "RAM", "disk"))
-        for name, place in (report["places"] | {"total": report}).items():
-            lines.append(
-                row(name, *(format_bytes(place[tier]) if place[tier] else "-" for tier in tiers))
-            )
-        machine = (report["machine"][tier] for tier in tiers[:2])
-        lines += [
-            row("the machine", *(format_bytes(total) if total else "-" for total in machine)),
-            "",
-        ]
-    if report["steps_to_wear_out"]:
-        read, written = (report[f"disk_{way}_bytes_per_step"] / 1e9 for way in ("read", "written"))
-        lines.append(
-            f"A step reads {read:.1f} GB from the drive and writes {written:.1f} GB, which spends "
-            f"{tbw} TBW in {report['steps_to_wear_out']:,} steps."
-        )
-    if report["journal_bytes"]:
-        lines.append(
-            f"That is with a journal of {format_bytes(report['journal_bytes'])} more on the drive. "
-            "Without room for it, a step writes about twice as much."
-        )
-    lines += [f"It does not fit: {problem}." for problem in report["problems"]]
-    if report["fits"]:
-        lines.append("It fits, if activations fit the rest of the device.")
-    if report["config"]:
-        lines += ["", json.dumps(report["config"], indent=2)]
-    return "\n".join(lines)
+
+def _rate(text: str) -> float:
+    return _number(text, 1e-9, 1e6, "a rate above zero")

@@ -13,7 +13,7 @@ from offramp._base.log import logger, warn
 from offramp._base.rules import ADAGRAD, ADAM, LION, MUON, RULES, Rule, external_rule
 from offramp._optim.muon import MuonWithAuxAdam
 from offramp._optim.optimizer import HostOptimizer
-from offramp._optim.trial import objection_to
+from offramp._optim.trial import try_out
 from offramp._ranks.group import world_size
 
 
@@ -59,11 +59,18 @@ def _own_rule(client: Optimizer, device: torch.device) -> Rule:
         return MUON
     if _package_of(client) == "bitsandbytes" or isinstance(client, HostOptimizer):
         raise _refusal(client, "it manages the memory of its state itself")
-    objections = [objection_to(client, device, dist.get_rank() if world_size() > 1 else 0)]
+    verdicts = [try_out(client, device, dist.get_rank() if world_size() > 1 else 0)]
     if world_size() > 1:
-        dist.all_gather_object(objections := objections * world_size(), objections[0])
-    if cause := next(filter(None, objections), None):
+        dist.all_gather_object(verdicts := verdicts * world_size(), verdicts[0])
+    if cause := next((verdict.objection for verdict in verdicts if verdict.objection), None):
         raise _refusal(client, cause)
+    if oddity := verdicts[0].oddity:
+        if world_size() > 1:
+            raise _refusal(client, f"its state has a {oddity}, which ranks cannot share")
+        warn(
+            f"the state of {type(client).__name__} has a {oddity}. No checkpoint can hold that, and "
+            "the tensors inside it stay on the device"
+        )
     return external_rule(type(client).__name__)
 
 

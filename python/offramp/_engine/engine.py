@@ -100,6 +100,7 @@ class Engine(Accessors):
             self.tput_timer.start()
         return inputs
 
+    @dynamo.stays_eager
     def backward(
         self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True
     ) -> Tensor:
@@ -125,6 +126,7 @@ class Engine(Accessors):
             scaled.register_hook(backward.note_scaled)
         return scaled
 
+    @dynamo.stays_eager
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
         """Counts a micro-batch. At the end of a window, starts the update and steps the scheduler.
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from offramp._base import compiler_internals as dynamo
 from offramp._base import torch_internals as internals
 from offramp._base.interrupts import handlers_deferred, uninterrupted
 from offramp._base.optimizer_internals import (
@@ -113,6 +114,12 @@ class EngineOptimizer(Optimizer):
         self.__setstate__({"defaults": client.defaults})
         share_hooks(client, self)
 
+    def __getattr__(self, name: str) -> Any:
+        """The script's own optimizer may have more, such as `eval`."""
+        if name.startswith("_") or name == "optimizer":
+            raise AttributeError(name)
+        return getattr(self.optimizer, name)
+
     @property
     def state(self) -> Any:
         return self.optimizer.state
@@ -145,6 +152,7 @@ class EngineOptimizer(Optimizer):
         """Whether the last step was skipped for a non-finite gradient."""
         return self._training.overflow
 
+    @dynamo.stays_eager
     def backward(
         self, loss: Tensor, retain_graph: bool = False, create_graph: bool = False
     ) -> None:
@@ -153,6 +161,7 @@ class EngineOptimizer(Optimizer):
         share = loss if steps == 1 else loss / steps
         backward.run(share, retain_graph=retain_graph or create_graph, create_graph=create_graph)
 
+    @dynamo.stays_eager
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Steps on the gradients so far and consumes them. The scheduler is left alone."""
         with torch.enable_grad():

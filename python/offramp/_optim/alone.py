@@ -6,8 +6,12 @@ and not once a parameter. So every copy starts from the same *notes*, and the op
 changed ones when all parameters are done.
 """
 
+import copy
+import numbers
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -64,39 +68,53 @@ def copy_of(
     optimizer: Optimizer, stand_ins: list[tuple[Member, Tensor]], shares: bool = True
 ) -> Optimizer:
     """An optimizer of the `stand_ins` alone, without their state. If it `shares`, it has the very
-    containers and large tensors of `optimizer`, unless they mention a parameter that it stands in
-    for."""
+    objects of `optimizer`, except notes, and containers that mention a parameter with a stand-in."""
     twin = object.__new__(type(optimizer))
-    by_id = {id(member.parameter): stand_in for member, stand_in in stand_ins}
-    vars(twin).update(_carried(bare_attributes(optimizer), by_id, shares))
+    by_id: dict[int, Any] = {id(member.parameter): stand_in for member, stand_in in stand_ins}
+    by_id[id(optimizer)] = twin
+    memo = None if shares else {id(p): p for p, _, _ in members_of(optimizer)} | by_id
+    vars(twin).update(_carried(bare_attributes(optimizer), by_id, memo))
     loose = {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}
-    twin.state, twin.param_groups = defaultdict(dict, _carried(loose, by_id, shares)), []
+    twin.state, twin.param_groups = defaultdict(dict, _carried(loose, by_id, memo)), []
     for at, group in enumerate(optimizer.param_groups):
         own = [pair for pair in stand_ins if pair[0].group == at]
-        copied = _carried(group | {"params": [stand_in for _, stand_in in own]}, by_id, shares)
+        copied = _carried(group | {"params": []}, by_id, memo)
+        copied["params"] = [stand_in for _, stand_in in own]
         if "param_names" in group:
             copied["param_names"] = [group["param_names"][member.position] for member, _ in own]
         twin.param_groups.append(copied)
     return twin
 
 
-def notes_of(optimizer: Optimizer) -> Notes:
+def values_of(optimizer: Optimizer) -> Notes:
+    """All that it has, beside its parameters and their state."""
     return {
         (name, key): value
         for name, owner in _owners(optimizer).items()
         for key, value in owner.items()
-        if not isinstance(key, Tensor) and key != "params" and _is_note(value)
+        if not isinstance(key, Tensor) and key not in ("params", "param_groups", "state")
     }
+
+
+def notes_of(optimizer: Optimizer) -> Notes:
+    return {key: value for key, value in values_of(optimizer).items() if _is_note(value)}
+
+
+class Disagreement(RuntimeError):
+    """Two parameters have led to different notes, so the optimizer looks across them."""
 
 
 def merged(changes: Iterable[tuple[Member, Notes]]) -> Notes:
     """A group's own parameters have the last word on it."""
     notes: Notes = {}
+    own: Notes = {}
     for member, changed in changes:
         for key, value in changed.items():
-            if key not in notes or key[0] in (member.group, "state", "attribute"):
+            if key[0] not in (member.group, "state"):
                 notes[key] = value
-    return notes
+            elif not _is_same(own.setdefault(key, value), value):
+                raise Disagreement(f"its {key[1]!r} depends on all of its parameters at once")
+    return notes | own
 
 
 def take_notes(optimizer: Optimizer, notes: Notes) -> None:
@@ -120,7 +138,7 @@ def _is_note(value: Any) -> bool:
         return all(map(_is_note, value))
     if type(value) is Tensor:
         return value.numel() <= _MOST_NOTED_ELEMENTS and not value.requires_grad
-    return value is None or isinstance(value, bool | int | float | str)
+    return value is None or isinstance(value, numbers.Real | str)
 
 
 def _is_same(first: Any, second: Any) -> bool:
@@ -128,22 +146,31 @@ def _is_same(first: Any, second: Any) -> bool:
         return False
     if isinstance(first, tuple):
         return len(first) == len(second) and all(map(_is_same, first, second))
-    return torch.equal(first.cpu(), second.cpu()) if isinstance(first, Tensor) else first == second
+    if isinstance(first, Tensor):
+        return torch.equal(first.cpu().nan_to_num(), second.cpu().nan_to_num())
+    return repr(first) == repr(second)  # A NaN too.
 
 
-def _carried(value: Any, stand_ins: dict[int, Tensor], shares: bool) -> Any:
-    """`value` with stand-ins for parameters and for their ids, and with copies of its notes."""
+def _carried(value: Any, stand_ins: dict[int, Any], memo: dict[int, Any] | None) -> Any:
+    """`value` with stand-ins for parameters, for their ids and for the optimizer, and with copies of
+    its notes. With a `memo` for `deepcopy`, it has copies of everything else too."""
+    shares = memo is None
     if id(value) in stand_ins:
         return stand_ins[id(value)]
     if type(value) is int and value in stand_ins:
         return id(stand_ins[value])
+    if isinstance(value, MethodType) and id(value.__self__) in stand_ins:
+        return MethodType(value.__func__, stand_ins[id(value.__self__)])
     if type(value) is Tensor and not value.requires_grad:
         return value.clone() if _is_note(value) or not shares else value
     if not isinstance(value, dict) and type(value) not in (list, tuple, set, frozenset):
+        if not shares and not isinstance(value, Tensor | torch.nn.Module):
+            with suppress(Exception):  # Such as a file or a process group.
+                return copy.deepcopy(value, memo)
         return value
     is_dict = isinstance(value, dict)
     items = [part for pair in value.items() for part in pair] if is_dict else list(value)
-    carried = [_carried(item, stand_ins, shares) for item in items]
+    carried = [_carried(item, stand_ins, memo) for item in items]
     if shares and all(new is old for new, old in zip(carried, items, strict=True)):
         return value
     if not is_dict:

@@ -41,6 +41,8 @@ class Backward:
         self._origin = (-1, False)
         #: The latest arrivals, oldest first, with their bytes.
         self._recent: dict[HostGradient, int] = {}
+        #: Hears of what a backward raises.
+        self.on_error: Callable[[BaseException], None] = lambda _: None
         #: Has the engine take in parameters that have begun to train.
         self.admit_newcomers: Callable[[], None] = lambda: None
 
@@ -58,6 +60,9 @@ class Backward:
         outer, _RUNNING[thread] = _RUNNING.get(thread), self
         try:
             self.scaled(loss).backward(**options)
+        except Exception as error:
+            self.on_error(error)
+            raise
         finally:
             del _RUNNING[thread]
             if outer is not None:
@@ -150,6 +155,7 @@ class Backward:
             internals.after_backward(self._land_all)
         self.connection.native.wait_gradients_below(self._bytes_in_flight)
 
+    @internals.left_uncompiled
     def _land_all(self) -> None:
         # Each backward that was nested in this one calls too.
         if not self._has_arrivals:

@@ -328,6 +328,7 @@ class Gradient(ParameterSource):
 
     # Autograd's hooks.
 
+    @internals.left_uncompiled
     def _before_accumulate(self, _: Tensor) -> None:
         node, reduction = internals.running_accumulator(self.parameter), self._backward.reduction
         if self._arrival is not None and self._arrival.thread != threading.get_ident():
@@ -350,12 +351,14 @@ class Gradient(ParameterSource):
         hook = node.register_prehook(self._set_placeholder_aside) if self.is_present else None
         self._arrival = _Arrival(threading.get_ident(), hook)
 
+    @internals.left_uncompiled
     def _set_placeholder_aside(self, _: object) -> None:
         # Autograd now stores the new gradient as it is, and the host does the adding.
         if self._arrival is not None:
             self._arrival = self._arrival._replace(placeholder_set_aside=self.parameter.grad)
             self.parameter.grad = None
 
+    @internals.left_uncompiled
     def _after_accumulate(self, _: Tensor) -> None:
         gradient = self.parameter.grad
         if gradient is not None and not self._is_placeholder(gradient):

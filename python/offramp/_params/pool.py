@@ -56,7 +56,7 @@ class Pool:
         """What the members may hold as ordinary tensors just now."""
         if self._capacity_bytes is None:
             return self._firm_bytes
-        others_bytes = card.counts(self._device).held_bytes - self._held_bytes()
+        others_bytes = card.counts(self._device).held_bytes - self.held_bytes()
         return min(self._firm_bytes, (self._capacity_bytes - others_bytes) // 4)
 
     def would_crowd(self, size_bytes: int) -> bool:
@@ -95,7 +95,7 @@ class Pool:
                 member.evict_one()
             excess_bytes += member.held_bytes
 
-    def _held_bytes(self) -> int:
+    def held_bytes(self) -> int:
         return sum(member.held_bytes for member in self.members)
 
     def _divide(self, plan: DevicePlan) -> None:

@@ -15,13 +15,14 @@ from torch import Tensor
 
 from offramp._base import card
 from offramp._base import torch_internals as internals
+from offramp._base.device_plan import ACTIVATION_WINDOW_SHARE
 from offramp._base.host_memory import HostMemory
 from offramp._base.vault import Place
 from offramp._passes.host_copy import Carrier, Transfer
 from offramp._passes.saved import Kept, written_since_saved
 
-#: The window, a piece of pinned memory, and the smallest tensor that moves, as parts of the card.
-WINDOW_SHARE, _PIECE_SHARE, _LEAST_SHARE = 64, 512, 1 << 14
+#: A piece of pinned memory, and the smallest tensor that moves, as parts of the card.
+_PIECE_SHARE, _LEAST_SHARE = 512, 1 << 14
 #: A view of less than this part of its memory stays. That is often a batch of a whole dataset.
 _LEAST_VIEW_SHARE = 4
 
@@ -101,7 +102,7 @@ class Activations:
     def __init__(self, device: torch.device, memory: HostMemory) -> None:
         capacity_bytes = card.capacity_bytes(device)
         self._device, self._lock = device, threading.RLock()
-        self._window_bytes = capacity_bytes // WINDOW_SHARE
+        self._window_bytes = capacity_bytes // ACTIVATION_WINDOW_SHARE
         self._least_bytes = capacity_bytes // _LEAST_SHARE
         piece_bytes = 1 << max((capacity_bytes // _PIECE_SHARE).bit_length() - 1, 16)
         self.carrier = Carrier(device, memory, piece_bytes)

@@ -8,8 +8,6 @@ from torch.jit import ScriptModule
 
 from offramp._base import compiler_internals as dynamo
 
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-
 
 class Outline(NamedTuple):
     blocks: list[nn.Module]
@@ -21,28 +19,44 @@ class Outline(NamedTuple):
 def outline_of(model: nn.Module, most_bytes: int) -> Outline:
     """A module with more than `most_bytes` of weights is no block, but its parts may be."""
     model = dynamo.uncompiled(model)
-    for repeats in (True, False):
-        outline = Outline([], [], repeats)
-        if _search(model, outline, most_bytes, takes_any=not repeats):
-            return outline
+    listed = [child for one in model.modules() for child in _children(one) if _is_list(one)]
+    counts = Counter(map(type, listed))
+    repeated = {id(child) for child in listed if counts[type(child)] > 1}
+    _search(model, outline := Outline([], [], True), most_bytes, repeated)
+    # Two linear layers in a model's head are not what it is made of.
+    is_whole = 2 * sum(map(_size_bytes, outline.blocks)) > _size_bytes(model)
+    if is_whole or any(map(_children, outline.blocks)):
+        return outline
+    if _search(model, outline := Outline([], [], False), most_bytes, None):
+        return outline
     return Outline([], [model], False)
 
 
-def _search(module: nn.Module, outline: Outline, most_bytes: int, takes_any: bool) -> bool:
-    children = [dynamo.uncompiled(child) for child in module.children()]
-    counts = Counter(map(type, children) if isinstance(module, _CONTAINERS) else ())
+def _search(module: nn.Module, outline: Outline, most_bytes: int, wanted: set[int] | None) -> bool:
+    """`wanted` has the ids of the modules that may be blocks; None takes any."""
     has_blocks = False
-    for child in children:
-        is_wanted = takes_any or counts[type(child)] > 1
-        size_bytes = sum(p.nbytes for p in child.parameters()) if is_wanted else 0
+    for child in _children(module):
+        size_bytes = _size_bytes(child) if wanted is None or id(child) in wanted else 0
         if 0 < size_bytes <= most_bytes and _is_callable(child):
             outline.blocks.append(child)
             has_blocks = True
-        else:
-            has_blocks |= _search(child, outline, most_bytes, takes_any or size_bytes > most_bytes)
+        else:  # The parts of a repeated module are repeated too.
+            has_blocks |= _search(child, outline, most_bytes, None if size_bytes else wanted)
     if has_blocks and _is_callable(module):
         outline.entrances.append(module)
     return has_blocks
+
+
+def _children(module: nn.Module) -> list[nn.Module]:
+    return [dynamo.uncompiled(child) for child in module.children()]
+
+
+def _is_list(module: nn.Module) -> bool:
+    return isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential)
+
+
+def _size_bytes(module: nn.Module) -> int:
+    return sum(p.numel() * p.itemsize for p in module.parameters())
 
 
 def _is_callable(module: nn.Module) -> bool:

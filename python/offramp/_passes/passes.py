@@ -4,8 +4,11 @@ Libraries also call a model's inner parts, as TRL does to chunk its loss. So a *
 whichever entrance is reached first.
 """
 
+import sys
 import threading
 import weakref
+from collections import deque
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -19,8 +22,8 @@ from offramp._passes.activations import Activations
 from offramp._passes.compiled import BlockForward, Compiler
 from offramp._passes.outline import outline_of
 
-#: By entrance. A copy of a model has the hooks too, and there they do nothing.
-_PASSES: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[Passes]]" = weakref.WeakKeyDictionary()
+#: A backward may recompute the passes from before this many changes between compiled and eager.
+_REMEMBERED_CHANGES = 64
 
 
 class _Thread(threading.local):
@@ -40,7 +43,6 @@ class Passes:
         self.activations, self.repeats = activations, outline.repeats
         self._streams = most_block_bytes is not None
         self._blocks = weakref.WeakSet(outline.blocks)
-        self._entrances = weakref.WeakSet(outline.entrances)
         self._parents = weakref.WeakSet(
             module
             for module in model.modules()
@@ -48,29 +50,32 @@ class Passes:
         )
         self._thread, self._forwards = _Thread(), list[BlockForward]()
         self._compilers: list[tuple[object, Compiler]] = []
-        #: That of `engine.compile`, and that of the last pass which a backward may recompute.
+        #: That of `engine.compile`.
         self._own: Compiler | None = None
-        self._of_training: Compiler | None = None
+        #: That of the passes that began after each count of operations.
+        self._history = deque[tuple[int, Compiler | None]]([(0, None)], _REMEMBERED_CHANGES)
+        #: Hears of what a pass raises.
+        self.on_error: Callable[[BaseException], None] = lambda _: None
+        handles = []
         for entrance in outline.entrances:
-            _PASSES[entrance] = weakref.ref(self)
-            internals.add_forward_pre_hook(entrance, _enter)
-            internals.add_forward_hook(entrance, _leave)
+            handles.append(entrance.register_forward_pre_hook(_Hook(self, Passes.enter)))
+            leave = _Hook(self, Passes.leave)
+            handles.append(entrance.register_forward_hook(leave, always_call=True))
+        self._remove_hooks = weakref.finalize(self, lambda: [one.remove() for one in handles])
 
     def compile(self, options: dict[str, Any]) -> None:
         """From now on, blocks run under `torch.compile` with these options."""
-        torch.compile(_leave, **options)  # It refuses bad options now.
+        torch.compile(_do_nothing, **options)  # It refuses bad options now.
         self._own = Compiler(partial(torch.compile, **options), len(self._blocks))
         self._take_over_blocks()
 
     def close(self) -> None:
-        for entrance in self._entrances:
-            if (own := _PASSES.get(entrance)) is not None and own() is self:
-                internals.remove_forward_pre_hook(entrance, _enter)
-                internals.remove_forward_hook(entrance, _leave)
+        self._remove_hooks()
+        self._thread.hooks.close()
         for forward in self._forwards:
             forward.remove()
 
-    def enter(self, callback: Any) -> None:
+    def enter(self, _: nn.Module, callback: Any) -> None:
         thread, calls = self._thread, list(enumerate(internals.called_modules()[::-1]))
         if thread.entrance not in calls[:-1]:
             thread.hooks.close()  # Ctrl-C ends a pass without its last hook.
@@ -80,14 +85,16 @@ class Passes:
             thread.compiler = self._compiler_of(callback)
         if not self._forwards and (callback or self._has_compiled_blocks()):
             self._take_over_blocks()
-        if torch.is_grad_enabled() and internals.backward_id() == -1:
-            self._of_training = thread.compiler
+        if internals.backward_id() == -1 and thread.compiler is not self._history[-1][1]:
+            self._history.append((internals.operations_so_far(), thread.compiler))
 
-    def leave(self, entrance: nn.Module) -> None:
+    def leave(self, entrance: nn.Module, _: object) -> None:
         thread = self._thread
         if thread.entrance == (len(internals.called_modules()) - 1, id(entrance)):
             thread.entrance = thread.compiler = None
             thread.hooks.close()
+            if (error := sys.exc_info()[1]) is not None:  # PyTorch calls this while it handles one.
+                self.on_error(error)
 
     def _offload_from_here(self) -> None:
         """Not over anyone else's hooks, which may be those of a checkpoint around the model."""
@@ -110,7 +117,9 @@ class Passes:
         if callback:
             return self._compiler_of(callback)
         # A checkpoint hides the script's `torch.compile` from the blocks inside it.
-        return self._thread.compiler if internals.backward_id() == -1 else self._of_training
+        if (operation := internals.running_operation()) is None:
+            return self._thread.compiler
+        return next((one for start, one in reversed(self._history) if start <= operation), None)
 
     def _compiler_of(self, callback: Any) -> Compiler:
         backend, compile = dynamo.backend_of(callback)
@@ -125,24 +134,29 @@ def _choose(passes: "weakref.ref[Passes]", callback: Any) -> Compiler | None:
     return None if (own := passes()) is None else own.choose(callback)
 
 
-def _passes_of(entrance: nn.Module) -> Passes | None:
-    known = _PASSES.get(entrance)
-    return None if known is None else known()
+class _Hook:
+    """A copy of the model is no part of the engine, and gets a hook that does nothing."""
+
+    def __init__(self, passes: Passes, method: Callable[[Passes, nn.Module, Any], None]) -> None:
+        self._passes, self._method = weakref.ref(passes), method
+
+    @dynamo.ends_graph
+    def __call__(self, entrance: nn.Module, *_: object) -> None:
+        self._run(entrance, dynamo.dynamo_callback())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _idle_hook, ()
+
+    @internals.left_uncompiled
+    def _run(self, entrance: nn.Module, callback: Any) -> None:
+        if (passes := self._passes()) is not None:
+            self._method(passes, entrance, callback)
 
 
-@dynamo.ends_graph
-def _enter(entrance: nn.Module, _: object) -> None:
-    _enter_uncompiled(entrance, dynamo.dynamo_callback())
+def _idle_hook() -> Callable[..., None]:
+    """Pickled models refer to it by this name."""
+    return _do_nothing
 
 
-@internals.left_uncompiled
-def _enter_uncompiled(entrance: nn.Module, callback: Any) -> None:
-    if (passes := _passes_of(entrance)) is not None:
-        passes.enter(callback)
-
-
-@internals.left_uncompiled
-@dynamo.ends_graph
-def _leave(entrance: nn.Module, *_: object) -> None:
-    if (passes := _passes_of(entrance)) is not None:
-        passes.leave(entrance)
+def _do_nothing(*_: object) -> None:
+    pass

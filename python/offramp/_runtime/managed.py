@@ -5,6 +5,7 @@ import contextlib
 import gc
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +26,7 @@ from offramp._params.weights import WeightSet
 from offramp._passes.activations import Activations
 from offramp._passes.passes import Passes
 from offramp._ranks.group import Ranks, Request
-from offramp._runtime import agreement, optimizer_state, takeover
+from offramp._runtime import agreement, optimizer_state, out_of_memory, takeover
 from offramp._runtime.checks import check_model
 from offramp._runtime.newcomers import Watch
 from offramp._runtime.state import HasClient
@@ -68,6 +69,7 @@ class ManagedModel(HasClient):
         self.connection, self.slots, self.cache = taken.weights.connection, taken.slots, taken.cache
         self.index_slots()
         self.passes = _follow_passes(model, self.weights, config)
+        self.passes.on_error = self.backward.on_error = partial(_explain, weakref.ref(self))
         self.watch = Watch(self.backward, _is_trained)
         self.watch_untrained()
         weakref.finalize(self, _untangle, self.weights, self.backward).atexit = False
@@ -250,6 +252,12 @@ def _follow_passes(model: nn.Module, weights: WeightSet, config: Config) -> Pass
         connection = weakref.proxy(weights.connection)
         activations.carrier.on_failure = lambda message: connection.native.fail(message)
     return Passes(model, activations, plan.most_block_bytes)
+
+
+def _explain(managed_ref: "weakref.ref[ManagedModel]", error: BaseException) -> None:
+    if (managed := managed_ref()) is not None:
+        offloads = managed.config.offloads_activations
+        out_of_memory.explain(error, managed.weights, managed.model, offloads)
 
 
 def _is_trained(parameter: Tensor) -> bool:

@@ -4,6 +4,7 @@ import fcntl
 import mmap
 import os
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -27,11 +28,24 @@ class Drive:
         for offset in self._offsets:
             os.pwrite(self._file, self._buffers[0], offset)
 
+    def __enter__(self) -> "Drive":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._file)
+
     def cycle(self) -> None:
+        self.seconds_to(reads=True, writes=True)
+
+    def seconds_to(self, reads: bool, writes: bool) -> float:
         def share(thread: int) -> None:
             for offset in self._offsets[thread::THREADS]:
-                os.preadv(self._file, [self._buffers[thread]], offset)
-                os.pwrite(self._file, self._buffers[thread], offset)
+                if reads:
+                    os.preadv(self._file, [self._buffers[thread]], offset)
+                if writes:
+                    os.pwrite(self._file, self._buffers[thread], offset)
 
+        start = time.perf_counter()
         with ThreadPoolExecutor(THREADS) as pool:
             list(pool.map(share, range(THREADS)))
+        return time.perf_counter() - start

@@ -1,0 +1,210 @@
+"""Tries the configs and batches that a job could have, and takes the fastest that fits."""
+
+import itertools
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from offramp import _native
+from offramp._cli._planning import speed
+from offramp._cli._planning.machine import Machine
+from offramp._cli._planning.places import Batch, Job, Placement, in_mebibytes, place
+from offramp._cli._planning.speed import Speed
+from offramp._cli._planning.workload import Workload
+
+#: A simpler plan wins if it is this close to the fastest. Less than the second is no advice.
+_AS_FAST, _WORTH_ADVISING = 0.99, 1.02
+_ADAMW = {"lr": 1e-5, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.0}
+
+
+@dataclass(frozen=True)
+class Request:
+    workload: Workload
+    machine: Machine
+    tokens_a_step: int
+    folders: list[str]
+    #: The path of the user's own config; None has one chosen.
+    config_path: str | None = None
+    moments: str = "fp32"
+
+
+@dataclass(frozen=True)
+class Plan:
+    job: Job
+    #: None if it is the user's own.
+    chosen: dict[str, Any] | None
+    #: None if the engine refuses the job.
+    placement: Placement | None
+    problems: list[str]
+    speed: Speed | None = None
+
+    @property
+    def tokens_a_step(self) -> int:
+        batch, tokens = self.job.batch, self.job.workload.sequence_tokens
+        assert batch is not None and tokens is not None
+        return batch.sequences * batch.accumulation_steps * tokens * self.job.machine.gpus
+
+    @property
+    def tokens_a_second(self) -> float:
+        return 0 if self.problems or not self.speed else self.tokens_a_step / self.speed.seconds
+
+
+def choose(request: Request) -> Plan:
+    """If none fits, the one that comes nearest."""
+    plans = list(_plans(request))
+    if not (fitting := [plan for plan in plans if not plan.problems]):
+        return min(plans, key=_distance_from_fitting)
+    most = max(plan.tokens_a_second for plan in fitting)
+    return next(plan for plan in fitting if plan.tokens_a_second >= _AS_FAST * most)
+
+
+def advise(request: Request, plan: Plan) -> list[tuple[str, Plan]]:
+    """The one or two changes that would help most, each with the plan that it allows."""
+    machine = request.machine
+    changes = {
+        f"{in_mebibytes(2 * machine.ram_bytes)} of RAM": replace(
+            request, machine=replace(machine, ram_bytes=2 * machine.ram_bytes)
+        ),
+        "one more drive": replace(request, folders=[*request.folders, "another"]),
+        "int8 moments (--moments int8)": replace(request, moments="int8"),
+        f"{2 * request.tokens_a_step:,} tokens a step": replace(
+            request, tokens_a_step=2 * request.tokens_a_step
+        ),
+    }
+    if machine.gpu_bytes and plan.problems:
+        larger = replace(machine, gpu_bytes=2 * machine.gpu_bytes)
+        changes[f"a GPU of {in_mebibytes(2 * machine.gpu_bytes)}"] = replace(
+            request, machine=larger
+        )
+    if request.config_path is not None:
+        own = replace(request, config_path=None)
+        changes = {"the config that is chosen without --config": own}
+    better = [(change, choose(changed)) for change, changed in changes.items()]
+    least = _WORTH_ADVISING * plan.tokens_a_second
+    better = [(change, other) for change, other in better if other.tokens_a_second > least]
+    return sorted(better, key=lambda pair: -pair[1].tokens_a_second)[:2]
+
+
+def _distance_from_fitting(plan: Plan) -> tuple[bool, int, int]:
+    total = plan.placement.total if plan.placement else None
+    return total is None, len(plan.problems), total.gpu_bytes if total else 0
+
+
+def _plans(request: Request) -> Iterator[Plan]:
+    """The simplest first."""
+    if request.config_path is not None:
+        config = _native.Config.from_path(request.config_path, request.machine.gpus)
+        given = json.loads(config.to_json())["batch"]
+        for batch in _batches(request, given["micro_batch_size"], given["accumulation_steps"]):
+            yield _plan(request, config, None, batch)
+        return
+    offloading = [False, True] if request.machine.gpu_bytes and request.workload.passes else [False]
+    for offloads, is_on_drive, cache_bytes in itertools.product(
+        offloading, (False, True), _caches(request)
+    ):
+        for batch in _batches(request, None, 1):
+            plan = _with_settings(request, batch, offloads, is_on_drive, cache_bytes)
+            yield plan
+            if plan.problems and batch is not None and batch.checkpoints:
+                break  # A larger batch would not fit either.
+
+
+def _caches(request: Request) -> list[int | None]:
+    """None keeps all weights on the device."""
+    gpu_bytes = request.machine.gpu_bytes
+    if not gpu_bytes:
+        return [None]
+    if request.workload.passes:
+        return [None, *(gpu_bytes * eighths // 8 for eighths in (1, 2, 4, 6))]
+    # Activations need the other half.
+    return [None if request.workload.size_bytes() <= gpu_bytes // 2 else gpu_bytes // 3]
+
+
+def _batches(request: Request, sequences: int | None, steps: int) -> list[Batch | None]:
+    """`sequences` and `steps` are those that a config fixes. Larger ones come later."""
+    passes, tokens = request.workload.passes, request.workload.sequence_tokens
+    if tokens is None:
+        return [None]
+    if sequences is not None:
+        return [Batch(sequences, steps, checkpoints) for checkpoints in sorted(passes)]
+    in_step = max(round(request.tokens_a_step / tokens / request.machine.gpus), 1)
+    sizes = [size for size in range(1, in_step + 1) if in_step % size == 0]
+    sizes = [max(in_step // steps, 1)] if steps > 1 else sizes
+    return [
+        Batch(size, steps if steps > 1 else in_step // size, checkpoints)
+        for size in sizes
+        for checkpoints in sorted(passes)
+    ]
+
+
+def _with_settings(
+    request: Request,
+    batch: Batch | None,
+    offloads: bool,
+    is_on_drive: bool,
+    cache_bytes: int | None,
+) -> Plan:
+    def plan_with(cap_bytes: int | None) -> Plan:
+        chosen = _settings(request, batch, offloads, cap_bytes, cache_bytes)
+        config = _native.Config.from_json(json.dumps(chosen), request.machine.gpus)
+        return _plan(request, config, chosen, batch)
+
+    usable_bytes = request.machine.usable_ram_bytes
+    plan = plan_with(usable_bytes if is_on_drive else None)
+    # Without a GPU, activations and the cache take RAM beside the cap.
+    excess_bytes = plan.placement.total.ram_bytes - usable_bytes if plan.placement else 0
+    if is_on_drive and 0 < excess_bytes < usable_bytes * 3 // 4:
+        step_bytes = max(usable_bytes // 256, 1)  # So that few different caps are planned.
+        return plan_with(usable_bytes - (excess_bytes // step_bytes + 2) * step_bytes)
+    return plan
+
+
+def _settings(
+    request: Request,
+    batch: Batch | None,
+    offloads: bool,
+    cap_bytes: int | None,
+    cache_bytes: int | None,
+) -> dict[str, Any]:
+    """All that Trainer has arguments for is "auto". Elsewhere `offramp.auto` fills that in."""
+    dtype, folders = request.workload.dtype, request.folders
+    planned: dict[str, Any] = {
+        "train_micro_batch_size_per_gpu": batch.sequences if batch else 1,
+        "gradient_accumulation_steps": batch.accumulation_steps if batch else 1,
+        "bf16.enabled": dtype == "bf16",
+        "fp16.enabled": dtype == "fp16",
+        "optimizer.params.lr": _ADAMW["lr"],
+    }
+    zero: dict[str, Any] = {"stage": 2, "offload_optimizer": {"device": "cpu"}}
+    section: dict[str, Any] = {} if request.moments == "fp32" else {"moments": request.moments}
+    if cap_bytes is not None:
+        path = folders if folders[1:] else folders[0]
+        zero["offload_optimizer"] = {"device": "nvme", "nvme_path": path}
+        section["host_memory"] = in_mebibytes(cap_bytes)
+    if cache_bytes is not None:
+        zero |= {"stage": 3, "offload_param": {"device": "cpu"}}
+        section["device_memory"] = in_mebibytes(cache_bytes)
+    return {
+        "train_micro_batch_size_per_gpu": "auto",
+        "gradient_accumulation_steps": "auto",
+        "gradient_clipping": "auto",
+        "bf16": {"enabled": "auto"},
+        "fp16": {"enabled": "auto"},
+        "optimizer": {"type": "AdamW", "params": dict.fromkeys(_ADAMW, "auto")},
+        "zero_optimization": zero,
+        **({"activation_checkpointing": {"cpu_checkpointing": True}} if offloads else {}),
+        "offramp": section | {"auto": planned},
+    }
+
+
+def _plan(
+    request: Request, config: _native.Config, chosen: dict[str, Any] | None, batch: Batch | None
+) -> Plan:
+    job = Job(request.workload, request.machine, config, json.loads(config.to_json()), batch)
+    try:
+        placement = place(job)
+    except ValueError as refusal:
+        return Plan(job, chosen, None, [str(refusal)])
+    predicted = None if batch is None else speed.predict(job, placement)
+    return Plan(job, chosen, placement, placement.problems, predicted)

@@ -1,0 +1,86 @@
+"""The machine that a job is planned for: what it holds, and how fast its parts are."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from offramp import _native
+from offramp._cli._benchmarks.drive import Drive
+
+#: An RTX 3060 on PCIe 3, a PCIe 4 drive whose cache is spent, and six cores with DDR4.
+ASSUMED_RATES = {
+    "flops": 22e12,
+    "bus": 12e9,
+    "drive_read": 6.5e9,
+    "drive_write": 1.8e9,
+    "update": 1.3e9,
+}
+_TIMED_DRIVE_BYTES = 256 << 20
+#: The driver's context, and cuBLAS's workspaces.
+_CONTEXT_BYTES = 600 << 20
+
+
+@dataclass(frozen=True)
+class Machine:
+    #: Of each GPU; None if the CPU computes.
+    gpu_bytes: int | None
+    ram_bytes: int
+    gpus: int = 1
+    #: A second: operations, bytes each way, bytes of each drive, and parameters that are updated.
+    rates: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def usable_ram_bytes(self) -> int:
+        return _native.usable_ram_bytes(self.ram_bytes)
+
+    @property
+    def usable_gpu_bytes(self) -> int | None:
+        return self.gpu_bytes and self.gpu_bytes - min(_CONTEXT_BYTES, self.gpu_bytes // 20)
+
+
+def first_gpu() -> tuple[str, int] | None:
+    """Its name and its bytes of memory, as its driver reports them."""
+    if os.environ.get("DS_ACCELERATOR") == "cpu":
+        return None
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    query = ["--query-gpu=name,memory.total", "--format=csv,noheader,nounits", f"--id={visible}"]
+    try:
+        found = subprocess.run(["nvidia-smi", *query], capture_output=True, text=True, timeout=30)
+        name, _, mebibytes = found.stdout.strip().rpartition(", ")
+        return name, int(mebibytes) << 20
+    except (OSError, ValueError, subprocess.TimeoutExpired):
+        return None
+
+
+def time_device(dtype: str) -> dict[str, Any]:
+    """Its "flops" and, if it is a GPU, its "bus" and its "gpu_bytes". In a process of its own, so
+    that no command has to import PyTorch or keep the GPU."""
+    command = [sys.executable, "-m", f"{__package__}.gpu_timing", dtype]
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    except subprocess.TimeoutExpired:
+        raise RuntimeError("timing the device took over two minutes") from None
+    if result.returncode:
+        cause = result.stderr.strip().rpartition("\n")[2]
+        raise RuntimeError(f"the device could not be timed: {cause}")
+    return dict(json.loads(result.stdout.strip().rpartition("\n")[2]))
+
+
+def time_drive(folder: Path) -> dict[str, float] | None:
+    """Too briefly to spend its cache, after which a consumer drive writes much more slowly. None if
+    the folder is full or read-only, or takes no direct I/O."""
+    with suppress(OSError), Drive(nearest_existing(folder), _TIMED_DRIVE_BYTES) as drive:
+        return {
+            "drive_write": _TIMED_DRIVE_BYTES / drive.seconds_to(reads=False, writes=True),
+            "drive_read": _TIMED_DRIVE_BYTES / drive.seconds_to(reads=True, writes=False),
+        }
+    return None
+
+
+def nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
