@@ -7,14 +7,17 @@ drive have the rates that the plan was given, which are slow enough to hide the 
 
 import argparse
 import contextlib
+import ctypes
 import io
 import json
 import multiprocessing
 import re
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -22,8 +25,10 @@ import transformers
 import offramp
 import simulated_card
 from offramp import _cli, _native
+from offramp._params.spare import Spare
 
 _DECODER: dict[str, Any] = {"max_position_embeddings": 512, "use_cache": False}
+_TINY = {"num_hidden_layers": 1, "layer_types": None, "vocab_size": 100}
 #: Each model, and the machine's RAM.
 SHAPES: dict[str, tuple[Any, str]] = {
     "llama": (
@@ -59,6 +64,9 @@ STEPS_TO_WARM_UP, TIMED_STEPS = 5, 2
 
 
 def resident_bytes() -> int:
+    """Without the card's memory, and what its kernels have freed on the heap."""
+    torch.cuda.synchronize()
+    ctypes.CDLL(None).malloc_trim(0)
     found = re.search(r"VmRSS:\s+(\d+)", Path("/proc/self/status").read_text())
     assert found is not None
     return (int(found[1]) << 10) - simulated_card.resident_bytes()
@@ -77,6 +85,26 @@ def step(engine: offramp.Engine, length: int) -> None:
     for _ in range(engine.gradient_accumulation_steps()):
         engine.backward(engine(batch, labels=batch).loss)
         engine.step()
+
+
+def peak_bytes(engine: offramp.Engine, length: int) -> dict[str, float]:
+    """Of one step. The GPU's are those of its tensors and the cache's spare block. PyTorch counts
+    that block only while a weight is copied to or from it, so those moments are left out."""
+    gpu, ram, spare, copy = [], [], [0], Spare._copy
+
+    def copy_uncounted(self: Spare, *arguments: Any, **keywords: Any) -> bool:
+        gpu.append(torch.cuda.max_memory_allocated())
+        spare.append(self._size_bytes)
+        has_copied = copy(self, *arguments, **keywords)
+        torch.cuda.reset_peak_memory_stats()
+        return has_copied
+
+    torch.cuda.reset_peak_memory_stats()
+    hook = engine.module.register_forward_hook(lambda *_: ram.append(resident_bytes()))
+    with hook, mock.patch.object(Spare, "_copy", copy_uncounted):
+        step(engine, length)
+    gpu_bytes = max([torch.cuda.max_memory_allocated(), *gpu]) + max(spare)
+    return {"gpu_bytes": gpu_bytes, "ram_bytes": max(resident_bytes(), *ram)}
 
 
 def plan(shape: Any, ram: str, length: int, folder: Path, flops: float) -> dict[str, Any]:
@@ -98,7 +126,7 @@ def compare(name: str, length: int, is_timed: bool, folder: Path) -> dict[str, A
     simulated_card.compute(skip_matmuls=True)
     _native.model_drive(str(folder), 1e12, 1e12)
     # What any first step loads, and any first engine starts, is Python's and no part of the plan.
-    tiny = type(shape).from_dict(shape.to_dict() | {"num_hidden_layers": 1, "vocab_size": 100})
+    tiny = type(shape).from_dict(shape.to_dict() | _TINY)
     step(engine := build(tiny, planned["config"], planned["activation_checkpointing"]), 8)
     engine.destroy()
     del engine
@@ -108,7 +136,9 @@ def compare(name: str, length: int, is_timed: bool, folder: Path) -> dict[str, A
     engine = build(shape, planned["config"], planned["activation_checkpointing"])
     for _ in range(STEPS_TO_WARM_UP if is_timed else 2):
         step(engine, length)
-    measured: dict[str, float] = {}
+    measured = peak_bytes(engine, length)
+    measured["ram_bytes"] -= before
+    planned["ram_bytes"] -= planned["places"]["saving"]["ram_bytes"]  # This job saves nothing.
     if is_timed:
         _native.model_drive(str(folder), READ, WRITE)
         simulated_card.bus(BUS / 1e9)
@@ -118,8 +148,6 @@ def compare(name: str, length: int, is_timed: bool, folder: Path) -> dict[str, A
         for _ in range(TIMED_STEPS):
             step(engine, length)
         measured["seconds_per_step"] = (time.monotonic() - start) / TIMED_STEPS
-    measured["gpu_bytes"] = torch.cuda.max_memory_allocated()
-    measured["ram_bytes"] = resident_bytes() - before
     predicted = planned | planned["predicted"]
     chosen = ("micro_batch_size", "activation_checkpointing", "cpu_checkpointing", "limit")
     return {
@@ -139,10 +167,10 @@ def main() -> None:
     for name, _, length in (job.partition(":") for job in jobs):
         with (
             tempfile.TemporaryDirectory(dir=arguments.path) as folder,
-            multiprocessing.get_context("spawn").Pool(1) as pool,
+            ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
         ):
             job = name, int(length), not arguments.untimed, Path(folder).absolute()
-            result = pool.apply(compare, job)
+            result = pool.submit(compare, *job).result()
         print(f"{result['job']}: batch, checkpoints, offload, limit = {result['chosen']}")
         for key, (predicted, measured) in result["figures"].items():
             unit = 1 if key.startswith("seconds") else 1 << 20

@@ -42,7 +42,8 @@ def main() -> None:
     sequences: Any = [{"input_ids": row, "labels": row} for row in rows]
 
     # With a stage 3 config among the arguments, this loads under zero.Init.
-    model = AutoModelForCausalLM.from_pretrained(task.model, dtype=torch.float32, use_cache=False)
+    dtype = "bfloat16" if arguments.bf16 else "float16" if arguments.fp16 else "float32"
+    model = AutoModelForCausalLM.from_pretrained(task.model, dtype=dtype, use_cache=False)
     model.get_input_embeddings().requires_grad_(not task.freeze_embedding)
     trainer = Trainer(
         model,

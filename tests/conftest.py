@@ -13,6 +13,7 @@ import offramp._params.weights
 import offramp._runtime.takeover
 import parity
 from marks import ON_CUDA
+from offramp._cli import main
 from serving import Service
 
 try:
@@ -146,3 +147,16 @@ def folder(tmp_path):
     if parity.RANKS > 1:
         torch.distributed.broadcast_object_list(paths)
     return paths[0]
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `offramp` with some words, and gives its status and its output."""
+
+    def run(*words):
+        capsys.readouterr()
+        code = main([str(word) for word in words])
+        output = capsys.readouterr()
+        return code, json.loads(output.out) if "--json" in words else output.out + output.err
+
+    return run

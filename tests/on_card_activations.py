@@ -214,3 +214,14 @@ def test_a_dropped_or_interrupted_forward_leaves_nothing_behind():
         engine(batch(0))
     trained(engine, 1)
     assert torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+
+
+def test_what_the_loss_saves_stays_for_the_start_of_backward():
+    class Head(nn.Linear):
+        def forward(self, rows, labels):
+            return nn.functional.cross_entropy(super().forward(rows), labels)
+
+    engine = start(Head(1, 1024))
+    rows = torch.ones(2048, 1, device="cuda")
+    engine.backward(engine(rows, rows[:, 0].long()))
+    assert engine.stats()["activation_bytes"] <= rows.nbytes

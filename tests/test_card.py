@@ -49,6 +49,7 @@ ON_TWO_CARDS = [
     "test_stage3.py::test_tied_weights_train_alike_at_every_stage[cuda-2]",
     "test_stage3.py::test_tied_weights_train_alike_at_every_stage[cuda-streamed-3]",
 ]
+PLANNED_JOBS = ["llama:128", "gpt2:512", "llama:512", "gpt2:128", "qwen3:128", "qwen3:512"]
 
 
 def files(pattern):
@@ -113,6 +114,15 @@ def test_habits_on_one_card(tmp_path):
 
 def test_trl_on_one_card(tmp_path):
     assert_all_pass(1, ["on_gpu_trl.py"], tmp_path, [sys.executable, "-m", "offramp", "exec"])
+
+
+@pytest.mark.parametrize("job", PLANNED_JOBS[: None if os.environ.get("OFFRAMP_LONG") else 2])
+def test_a_planned_job_runs_in_the_memory_that_was_predicted(job, tmp_path):
+    bench = [sys.executable, TESTS.parent / "benches/planner.py", "--untimed", "--path", tmp_path]
+    result = launch("--mib", "192", *bench, job, MALLOC_MMAP_THRESHOLD_="1048576")
+    assert result.returncode == 0, result.stderr
+    ratios = [float(one) for one in re.findall(r"ratio (\S+)", result.stdout)]
+    assert ratios == pytest.approx([1, 1], abs=0.1), result.stdout
 
 
 def test_on_two_cards(tmp_path):

@@ -227,7 +227,7 @@ class Pairs(nn.Module):
 
 def test_parts_in_nested_lists_are_blocks_and_compiled_and_eager_passes_mix():
     twins, backend = Twins(model := Pairs()), Counting()
-    torch.compile(model, backend=backend)(torch.ones(1, 7))
+    torch.compile(model, backend=backend)(torch.ones(1, 7, requires_grad=True))
     assert sorted(code.count("linear(") for code in backend.graphs if "linear(" in code) == [2, 2]
     compiled = torch.compile(model, backend="aot_eager")
 

@@ -16,6 +16,7 @@ from moving_over import FIXTURES, trainer_settings
 from moving_over import make_trainer as moved_trainer
 from offramp._cli import main
 from parity import RANK, RANKS, assert_near, assert_same_bits
+from test_commands import CONFIGS
 from under_run_trainer import (
     _as_in_a_new_process,  # noqa: F401
     assert_same_logs,
@@ -254,3 +255,49 @@ def test_transformers_loads_the_export_of_deepspeed_s_checkpoint(folder):
     assert main(["export", str(saved), str(folder)]) == 0
     load = transformers.AutoModelForCausalLM.from_pretrained
     assert_same_bits(load(folder).state_dict(), load(saved).state_dict())
+
+
+@on_one_rank
+@pytest.mark.parametrize("source", ["planned", "nvme_7b.json"])
+def test_one_config_serves_trainer_trl_and_a_plain_loop(source, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, path = tiny_llama(tmp_path), str(CONFIGS / source)
+    if source == "planned":
+        job = [model, "--seq-len=16", "--tokens-per-step=96", "--gpu-memory=1GiB"]
+        path = "job.json"
+        assert main(["plan", *job, "--write", path]) == 0
+        words = (tmp_path / "job.args").read_text().split()
+    else:
+        words = [
+            "--bf16=true",
+            "--per_device_train_batch_size=1",
+            "--gradient_accumulation_steps=16",
+        ]
+    words += ["--deepspeed", path, "--use_cpu", "--max_steps=2", "--learning_rate=0.125"]
+    batch, data = torch.ones(1, 4, dtype=torch.int64), datasets.Dataset.from_dict(TRL["SFT"][0])
+
+    def check(engine, rate):
+        assert engine.train_batch_size() == (6 if source == "planned" else 16)
+        assert (engine.global_steps, engine.bfloat16_enabled()) == (2, True)
+        group = engine.optimizer.param_groups[0]
+        assert rate / 100 < group.get("initial_lr", group["lr"]) <= rate
+        assert engine.get_global_grad_norm() > 0
+
+    rows = [{"input_ids": batch[0], "labels": batch[0]}] * 32
+    for kind, options, dataset in [
+        (transformers.Trainer, transformers.TrainingArguments, rows),
+        (trl.SFTTrainer, trl.SFTConfig, data),
+    ]:
+        forget_the_last_run()
+        (arguments,) = transformers.HfArgumentParser(options).parse_args_into_dataclasses(words)
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(model)
+        (trainer := kind(loaded, arguments, train_dataset=dataset)).train()
+        check(trainer.model_wrapped, 0.125)
+
+    forget_the_last_run()
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(model)
+    engine, *_ = offramp.initialize(model=loaded, config=path)
+    for _ in range(2 * engine.gradient_accumulation_steps()):
+        engine.backward(engine(batch, labels=batch).loss)
+        engine.step()
+    check(engine, 1e-5)

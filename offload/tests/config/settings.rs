@@ -395,3 +395,26 @@ fn nvme_path_takes_a_list_of_folders() {
     assert_fails(with(json!([])), &["nvme_path", "or a list of them"]);
     assert_fails(with(json!(["a", 3])), &["nvme_path[1]", "found 3"]);
 }
+
+#[test]
+fn offramp_auto_fills_in_only_what_is_still_automatic() {
+    let with = |values: Value| {
+        try_read(json!({
+            "gradient_clipping": "auto",
+            "gradient_accumulation_steps": 3,
+            "bf16": {"enabled": "AUTO"},
+            "offramp": {"auto": values},
+        }))
+    };
+    let values = json!({
+        "gradient_clipping": 0.25, "gradient_accumulation_steps": 5, "bf16.enabled": true,
+    });
+    let config = with(values).unwrap();
+    assert_eq!(config.gradient_clipping, Some(0.25));
+    assert_eq!(config.batch.accumulation_steps, 3);
+    assert_eq!(config.precision, Some(Precision::Bf16));
+    assert!(config.notices.is_empty(), "{:?}", config.notices);
+    assert_fails(with(json!({"fp16.enabled": true})), &["fp16.enabled"]);
+    assert_fails(with(json!({"gradient_clipping": -1})), &["gradient_clip"]);
+    assert_fails(with(json!([1])), &["offramp.auto"]);
+}

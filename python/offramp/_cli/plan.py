@@ -48,8 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     machine = parser.add_argument_group(
         "the machine",
-        "By default it is this one, and its rates are measured. With --gpu-memory or --host-memory, "
-        "a rate that is not given is that of an RTX 3060 with a PCIe 4 drive.",
+        "By default it is this one, and its rates are measured. With --gpu-memory or "
+        "--host-memory, a rate that is not given is that of an RTX 3060 with a PCIe 4 drive.",
     )
     machine.add_argument("--gpu-memory", type=size, help="of each GPU")
     machine.add_argument("--host-memory", type=size, help="all of the RAM")

@@ -68,8 +68,8 @@ def _own_rule(client: Optimizer, device: torch.device) -> Rule:
         if world_size() > 1:
             raise _refusal(client, f"its state has a {oddity}, which ranks cannot share")
         warn(
-            f"the state of {type(client).__name__} has a {oddity}. No checkpoint can hold that, and "
-            "the tensors inside it stay on the device"
+            f"the state of {type(client).__name__} has a {oddity}. No checkpoint can hold that, "
+            "and the tensors inside it stay on the device"
         )
     return external_rule(type(client).__name__)
 

@@ -68,7 +68,7 @@ def copy_of(
     optimizer: Optimizer, stand_ins: list[tuple[Member, Tensor]], shares: bool = True
 ) -> Optimizer:
     """An optimizer of the `stand_ins` alone, without their state. If it `shares`, it has the very
-    objects of `optimizer`, except notes, and containers that mention a parameter with a stand-in."""
+    objects of `optimizer`, except notes, and containers that mention a stand-in's parameter."""
     twin = object.__new__(type(optimizer))
     by_id: dict[int, Any] = {id(member.parameter): stand_in for member, stand_in in stand_ins}
     by_id[id(optimizer)] = twin
@@ -152,8 +152,8 @@ def _is_same(first: Any, second: Any) -> bool:
 
 
 def _carried(value: Any, stand_ins: dict[int, Any], memo: dict[int, Any] | None) -> Any:
-    """`value` with stand-ins for parameters, for their ids and for the optimizer, and with copies of
-    its notes. With a `memo` for `deepcopy`, it has copies of everything else too."""
+    """`value` with stand-ins for parameters, for their ids and for the optimizer, and with copies
+    of its notes. With a `memo` for `deepcopy`, it has copies of everything else too."""
     shares = memo is None
     if id(value) in stand_ins:
         return stand_ins[id(value)]

@@ -7,8 +7,11 @@ does whatever it counts its steps in, unless that is one of its notes.
 
 import inspect
 import numbers
+import random
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -22,7 +25,9 @@ from offramp._base.optimizer_internals import bare_attributes, step_without_hook
 from offramp._optim import alone
 from offramp._optim.alone import Member
 
-_STEPS, _GROUPS, _PARAMETERS_OF_A_KIND = 12, 4, 3
+#: One for each step. Some terms show only with small gradients, and clipping only with large ones.
+_GRADIENT_SIZES = [1e-4] * 3 + [1.0] * 11
+_GROUPS, _PARAMETERS_OF_A_KIND = 4, 3
 #: A stand-in for a parameter with more elements is cut to this length in each dimension.
 _MOST_ELEMENTS, _CUT_LENGTH = 1 << 14, 32
 _TOLERANCE, _DEEPEST = 1e-5, 6
@@ -113,11 +118,11 @@ def _run(
             group["lr"] = group.get("initial_lr") or group["lr"] or 1e-3
     if callable(train := getattr(trial, "train", None)):  # Schedule-free ones wait for this.
         train()
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.no_grad():
-        for _ in range(_STEPS):
+    with _own_random_numbers(device), torch.no_grad():
+        for size in _GRADIENT_SIZES:
             for at, (_, stand_in) in enumerate(pairs):
                 # With a steady part, on which adaptive rates grow.
-                stand_in.grad = noise(list(stand_in.shape), 1 + at) + 100 * starts[at]
+                stand_in.grad = size * (noise(list(stand_in.shape), 1 + at) + 100 * starts[at])
             step_without_hooks(trial) if is_together else _step_apart(trial)
     entries = [dict(trial.state[stand_in]) for _, stand_in in pairs]
     updates = [pair[1].detach() - start for pair, start in zip(pairs, starts, strict=True)]
@@ -127,6 +132,18 @@ def _run(
     values = alone.values_of(trial)
     rest = [values[key] for key in sorted(values.keys() - notes.keys(), key=repr)]
     return _Result(list(_numbers([updates, entries, of_groups])), list(_numbers(rest)), entries)
+
+
+@contextmanager
+def _own_random_numbers(device: torch.device) -> Iterator[None]:
+    """So that the verdict on an optimizer that draws some is the same when the job resumes."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        random.seed(0)
+        if numpy := sys.modules.get("numpy"):
+            stack.callback(numpy.random.set_state, numpy.random.get_state())
+            numpy.random.seed(0)
+        yield
 
 
 def _step_apart(trial: Optimizer) -> None:

@@ -133,6 +133,8 @@ class Activations:
                         oldest.free()
                     older.leave(self.carrier)
                     self.sent_bytes += older.size_bytes
+            else:  # Or a loss's labels would push out the log-probabilities that it saves again.
+                moved.operation = internals.operations_so_far()
         return moved, internals.form_of(tensor)
 
     @internals.left_uncompiled

@@ -42,7 +42,8 @@ class Plan:
     @property
     def tokens_a_step(self) -> int:
         batch, tokens = self.job.batch, self.job.workload.sequence_tokens
-        assert batch is not None and tokens is not None
+        assert batch is not None
+        assert tokens is not None
         return batch.sequences * batch.accumulation_steps * tokens * self.job.machine.gpus
 
     @property

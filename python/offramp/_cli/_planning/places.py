@@ -21,6 +21,7 @@ from offramp._native import format_bytes
 _SAVE_BYTES = 16 << 20
 #: PyTorch's allocator loses about this much between tensors, and a few of its 20 MiB segments.
 _WASTE_FACTOR, _WASTE_BYTES = 1.2, 30 << 20
+_PASSING_WINDOWS = 4
 
 
 class Place(NamedTuple):
@@ -119,6 +120,10 @@ def place(job: Job) -> Placement:
             "it leaves the system and PyTorch too little RAM; set offramp.host_memory to "
             f"{in_mebibytes(machine.usable_ram_bytes)}, with the optimizer on nvme"
         )
+    if job.batch is not None and (saved := places["activations"]).disk_bytes:
+        # On their way to the drive and back. That comes out of what is left to the system.
+        passing_bytes = _PASSING_WINDOWS * _window_bytes(job) * machine.gpus
+        places["activations"] = saved._replace(ram_bytes=saved.ram_bytes + passing_bytes)
     return Placement(places, problems, engine, device, on_gpu.retained_bytes, on_gpu.firm_bytes)
 
 
@@ -240,9 +245,7 @@ def _peak(job: Job, in_flight_bytes: int) -> tuple[int, int]:
     """The bytes of the activations and of the gradients, when together they are most."""
     assert job.batch is not None
     sequences, one_pass = job.batch.sequences, job.one_pass
-    window_bytes = (job.machine.gpu_bytes or 0) // ACTIVATION_WINDOW_SHARE
-    moving_bytes = max(window_bytes, one_pass.saved_piece_bytes * sequences)
-    peaks = []
+    moving_bytes, peaks = _window_bytes(job), []
     for moment in one_pass.moments:
         activation_bytes = moment.kept_bytes * sequences
         if job.offloads_activations:
@@ -254,12 +257,19 @@ def _peak(job: Job, in_flight_bytes: int) -> tuple[int, int]:
     return max(peaks, key=sum)
 
 
+def _window_bytes(job: Job) -> int:
+    """The saved activations that move at a time."""
+    assert job.batch is not None
+    share_bytes = (job.machine.gpu_bytes or 0) // ACTIVATION_WINDOW_SHARE
+    return max(share_bytes, job.one_pass.saved_piece_bytes * job.batch.sequences)
+
+
 def _place_activations(job: Job, on_device_bytes: int, others: dict[str, Place]) -> Place:
     assert job.batch is not None
     machine = job.machine
     if not machine.gpu_bytes:
         return Place(0, on_device_bytes * machine.gpus)
-    saved_bytes = job.one_pass.saved_bytes * job.batch.sequences * machine.gpus
+    saved_bytes = job.one_pass.leaving_bytes * job.batch.sequences * machine.gpus
     saved_bytes *= job.offloads_activations
     budget_bytes = job.resolved["host_memory_bytes"] or machine.usable_ram_bytes
     room_bytes = max(budget_bytes - sum(one.ram_bytes for one in others.values()), 0)

@@ -56,8 +56,7 @@ def describe(plan: Plan, endurance_tb: int, is_this_machine: bool) -> Report:
         "disk_read_bytes_per_step": round(traffic.read_bytes),
         "disk_written_bytes_per_step": written_bytes,
         "endurance_tb": endurance_tb,
-        "steps_to_wear_out": written_bytes
-        and drives * endurance_tb * 10**12 // written_bytes
+        "steps_to_wear_out": (written_bytes and drives * endurance_tb * 10**12 // written_bytes)
         or None,
         "problems": problems,
         "fits": not problems,
@@ -70,8 +69,11 @@ def _describe_run(plan: Plan) -> Report:
     job, batch, speed = plan.job, plan.job.batch, plan.speed
     assert batch is not None
     arguments = ["--per_device_train_batch_size", str(batch.sequences)]
+    arguments += ["--per_device_eval_batch_size", str(batch.sequences)]
     arguments += ["--gradient_accumulation_steps", str(batch.accumulation_steps)]
-    arguments += [] if job.workload.dtype == "fp32" else [f"--{job.workload.dtype}"]
+    # TRL's default is bf16, and its flag needs a value.
+    arguments += ["--bf16", str(job.workload.dtype == "bf16").lower()]
+    arguments += ["--fp16", "true"] if job.workload.dtype == "fp16" else []
     arguments += ["--gradient_checkpointing", str(batch.checkpoints).lower()]
     arguments += [] if job.machine.gpu_bytes else ["--use_cpu"]
     return {

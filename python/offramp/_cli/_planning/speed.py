@@ -155,7 +155,7 @@ def _phases(job: Job, placement: Placement) -> tuple[_Phase, _Phase]:
     fetched_bytes = ranks * max(engine.weights.disk_bytes - placement.retained_bytes, 0)
     reference = placement.places.get("reference model")
     reference_bytes = ranks * reference.disk_bytes if reference else 0
-    saved_bytes = job.offloads_activations * one_pass.saved_bytes * sequences
+    saved_bytes = job.offloads_activations * one_pass.leaving_bytes * sequences
     spilled_bytes = placement.places["activations"].disk_bytes
     gradient_bytes = workload.size_bytes(only_trained=True)
     reduced_bytes = gradient_bytes * (ranks - 1) / ranks

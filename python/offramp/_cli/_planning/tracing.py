@@ -24,7 +24,7 @@ from offramp._base.tensors import DTYPES
 from offramp._cli._planning.workload import Moment, Pass, Weight, Workload, passes_by_formula
 from offramp._passes.outline import outline_of
 
-_BATCH, _TRACED_LAYERS = 1009, 3
+_BATCH, _TRACED_LAYERS, _SAVED_BY_A_LOSS = 1009, 3, 3
 #: Without a mask of its own, so that it is as for a batch without padding.
 _ATTENTION = "offramp_plan"
 _aten = torch.ops.aten
@@ -204,6 +204,7 @@ class _Recorder(TorchDispatchMode):
             with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
                 loss = self._model(input_ids=batch, labels=batch).loss
             forward_flops, forward_bytes = self._flops, sum(self._used.values())
+            leaving_bytes = self._most_saved - max(self._saved_sizes[-_SAVED_BY_A_LOSS:])
             self._used.clear()
             internals.run_backward_under_modes(loss)
         for hook in hooks:
@@ -213,6 +214,7 @@ class _Recorder(TorchDispatchMode):
             _highest(self._moments),
             self._most_saved,
             statistics.mode(size for size in self._saved_sizes if size >= least_bytes),
+            leaving_bytes,
             forward_flops / _BATCH,
             (self._flops - forward_flops) / _BATCH,
             forward_bytes,
@@ -280,7 +282,7 @@ class _Recorder(TorchDispatchMode):
 
 
 def _flops_of(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> float:
-    """PyTorch's counter lacks the CPU's attention, and would count a causal one in full."""
+    """PyTorch's counter would count causal attention in full, and lacks grouped products."""
     if operator in (_FLASH, _FLASH_BACKWARD):
         is_backward = operator is _FLASH_BACKWARD
         query, key = args[is_backward:][:2]

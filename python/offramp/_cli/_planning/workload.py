@@ -41,6 +41,8 @@ class Pass:
     #: All that is saved at once, and the usual size of one of the larger tensors.
     saved_bytes: int
     saved_piece_bytes: int
+    #: What offloading moves. That is not what the loss saves, with which backward begins.
+    leaving_bytes: int
     forward_flops: float
     #: With the recomputation.
     backward_flops: float
@@ -108,7 +110,8 @@ def passes_by_formula(
         backward = products + 2.0 * trained * tokens + 2.5 * attention
         backward += checkpoints * (products + attention)
         forward = products + attention
-        return Pass(moments, saved_bytes, state_bytes, forward, backward, *[weight_bytes] * 2)
+        sizes = saved_bytes, state_bytes, saved_bytes
+        return Pass(moments, *sizes, forward, backward, weight_bytes, weight_bytes)
 
     return {checkpoints: one_pass(checkpoints) for checkpoints in (True, False)}
 
