@@ -68,6 +68,8 @@ bench: build
 	$(BIN)/python benches/moments.py --steps 0
 	PYTHON=$(PYO3_PYTHON) gpu/double/on-card --mib 192 $(BIN)/python benches/yardstick.py
 	PYTHON=$(PYO3_PYTHON) gpu/double/on-card --mib 192 $(BIN)/python benches/activations.py
+	MALLOC_MMAP_THRESHOLD_=1048576 PYTHON=$(PYO3_PYTHON) \
+		gpu/double/on-card --mib 192 $(BIN)/python benches/planner.py
 	$(BIN)/python benches/compiled.py
 	$(BIN)/python benches/gate.py
 	$(BIN)/python benches/service.py

@@ -56,7 +56,11 @@ SHAPES: dict[str, tuple[Any, str]] = {
         ),
         "2GiB",
     ),
-    "gpt2": (transformers.GPT2Config(n_embd=256, n_head=4, vocab_size=3000, **_DECODER), "1GiB"),
+    # With dropout in it, the card charges for the masked half of attention, which a GPU skips.
+    "gpt2": (
+        transformers.GPT2Config(n_embd=256, n_head=4, vocab_size=3000, attn_pdrop=0.0, **_DECODER),
+        "1GiB",
+    ),
 }
 LENGTHS, TOKENS_A_STEP = (128, 512), 2048
 FLOPS_A_PARAMETER, BUS, READ, WRITE = 1500, 0.05e9, 0.1e9, 0.03e9

@@ -47,4 +47,4 @@ def test_running_out_in_a_backward_names_the_weights():
 def test_the_card_and_its_bus_are_timed():
     rates = time_device("fp32")
     assert rates["flops"] > 0 < rates["bus"]
-    assert rates["gpu_bytes"] >= 96 * MIB
+    assert rates["gpu_bytes"] >= rates["free_gpu_bytes"] > 0

@@ -161,7 +161,8 @@ def _machine(
         if gpu_bytes or name != "bus"
     }
     values = {name: rate["value"] for name, rate in rates.items()}
-    return Machine(gpu_bytes, ram_bytes, arguments.gpus, values), rates
+    free_bytes = measured.get("free_gpu_bytes")
+    return Machine(gpu_bytes, ram_bytes, arguments.gpus, values, free_bytes), rates
 
 
 def _number(text: str, least: float, most: float, what: str) -> float:

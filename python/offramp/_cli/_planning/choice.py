@@ -74,7 +74,7 @@ def advise(request: Request, plan: Plan) -> list[tuple[str, Plan]]:
         ),
     }
     if machine.gpu_bytes and plan.problems:
-        larger = replace(machine, gpu_bytes=2 * machine.gpu_bytes)
+        larger = replace(machine, gpu_bytes=2 * machine.gpu_bytes, free_gpu_bytes=None)
         changes[f"a GPU of {in_mebibytes(2 * machine.gpu_bytes)}"] = replace(
             request, machine=larger
         )

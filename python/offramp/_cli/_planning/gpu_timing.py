@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import torch
 
+from offramp._base import card
 from offramp._base.devices import choose_device
 from offramp._base.tensors import DTYPES
 
@@ -47,7 +48,8 @@ def main() -> None:
         "flops": _flops(device, dtype, size_bytes),
         "bus": size_bytes / _seconds(lambda: pinned.to(device, non_blocking=True), device),
     }
-    print(json.dumps(found | {"gpu_bytes": total_bytes}))
+    free_bytes = card.capacity_bytes(device)  # Less now, with cuBLAS loaded.
+    print(json.dumps(found | {"gpu_bytes": total_bytes, "free_gpu_bytes": free_bytes}))
 
 
 if __name__ == "__main__":

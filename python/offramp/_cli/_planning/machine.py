@@ -21,8 +21,9 @@ ASSUMED_RATES = {
     "update": 1.3e9,
 }
 _TIMED_DRIVE_BYTES = 256 << 20
-#: The driver's context, and cuBLAS's workspaces.
-_CONTEXT_BYTES = 600 << 20
+#: The driver's context, and cuBLAS's workspaces. A size below any GPU's is a part of one, and so
+#: is all for tensors.
+_CONTEXT_BYTES, _SMALLEST_GPU_BYTES = 600 << 20, 2 << 30
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Machine:
     gpus: int = 1
     #: A second: operations, bytes each way, bytes of each drive, and parameters that are updated.
     rates: dict[str, float] = field(default_factory=dict)
+    #: What a process found free on the GPU, beside its own context and a desktop's memory.
+    free_gpu_bytes: int | None = None
 
     @property
     def usable_ram_bytes(self) -> int:
@@ -40,7 +43,9 @@ class Machine:
 
     @property
     def usable_gpu_bytes(self) -> int | None:
-        return self.gpu_bytes and self.gpu_bytes - min(_CONTEXT_BYTES, self.gpu_bytes // 20)
+        if self.free_gpu_bytes or not self.gpu_bytes:
+            return self.free_gpu_bytes
+        return self.gpu_bytes - _CONTEXT_BYTES * (self.gpu_bytes >= _SMALLEST_GPU_BYTES)
 
 
 def first_gpu() -> tuple[str, int] | None:
@@ -58,8 +63,8 @@ def first_gpu() -> tuple[str, int] | None:
 
 
 def time_device(dtype: str) -> dict[str, Any]:
-    """Its "flops" and, if it is a GPU, its "bus" and its "gpu_bytes". In a process of its own, so
-    that no command has to import PyTorch or keep the GPU."""
+    """Its "flops" and, if it is a GPU, its "bus", "gpu_bytes" and "free_gpu_bytes". In a process of
+    its own, so that no command has to import PyTorch or keep the GPU."""
     command = [sys.executable, "-m", f"{__package__}.gpu_timing", dtype]
     try:
         result = subprocess.run(command, capture_output=True, text=True, timeout=120)

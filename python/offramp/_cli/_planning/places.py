@@ -21,6 +21,8 @@ from offramp._native import format_bytes
 _SAVE_BYTES = 16 << 20
 #: PyTorch's allocator loses about this much between tensors, and a few of its 20 MiB segments.
 _WASTE_FACTOR, _WASTE_BYTES = 1.2, 30 << 20
+#: What it reserves for each byte of the peak, while the GPU has room. The spare gets the rest.
+_RESERVED_FACTOR = 1.35
 _PASSING_WINDOWS = 4
 
 
@@ -219,7 +221,8 @@ def _on_gpu(job: Job, device: DevicePlan) -> _OnGpu:
         bound_bytes = min(device.cache_bytes, model.weights)
         firm_bytes = min(device.firm_bytes, bound_bytes, max(room_bytes - needed_bytes, 0) // 4)
         firm_bytes = max(firm_bytes, model.largest_weight) if device.offloads else bound_bytes
-        unused_bytes = room_bytes * 15 // 16 - _with_waste(needed_bytes + firm_bytes)
+        peak_bytes = model.rest + activation_bytes + gradient_bytes + firm_bytes
+        unused_bytes = room_bytes * 15 // 16 - int(peak_bytes * _RESERVED_FACTOR)
         spare_bytes = max(min(device.cache_bytes - device.firm_bytes, unused_bytes), 0)
         spare_bytes = 0 if firm_bytes >= model.weights else min(spare_bytes, model.weights)
         retained_bytes = model.weights if firm_bytes >= model.weights else spare_bytes
