@@ -224,7 +224,7 @@ fn fill_in_automatic(root: &mut Entry) -> Result<(), ConfigError> {
     let Some(values) = root.value.pointer("/offramp/auto") else {
         return Ok(());
     };
-    let values = Entry::new(&join(&root.path, "offramp.auto"), values.clone());
+    let values = Entry::new(join(&root.path, "offramp.auto"), values.clone());
     if values.is_set() && !values.value.is_object() {
         return Err(values.expected("a section such as {\"bf16.enabled\": true}"));
     }

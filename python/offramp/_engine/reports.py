@@ -57,7 +57,7 @@ class StepReports:
             logger.info(
                 "step %d: lr %s, gradient norm %.4g, %d skipped%s",
                 training.global_steps,
-                [group["lr"] for group in training.groups],
+                [float(f"{float(group['lr']):.6g}") for group in training.groups],
                 training.norm,
                 training.skipped_steps,
                 f"; {self._timing.breakdown()}" if breaks_down else "",

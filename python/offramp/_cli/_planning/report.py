@@ -153,7 +153,8 @@ def _heading(report: Report) -> list[str]:
         return [heading]
     return [
         f"{heading}, on sequences of {report['seq_len']:,} tokens",
-        f"Activations are predicted from {report['activations_from']}.",
+        f"Activations are predicted from {report['activations_from']}."
+        + " The GPU is shown at its peak." * bool(report["machine"]["gpu_bytes"]),
     ]
 
 
@@ -175,10 +176,11 @@ def _verdict(report: Report) -> list[str]:
     if "seq_len" not in report:
         return ["It fits, without its activations. Give --seq-len to plan those, and its speed."]
     saving = "with" if report["activation_checkpointing"] else "without"
-    offload = ", whose saved tensors leave the GPU" * report["cpu_checkpointing"]
+    offload = ["What it saves for backward leaves the GPU."] * report["cpu_checkpointing"]
     return [
         f"It fits, with a micro-batch of {report['micro_batch_size']} and an accumulation of "
-        f"{report['accumulation_steps']}, {saving} activation checkpointing{offload}."
+        f"{report['accumulation_steps']}, {saving} activation checkpointing.",
+        *offload,
     ]
 
 
