@@ -56,12 +56,12 @@ class Passes:
         self._history = deque[tuple[int, Compiler | None]]([(0, None)], _REMEMBERED_CHANGES)
         #: Hears of what a pass raises.
         self.on_error: Callable[[BaseException], None] = lambda _: None
-        handles = []
+        hooks = ExitStack()
         for entrance in outline.entrances:
-            handles.append(entrance.register_forward_pre_hook(_Hook(self, Passes.enter)))
+            hooks.enter_context(entrance.register_forward_pre_hook(_Hook(self, Passes.enter)))
             leave = _Hook(self, Passes.leave)
-            handles.append(entrance.register_forward_hook(leave, always_call=True))
-        self._remove_hooks = weakref.finalize(self, lambda: [one.remove() for one in handles])
+            hooks.enter_context(entrance.register_forward_hook(leave, always_call=True))
+        self._remove_hooks = weakref.finalize(self, hooks.close)
 
     def compile(self, options: dict[str, Any]) -> None:
         """From now on, blocks run under `torch.compile` with these options."""

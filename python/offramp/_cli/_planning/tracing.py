@@ -59,7 +59,7 @@ def trace_model(name: str, dtype: str, tokens: int | None, lora_rank: int | None
 def _build(config: Any, dtype: torch.dtype, lora_rank: int | None) -> Any:
     architecture = getattr(transformers, next(iter(config.architectures or ()), ""), None)
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    automatic = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
+    automatic: Any = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModel
     config.get_text_config().use_cache = False
     with torch.device("meta"):
         model = architecture(config) if architecture else automatic.from_config(config)
