@@ -117,7 +117,8 @@ def test_trl_on_one_card(tmp_path):
 
 
 @pytest.mark.parametrize("job", PLANNED_JOBS[: None if os.environ.get("OFFRAMP_LONG") else 2])
-def test_a_planned_job_runs_in_the_memory_that_was_predicted(job, tmp_path):
+def test_a_planned_job_runs_in_the_memory_that_was_predicted(job, tmp_path, monkeypatch):
+    monkeypatch.delenv("DS_ACCELERATOR")
     bench = [sys.executable, TESTS.parent / "benches/planner.py", "--untimed", "--path", tmp_path]
     result = launch("--mib", "192", *bench, job, MALLOC_MMAP_THRESHOLD_="1048576")
     assert result.returncode == 0, result.stderr

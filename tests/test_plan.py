@@ -141,6 +141,10 @@ def test_a_plan_keeps_the_tokens_of_a_step_and_its_config_plans_the_same(plan_7b
         assert given[key] == chosen[key], key
 
 
+def test_the_default_step_has_many_divisors(plan_7b):
+    assert plan_7b("--seq-len", 3000)["tokens_per_step"] == 12 * 3000
+
+
 def test_the_step_takes_the_arithmetic_s_time_if_all_else_is_fast(plan_7b):
     fast = ["--bus", 1e4, "--drive-read", 1e4, "--drive-write", 1e4, "--update-rate", 1e4]
     report = plan_7b("--tflops", 10, *fast)
@@ -162,7 +166,7 @@ def test_a_slow_part_is_named_as_the_limit(flag, limit, plan_7b):
 def test_advice_gains_what_the_plan_with_that_change_does(plan_7b):
     report = plan_7b()
     changes = {
-        "64GiB of RAM": ["--host-memory", "64GiB"],
+        "64.0 GiB of RAM": ["--host-memory", "64GiB"],
         "one more drive": ["--nvme-path", "first", "--nvme-path", "second"],
         "int8 moments (--moments int8)": ["--moments", "int8"],
         "65,536 tokens a step": ["--tokens-per-step", 65536],
@@ -182,6 +186,7 @@ def test_lora_a_reference_and_several_gpus_change_the_plan(plan_7b):
     assert lora["disk_written_bytes_per_step"] == 0
     assert sum(with_reference["places"]["reference model"].values()) >= 2 * 6.74e9
     assert "reference model" not in plan_7b("--lora", 16, "--reference")["places"]
+    assert with_reference["micro_batch_size"] * with_reference["accumulation_steps"] == 8  # Pairs.
     two = plan_7b("--gpus", 2)
     assert two["micro_batch_size"] * two["accumulation_steps"] == 8
     speeds = [one["predicted"]["tokens_per_second"] for one in (with_reference, whole, lora)]
@@ -192,7 +197,7 @@ def test_lora_a_reference_and_several_gpus_change_the_plan(plan_7b):
 def test_a_sequence_that_cannot_fit_says_what_would_help_and_writes_nothing(plan_7b, tmp_path):
     report = plan_7b("--seq-len", 32768, "--write", tmp_path / "job.json", status=1)
     assert "of activations" in report["problems"][0]
-    assert [one["change"] for one in report["advice"]] == ["a GPU of 24GiB"]
+    assert [one["change"] for one in report["advice"]] == ["a GPU of 24.0 GiB"]
     assert report["predicted"] is None
     assert not list(tmp_path.iterdir())
 
@@ -212,6 +217,8 @@ def test_bf16_on_auto_is_planned_as_bf16(section, dtype, command, tmp_path):
         (["--params", "1e6", "--config", CONFIGS / "cpu.json", "--dtype", "fp16"], "contradicts"),
         (["--params", "1e6", "--config", CONFIGS / "cpu.json", "--moments", "int8"], "--moments"),
         (["--params", "1e6", "--seq-len", 8, "--write", "taken.json"], "taken.args"),
+        (["--params", "1e6", "--write", "missing/job.json"], "the folder missing"),
+        (["--params=1e6", "--seq-len=8", "--tokens=8", "--config", CONFIGS / "cpu.json"], "fixes"),
         ([".", "--seq-len", 4097], "more than the 2048 positions"),
     ],
 )
@@ -270,6 +277,15 @@ def test_tracing_three_layers_gives_what_tracing_all_does(deep_llama, tmp_path, 
     monkeypatch.setattr(tracing, "_uniform_stack", lambda *_: None)
     for ours, whole in zip(short, passes(), strict=True):
         assert ours == pytest.approx(whole, rel=0.01)
+
+
+def test_the_activations_of_experts_grow_with_the_batch(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 64}
+    transformers.MixtralConfig(**sizes, num_attention_heads=8).save_pretrained(tmp_path)
+    workload = tracing.trace_model(str(tmp_path), "bf16", 2048, None)
+    assert workload.origin == "a trace of the model"
+    for traced in workload.passes.values():
+        assert max(one.fixed_bytes for one in traced.moments) < workload.size_bytes()
 
 
 def test_the_formulas_are_near_the_trace_of_a_llama(plan_7b, command, tmp_path):

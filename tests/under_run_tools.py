@@ -274,7 +274,8 @@ def test_one_config_serves_trainer_trl_and_a_plain_loop(source, tmp_path, monkey
             "--gradient_accumulation_steps=16",
         ]
     words += ["--deepspeed", path, "--use_cpu", "--max_steps=2", "--learning_rate=0.125"]
-    batch, data = torch.ones(1, 4, dtype=torch.int64), datasets.Dataset.from_dict(TRL["SFT"][0])
+    batch = torch.ones(1, 4, dtype=torch.int64)
+    data = {kind: datasets.Dataset.from_dict(columns) for kind, (columns, _) in TRL.items()}
 
     def check(engine, rate):
         assert engine.train_batch_size() == (6 if source == "planned" else 16)
@@ -286,12 +287,13 @@ def test_one_config_serves_trainer_trl_and_a_plain_loop(source, tmp_path, monkey
     rows = [{"input_ids": batch[0], "labels": batch[0]}] * 32
     for kind, options, dataset in [
         (transformers.Trainer, transformers.TrainingArguments, rows),
-        (trl.SFTTrainer, trl.SFTConfig, data),
+        (trl.SFTTrainer, trl.SFTConfig, data["SFT"]),
+        (trl.DPOTrainer, trl.DPOConfig, data["DPO"]),  # Its reference's config has no optimizer.
     ]:
         forget_the_last_run()
         (arguments,) = transformers.HfArgumentParser(options).parse_args_into_dataclasses(words)
         loaded = transformers.AutoModelForCausalLM.from_pretrained(model)
-        (trainer := kind(loaded, arguments, train_dataset=dataset)).train()
+        (trainer := kind(loaded, args=arguments, train_dataset=dataset)).train()
         check(trainer.model_wrapped, 0.125)
 
     forget_the_last_run()

@@ -232,12 +232,20 @@ fn fill_in_automatic(root: &mut Entry) -> Result<(), ConfigError> {
         let pointer = format!("/{}", path.replace('.', "/"));
         match root.value.pointer_mut(&pointer) {
             Some(value) if Entry::new("", value.clone()).is_auto() => *value = entry.value,
-            Some(_) => {}
-            None if is_comment(&path) => {}
-            None => return Err(entry.error("the config has no such key to fill in")),
+            // Trainers drop sections, such as the optimizer of a reference model.
+            None if !is_comment(&path) && !is_known(&path) => {
+                return Err(entry.error("there is no such key to fill in"));
+            }
+            _ => {}
         }
     }
     Ok(())
+}
+
+/// The parameters of schedulers are too many to list, so any of those counts.
+fn is_known(path: &str) -> bool {
+    let (section, key) = path.rsplit_once('.').unwrap_or(("", path));
+    section == "scheduler.params" || keys::find(section, key).is_some()
 }
 
 /// Recognises files that are often passed in place of the config that they point to.

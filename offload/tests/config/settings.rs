@@ -413,8 +413,10 @@ fn offramp_auto_fills_in_only_what_is_still_automatic() {
     assert_eq!(config.gradient_clipping, Some(0.25));
     assert_eq!(config.batch.accumulation_steps, 3);
     assert_eq!(config.precision, Some(Precision::Bf16));
-    assert!(config.notices.is_empty(), "{:?}", config.notices);
-    assert_fails(with(json!({"fp16.enabled": true})), &["fp16.enabled"]);
+    assert!(!notices(&config, Level::Info).concat().contains("auto"));
+    let dropped = json!({"fp16.enabled": true, "scheduler.params.warmup_max_lr": 1});
+    assert_eq!(with(dropped).unwrap().precision, None);
+    assert_fails(with(json!({"bf16.enable": true})), &["auto.bf16.enable"]);
     assert_fails(with(json!({"gradient_clipping": -1})), &["gradient_clip"]);
     assert_fails(with(json!([1])), &["offramp.auto"]);
 }

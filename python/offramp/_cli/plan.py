@@ -37,12 +37,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     job.add_argument(
         "--seq-len", type=count, help="tokens in a sequence; plans activations and time"
     )
-    job.add_argument("--tokens-per-step", type=_tokens, default=32768, help="default: 32768")
+    job.add_argument("--tokens-per-step", type=_tokens, help="default: about 32768")
     job.add_argument("--dtype", choices=ELEMENT_BYTES, help="default: the config's, or bf16")
     job.add_argument(
         "--lora", type=count, nargs="?", const=16, metavar="RANK", help="on all linear layers"
     )
-    job.add_argument("--reference", action="store_true", help="with a frozen copy, as for DPO")
+    job.add_argument(
+        "--reference", action="store_true", help="with a frozen copy and pairs, as DPO"
+    )
     job.add_argument("--moments", choices=("fp32", "bf16", "int8"), help="for a chosen config")
     job.add_argument("--config", help="plan this config instead of choosing one")
 
@@ -51,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "By default it is this one, and its rates are measured. With --gpu-memory or "
         "--host-memory, a rate that is not given is that of an RTX 3060 with a PCIe 4 drive.",
     )
-    machine.add_argument("--gpu-memory", type=size, help="of each GPU")
+    machine.add_argument("--gpu-memory", "--gpu", type=size, help="of each GPU")
     machine.add_argument("--host-memory", type=size, help="all of the RAM")
     machine.add_argument("--gpus", type=count, default=1, help="default: 1")
     machine.add_argument(
@@ -99,6 +101,8 @@ def run(arguments: argparse.Namespace) -> int:
 def _check(arguments: argparse.Namespace) -> None:
     if (path := arguments.write) and (arguments.config or path.exists() or path.suffix == ".args"):
         raise ValueError("--write needs a new file, and no --config")
+    if path and not path.parent.is_dir():
+        raise ValueError(f"--write needs the folder {path.parent}, which does not exist")
     if path and arguments.seq_len and (beside := path.with_suffix(".args")).exists():
         raise ValueError(f"--write would overwrite {beside}")
     if arguments.config and arguments.moments:

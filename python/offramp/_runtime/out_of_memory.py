@@ -48,6 +48,6 @@ def explain(
         *(f"  {format_bytes(size):>10}  {holder}" for holder, size in largest_first if size),
         "To make room:",
         *(f"  - {remedy}" for remedy in remedies),
-        "`offramp plan MODEL --seq-len N` finds settings that fit.",
+        "`offramp plan MODEL --seq-len N` looks for settings that fit.",
     ]
     error.args = ("\n".join(lines),)

@@ -12,17 +12,18 @@ from offramp._cli._planning.machine import Machine
 from offramp._cli._planning.places import Batch, Job, Placement, in_mebibytes, place
 from offramp._cli._planning.speed import Speed
 from offramp._cli._planning.workload import Workload
+from offramp._native import format_bytes
 
 #: A simpler plan wins if it is this close to the fastest. Less than the second is no advice.
 _AS_FAST, _WORTH_ADVISING = 0.99, 1.02
-_ADAMW = {"lr": 1e-5, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.0}
+_TOKENS_A_STEP, _MOST_SAMPLES = 32768, 1024
 
 
 @dataclass(frozen=True)
 class Request:
     workload: Workload
     machine: Machine
-    tokens_a_step: int
+    tokens_a_step: int | None
     folders: list[str]
     #: The path of the user's own config; None has one chosen.
     config_path: str | None = None
@@ -62,24 +63,22 @@ def choose(request: Request) -> Plan:
 
 def advise(request: Request, plan: Plan) -> list[tuple[str, Plan]]:
     """The one or two changes that would help most, each with the plan that it allows."""
-    machine = request.machine
+    machine, more_tokens = request.machine, 2 * plan.tokens_a_step
     changes = {
-        f"{in_mebibytes(2 * machine.ram_bytes)} of RAM": replace(
+        f"{format_bytes(2 * machine.ram_bytes)} of RAM": replace(
             request, machine=replace(machine, ram_bytes=2 * machine.ram_bytes)
         ),
         "one more drive": replace(request, folders=[*request.folders, "another"]),
         "int8 moments (--moments int8)": replace(request, moments="int8"),
-        f"{2 * request.tokens_a_step:,} tokens a step": replace(
-            request, tokens_a_step=2 * request.tokens_a_step
-        ),
+        f"{more_tokens:,} tokens a step": replace(request, tokens_a_step=more_tokens),
     }
     if machine.gpu_bytes and plan.problems:
         larger = replace(machine, gpu_bytes=2 * machine.gpu_bytes, free_gpu_bytes=None)
-        changes[f"a GPU of {in_mebibytes(2 * machine.gpu_bytes)}"] = replace(
+        changes[f"a GPU of {format_bytes(2 * machine.gpu_bytes)}"] = replace(
             request, machine=larger
         )
     if request.config_path is not None:
-        own = replace(request, config_path=None)
+        own = replace(request, config_path=None, tokens_a_step=plan.tokens_a_step)
         changes = {"the config that is chosen without --config": own}
     better = [(change, choose(changed)) for change, changed in changes.items()]
     least = _WORTH_ADVISING * plan.tokens_a_second
@@ -87,9 +86,10 @@ def advise(request: Request, plan: Plan) -> list[tuple[str, Plan]]:
     return sorted(better, key=lambda pair: -pair[1].tokens_a_second)[:2]
 
 
-def _distance_from_fitting(plan: Plan) -> tuple[bool, int, int]:
+def _distance_from_fitting(plan: Plan) -> tuple[bool, int, bool, int]:
     total = plan.placement.total if plan.placement else None
-    return total is None, len(plan.problems), total.gpu_bytes if total else 0
+    saves_all = plan.job.batch is not None and not plan.job.batch.checkpoints
+    return total is None, len(plan.problems), saves_all, total.gpu_bytes if total else 0
 
 
 def _plans(request: Request) -> Iterator[Plan]:
@@ -97,6 +97,8 @@ def _plans(request: Request) -> Iterator[Plan]:
     if request.config_path is not None:
         config = _native.Config.from_path(request.config_path, request.machine.gpus)
         given = json.loads(config.to_json())["batch"]
+        if given["micro_batch_size"] and request.tokens_a_step:
+            raise ValueError("the config fixes the batch, so --tokens-per-step cannot change it")
         for batch in _batches(request, given["micro_batch_size"], given["accumulation_steps"]):
             yield _plan(request, config, None, batch)
         return
@@ -122,21 +124,32 @@ def _caches(request: Request) -> list[int | None]:
     return [None if request.workload.size_bytes() <= gpu_bytes // 2 else gpu_bytes // 3]
 
 
-def _batches(request: Request, sequences: int | None, steps: int) -> list[Batch | None]:
-    """`sequences` and `steps` are those that a config fixes. Larger ones come later."""
-    passes, tokens = request.workload.passes, request.workload.sequence_tokens
-    if tokens is None:
+def _batches(request: Request, samples: int | None, steps: int) -> list[Batch | None]:
+    """`samples` and `steps` are those that a config fixes. Larger ones come later."""
+    workload = request.workload
+    if workload.sequence_tokens is None:
         return [None]
-    if sequences is not None:
-        return [Batch(sequences, steps, checkpoints) for checkpoints in sorted(passes)]
-    in_step = max(round(request.tokens_a_step / tokens / request.machine.gpus), 1)
-    sizes = [size for size in range(1, in_step + 1) if in_step % size == 0]
-    sizes = [max(in_step // steps, 1)] if steps > 1 else sizes
+    in_step = _samples_a_step(request)
+    if samples is not None or steps > 1:
+        splits = [(samples or max(in_step // steps, 1), steps)]
+    else:
+        sizes = range(1, min(in_step, _MOST_SAMPLES) + 1)
+        splits = [(size, in_step // size) for size in sizes if in_step % size == 0]
     return [
-        Batch(size, steps if steps > 1 else in_step // size, checkpoints)
-        for size in sizes
-        for checkpoints in sorted(passes)
+        Batch(size * workload.sequences_a_sample, count, checkpoints)
+        for size, count in splits
+        for checkpoints in sorted(workload.passes)
     ]
+
+
+def _samples_a_step(request: Request) -> int:
+    """Of each GPU. Unless the user has asked for a number, it is one with many divisors."""
+    workload = request.workload
+    tokens = (workload.sequence_tokens or 1) * workload.sequences_a_sample * request.machine.gpus
+    if request.tokens_a_step is not None:
+        return max(round(request.tokens_a_step / tokens), 1)
+    counts = (factor << shift for factor in (1, 3) for shift in range(16))
+    return min(counts, key=lambda count: abs(count * tokens - _TOKENS_A_STEP))
 
 
 def _with_settings(
@@ -170,12 +183,14 @@ def _settings(
 ) -> dict[str, Any]:
     """All that Trainer has arguments for is "auto". Elsewhere `offramp.auto` fills that in."""
     dtype, folders = request.workload.dtype, request.folders
+    samples = batch.sequences // request.workload.sequences_a_sample if batch else 1
     planned: dict[str, Any] = {
-        "train_micro_batch_size_per_gpu": batch.sequences if batch else 1,
+        "train_micro_batch_size_per_gpu": samples,
         "gradient_accumulation_steps": batch.accumulation_steps if batch else 1,
         "bf16.enabled": dtype == "bf16",
         "fp16.enabled": dtype == "fp16",
-        "optimizer.params.lr": _ADAMW["lr"],
+        "optimizer.params.lr": 1e-5,
+        "optimizer.params.weight_decay": 0.01,
     }
     zero: dict[str, Any] = {"stage": 2, "offload_optimizer": {"device": "cpu"}}
     section: dict[str, Any] = {} if request.moments == "fp32" else {"moments": request.moments}
@@ -192,7 +207,10 @@ def _settings(
         "gradient_clipping": "auto",
         "bf16": {"enabled": "auto"},
         "fp16": {"enabled": "auto"},
-        "optimizer": {"type": "AdamW", "params": dict.fromkeys(_ADAMW, "auto")},
+        "optimizer": {
+            "type": "AdamW",
+            "params": dict.fromkeys(("lr", "betas", "eps", "weight_decay"), "auto"),
+        },
         "zero_optimization": zero,
         **({"activation_checkpointing": {"cpu_checkpointing": True}} if offloads else {}),
         "offramp": section | {"auto": planned},

@@ -68,8 +68,9 @@ def describe(plan: Plan, endurance_tb: int, is_this_machine: bool) -> Report:
 def _describe_run(plan: Plan) -> Report:
     job, batch, speed = plan.job, plan.job.batch, plan.speed
     assert batch is not None
-    arguments = ["--per_device_train_batch_size", str(batch.sequences)]
-    arguments += ["--per_device_eval_batch_size", str(batch.sequences)]
+    samples = batch.sequences // job.workload.sequences_a_sample
+    arguments = ["--per_device_train_batch_size", str(samples)]
+    arguments += ["--per_device_eval_batch_size", str(samples)]
     arguments += ["--gradient_accumulation_steps", str(batch.accumulation_steps)]
     # TRL's default is bf16, and its flag needs a value.
     arguments += ["--bf16", str(job.workload.dtype == "bf16").lower()]
@@ -79,7 +80,8 @@ def _describe_run(plan: Plan) -> Report:
     return {
         "seq_len": job.workload.sequence_tokens,
         "activations_from": job.workload.origin,
-        "micro_batch_size": batch.sequences,
+        "micro_batch_size": samples,
+        "samples_are_pairs": job.workload.has_reference,
         "accumulation_steps": batch.accumulation_steps,
         "activation_checkpointing": batch.checkpoints,
         "cpu_checkpointing": job.offloads_activations,
@@ -177,8 +179,9 @@ def _verdict(report: Report) -> list[str]:
         return ["It fits, without its activations. Give --seq-len to plan those, and its speed."]
     saving = "with" if report["activation_checkpointing"] else "without"
     offload = ["What it saves for backward leaves the GPU."] * report["cpu_checkpointing"]
+    size = f"{report['micro_batch_size']}" + " (in pairs, as for DPO)" * report["samples_are_pairs"]
     return [
-        f"It fits, with a micro-batch of {report['micro_batch_size']} and an accumulation of "
+        f"It fits, with a micro-batch of {size} and an accumulation of "
         f"{report['accumulation_steps']}, {saving} activation checkpointing.",
         *offload,
     ]
@@ -198,7 +201,7 @@ def _speed(report: Report) -> list[str]:
 
 
 def _wear(report: Report) -> list[str]:
-    if not (steps := report["steps_to_wear_out"]):
+    if not (steps := report["steps_to_wear_out"]) or not report["fits"]:
         return []
     read, written = (report[f"disk_{way}_bytes_per_step"] / 1e9 for way in ("read", "written"))
     predicted = report.get("predicted")

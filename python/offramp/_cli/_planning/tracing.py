@@ -1,6 +1,6 @@
 """Finds a model's activations and arithmetic by running it on PyTorch's fake tensors.
 
-Those have no memory, so the batch may be a large prime. A tensor whose size that divides grows with
+The batch is a prime that divides no size of the model. A tensor whose size it divides grows with
 the batch, and any other does not, so one trace serves every batch size.
 """
 
@@ -24,7 +24,9 @@ from offramp._base.tensors import DTYPES
 from offramp._cli._planning.workload import Moment, Pass, Weight, Workload, passes_by_formula
 from offramp._passes.outline import outline_of
 
-_BATCH, _TRACED_LAYERS, _SAVED_BY_A_LOSS = 1009, 3, 3
+#: Small ones first, since some models cut a large batch into chunks.
+_PRIMES = (5, 7, 11, 13, 17, 19, 23, 29, 31, 1009)
+_TRACED_LAYERS, _SAVED_BY_A_LOSS = 3, 3
 #: Without a mask of its own, so that it is as for a batch without padding.
 _ATTENTION = "offramp_plan"
 _aten = torch.ops.aten
@@ -92,7 +94,7 @@ def _trace(model: Any, stack: nn.ModuleList | None, tokens: int) -> dict[bool, P
         if stack is not None:
             del stack[:]
             stack.extend(layers[:depth])
-        return _Recorder(model).record(tokens)
+        return _Recorder(model, tokens).record()
 
     passes = {}
     if stack is not None:
@@ -184,9 +186,11 @@ class _Saved:
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, tokens: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._model = model
+        self._model, self._tokens = model, tokens
+        sizes = {tokens, *(one.numel() for one in (*model.parameters(), *model.buffers()))} - {0}
+        self._sequences = next(one for one in _PRIMES if all(size % one for size in sizes))
         self._weights = {internals.storage_id(p): p.nbytes for p in model.parameters()}
         self._memories: weakref.WeakKeyDictionary[object, _Memory] = weakref.WeakKeyDictionary()
         self._kept = self._offloaded = self._fixed = self._most_saved = 0
@@ -196,10 +200,10 @@ class _Recorder(TorchDispatchMode):
         self._flops = 0.0
         self._used: dict[int, int] = {}
 
-    def record(self, tokens: int) -> Pass:
+    def record(self) -> Pass:
         trained = [p for p in self._model.parameters() if p.requires_grad]
         hooks = [p.register_post_accumulate_grad_hook(self._hand_over) for p in trained]
-        batch = torch.zeros(_BATCH, tokens, dtype=torch.int64, device="cpu")
+        batch = torch.zeros(self._sequences, self._tokens, dtype=torch.int64, device="cpu")
         with self, _AsOnGpu():
             with torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack):
                 loss = self._model(input_ids=batch, labels=batch).loss
@@ -215,8 +219,8 @@ class _Recorder(TorchDispatchMode):
             self._most_saved,
             statistics.mode(size for size in self._saved_sizes if size >= least_bytes),
             leaving_bytes,
-            forward_flops / _BATCH,
-            (self._flops - forward_flops) / _BATCH,
+            forward_flops / self._sequences,
+            (self._flops - forward_flops) / self._sequences,
             forward_bytes,
             sum(self._used.values()),
         )
@@ -234,7 +238,7 @@ class _Recorder(TorchDispatchMode):
         for tensor in (one for one in internals.leaves_of(result) if isinstance(one, Tensor)):
             storage = tensor.untyped_storage()
             if storage not in self._memories and internals.storage_id(tensor) not in self._weights:
-                sequences, rest = divmod(storage.nbytes(), _BATCH)
+                sequences, rest = divmod(storage.nbytes(), self._sequences)
                 self._use(_Memory(storage.nbytes() if rest else sequences, not rest), storage)
         self._moments.add(Moment(self._kept, self._offloaded, self._fixed, self._follows_gradients))
         return result

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 ELEMENT_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
@@ -68,8 +69,18 @@ class Workload:
         return sum(self.sizes_bytes(only_trained))
 
     def sizes_bytes(self, only_trained: bool = False) -> list[int]:
-        wanted = (one for one in self.weights if one.is_trained or not only_trained)
-        return [one.elements * ELEMENT_BYTES[self.dtype] for one in wanted]
+        return self._sizes_bytes[only_trained]
+
+    @cached_property
+    def _sizes_bytes(self) -> tuple[list[int], list[int]]:
+        """Of all weights, and of those that train. The search asks thousands of times."""
+        sizes = [(one.elements * ELEMENT_BYTES[self.dtype], one.is_trained) for one in self.weights]
+        return [size for size, _ in sizes], [size for size, is_trained in sizes if is_trained]
+
+    @property
+    def sequences_a_sample(self) -> int:
+        """A job with a reference model is taken to be DPO, whose samples are pairs."""
+        return 2 if self.has_reference else 1
 
     @property
     def has_reference_weights(self) -> bool:
