@@ -64,7 +64,7 @@ def test_the_readme_s_commands_plan_and_train(tiny, tmp_path):
     assert not torch.equal(before["lm_head.weight"], after["lm_head.weight"])
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.skipif(not os.environ.get("OFFRAMP_LONG"), reason="only in make test-long")
 def test_the_walk_through_resumes_to_the_same_model_and_exports_it(tiny, tmp_path):
     session = "".join(blocks("docs/walkthrough.md", "console")).replace("\\\n", "")
     commands = "\n".join(re.findall(r"^\$ (.*)", session, re.M))

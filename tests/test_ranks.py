@@ -74,8 +74,9 @@ LONG_IN_FP32 = [
 ]
 # The words choose among values of the `device` fixture and of `dtype`, never among tests.
 ON_THE_CPU = "not (cuda or served or mirrored or streamed)"
-SELECTIONS = {"always": ALWAYS}
+SELECTIONS, LAYOUTS = {"always": ALWAYS}, [[2], [2, 1]]
 if os.environ.get("OFFRAMP_LONG"):
+    LAYOUTS += [[3]]
     SELECTIONS |= {
         "streamed": ["test_stage3.py", "-k", "streamed and not cuda"],
         "long": [*LONG, "-k", ON_THE_CPU],
@@ -113,7 +114,7 @@ def started(commands, folder, environments=None):
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("ranks_on_machines", [[2], [3], [2, 1]], ids=str)
+@pytest.mark.parametrize("ranks_on_machines", LAYOUTS, ids=str)
 @pytest.mark.parametrize("selection", SELECTIONS)
 def test_parity_on_several_ranks(selection, ranks_on_machines, tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={len(ranks_on_machines)}"]
@@ -216,5 +217,6 @@ def test_a_dead_rank_ends_the_others_and_leaves_nothing_behind(moment, tmp_path)
         assert [rank.wait(timeout=90) for rank in ranks] == [1, -9, 1]
         for survivor in (0, 2):
             assert re.search(r"lost another rank|rank 1 died|rank \d failed", output(survivor))
-    assert set(Path("/dev/shm").iterdir()) <= shared_memory
+    # Python's semaphores belong to tests that run beside this one.
+    assert all(one.match("sem.mp-*") for one in set(Path("/dev/shm").iterdir()) - shared_memory)
     assert not list(swap.iterdir())
