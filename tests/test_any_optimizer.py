@@ -15,6 +15,7 @@ import offramp
 from marks import ON_CUDA
 from offramp.utils import (
     safe_get_full_fp32_param,
+    safe_get_full_grad,
     safe_get_full_optimizer_state,
     safe_set_full_optimizer_state,
 )
@@ -23,6 +24,7 @@ from parity import (
     Reference,
     assert_near,
     assert_same_bits,
+    average_gradients,
     config,
     loss_of,
     mlp,
@@ -107,11 +109,23 @@ def start(kind, dtype=torch.float32, tier="ram", folder=None, model=None, **extr
     return offramp.initialize(model=model, optimizer=client, config=settings)[0], reference
 
 
+def check_and_adopt_gradients(engine, reference):
+    """A sum over three ranks has a last bit that depends on its order, and Muon magnifies it."""
+    average_gradients(reference.model)
+    for name in reference.masters:
+        ours = safe_get_full_grad(engine.module.get_parameter(name))
+        theirs = reference.model.get_parameter(name).grad
+        assert_near(ours, theirs, f"{name} gradient")
+        theirs.copy_(ours)
+
+
 def step_both(engine, reference, seed):
     window, scale = engine.gradient_accumulation_steps(), engine.optimizer.loss_scale
     for turn in range(window):
         engine.backward(loss_of(engine, seed * window + turn))
         (loss_of(reference.model, seed * window + turn) / window * scale).backward()
+        if turn == window - 1 and RANKS > 2 and isinstance(reference.optimizer, optim.Muon):
+            check_and_adopt_gradients(engine, reference)
         engine.step()
     reference.step(scale)
     check(engine, reference)

@@ -60,7 +60,7 @@ def train(engine, steps):
 
 
 def six_unbroken_steps():
-    model = Model()
+    model = Model().to(torch.get_default_device())
     optimizer = torch.optim.AdamW(groups(model), **ADAMW)
     scheduler = offramp.schedulers.WarmupDecayLR(optimizer, **SCHEDULE)
     for step in range(6):
