@@ -313,6 +313,12 @@ class Script(RuleBasedStateMachine):
 
     @rule(name=names)
     def assign_a_weight(self, name):
+        # The entries that are left behind no longer share memory with views of the old `.data`.
+        old = self.plain.weight(name).detach()
+        left = old.clone()
+        for _, entry in self.kept.get("entry", ()):
+            if entry.data_ptr() == old.data_ptr():
+                entry.data = left
         for p in self.pair(name):
             assign_data(p)
 

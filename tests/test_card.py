@@ -40,6 +40,8 @@ ON_TWO_CARDS = [
     "test_checkpoints.py::test_a_resumed_run_is_the_unbroken_one[cuda-disk-ram-dtype1]",
     "test_habits_gradients.py::test_clipping_by_hand_and_looking_again[True-cuda-ram]",
     "test_habits_optimizer.py::test_gradual_unfreezing[engine-dtype0-cuda-streamed-ram]",
+    "test_habits_weights.py::test_an_entry_keeps_the_old_weights_when_others_are_assigned"
+    "[address-cuda-ram]",
     "test_stage3.py::test_an_infinity_on_the_last_rank_skips_the_step_on_all[cuda]",
     "test_stage3.py::test_gathered_parameters_take_the_modifiers_values[cuda-after initialize]",
     "test_stage3.py::test_only_rank_0_looks_at_weights_gradients_and_state[cuda]",

@@ -140,6 +140,24 @@ def test_a_kept_data_follows_the_weight_as_long_as_in_pytorch(tier, tmp_path):
     assert_same_bits(*([tensor.clone() for tensor in own] for own in kept))
 
 
+@pytest.mark.parametrize("before", ["write", "address"])
+def test_an_entry_keeps_the_old_weights_when_others_are_assigned(before, tier, folder):
+    twins = twins_on(tier, folder)
+    twins.train(1)
+    held = [model.state_dict() for model in twins.both]
+    for model in twins.both:
+        p = model.layers[0].weight
+        p.data.mul_(0.5) if before == "write" else p.data_ptr()
+        p.data = torch.ones_like(p)
+    assert_same_state(*held)
+    assert_same_bits(*(loss_of(model, 9) for model in twins.both))
+    for model, state in zip(twins.both, held, strict=True):
+        p = model.layers[0].weight
+        p.data = state["layers.0.weight"].to(p.device)
+    twins.reference.adopt_writes()
+    twins.train(1)
+
+
 def test_writes_through_a_held_entry_are_seen_at_once(tier, tmp_path):
     twins = twins_on(tier, tmp_path, section={"device_memory": 1 << 10} if tier == "disk" else {})
     twins.train(1)

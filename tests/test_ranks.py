@@ -39,6 +39,8 @@ ALWAYS = [
         for case in ("Muon-cpu-nvme", "Adafactor-cpu-ram", "SGD-streamed-disk", "NAdam-cpu-ram")
     ),
     "test_any_optimizer.py::test_a_resumed_run_is_the_unbroken_one[nvme-ram-Counting]",
+    "test_habits_weights.py::test_an_entry_keeps_the_old_weights_when_others_are_assigned"
+    "[write-cpu-ram]",
     "test_tools.py::test_local_state_is_an_equal_padded_share",
     "test_checkpoints.py::test_a_full_disk_keeps_the_earlier_checkpoint_and_training_goes_on",
 ]

@@ -215,6 +215,10 @@ class StreamedWeights(Weights, OffDevice):
             if isinstance(self._alias, ArenaAlias):
                 self._leave_arena(self._alias)
             self._close_entry()
+            # A loan or a private write may be the entry's own memory, which is now its holders'.
+            self._drop_copies()
+            if self.is_written:
+                self._written = outside_inference(self._written.clone)
 
     def _read_entry_or_written(self) -> Tensor | None:
         if self._entry is Entry.CURRENT:
