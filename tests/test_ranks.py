@@ -82,7 +82,12 @@ if os.environ.get("OFFRAMP_LONG"):
     SELECTIONS |= {
         "streamed": ["test_stage3.py", "-k", "streamed and not cuda"],
         "long": [*LONG, "-k", ON_THE_CPU],
-        "optimizers": ["test_any_optimizer.py", "-k", "not (cuda or served)"],
+        "optimizers": [
+            "test_any_optimizer.py",
+            "test_refused_optimizers.py",
+            "-k",
+            "not (cuda or served)",
+        ],
         "habits": HABITS[:-1],
         "fp32": [*LONG_IN_FP32, "-k", f"dtype0 and {ON_THE_CPU}"],
     }
