@@ -409,17 +409,13 @@ def test_a_step_and_a_checkpoint_hold_a_few_tensors_of_the_state(tmp_path, monke
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "1048576")
     script = """
         import torch, offramp
-        from pathlib import Path
+        from large_model import ram_growth
         from parity import config
 
-        def status(key):
-            return int(Path("/proc/self/status").read_text().split(key)[1].split()[0]) << 10
-
         def peak_growth(work):
-            Path("/proc/self/clear_refs").write_text("5")
-            before = status("VmRSS:")
-            work()
-            return status("VmHWM:") - before
+            with ram_growth() as growth:
+                work()
+            return growth[0]
 
         def step():
             engine.backward(engine(torch.ones(1, 1024)).sum())
