@@ -2,18 +2,22 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+OLDEST := .venv-oldest
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PYO3_PYTHON := $(abspath $(BIN)/python)
 
 # The binding has no tests of its own.
 CARGO_TEST := cargo test --workspace --exclude offramp-python --locked
+SIDE_BY_SIDE := --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: build rust-tests demo demo-card test test-long lint wheel test-install test-avx512 test-neon bench bench-card gpu-bundle
+.PHONY: build rust-tests demo demo-card test test-long oldest test-oldest lint wheel test-install test-avx512 test-neon bench bench-card gpu-bundle
 
-$(VENV)/.ready: pyproject.toml
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet 'pip>=25.1'
-	$(BIN)/pip install --quiet --group dev
+$(VENV)/.ready: GROUP := dev
+$(OLDEST)/.ready: GROUP := oldest
+$(VENV)/.ready $(OLDEST)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet 'pip>=25.1'
+	$(@D)/bin/pip install --quiet --group $(GROUP)
 	touch $@
 
 build: $(VENV)/.ready
@@ -30,7 +34,14 @@ demo-card: build
 
 test: build rust-tests
 	$(CARGO_TEST)
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest $(SIDE_BY_SIDE)
+
+# The oldest PyTorch, Transformers and Accelerate that are supported, with the wheel.
+oldest: $(OLDEST)/.ready wheel
+	$(OLDEST)/bin/pip install --quiet --no-deps --force-reinstall dist/offramp-*.whl
+
+test-oldest: oldest
+	$(OLDEST)/bin/pytest $(SIDE_BY_SIDE) $(ONLY)
 
 test-long: build
 	OFFRAMP_SCHEDULES=10000 cargo test --locked -p offramp --lib fault_schedule -- --nocapture
