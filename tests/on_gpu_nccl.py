@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 
 import offramp
-from parity import RANK, RANKS, Twins, assert_same_bits, config, mlp, state_of, train
+from offramp.utils import safe_get_full_grad
+from parity import RANK, RANKS, Twins, assert_same_bits, config, loss_of, mlp, state_of, train
 from test_stage3 import stage3
 
 
@@ -43,12 +44,29 @@ def folder(device, tmp_path):
     return paths[0]
 
 
+def on_a_grid(gradient):
+    """Sums of such values are exact, so their order changes no bit.
+
+    The engine and the reference add ranks and micro-batches in different orders. Where a sum
+    cancels to about `eps`, Adam turns its last bit into more than the weights' tolerance.
+    """
+    return (gradient * 2**16).round() / 2**16
+
+
 @pytest.mark.parametrize("stage", [2, 3])
 def test_ranks_train_as_data_parallel_pytorch(stage, device, folder):
     settings = stage3(folder) if stage == 3 else {}
     twins = Twins(mlp(1001).to(device), gradient_accumulation_steps=2, **settings)
     assert twins.engine.device == device
-    twins.train(6)
+    pairs = list(zip(twins.model.parameters(), twins.plain.parameters(), strict=True))
+    for ours, plain in pairs:
+        ours.register_hook(on_a_grid)
+        plain.register_hook(on_a_grid)
+    for seed in range(6):
+        twins.backward(loss_of, seed)
+        for ours, plain in pairs:
+            assert_same_bits(safe_get_full_grad(ours), plain.grad)
+        twins.step()
     twins.engine.destroy()
 
 
