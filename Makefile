@@ -3,6 +3,9 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 OLDEST := .venv-oldest
+BUNDLE := dist/offramp-gpu-bundle
+# The environment in which the bundle is tested and rehearsed.
+STACK := $(VENV)
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PYO3_PYTHON := $(abspath $(BIN)/python)
 
@@ -10,7 +13,7 @@ export PYO3_PYTHON := $(abspath $(BIN)/python)
 CARGO_TEST := cargo test --workspace --exclude offramp-python --locked
 SIDE_BY_SIDE := --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: build rust-tests demo demo-card test test-long oldest test-oldest lint wheel test-install test-avx512 test-neon bench bench-card gpu-bundle
+.PHONY: build rust-tests demo demo-card test test-long oldest test-oldest lint wheel test-install test-avx512 test-neon bench bench-card gpu-bundle unpacked-bundle test-bundle rehearse-bundle
 
 $(VENV)/.ready: GROUP := dev
 $(OLDEST)/.ready: GROUP := oldest
@@ -43,7 +46,7 @@ oldest: $(OLDEST)/.ready wheel
 test-oldest: oldest
 	$(OLDEST)/bin/pytest $(SIDE_BY_SIDE) $(ONLY)
 
-test-long: build
+test-long: build test-bundle
 	OFFRAMP_SCHEDULES=10000 cargo test --locked -p offramp --lib fault_schedule -- --nocapture
 	OFFRAMP_LONG=1 $(BIN)/pytest -s -k 'killed or several_ranks'
 	OFFRAMP_LONG=1 $(BIN)/pytest tests/test_card.py tests/test_manual.py
@@ -92,4 +95,15 @@ bench-card: build
 		gpu/double/on-card --mib 12288 $(BIN)/python benches/true_size.py
 
 gpu-bundle: wheel
-	benches/gpu/pack.sh dist/offramp-*.whl dist/offramp-gpu-bundle.tar.gz
+	benches/gpu/pack.sh dist/offramp-*.whl $(BUNDLE).tar.gz
+
+unpacked-bundle: gpu-bundle $(STACK)/.ready
+	rm -rf $(BUNDLE)
+	tar -xzf $(BUNDLE).tar.gz -C dist
+
+test-bundle: unpacked-bundle
+	PYTHON=$(abspath $(STACK))/bin/python $(BUNDLE)/run.sh --smoke --out dist/smoke $(PARTS)
+
+rehearse-bundle: unpacked-bundle
+	PYTHON=$(abspath $(STACK))/bin/python \
+		gpu/double/on-card $(BUNDLE)/run.sh --out dist/rehearsal $(PARTS)

@@ -7,8 +7,9 @@ trap 'rm -rf "$staging"' EXIT
 
 bundle=$staging/offramp-gpu-bundle
 mkdir -p "$bundle/tests"
-cp "$1" "$root"/benches/gpu/{run.sh,llama.py} "$bundle"
+cp -r "$1" "$root"/benches/gpu/{run.sh,pytest.ini,bundle} "$bundle"
 cp -r "$root"/tests/{*.py,deepspeed_checkpoints} "$bundle/tests"
-rm -f "$bundle/tests/test_card.py" # It starts the simulated card, which stays behind.
-tar -czf "$2" -C "$staging" offramp-gpu-bundle
+rm "$bundle"/tests/test_{bundle,card}.py # They need the checkout.
+git -C "$root" describe --always --dirty >"$bundle/COMMIT" || echo unknown >"$bundle/COMMIT"
+tar -czf "$2" -C "$staging" --exclude __pycache__ offramp-gpu-bundle
 du -h "$2"

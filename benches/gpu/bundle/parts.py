@@ -1,0 +1,62 @@
+"""The untimed parts: which tests each has, and how they are started."""
+
+import sys
+from dataclasses import dataclass, field
+
+from bundle import ROOT
+from bundle.machine import Machine, Mode
+
+#: Each holds a context on the card.
+_MOST_SUITE_PROCESSES = 8
+#: cuBLAS's usual workspaces would take much of the 96 MiB that some tests allow themselves.
+_SMALL_WORKSPACES = {"CUBLAS_WORKSPACE_CONFIG": ":16:8", "CUBLASLT_WORKSPACE_SIZE": "128"}
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    #: For pytest.
+    arguments: list[str]
+    #: Under `offramp run`, if there are any.
+    ranks: int = 0
+    #: The processes among which its cases are shared out.
+    shares: int = 1
+    variables: dict[str, str] = field(default_factory=dict)
+
+    def command(self) -> list[str]:
+        launcher = ["offramp", "run", "--no_local_rank", f"--num_gpus={self.ranks}", "--module"]
+        return [sys.executable, "-m", *(launcher if self.ranks else []), "pytest", *self.arguments]
+
+
+def parts_for(machine: Machine) -> list[Part]:
+    """The suite is last, so that where cores are few the tests of a real GPU get the time."""
+    is_smoke = machine.mode is Mode.SMOKE
+    cases = ["-k", "not cuda" if is_smoke else "cuda"]
+    every_case = cases if is_smoke else []
+    special = [
+        Part("triton", ["tests/on_gpu_triton.py", *cases]),
+        Part("recurrent", ["tests/on_gpu_recurrent.py", *cases]),
+        Part("trainer", ["tests/on_gpu_trainer.py", *cases], ranks=1),
+        Part(
+            "nccl",
+            ["tests/on_gpu_nccl.py", "--noconftest", *cases],
+            ranks=1 if len(machine.cards) == 1 else 2,
+        ),
+        Part("trl", ["tests/on_gpu_trl.py"], ranks=1, variables=_SMALL_WORKSPACES),
+    ]
+    plain = [
+        Part(file.removeprefix("tests/on_gpu_").removesuffix(".py"), [file, *every_case])
+        for file in _files("on_gpu_*.py")
+        if not any(file in part.arguments for part in special)
+    ]
+    card = Part("card", _files("on_card_*.py"), variables=_SMALL_WORKSPACES)
+    suite = Part(
+        "suite",
+        ["tests", "-k", "mirrored" if is_smoke else "cuda"],
+        shares=min(machine.cores, _MOST_SUITE_PROCESSES),
+    )
+    return [*special, *plain, card, suite]
+
+
+def _files(pattern: str) -> list[str]:
+    return sorted(f"tests/{path.name}" for path in ROOT.glob(f"tests/{pattern}"))
