@@ -1,7 +1,8 @@
 """Measure the update, the disk and whole steps, each beside its limit and its peers.
 
-Everything runs on the CPU, so DeepSpeed, if it is installed, also does work that a GPU would do for
-it. At the default size that takes about 13 GB of RAM, and several GB of disk.
+The sections ram and nvme run on the GPU if there is one, and only then include DeepSpeed's Reflow.
+On the CPU, DeepSpeed also does work that a GPU would do for it. At the default size that takes
+about 13 GB of RAM, and several GB of disk.
 """
 
 import argparse
@@ -9,7 +10,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from offramp._cli._benchmarks.suite import SECTIONS, run_section
+from offramp._cli._benchmarks.suite import SECTIONS, deepspeeds_best, run_section
 from offramp._cli._benchmarks.timing import describe_machine
 from offramp._cli._options import add_json_flag, count
 
@@ -32,12 +33,21 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"{report['machine']}. Medians, with the range of the middle half.", flush=True)
     for name in arguments.sections or SECTIONS:
         rows = run_section(name, arguments.layers, arguments.rounds, arguments.path)
-        report["sections"][name] = {"title": SECTIONS[name].title, "rows": rows}
+        title, best = SECTIONS[name].title, deepspeeds_best(rows)
+        if gpu := SECTIONS[name].gpu():
+            title += f", on {gpu}"
+        report["sections"][name] = {"title": title, "rows": rows, "deepspeeds_best": best}
         if not arguments.json:
-            print("", SECTIONS[name].title, *map(_as_text, rows), sep="\n", flush=True)
+            verdict = [_comparison(best)] if best else []
+            print("", title, *map(_as_text, rows), *verdict, sep="\n", flush=True)
     if arguments.json:
         print(json.dumps(report, indent=2))
     return 1 if any("failure" in part["rows"][0] for part in report["sections"].values()) else 0
+
+
+def _comparison(best: dict[str, Any]) -> str:
+    text = "  Offramp is {ratio:.2f} times as fast as DeepSpeed's best ({name})".format(**best)
+    return text + "".join(f"; {name} did not run" for name in best["without"]) + "."
 
 
 def _as_text(row: dict[str, Any]) -> str:

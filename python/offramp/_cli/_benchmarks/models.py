@@ -20,11 +20,12 @@ class _Layer(nn.Module):
 class Layers(nn.Module):
     def __init__(self, tensors: int, elements: int) -> None:
         super().__init__()
+        self.register_buffer("one", torch.ones((), dtype=torch.bfloat16), persistent=False)
         self.layers = nn.Sequential(*(_Layer(elements) for _ in range(tensors)))
 
     def forward(self) -> Any:
         # Large enough for every step to be clipped.
-        return self.layers(torch.ones((), dtype=torch.bfloat16)).float() * 1e4
+        return self.layers(self.one).float() * 1e4
 
 
 class Transformer(nn.Module):

@@ -4,6 +4,7 @@ import os
 import socket
 import time
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -39,8 +40,10 @@ def build(name: str, model: nn.Module, folder: str | list[str]) -> Timed:
             return _update_alone(engine)
         return timed(lambda: train(engine), engine.synchronize)
     if name.startswith("DeepSpeed"):
-        peer = _deepspeed(model, config, stage=2 if "stage 2" in name else 3)
-        return timed(lambda: train(peer))
+        peer = _deepspeed(model, config, 2 if "stage 2" in name else 3, "Reflow" in name)
+        # Reflow's threads are still writing the state as its step returns. This waits for them.
+        finish = peer.optimizer.checkpoint_event_prologue if "Reflow" in name else lambda: None
+        return timed(lambda: train(peer), finish)
     update = _fused_update(model, is_bf16) if name.startswith("PyTorch") else lambda: None
 
     def step() -> None:
@@ -62,6 +65,8 @@ def timed(step: Callable[[], object], finish: Callable[[], object] = lambda: Non
         for _ in range(STEPS):
             step()
         finish()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
         return (time.perf_counter() - start) / STEPS
 
     return run
@@ -93,16 +98,23 @@ def _fused_update(model: nn.Module, is_bf16: bool) -> Callable[[], object]:
     return with_casts(weights, masters, update, keeps_buffers=True) if is_bf16 else update
 
 
-def _deepspeed(model: nn.Module, config: dict[str, Any], stage: int) -> Any:
+def _deepspeed(model: nn.Module, config: dict[str, Any], stage: int, has_reflow: bool) -> Any:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = str(probe.getsockname()[1])
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port, GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(NCCL_SOCKET_IFNAME="lo")
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_SIZE="1")
     import deepspeed
 
     zero = config["zero_optimization"]
     zero |= {"stage": stage, "sub_group_size": 20_000_000}
+    if has_reflow:
+        if not find_spec("deepspeed.runtime.reflow"):
+            raise ImportError(f"DeepSpeed {deepspeed.__version__} has no Reflow")
+        zero |= {"reflow": {}, "overlap_comm": True}
+    if next(model.parameters()).is_cuda:
+        zero["offload_optimizer"]["pin_memory"] = True
     if zero["offload_optimizer"]["device"] == "nvme":
         zero["offload_optimizer"] |= {
             "pipeline_read": True,

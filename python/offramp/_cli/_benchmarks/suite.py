@@ -35,6 +35,21 @@ class Section:
     #: Ratios are to the first.
     contenders: tuple[str, ...]
 
+    @property
+    def has_reflow(self) -> bool:
+        return any("Reflow" in name for name in self.contenders)
+
+    def gpu(self) -> str | None:
+        """The name of the GPU that it runs on. Reflow needs one, so its rivals get it too."""
+        if not self.has_reflow:
+            return None
+        import torch
+
+        from offramp._base.devices import choose_device
+
+        device = choose_device([])
+        return torch.cuda.get_device_name(device) if device.type == "cuda" else None
+
 
 SECTIONS = {
     "bf16": Section(
@@ -47,7 +62,13 @@ SECTIONS = {
     "ram": Section(
         "A whole step, state in RAM",
         "layers",
-        ("Offramp", *_IN_RAM, "the model alone", "Offramp, a tenth of the layers"),
+        (
+            "Offramp",
+            *_IN_RAM,
+            "DeepSpeed with Reflow",
+            "the model alone",
+            "Offramp, a tenth of the layers",
+        ),
     ),
     "nvme": Section(
         "A whole step, state on NVMe",
@@ -55,6 +76,7 @@ SECTIONS = {
         (
             "Offramp NVMe",
             "DeepSpeed NVMe",
+            "DeepSpeed NVMe with Reflow",
             "the drive",
             "Offramp NVMe, bf16 moments",
             "Offramp NVMe, int8 moments",
@@ -93,7 +115,7 @@ class _Worker:
         path = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
         self._process = subprocess.Popen(
             [sys.executable, "-m", "offramp._cli._benchmarks.worker", json.dumps(job)],
-            env=os.environ | {"DS_ACCELERATOR": "cpu", "PATH": path} | variables,
+            env=os.environ | {"DS_ACCELERATOR": job["device"], "PATH": path} | variables,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -122,17 +144,41 @@ class _Worker:
 def run_section(name: str, layers: int, rounds: int, folder: Path) -> list[dict[str, Any]]:
     """A row for each contender. One that cannot run has the reason instead of figures."""
     section = SECTIONS[name]
-    names = [one for one in section.contenders if "DeepSpeed" not in one or find_spec("deepspeed")]
+    rows: dict[str, dict[str, Any]] = {
+        one: {"name": one, "failure": obstacle}
+        for one in section.contenders
+        if (obstacle := _obstacle(one, section))
+    }
+    names = [one for one in section.contenders if one not in rows]
     if name == "memory":
-        return [_footprint(one, section, layers, folder) for one in names]
+        return [
+            rows.get(one) or _footprint(one, section, layers, folder) for one in section.contenders
+        ]
     # DeepSpeed takes several times the others' RAM, so it meets the first contender alone.
     heats = [[one for one in names if "DeepSpeed" not in one]]
     heats += [[names[0], one] for one in names if "DeepSpeed" in one]
-    rows: dict[str, dict[str, Any]] = {}
     for heat in heats:
         for row in _run_heat(heat, section, layers, rounds, folder):
             rows.setdefault(row["name"], row)
-    return [rows[one] for one in names]
+    return [rows[one] for one in section.contenders]
+
+
+def _obstacle(name: str, section: Section) -> str | None:
+    if "Reflow" in name and not section.gpu():
+        return "Reflow needs a GPU"
+    if "DeepSpeed" in name and not find_spec("deepspeed"):
+        return "DeepSpeed is not installed"
+    return None
+
+
+def deepspeeds_best(rows: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """Chosen by the ratio, since each had a heat of its own and the machine drifts between them."""
+    timed = [row for row in rows if "DeepSpeed" in row["name"] and "ratio" in row]
+    if not timed:
+        return None
+    best = min(timed, key=lambda row: row["ratio"][1])
+    absent = [row["name"] for row in rows if "DeepSpeed" in row["name"] and "failure" in row]
+    return {"name": best["name"], "ratio": best["ratio"][1], "without": absent}
 
 
 def _run_heat(
@@ -186,6 +232,7 @@ def _started(
                 "workload": section.workload,
                 "tensors": max(1, round(tensors / 10)) if "a tenth" in name else tensors,
                 "elements": elements,
+                "device": "cuda" if section.gpu() else "cpu",
                 "folder": cleanup.enter_context(tempfile.TemporaryDirectory(dir=folder.absolute())),
             }
             for name in names

@@ -17,14 +17,16 @@ from offramp._cli._benchmarks.drive import Drive
 _STATE_BYTES_A_PARAMETER = 10
 
 
-def _build(name: str, workload: str, tensors: int, elements: int, folder: str) -> steps.Timed:
+def build(
+    name: str, workload: str, tensors: int, elements: int, folder: str, device: str
+) -> steps.Timed:
     if name == "the drive":
         return _once(Drive(Path(folder), tensors * elements * _STATE_BYTES_A_PARAMETER).cycle)
     if workload in ("bf16", "fp32"):
         dtype = torch.bfloat16 if workload == "bf16" else torch.float32
         return _once(updates.build(name, dtype, tensors, elements))
     model = models.Transformer() if workload == "transformer" else models.Layers(tensors, elements)
-    return steps.build(name, model, folder)
+    return steps.build(name, model.to(device), folder)
 
 
 def _once(work: Callable[[], object]) -> steps.Timed:
@@ -57,7 +59,7 @@ def main(job: dict[str, Any]) -> None:
         "deepspeed" if "DeepSpeed" in job["name"] else "offramp._engine.initialize"
     )
     imports_kib = _figures("status")["VmRSS"]
-    run = _build(**job)
+    run = build(**job)
     for _ in sys.stdin:
         disk_before, seconds = _disk_bytes(), run()
         answer = {
