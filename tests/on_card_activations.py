@@ -1,29 +1,37 @@
 """Saved activations that leave a card of 96 MiB, beside the same run on a larger one."""
 
 import contextlib
+import inspect
 import resource
 from collections import Counter
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import offramp
 from conftest import resize_card, simulated_card
+from offramp._base.heap import collect_dropped_engines
 from offramp._deepspeed import checkpointing
 from offramp._passes import host_copy
-from parity import assert_same_bits, config, state_of
+from parity import Twins, assert_same_bits, config, state_of
 from test_compile import llama, step
 
 only_simulated = pytest.mark.skipif(not simulated_card, reason="it reads the simulated card")
 pytestmark = pytest.mark.usefixtures("small_card")
 
 MIB, WIDTH, DEPTH, ROWS = 1 << 20, 16, 64, 1 << 15
+KEEPING_PRODUCTS = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
 WAYS = {
     "plain": lambda block, hidden: checkpoint(block, hidden, use_reentrant=False),
     "reentrant": lambda block, hidden: checkpoint(block, hidden, use_reentrant=True),
     "deepspeed": checkpointing.checkpoint,
+    "selective": lambda block, hidden: checkpoint(
+        block, hidden, use_reentrant=False, context_fn=KEEPING_PRODUCTS
+    ),
     "none": lambda block, hidden: block(hidden),
 }
 
@@ -105,6 +113,30 @@ def test_128_mib_of_saved_inputs_train_with_the_same_bits(way):
     assert stats["disk_bytes"] == 0
 
 
+def test_selective_checkpoints_train_with_the_same_bits():
+    assert_trains_alike(engine := start(Deep("selective", 8)), expected_of("selective", 8))
+    # Older releases of PyTorch show no hook what such a checkpoint keeps.
+    are_shown = "respect_saved_tensors_hooks" in inspect.signature(checkpoint).parameters
+    assert engine.stats()["activation_bytes"] > 2 * (30 if are_shown else 14) * MIB
+
+
+@pytest.mark.parametrize("section", [{}, {"device_memory": 1}], ids=["resident", "streamed"])
+def test_save_on_cpu_takes_the_activations_and_leaves_the_weights(section):
+    twins, empty, pinned = Twins(Deep("none", 3).cuda(), offramp=section), torch.empty, set()
+
+    def loss(model, seed):
+        def noting_pinned(*shape, **options):
+            if model is twins.model and options.get("pin_memory"):
+                pinned.add(tuple(*shape))
+            return empty(*shape, **options)
+
+        with torch.autograd.graph.save_on_cpu(True), mock.patch("torch.empty", noting_pinned):
+            return model(batch(seed, 5))
+
+    twins.train(2, loss)
+    assert pinned == {(5, WIDTH)}
+
+
 def test_beyond_the_budget_they_go_to_the_nvme_folder(tmp_path):
     engine = start(Deep("plain", 24), swap=tmp_path, offramp={"host_memory": "16MiB"})
     assert_trains_alike(engine, expected_of("plain", 24))
@@ -114,6 +146,7 @@ def test_beyond_the_budget_they_go_to_the_nvme_folder(tmp_path):
 
 
 def test_a_drive_that_fails_under_them_latches(tmp_path):
+    before = torch.cuda.memory_allocated()
     engine = start(Deep("plain", 24), swap=tmp_path, offramp={"host_memory": "16MiB"})
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (MIB, limits[1]))
@@ -123,6 +156,9 @@ def test_a_drive_that_fails_under_them_latches(tmp_path):
                 trained(engine)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    del engine
+    collect_dropped_engines()
+    assert torch.cuda.memory_allocated() - before < MIB
 
 
 def test_deepspeed_s_checkpoint_offloads_when_it_is_configured_to(monkeypatch):

@@ -50,6 +50,35 @@ def test_a_model_has_the_cpus_gradients_and_runs_backward_on_the_devices_thread(
         on_card(batch)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "layer",
+    [nn.RMSNorm(8), nn.RMSNorm((4, 8), elementwise_affine=False), nn.GRUCell(8, 3)],
+    ids=["rms", "rms of two dimensions", "gru"],
+)
+def test_kernels_that_only_cuda_has_give_the_cpus_gradients(layer, dtype):
+    for p in layer.parameters():
+        p.data.normal_()
+    batch, results = torch.randn(4, 8).to(dtype), []
+    for place in [("cpu", torch.float64), ("cuda", dtype)]:
+        own = copy.deepcopy(layer).to(dtype).to(*place)
+        output = own(values := batch.to(*place).requires_grad_())
+        results.append(torch.autograd.grad(output.sin().sum(), [values, *own.parameters()]))
+    for expected, actual in zip(*results, strict=True):
+        assert actual.dtype == dtype
+        assert_near(actual, expected, "a gradient", max(2e-5, 4 * torch.finfo(dtype).eps))
+
+
+def test_products_of_halves_can_give_fp32():
+    left, right = torch.randn(2, 2, 5, 5, device="cuda").bfloat16()
+    addend, out = torch.randn(5, 5, device="cuda"), torch.empty(5, 5, device="cuda")
+    exact = left.float() @ right.float()
+    torch.testing.assert_close(torch.bmm(left, right, out_dtype=torch.float32), exact)
+    torch.testing.assert_close(torch.mm(left[0], right[0], out_dtype=torch.float32), exact[0])
+    torch.addmm(addend, left[0], right[0], out_dtype=torch.float32, alpha=2, out=out)
+    torch.testing.assert_close(out, addend + 2 * exact[0])
+
+
 def test_random_numbers_follow_the_cards_generator_alone():
     ones, cpu_state = torch.ones(100, device="cuda"), torch.get_rng_state()
     state = torch.cuda.get_rng_state()

@@ -5,8 +5,9 @@ import torch
 from torch import nn
 
 import offramp
+import parity
 from large_model import DEPTH, MIB, WEIGHT_BYTES, WIDTH, loss_of, start, tower, train, vram_below
-from parity import assert_same_bits, config, mlp
+from parity import Twins, assert_same_bits, config, mlp
 
 simulated_card = pytest.importorskip("simulated_card")
 pytestmark = pytest.mark.usefixtures("small_card")
@@ -37,6 +38,25 @@ def test_a_kernel_that_reads_by_address_costs_no_download_and_no_write(tmp_path)
     assert downloaded_bytes(rows) <= WEIGHT_BYTES / 2 + MIB
     # The trained half: its weights and two moments.
     assert engine.stats()["disk_written_bytes"] - written_before <= 3 * WEIGHT_BYTES / 2 + MIB
+
+
+def test_resident_weights_come_down_only_if_a_kernel_has_changed_them():
+    twins = Twins(mlp(6000).cuda())
+    twins.train(1)
+    weight = twins.model[2].weight
+    address = [layer.weight.data_ptr() for layer in twins.model[::2]][1] + 4 * 6000
+    # Two neighbours change places, which no plain sum would show.
+    (pair,) = simulated_card.kernel("read", reads=[(address, 8)])
+    simulated_card.kernel("write", writes=[(address, pair[4:] + pair[:4])])
+    row = twins.plain[2].weight.data[1]
+    row[:2] = row[:2].flip(0)
+    twins.reference.adopt_writes()
+    twins.backward(parity.loss_of, 1)
+    with simulated_card.trace() as rows:
+        twins.engine.step()
+    assert weight.nbytes <= downloaded_bytes(rows) < weight.nbytes + 100
+    twins.reference.step()
+    twins.reference.check(twins.engine)
 
 
 @pytest.mark.parametrize("when", ["at once", "after all addresses"])
@@ -118,3 +138,25 @@ def test_state_that_only_a_module_knows_of_moves_with_the_model():
     assert model[0].metric.sum_squared_error.is_cuda
     engine.destroy()
     assert (model[0].metric.compute().device.type, model[0].metric.compute()) == ("cpu", 1)
+
+
+@pytest.mark.parametrize("section", [{}, {"device_memory": 1}], ids=["resident", "streamed"])
+def test_nothing_of_the_engine_s_goes_into_a_cuda_graph(section, monkeypatch):
+    twins = Twins(mlp().cuda(), offramp=section)
+    weight, alone = twins.model[0].weight, nn.Parameter(torch.ones(2, device="cuda"))
+    alone.grad = torch.ones_like(alone)
+    twins.backward(parity.loss_of, 0)
+    captured = [
+        lambda: parity.loss_of(twins.model, 1),
+        weight.data_ptr,
+        weight.data.zero_,
+        weight.grad.norm,
+        twins.engine.step,
+        offramp.optim.AdamW([alone]).step,
+    ]
+    with monkeypatch.context() as driver:
+        driver.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        for call in captured:
+            with pytest.raises(RuntimeError, match="a CUDA graph cannot capture"):
+                call()
+    twins.step()

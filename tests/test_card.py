@@ -118,6 +118,10 @@ def test_trl_on_one_card(tmp_path):
     assert_all_pass(1, ["on_gpu_trl.py"], tmp_path, [sys.executable, "-m", "offramp", "exec"])
 
 
+def test_the_script_s_own_collectives_over_nccl(tmp_path):
+    assert_all_pass(2, ["--noconftest", "on_gpu_nccl.py", "-k", "cuda and collectives"], tmp_path)
+
+
 @pytest.mark.parametrize("job", PLANNED_JOBS[: None if os.environ.get("OFFRAMP_LONG") else 1])
 def test_a_planned_job_runs_in_the_memory_that_was_predicted(job, tmp_path, monkeypatch):
     monkeypatch.delenv("DS_ACCELERATOR")

@@ -115,3 +115,20 @@ def test_a_trainer_on_the_cpu_keeps_the_engine_off_the_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     with on_device(torch.device("cpu")):
         assert choose_device([]).type == "cpu"
+
+
+def test_the_batch_size_changes_between_windows():
+    twins = Twins(mlp(), gradient_accumulation_steps=2)
+    twins.train(2)
+    twins.engine.set_train_batch_size(3)
+    twins.window = 3
+    assert twins.engine.get_batch_info() == (3, 1, 3)
+    twins.train(2)
+    with pytest.raises(RuntimeError, match="inside an accumulation window"):
+        twins.engine.set_train_batch_size(1)
+    loss_of(twins.model, 9).backward()
+    twins.plain_backward(loss_of(twins.plain, 9))
+    twins.step()
+    assert twins.engine.global_steps == 2
+    with pytest.raises(ValueError, match="no positive multiple of 1"):
+        twins.engine.set_train_batch_size(0)

@@ -311,7 +311,8 @@ def test_destroy_leaves_an_ordinary_model_and_a_new_engine_can_take_it():
     assert vars(twins.model[0].weight) == {"note": "kept"}
     assert_same_state(twins.model.state_dict(), twins.plain.state_dict())
 
-    second = Twins(twins.model, torch.bfloat16)
+    # A streamed model is left on the CPU, where its twin would round bf16 otherwise.
+    second = Twins(twins.model.to(twins.engine.device), torch.bfloat16)
     second.train(2)
     Twins(twins.model, torch.bfloat16).train(2)
     for gone in (twins.engine, second.engine):

@@ -44,6 +44,8 @@ def test_a_non_finite_gradient_changes_nothing_and_is_named(dtype, value, tmp_pa
     assert_same_bits(state_of(twins.engine), before)
     assert (twins.engine.global_steps, twins.engine.skipped_steps) == (3, 1)
     assert twins.optimizer.overflow
+    norm = math.inf if dtype == torch.float16 else abs(value)
+    assert twins.engine.get_global_grad_norm() == pytest.approx(norm, nan_ok=True)
     assert not twins.engine.was_step_applied()
     assert "'0.weight' is not finite" in caplog.text
     twins.train(2)

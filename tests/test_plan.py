@@ -249,6 +249,8 @@ def test_a_trace_counts_what_the_real_model_saves_and_multiplies(deep_llama, tmp
     traced = tracing.trace_model(str(tmp_path), "fp32", 16, None).passes[False]
     deep_llama.use_cache = False
     model = transformers.LlamaForCausalLM(deep_llama)
+    # Only some releases of PyTorch count it, and then with the half that a GPU skips.
+    uncounted = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: lambda *_, **__: 0}
 
     def run(sequences):
         saved, batch = {}, torch.zeros(sequences, 16, dtype=torch.int64)
@@ -258,14 +260,14 @@ def test_a_trace_counts_what_the_real_model_saves_and_multiplies(deep_llama, tmp
             return tensor
 
         hooks = torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
-        with hooks, FlopCounterMode(display=False) as counter:
+        with hooks, FlopCounterMode(display=False, custom_mapping=uncounted) as counter:
             model(batch, labels=batch)
         return sum(one.nbytes() for one in saved.values()), counter.get_total_flops()
 
     saved_bytes, flops = (more - fewer for fewer, more in zip(run(2), run(3), strict=True))
     assert traced.saved_bytes == pytest.approx(saved_bytes, rel=0.02)
-    masked_flops = 7 * 2 * 16 * 16 * deep_llama.hidden_size  # A GPU skips that half of attention.
-    assert traced.forward_flops == pytest.approx(flops - masked_flops, rel=0.01)
+    attention_flops = 7 * 2 * 16 * 16 * deep_llama.hidden_size
+    assert traced.forward_flops == pytest.approx(flops + attention_flops, rel=0.01)
 
 
 def test_tracing_three_layers_gives_what_tracing_all_does(deep_llama, tmp_path, monkeypatch):

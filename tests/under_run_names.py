@@ -141,3 +141,28 @@ def test_lion_and_adagrad_take_deepspeeds_arguments():
         weight.grad = torch.ones(1)
         make([weight]).step()
         assert weight.item() == -moved
+
+
+def test_an_op_loads_without_a_compiler():
+    builder = deepspeed.ops.op_builder.CPUAdamBuilder()
+    assert builder.is_compatible()
+    assert deepspeed.ops.__compatible_ops__[builder.NAME]
+    assert not deepspeed.ops.__compatible_ops__["sparse_attn"]
+    op = builder.load()
+    with pytest.raises(NotImplementedError, match="adam_update"):
+        op.adam_update()
+
+
+def test_the_helpers_for_logging(caplog):
+    deepspeed.init_distributed()
+    with caplog.at_level("INFO", deepspeed.logger.name):
+        deepspeed.utils.log_dist("100% ours", ranks=[RANK])
+        deepspeed.utils.log_dist("another's", ranks=[RANK + 1])
+        deepspeed.utils.set_log_level_from_string("warning")
+        deepspeed.utils.log_dist("too low", ranks=[-1])
+    assert caplog.messages == [f"[Rank {RANK}] 100% ours"]
+    with pytest.raises(ValueError, match="loud"):
+        deepspeed.utils.set_log_level_from_string("loud")
+    deepspeed.runtime.utils.see_memory_usage("unforced")
+    deepspeed.runtime.utils.see_memory_usage("before", force=True)
+    assert [line.partition(":")[0] for line in caplog.messages[1:]] == ["before"] * (RANK == 0)

@@ -1,7 +1,9 @@
 """The private parts of PyTorch's compiler. Only a script that compiles makes these import it."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -36,10 +38,42 @@ def stays_eager(function: _F) -> _F:
 
 
 def backend_of(callback: Any) -> tuple[object, Callable[[Any], Any]]:
-    """The backend that the script gave `torch.compile`, and what compiles a function with it."""
+    """The backend that the script gave `torch.compile`, and what compiles a block with it."""
     while hasattr(callback, "_torchdynamo_orig_backend"):
         callback = callback._torchdynamo_orig_backend
-    return callback, _TORCH._dynamo.optimize(callback, dynamic=getattr(callback, "dynamic", None))
+    name, dynamic = getattr(callback, "compiler_name", None), getattr(callback, "dynamic", None)
+    if name in ("inductor", "cudagraphs"):
+        given = {"backend": name, "dynamic": dynamic, "options": getattr(callback, "config", None)}
+        return callback, partial(torch.compile, **without_cuda_graphs(given))
+    return callback, partial(_optimize, callback, dynamic)
+
+
+def _optimize(backend: object, dynamic: bool | None, function: Any) -> Any:
+    return _TORCH._dynamo.optimize(backend, dynamic=dynamic)(function)
+
+
+def without_cuda_graphs(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Of `torch.compile`. Blocks share a graph, which would copy each one's weights to its own
+    addresses, and overwrite each one's output with the next one's."""
+    if arguments["backend"] == "cudagraphs":
+        return arguments | {"backend": "aot_eager"}
+    if arguments["backend"] != "inductor":
+        return arguments
+    of_mode = importlib.import_module("torch._inductor").list_mode_options
+    options = of_mode(arguments.get("mode") or "default") | (arguments.get("options") or {})
+    return arguments | {"mode": None, "options": options | {"triton.cudagraphs": False}}
+
+
+@contextmanager
+def in_the_same_iteration() -> Iterator[None]:
+    """CUDA graphs take any call of a compiled function for the start of a new iteration, and free
+    what the script's own graphs have returned so far."""
+    tracker = _TORCH._dynamo.mutation_guard.GenerationTracker
+    generation = tracker.generation
+    try:
+        yield
+    finally:
+        tracker.generation = generation
 
 
 def recompile_limit(graphs: int) -> AbstractContextManager[object]:

@@ -16,7 +16,20 @@ _T = TypeVar("_T")
 
 
 def current_stream(device: torch.device) -> int:
-    return int(torch.cuda.current_stream(device).cuda_stream) if device.type == "cuda" else 0
+    """For the engine's copies to follow."""
+    if device.type != "cuda":
+        return 0
+    refuse_capture()
+    return int(torch.cuda.current_stream(device).cuda_stream)
+
+
+def refuse_capture() -> None:
+    if torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "a CUDA graph cannot capture a tensor that Offramp manages: its replays would not wait "
+            'for the weights or send the gradients. Use torch.compile(mode="reduce-overhead"), '
+            "which leaves those parts out of its graphs"
+        )
 
 
 def outside_inference(call: Callable[..., _T], *args: Any) -> _T:

@@ -1,5 +1,6 @@
 """PyTorch's private calls on tensors, modules and autograd, where a new release may break them."""
 
+import ctypes
 import inspect
 import sys
 import threading
@@ -19,11 +20,15 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 from torch.utils.hooks import RemovableHandle
 
+from offramp._base import patches
+
 _C: Any = torch._C
 _T = TypeVar("_T", bound=Tensor)
 _F = TypeVar("_F", bound=Callable[..., Any])
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 _BACKWARD_CALL = torch.autograd.graph._engine_run_backward.__code__
+#: In a `c10::StorageImpl`, the three words of the pointer and its owner follow a table and a count.
+_POINTER_OFFSET_BYTES = 16
 
 Operator = Any
 never_compiled: Callable[[Any], Any] = _disable_dynamo
@@ -95,8 +100,10 @@ def split_foreach(
 def finish_collective(operator: Operator, result: Any) -> None:
     """Waits for `dist.broadcast` and its kin, so that the write is there when it is reported."""
     work = result[-1] if isinstance(result, tuple) else result
-    if operator.namespace == "c10d" and isinstance(work, torch.ScriptObject):
-        _C._distributed_c10d.Work.unbox(work).wait()
+    is_boxed = operator.namespace == "c10d" and isinstance(work, torch.ScriptObject)
+    # A blocking call of NCCL's has none, since it runs on the caller's own stream.
+    if is_boxed and (work := _C._distributed_c10d.Work.unbox(work)) is not None:
+        work.wait()
 
 
 def default_group_timeout(device: torch.device) -> timedelta:
@@ -133,10 +140,7 @@ def form_of(tensor: Tensor) -> Form:
 
 def make_wrapper(cls: type[_T], form: Form, device: torch.device, storage_bytes: int) -> _T:
     """A `cls` without memory. Raw access to it raises instead of crashing."""
-    dtype, shape, strides, offset = form
-    wrapper = Tensor._make_wrapper_subclass(
-        cls, shape, strides, offset, dtype=dtype, device=device, storage_size=storage_bytes
-    )
+    wrapper = _bare_wrapper(cls, form, device, storage_bytes)
     _C._set_storage_data_ptr_access_error_msg(
         Tensor.untyped_storage(wrapper)._cdata,
         "Offramp manages this tensor, so it has no memory of its own. Pass this code a .clone(), "
@@ -145,9 +149,17 @@ def make_wrapper(cls: type[_T], form: Form, device: torch.device, storage_bytes:
     return wrapper
 
 
+def _bare_wrapper(cls: type[_T], form: Form, device: torch.device, storage_bytes: int) -> _T:
+    dtype, shape, strides, offset = form
+    return Tensor._make_wrapper_subclass(
+        cls, shape, strides, offset, dtype=dtype, device=device, storage_size=storage_bytes
+    )
+
+
 def allow_storage_lookup(wrapper: Tensor) -> None:
     """Lets C++ put a tensor over the wrapper's storage. Writing through that still raises."""
-    _C._clear_storage_data_ptr_access_error_msg(Tensor.untyped_storage(wrapper)._cdata)
+    storage_bytes = Tensor.untyped_storage(wrapper).nbytes()
+    set_data(wrapper, _bare_wrapper(type(wrapper), form_of(wrapper), wrapper.device, storage_bytes))
 
 
 def add_forward_pre_hook(module: torch.nn.Module, hook: Callable[..., None]) -> None:
@@ -204,14 +216,20 @@ def set_data(tensor: Tensor, other: Tensor) -> None:
 
 
 def exchange_memory(first: Tensor, second: Tensor) -> None:
-    """Every view of each gets the memory of the other, which has the same size."""
-    storage: Any = first.untyped_storage()
-    if not hasattr(storage, "_swap_data_ptr_"):
+    """Every view of each gets the memory of the other, which has the same size, on the CPU."""
+    storages: list[Any] = [first.untyped_storage(), second.untyped_storage()]
+    if hasattr(storages[0], "_swap_data_ptr_"):
+        storages[0]._swap_data_ptr_(storages[1])
+        return
+    # Only older releases come here, whose layout can no longer change.
+    pointer: Any = ctypes.c_size_t * 3
+    one, other = (pointer.from_address(s._cdata + _POINTER_OFFSET_BYTES) for s in storages)
+    if [one[0], other[0]] != [storage.data_ptr() for storage in storages]:
         raise RuntimeError(
             f"PyTorch {torch.__version__} cannot move a state_dict() of these weights that is "
             "still alive. Delete it first, or keep clones of its tensors"
         )
-    storage._swap_data_ptr_(second.untyped_storage())
+    one[:], other[:] = other[:], one[:]
 
 
 def as_leaf(cls: type[_T], data: Tensor) -> _T:
@@ -289,7 +307,7 @@ def convert_tensors(model: torch.nn.Module, convert: Callable[[Tensor], Tensor])
 @cache
 def before_conversions(hook: Callable[[torch.nn.Module, Callable[[Tensor], Tensor]], None]) -> None:
     """From now on, calls `hook` as `.to()` and its kin reach a module. PyTorch has no such hook."""
-    original: Any = torch.nn.Module._apply
+    original = patches.target(torch.nn.Module, "_apply", takes=["fn"])
 
     @wraps(original)
     def apply(module: torch.nn.Module, fn: Any, *args: Any, **kwargs: Any) -> Any:
@@ -383,46 +401,6 @@ def called_modules() -> list[int]:
             ids.append(id(frame.f_locals["self"]))
         frame = frame.f_back
     return ids
-
-
-def saved_tensors_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
-    """The pair that is in force."""
-    hooks: tuple[Any, Any] | None = _C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks
-
-
-def can_hook_saved_tensors() -> bool:
-    """Not over other hooks, and not inside a transform of `torch.func`."""
-    return saved_tensors_hooks() is None and _C._autograd._saved_tensors_hooks_is_enabled()
-
-
-@cache
-def let_transforms_suspend(pack: Callable[..., Any]) -> None:
-    """`torch.func` refuses to run under hooks on saved tensors, and Liger's chunked losses use it.
-    From now on it sets those aside whose first hook is this method, until it is done."""
-    autograd, aside = _C._autograd, threading.local()
-    disable, enable = autograd._saved_tensors_hooks_disable, autograd._saved_tensors_hooks_enable
-
-    def set_aside_and_disable(*args: Any, **kwargs: Any) -> None:
-        hooks = saved_tensors_hooks()
-        if hooks is not None and getattr(hooks[0], "__func__", None) is pack:
-            aside.hooks = hooks
-            autograd._pop_saved_tensors_default_hooks()
-        disable(*args, **kwargs)
-
-    def enable_and_put_back() -> None:
-        enable()
-        if hooks := vars(aside).pop("hooks", None):
-            autograd._push_saved_tensors_default_hooks(*hooks)
-
-    autograd._saved_tensors_hooks_disable = set_aside_and_disable
-    autograd._saved_tensors_hooks_enable = enable_and_put_back
-
-
-def is_checkpointing() -> bool:
-    """Whether the caller is inside a checkpoint that is not reentrant."""
-    hooks = saved_tensors_hooks()
-    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
 def storage_id(tensor: Tensor) -> int:

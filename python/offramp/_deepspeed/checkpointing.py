@@ -9,7 +9,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
-from offramp._base import torch_internals as internals
+from offramp._base import hook_internals
 from offramp._base.config import Config
 from offramp._base.host_memory import HostMemory
 from offramp._deepspeed.accelerator import Accelerator
@@ -86,7 +86,7 @@ non_reentrant_checkpoint = checkpoint
 
 def _offloading(values: tuple[Any, ...]) -> AbstractContextManager[object]:
     device = next((one.device for one in values if isinstance(one, Tensor) and one.is_cuda), None)
-    if device is None or not _SETTINGS.offloads or not internals.can_hook_saved_tensors():
+    if device is None or not _SETTINGS.offloads or not hook_internals.can_hook_saved_tensors():
         return nullcontext()
     latest = HostMemory.latest()
     if device not in _SETTINGS.activations or _SETTINGS.activations[device][0] is not latest:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NoReturn
 
+from offramp._base import patches
+
 #: The release whose behaviour Offramp follows. Libraries compare it with their minimums.
 VERSION = "0.20.3+offramp"
 _LOSS_SCALE_KEYS = (
@@ -18,14 +20,16 @@ _LOSS_SCALE_KEYS = (
 
 def _keep_the_optimizer(accelerator: ModuleType) -> None:
     """With offload, Accelerate swaps any optimizer for Adam, even SGD."""
-    vars(accelerator)["map_pytorch_optim_to_deepspeed"] = lambda optimizer: optimizer
+    name = "map_pytorch_optim_to_deepspeed"
+    patches.target(accelerator, name, takes=["optimizer"])
+    patches.target(patches.target(accelerator, "Accelerator"), "_prepare_deepspeed", uses=[name])
+    vars(accelerator)[name] = lambda optimizer: optimizer
 
 
 def _resume_with_empty_groups(module: ModuleType) -> None:
     """Trainer loads its scheduler itself. Under DeepSpeed that had no rate for an empty parameter
     group, such as LoRA's biases."""
-    if (theirs := getattr(module.Trainer, "_load_optimizer_and_scheduler", None)) is None:
-        return
+    theirs = patches.target(module.Trainer, "_load_optimizer_and_scheduler", takes=["checkpoint"])
 
     @functools.wraps(theirs)
     def load(trainer: Any, checkpoint: str | None) -> None:
@@ -49,7 +53,8 @@ def _resume_with_empty_groups(module: ModuleType) -> None:
 
 def _lead_to_our_strategy(strategies: ModuleType) -> None:
     """Lightning's strategy turns its arguments into a config, and ours runs with that."""
-    theirs = strategies.DeepSpeedStrategy
+    theirs = patches.target(strategies, "DeepSpeedStrategy")
+    patches.target(theirs, "__init__", uses=["config", "_timeout", *_LOSS_SCALE_KEYS])
 
     def new(cls: type, *args: Any, **kwargs: Any) -> Any:
         from offramp.lightning import OfframpStrategy
@@ -83,7 +88,7 @@ def _refuse_their_strategy(strategies: ModuleType) -> None:
             "lightning.pytorch"
         )
 
-    strategies.DeepSpeedStrategy.__new__ = staticmethod(new)
+    patches.target(strategies, "DeepSpeedStrategy").__new__ = staticmethod(new)
 
 
 #: Applied to each of these modules as it is imported.

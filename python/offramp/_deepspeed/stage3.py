@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from offramp._engine.engine import Engine
 from offramp._gate.lazy import LazyTensor
+from offramp._params.weights import Weights
 
 ZeroParamStatus = enum.Enum("ZeroParamStatus", ["AVAILABLE", "NOT_AVAILABLE", "INFLIGHT"])
 #: `zero.Init` leaves the first on a parameter, and `imitate` the second.
@@ -27,7 +28,10 @@ class _IfStage3:
     def __get__(self, owner: Tensor | None, _: type) -> object:
         if owner is None:
             return self
-        if not any(mark in vars(owner) for mark in _MARKS):
+        # Under hooks, a function's backward gets another tensor for the weight that it saved.
+        source = owner.offramp_link.source if isinstance(owner, LazyTensor) else None
+        marked = source.parameter if isinstance(source, Weights) and not source.is_orphan else owner
+        if not any(mark in vars(marked) for mark in _MARKS):
             raise AttributeError(f"{self._name} exists only under stage 3")
         return self._read(owner)
 

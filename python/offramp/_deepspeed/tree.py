@@ -11,6 +11,8 @@ from offramp._deepspeed import (
     checkpointing,
     entry_points,
     helpers,
+    messages,
+    op_builders,
     optimizers,
     stage3,
     zero_to_fp32,
@@ -56,6 +58,7 @@ _ZERO = {
 }
 _CHECKPOINTING = _names(checkpointing, checkpointing.__all__)
 _BY_PATH = _names(helpers, ["recursive_getattr", "recursive_setattr"])
+_LOGGING = _names(messages, ["log_dist", "set_log_level_from_string"]) | {"logger": notices}
 _ZERO_TO_FP32 = [
     "convert_zero_checkpoint_to_fp32_state_dict",
     "get_fp32_state_dict_from_zero_checkpoint",
@@ -70,6 +73,7 @@ MODULES: dict[str, dict[str, Any]] = {
         "get_accelerator": Accelerator,
         "init_distributed": init_distributed,
         "initialize": entry_points.initialize,
+        "log_dist": messages.log_dist,
         "logger": notices,
     },
     "deepspeed.accelerator": {"get_accelerator": Accelerator},
@@ -85,10 +89,11 @@ MODULES: dict[str, dict[str, Any]] = {
         "DEEPSPEED_ENVIRONMENT_NAME": ".deepspeed_env",
         "main": helpers.launch,
     },
-    "deepspeed.ops": {},
+    "deepspeed.ops": {"__compatible_ops__": op_builders.COMPATIBLE},
     "deepspeed.ops.adam": _names(adam, adam.__all__),
     "deepspeed.ops.adagrad": _names(optimizers, ["DeepSpeedCPUAdagrad"]),
     "deepspeed.ops.lion": _names(optimizers, ["DeepSpeedCPULion", "FusedLion"]),
+    "deepspeed.ops.op_builder": op_builders.BUILDERS,
     "deepspeed.runtime": {},
     "deepspeed.runtime.activation_checkpointing": {},
     "deepspeed.runtime.activation_checkpointing.checkpointing": _CHECKPOINTING,
@@ -96,6 +101,7 @@ MODULES: dict[str, dict[str, Any]] = {
     "deepspeed.runtime.engine": {"DeepSpeedEngine": Engine},
     "deepspeed.runtime.lr_schedules": _names(schedulers, _SCHEDULERS)
     | {"VALID_LR_SCHEDULES": _SCHEDULERS},
+    "deepspeed.runtime.utils": _names(messages, ["see_memory_usage"]),
     "deepspeed.runtime.zero": _ZERO,
     "deepspeed.runtime.zero.offload_config": _names(
         helpers, ["OffloadDeviceEnum", "OffloadStateTypeEnum"]
@@ -105,8 +111,8 @@ MODULES: dict[str, dict[str, Any]] = {
     | {"zero_wrapper_for_fp_tensor_constructor": None},
     "deepspeed.utils": _names(utils, utils.__all__)
     | _names(helpers, ["RepeatingLoader", "set_z3_leaf_modules"])
-    | {"logger": notices},
-    "deepspeed.utils.logging": {"logger": notices},
+    | _LOGGING,
+    "deepspeed.utils.logging": _LOGGING,
     "deepspeed.utils.module_utils": _BY_PATH,
     "deepspeed.utils.zero_to_fp32": _names(zero_to_fp32, _ZERO_TO_FP32),
     "deepspeed.zero": _ZERO,

@@ -1,11 +1,13 @@
 """What scripts and libraries ask of a DeepSpeed engine, beyond training with it."""
 
+import operator
 from collections.abc import Container
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
 
+from offramp._base.compiler_internals import without_cuda_graphs
 from offramp._base.config import Config
 from offramp._engine.optimizer import EngineOptimizer
 from offramp._gate.state_dict import copy_for_saving
@@ -74,6 +76,30 @@ class Accessors(nn.Module):
         config = self._config
         return config.train_batch_size, config.micro_batch_size, config.accumulation_steps
 
+    def set_train_batch_size(self, train_batch_size: int) -> None:
+        """Changes the accumulation steps, between two windows. The micro-batch keeps its size."""
+        config, training = self._config, self._training
+        if config.micro_batch_size is None:
+            raise ValueError("set_train_batch_size needs train_micro_batch_size_per_gpu")
+        samples = config.micro_batch_size * self.world_size
+        steps, rest = divmod(operator.index(train_batch_size), samples)
+        if steps < 1 or rest:
+            raise ValueError(
+                f"the batch size {train_batch_size} is no positive multiple of {samples}, the "
+                "micro-batch size times the ranks"
+            )
+        if steps == config.accumulation_steps:
+            return
+        if training.window.position(self.micro_steps) or self._managed.has_gradients():
+            raise RuntimeError(
+                "set_train_batch_size came inside an accumulation window, whose gradients are "
+                "divided by the old length. Call it after the step that ends one"
+            )
+        config.train_batch_size = steps * samples
+        config.accumulation_steps = self._managed.backward.accumulation_steps = steps
+        training.window.length = steps if config.managed_accumulation else 1
+        training.window.resume(self.micro_steps, 0)
+
     def get_mom(self) -> list[Any]:
         """Each group's betas; None for an optimizer that has none."""
         groups = self.optimizer.param_groups if self.optimizer else []
@@ -132,7 +158,7 @@ class Accessors(nn.Module):
         options, passes = {**(compile_kwargs or {}), "backend": backend}, self._managed.passes
         passes.compile(options)
         if not passes.repeats:  # Its parts are compiled, and this adds what lies between them.
-            self.module.compile(**options | {"fullgraph": False})
+            self.module.compile(**without_cuda_graphs(options) | {"fullgraph": False})
         self.is_compiled = True
 
     def _zero3_consolidated_16bit_state_dict(

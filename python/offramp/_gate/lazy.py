@@ -17,7 +17,7 @@ from torch import Tensor
 
 from offramp._base import torch_internals as internals
 from offramp._base.host_memory import HostMemory
-from offramp._base.tensors import Layout, outside_inference
+from offramp._base.tensors import Layout, outside_inference, refuse_capture
 from offramp._base.torch_internals import Form, Operator, form_of
 from offramp._gate.lock import GATE_LOCK
 
@@ -96,6 +96,11 @@ class Link:
         self, source: Source, dtype: torch.dtype, device: torch.device, elements: int
     ) -> None:
         self.source, self.dtype, self.device, self.elements = source, dtype, device, elements
+        self._is_cuda = device.type == "cuda"
+
+    def check_usable(self) -> None:
+        if self._is_cuda:
+            refuse_capture()
 
     def tensor(self, layout: Layout, cls: "type[LazyTensor] | None" = None) -> "LazyTensor":
         return self.view(Form(self.dtype, layout.shape, layout.strides, 0), cls)
@@ -180,6 +185,7 @@ class LazyTensor(Tensor):
 
     def exposed(self, raw: bool = False) -> Tensor:
         """An ordinary tensor over the real memory."""
+        self.offramp_link.check_usable()
         return self.over(outside_inference(self.offramp_link.source.expose, raw))
 
     # The methods below reach for memory without an operator, so dispatch never sees them.
@@ -329,6 +335,7 @@ def _read(value: Any) -> Any:
 
 
 def values_of_lazy(lazy: LazyTensor) -> Tensor:
+    lazy.offramp_link.check_usable()
     return lazy.over(outside_inference(lazy.offramp_link.source.read))
 
 
@@ -427,6 +434,8 @@ def _write(
     _map_lazy(
         [args[at] if at < len(args) else kwargs.get(name) for at, name in written], targets.append
     )
+    for target in targets:
+        target.offramp_link.check_usable()
     if operator is aten.zero_.default:
         link = args[0].offramp_link
         if args[0].numel() == link.elements and link.source.refuses_zeroing():

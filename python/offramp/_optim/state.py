@@ -11,7 +11,7 @@ from offramp import _native
 from offramp._base import torch_internals as internals
 from offramp._base.interrupts import uninterrupted
 from offramp._base.rules import Rule
-from offramp._base.tensors import DTYPE_NAMES, Layout, span, tensor_at
+from offramp._base.tensors import DTYPE_NAMES, Layout, refuse_capture, span, tensor_at
 from offramp._gate.aliases import Alias
 
 _HUGE_PAGE_BYTES = 2 << 20
@@ -188,6 +188,8 @@ class HostState:
 
 
 def _to_host(dense: Tensor) -> Tensor:
+    if dense.is_cuda:
+        refuse_capture()
     if dense.is_cuda and dense.nbytes <= _MAX_PINNED_BYTES:
         with contextlib.suppress(RuntimeError):  # Pinning fails early under WSL2.
             return torch.empty_like(dense, device="cpu", pin_memory=True).copy_(dense)

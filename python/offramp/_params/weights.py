@@ -1,6 +1,7 @@
 """One parameter's weights: behind the gate, with the user's writes reported to the engine."""
 
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from offramp._base import card
 from offramp._base.device_plan import DevicePlan
+from offramp._base.fingerprint import fingerprint
 from offramp._base.heap import note_freed
 from offramp._base.host_memory import HostMemory
 from offramp._base.tensors import Layout, span
@@ -17,6 +19,9 @@ from offramp._gate.model import values_of
 from offramp._params.connection import Connection, ParameterSource
 from offramp._params.converted import converted
 from offramp._params.pool import Pool
+
+#: A smaller weight comes down sooner than its fingerprint is taken twice.
+_LEAST_FINGERPRINTED_BYTES = 64 << 10
 
 
 @dataclass(eq=False)
@@ -277,6 +282,9 @@ class InPlaceWeights(ResidentWeights):
 class MirroredWeights(ResidentWeights):
     """The device computes on a copy, which the workers refresh."""
 
+    #: Its address and its fingerprint, from when a kernel got the first until the next commit.
+    _lent: tuple[int, Tensor] | None = None
+
     def _place(self, values: Tensor) -> None:
         if self._connection.is_resumed:
             self._fetch()
@@ -308,10 +316,29 @@ class MirroredWeights(ResidentWeights):
 
     def expose(self, raw: bool = False) -> Tensor:
         flat = super().expose(raw)
-        self._is_written = True  # Nothing records a write through a pointer, or through `.data`.
+        is_large = flat.is_cuda and flat.nbytes >= _LEAST_FINGERPRINTED_BYTES
+        if raw and is_large and self._lent is None and not self._is_written:
+            with suppress(torch.OutOfMemoryError):
+                self._lent = flat.data_ptr(), fingerprint(flat)
+                self._writer = card.stream_of(flat.device)
+        # Nothing records a write through a pointer, or through `.data`.
+        self._is_written |= not raw or self._lent is None
         return flat
 
+    def _may_kernel_have_written(self, address: int, before: Tensor) -> bool:
+        card.follow(self._writer)
+        flat = self._alias.flat
+        if self._alias.is_held() or flat.data_ptr() != address:
+            return True
+        try:
+            return not torch.equal(before, fingerprint(flat))
+        except torch.OutOfMemoryError:
+            return True
+
     def commit(self) -> None:
+        if self._lent is not None:
+            self._is_written = self._is_written or self._may_kernel_have_written(*self._lent)
+            self._lent = None
         if self._is_written:
             card.follow(self._writer)
             self._connection.native.pull_weights(self._index, span(self._alias.flat))

@@ -13,7 +13,7 @@ from itertools import count
 import torch
 from torch import Tensor
 
-from offramp._base import card
+from offramp._base import card, hook_internals
 from offramp._base import torch_internals as internals
 from offramp._base.device_plan import ACTIVATION_WINDOW_SHARE
 from offramp._base.host_memory import HostMemory
@@ -112,7 +112,8 @@ class Activations:
         self._number_of: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         #: What has left the device so far.
         self.sent_bytes = 0
-        internals.let_transforms_suspend(Activations.pack)
+        hook_internals.let_transforms_suspend(Activations.pack)
+        hook_internals.let_selective_checkpoints_use_ours()
 
     def hooks(self) -> torch.autograd.graph.saved_tensors_hooks:
         return torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from offramp._base import compiler_internals as dynamo
+from offramp._base import hook_internals
 from offramp._base import torch_internals as internals
 from offramp._base.log import warn
 from offramp._gate.lazy import LazyTensor, values_of_lazy
@@ -33,15 +34,17 @@ class Compiler:
     def __init__(self, compile: Compile, blocks: int) -> None:
         self._compile, self._most_graphs = compile, _GRAPHS_A_BLOCK * max(blocks, 1)
         self._compiled: dict[type, Callable[..., Any]] = {}
+        hook_internals.let_selective_checkpoints_use_ours()
 
     @internals.left_uncompiled
     def run(self, block: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-        if type(block) not in self._compiled:
-            # Dynamo keeps graphs by code, and would count those of all engines against one limit.
-            own = FunctionType(_call.__code__.replace(), _call.__globals__)
-            self._compiled[type(block)] = self._compile(own)
-        with _real_weights(block), dynamo.recompile_limit(self._most_graphs):
-            return self._compiled[type(block)](forward, args, kwargs)
+        with dynamo.in_the_same_iteration():
+            if type(block) not in self._compiled:
+                # Dynamo keeps graphs by code, and would count all engines' against one limit.
+                own = FunctionType(_call.__code__.replace(), _call.__globals__)
+                self._compiled[type(block)] = self._compile(own)
+            with _real_weights(block), dynamo.recompile_limit(self._most_graphs):
+                return self._compiled[type(block)](forward, args, kwargs)
 
 
 def _call(forward: Any, args: Any, kwargs: Any) -> Any:
@@ -110,7 +113,8 @@ def _compiling_inside_checkpoint(block: nn.Module, compiler: Compiler) -> Iterat
 
 
 def _would_keep_casts(block: nn.Module) -> bool:
-    if not torch.is_grad_enabled() or internals.backward_id() != -1 or internals.is_checkpointing():
+    is_saving = torch.is_grad_enabled() and internals.backward_id() == -1
+    if not is_saving or hook_internals.is_checkpointing():
         return False
     for weight in block.parameters():
         kind = weight.device.type
@@ -171,7 +175,7 @@ def _saving_lazily(by_storage: dict[int, LazyTensor]) -> AbstractContextManager[
     """What a block that is recomputed saves is used at once, so that stays as it is."""
     if not torch.is_grad_enabled() or internals.backward_id() != -1:
         return nullcontext()
-    outer_pack, outer_unpack = internals.saved_tensors_hooks() or (Kept, Kept.unpack)
+    outer_pack, outer_unpack = hook_internals.saved_tensors_hooks() or (Kept, Kept.unpack)
 
     @internals.left_uncompiled
     def pack(tensor: Tensor) -> Any:

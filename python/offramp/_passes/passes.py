@@ -17,10 +17,12 @@ import torch
 from torch import nn
 
 from offramp._base import compiler_internals as dynamo
+from offramp._base import hook_internals
 from offramp._base import torch_internals as internals
 from offramp._passes.activations import Activations
 from offramp._passes.compiled import BlockForward, Compiler
 from offramp._passes.outline import outline_of
+from offramp._passes.saved import offloads, sparing_weights
 
 #: A backward may recompute the passes from before this many changes between compiled and eager.
 _REMEMBERED_CHANGES = 64
@@ -66,7 +68,8 @@ class Passes:
     def compile(self, options: dict[str, Any]) -> None:
         """From now on, blocks run under `torch.compile` with these options."""
         torch.compile(_do_nothing, **options)  # It refuses bad options now.
-        self._own = Compiler(partial(torch.compile, **options), len(self._blocks))
+        compile = partial(torch.compile, **dynamo.without_cuda_graphs(options))
+        self._own = Compiler(compile, len(self._blocks))
         self._take_over_blocks()
 
     def close(self) -> None:
@@ -98,9 +101,12 @@ class Passes:
 
     def _offload_from_here(self) -> None:
         """Not over anyone else's hooks, which may be those of a checkpoint around the model."""
-        is_saving = torch.is_grad_enabled() and internals.backward_id() == -1
-        if self.activations is not None and is_saving and internals.can_hook_saved_tensors():
+        if not torch.is_grad_enabled() or internals.backward_id() != -1:
+            return
+        if self.activations is not None and hook_internals.can_hook_saved_tensors():
             self._thread.hooks.enter_context(self.activations.hooks())
+        elif (theirs := hook_internals.saved_tensors_hooks()) and offloads(theirs[0]):
+            self._thread.hooks.enter_context(sparing_weights(*theirs))
 
     def _has_compiled_blocks(self) -> bool:
         return any(dynamo.is_compiled(one) for own in self._parents for one in own.children())

@@ -1,8 +1,16 @@
 """A tensor that is saved for backward under hooks, where autograd does not notice writes to it."""
 
+from collections.abc import Callable
+from typing import Any
+
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from offramp._base import torch_internals as internals
+from offramp._gate.lazy import LazyTensor
+
+#: PyTorch's hooks that move saved tensors to RAM, and those of TRL and its kin.
+_OFFLOADERS = ("save_on_cpu.", "OffloadActivations.")
 
 
 class Kept:
@@ -21,6 +29,25 @@ class Kept:
         if self.is_written:
             raise written_since_saved(tuple(self._tensor.shape))
         return self._tensor
+
+
+def offloads(pack: Callable[..., Any]) -> bool:
+    """Whether it is one of another library's hooks that change nothing but a tensor's place."""
+    return str(getattr(pack, "__qualname__", "")).startswith(_OFFLOADERS)
+
+
+def sparing_weights(pack: Callable[..., Any], unpack: Callable[..., Any]) -> saved_tensors_hooks:
+    """Such hooks would pin a copy of every weight, which has its place on the host already."""
+
+    @internals.left_uncompiled
+    def pack_activation(tensor: Tensor) -> Any:
+        return Kept(tensor) if isinstance(tensor, LazyTensor) else pack(tensor)
+
+    @internals.left_uncompiled
+    def unpack_activation(packed: Any) -> Any:
+        return packed.unpack() if isinstance(packed, Kept) else unpack(packed)
+
+    return saved_tensors_hooks(pack_activation, unpack_activation)
 
 
 def written_since_saved(shape: tuple[int, ...]) -> RuntimeError:

@@ -139,6 +139,9 @@ class ManagedModel(HasClient):
             elif parameter.grad is not None:
                 parameter.grad.detach().zero_()
 
+    def has_gradients(self) -> bool:
+        return any(slot.parameter.grad is not None for slot in self.trained)
+
     def count_micro_batch(self) -> None:
         for slot in self.trained:
             slot.gradient.reconcile()

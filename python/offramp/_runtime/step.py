@@ -28,6 +28,7 @@ class Step:
 
     def __init__(self, managed: ManagedModel, state: TrainingState) -> None:
         self._managed, self._state, connection = managed, state, managed.connection
+        self._stream = current_stream(connection.device)
         managed.backward.conclude()
         managed.check_members()
         train_newcomers(managed)
@@ -107,14 +108,16 @@ class Step:
             try:
                 self._follow_update(outcome)
             finally:
-                self._state.count_step(outcome.norm, is_skipped=outcome.culprit is not None)
+                is_skipped = outcome.culprit is not None
+                # An overflow leaves NaN wherever two infinities meet, and the true norm is large.
+                has_overflowed = is_skipped and managed.config.loss_scale is not None
+                self._state.count_step(math.inf if has_overflowed else outcome.norm, is_skipped)
 
     def _start_update(self) -> _native.Outcome:
         connection = self._managed.connection
         for slot in () if self.will_be_skipped else self._updated:
             slot.weights.invalidate()
-        stream = current_stream(connection.device)
-        return connection.native.step(self._norm, self._groups, self._group_of, stream)
+        return connection.native.step(self._norm, self._groups, self._group_of, self._stream)
 
     def _follow_update(self, outcome: _native.Outcome) -> None:
         managed, updated, shown = self._managed, self._updated, self._managed.shown_state

@@ -24,6 +24,7 @@ struct Traits {
   bool is_copy;
   bool is_softmax;
   bool is_softmax_backward;
+  bool has_out_dtype;
 };
 
 namespace {
@@ -90,12 +91,25 @@ at::Tensor seed_cpu_kernel(const c10::FunctionSchema& schema, Arguments argument
   return state;
 }
 
+// Only CUDA's products take an `out_dtype`. This casts their factors to it instead, and returns
+// the overload that takes the arguments that are left.
+c10::OperatorHandle without_out_dtype(const c10::OperatorHandle& op, Arguments arguments,
+                                      torch::jit::Stack& stack) {
+  const size_t place = *op.schema().argumentIndexWithName("out_dtype");
+  for (c10::IValue& factor : arguments.first(place)) {
+    factor = factor.toTensor().to(arguments[place].toScalarType());
+  }
+  stack.erase(stack.end() - arguments.size() + place);
+  const char* overload = op.schema().overload_name() == "dtype" ? "" : "out";
+  return c10::Dispatcher::singleton().findSchemaOrThrow(op.schema().name().c_str(), overload);
+}
+
 class Reroute : public c10::OperatorKernel {
  public:
   Reroute(std::string name, Traits traits) : name_(std::move(name)), traits_(traits) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack) {
-    const size_t count = op.schema().arguments().size();
+    size_t count = op.schema().arguments().size();
     const size_t base = stack->size() - count;
     const Arguments arguments(stack->data() + base, count);
     if (traits_.is_copy && device_of(arguments[0]) != device_of(arguments[1])) {
@@ -112,13 +126,16 @@ class Reroute : public c10::OperatorKernel {
     Launch launch(name_.c_str(), traits_.takes_cpu_tensors);
     move_to_cpu(op.schema(), arguments, launch);
     launch.begin();
+    const c10::OperatorHandle cpu_op =
+        traits_.has_out_dtype ? without_out_dtype(op, arguments, *stack) : op;
+    count = stack->size() - base;
     const double operations = products::operations(traits_.product, torch::jit::last(*stack, count));
     if (traits_.product != Product::kNone && card_skips_matmuls()) {
       const auto results = products::skip(traits_.product, torch::jit::last(*stack, count), launch);
       stack->resize(base);
       stack->insert(stack->end(), results.begin(), results.end());
     } else {
-      run_cpu_kernel(op, arguments, stack, launch);
+      run_cpu_kernel(cpu_op, arguments.first(count), stack, launch);
     }
     for (c10::IValue& value : std::span(*stack).subspan(base)) {
       value = map_tensors(value, [&](const at::Tensor& tensor) { return launch.result(tensor); });

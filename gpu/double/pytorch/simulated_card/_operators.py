@@ -8,9 +8,8 @@ from enum import IntEnum
 from typing import ClassVar
 
 import torch
-from torch import Tensor
 
-from simulated_card import _attention
+from simulated_card import _attention, _cuda_only
 
 #: PyTorch's own CUDA code for these launches no kernel, so it runs for real.
 _REAL = {
@@ -46,8 +45,8 @@ class _Product(IntEnum):
 
 
 _PRODUCTS = {
-    **dict.fromkeys(("mm", "mm.out", "bmm", "bmm.out"), _Product.MATMUL),
-    **dict.fromkeys(("addmm", "addmm.out", "baddbmm", "baddbmm.out"), _Product.MATMUL_WITH_ADDEND),
+    **dict.fromkeys(("mm", "bmm"), _Product.MATMUL),
+    **dict.fromkeys(("addmm", "baddbmm"), _Product.MATMUL_WITH_ADDEND),
     "_scaled_dot_product_flash_attention_for_cpu": _Product.ATTENTION,
     "_scaled_dot_product_flash_attention_for_cpu_backward": _Product.ATTENTION_BACKWARD,
 }
@@ -65,6 +64,7 @@ class _Traits(ctypes.Structure):
         ("is_copy", c_bool),
         ("is_softmax", c_bool),
         ("is_softmax_backward", c_bool),
+        ("has_out_dtype", c_bool),
     ]
 
 
@@ -74,7 +74,7 @@ _library = torch.library.Library("aten", "IMPL")
 
 
 def install() -> None:
-    replacements = _attention.KERNELS | {"_thnn_fused_lstm_cell": _lstm_cell, "histc": _histc}
+    replacements = _attention.KERNELS | _cuda_only.KERNELS
     registered = torch._C._dispatch_get_registrations_for_dispatch_key("CUDA")
     operators = {name.removeprefix("aten::") for name in registered if name.startswith("aten::")}
     for operator in (operators | _UNLISTED) - replacements.keys():
@@ -86,8 +86,9 @@ def install() -> None:
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for operator, kernel in replacements.items():
             _library.impl(operator, kernel, "CUDA")
-        # Autograd then sees the cell's parts, and needs no fused backward.
-        _library.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradCUDA")
+        # Autograd then sees a cell's parts, and needs no fused backward.
+        for operator, kernel in _cuda_only.CELLS.items():
+            _library.impl(operator, kernel, "AutogradCUDA")
     torch.backends.cudnn.enabled = False
     torch.backends.cuda.enable_cudnn_sdp(False)
 
@@ -98,36 +99,15 @@ def _reroute(operator: str, is_sparse: bool) -> None:
     tags = set(found[2])
     depends_on_data = tags & {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
     traits = _Traits(
-        product=_PRODUCTS.get(operator, _Product.NONE),
+        product=_PRODUCTS.get(name, _Product.NONE),
         is_sparse=is_sparse,
         takes_cpu_tensors=name in _TAKE_CPU_TENSORS,
         # Indexing has the tag for the sake of masks, but does not wait for integers.
         waits_for_result=bool(depends_on_data) and name != "index",
-        is_random=torch.Tag.nondeterministic_seeded in tags and operator not in _PRODUCTS,
+        is_random=torch.Tag.nondeterministic_seeded in tags and name not in _PRODUCTS,
         is_copy=name == "copy_",
         is_softmax=name in ("_softmax", "_log_softmax"),
         is_softmax_backward=operator in ("_softmax_backward_data", "_log_softmax_backward_data"),
+        has_out_dtype=name in _PRODUCTS and overload.startswith("dtype"),
     )
     _rerouting.card_reroute(f"aten::{name}".encode(), overload.encode(), ctypes.byref(traits))
-
-
-def _lstm_cell(
-    input_gates: Tensor,
-    hidden_gates: Tensor,
-    cell: Tensor,
-    input_bias: Tensor | None = None,
-    hidden_bias: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The CPU has no kernel for this."""
-    gates = input_gates + hidden_gates
-    if input_bias is not None and hidden_bias is not None:
-        gates = gates + input_bias + hidden_bias
-    admit, forget, candidate, emit = gates.chunk(4, 1)
-    cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
-    return emit.sigmoid() * cell.tanh(), cell, gates
-
-
-def _histc(values: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
-    """CUDA's kernel takes integers, and the CPU's does not."""
-    counts = values.new_empty(bins, dtype=torch.float64)
-    return torch.histc(values.double(), bins, min, max, out=counts).to(values.dtype)

@@ -1,6 +1,7 @@
 """Python imports this as it starts, because `on-card` puts this folder on PYTHONPATH.
 
-It moves PyTorch's operators to the simulated card as soon as PyTorch is imported.
+It moves PyTorch's operators to the simulated card as soon as PyTorch is imported, and
+completes Triton's interpreter likewise.
 """
 
 import importlib.machinery
@@ -10,23 +11,24 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
+#: The parts of `simulated_card` that are installed as these modules are imported.
+_PARTS = {"torch": "_operators", "triton": "_libdevice"}
 
-class _TorchFinder:
+
+class _Finder:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> importlib.machinery.ModuleSpec | None:
-        spec = importlib.machinery.PathFinder.find_spec(name, path) if name == "torch" else None
+        spec = importlib.machinery.PathFinder.find_spec(name, path) if name in _PARTS else None
         if spec and spec.origin:
-            spec.loader = _TorchLoader(name, spec.origin)
+            spec.loader = _Loader(name, spec.origin)
         return spec
 
 
-class _TorchLoader(importlib.machinery.SourceFileLoader):
+class _Loader(importlib.machinery.SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        from simulated_card import _operators
-
-        _operators.install()
+        importlib.import_module(f"simulated_card.{_PARTS[module.__name__]}").install()
 
 
 def _run_the_hidden_one() -> None:
@@ -39,5 +41,5 @@ def _run_the_hidden_one() -> None:
         spec.loader.exec_module(module)
 
 
-sys.meta_path.insert(0, _TorchFinder())
+sys.meta_path.insert(0, _Finder())
 _run_the_hidden_one()

@@ -1,0 +1,53 @@
+"""A library that is not as a patch assumes is refused, with its version."""
+
+import importlib
+import sys
+
+import pytest
+import torch
+
+from offramp._base import hook_internals, torch_internals
+from offramp._deepspeed.libraries import ADJUSTMENTS
+
+MAPPING = "map_pytorch_optim_to_deepspeed"
+LIGHTNING = "lightning.pytorch.strategies.deepspeed"
+
+
+def changed(renamed=None):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("module", "path", "replacement", "cause"),
+    [
+        ("accelerate.accelerator", MAPPING, None, f"{MAPPING} to exist"),
+        ("accelerate.accelerator", MAPPING, changed, "to take 'optimizer'"),
+        ("accelerate.accelerator", "Accelerator._prepare_deepspeed", changed, f"use '{MAPPING}'"),
+        ("transformers.trainer", "Trainer._load_optimizer_and_scheduler", None, "to exist"),
+        (LIGHTNING, "DeepSpeedStrategy.__init__", changed, "to use 'config'"),
+        ("lightning.fabric.strategies.deepspeed", "DeepSpeedStrategy", None, "to exist"),
+    ],
+)
+def test_another_library(module, path, replacement, cause, monkeypatch):
+    loaded, library = importlib.import_module(module), module.partition(".")[0]
+    # Accelerate has it only where it has found DeepSpeed.
+    monkeypatch.setattr(f"accelerate.accelerator.{MAPPING}", lambda optimizer: None, raising=False)
+    monkeypatch.setattr(f"{module}.{path}", replacement)
+    with pytest.raises(
+        RuntimeError, match=f"{library} {sys.modules[library].__version__}.*{cause}"
+    ):
+        ADJUSTMENTS[module](loaded)
+
+
+@pytest.mark.parametrize(
+    ("path", "patch"),
+    [
+        ("torch.nn.Module._apply", torch_internals.before_conversions),
+        ("torch.autograd.graph.disable_saved_tensors_hooks", hook_internals.let_transforms_suspend),
+    ],
+)
+def test_pytorch(path, patch, monkeypatch):
+    monkeypatch.setattr(path, changed)
+    with pytest.raises(RuntimeError, match="cannot work with torch") as raised:
+        patch(changed)
+    assert torch.__version__ in str(raised.value)
