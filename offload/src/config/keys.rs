@@ -191,29 +191,35 @@ pub fn first_honoured(section: &str) -> Option<&'static str> {
         .map(|known| known.0)
 }
 
-/// The path that the author of an unknown `key` in `section` most likely meant.
+/// The path that the author of an unknown `key` in `section` most likely meant. None if that key
+/// does nothing either, or would be refused.
 pub fn suggest(section: &str, key: &str) -> Option<String> {
     if key == "max_grad_norm" {
         return Some("gradient_clipping".to_owned());
     }
-    let elsewhere = |name: &str| {
-        let homes = all().filter(|known| known.1 == name).map(|known| known.0);
-        let home = homes.min_by_key(|home| (!home.starts_with(section), home.len()))?;
-        Some(join(home, name))
-    };
+    let takes_effect = |treatment| matches!(treatment, Section | Monitor | Honoured);
     let flattened = join(section, key);
-    if all().any(|(section, name, _)| join(section, name) == flattened) {
-        let (outer, inner) = flattened.rsplit_once('.')?;
-        return Some(format!("{inner} inside a section {outer}"));
+    if let Some((outer, inner, treatment)) = all().find(|one| join(one.0, one.1) == flattened) {
+        return takes_effect(treatment).then(|| format!("{inner} inside a section {outer}"));
     }
-    elsewhere(key)
-        .or_else(|| {
-            Some(join(
-                section,
-                nearest(key, in_section(section).map(|known| known.0))?,
-            ))
-        })
-        .or_else(|| elsewhere(nearest(key, all().map(|known| known.1))?))
+    // A name that several sections have, such as "enabled", says nothing of an unrelated one.
+    let elsewhere = |name: &str| {
+        let homes: Vec<_> = all().filter(|known| known.1 == name).collect();
+        let is_related = |home: &str| home.starts_with(section) || section.starts_with(home);
+        let likely = (homes.iter().copied()).filter(|one| homes.len() == 1 || is_related(one.0));
+        likely.min_by_key(|one| (!one.0.starts_with(section), one.0.len()))
+    };
+    let beside = || {
+        let name = nearest(key, in_section(section).map(|known| known.0))?;
+        all().find(|known| (known.0, known.1) == (section, name))
+    };
+    // Both misplaced and misspelled: among all keys, some name is always a little alike.
+    let astray = || {
+        let name = nearest(key, all().map(|known| known.1))?;
+        elsewhere(name).filter(|_| strsim::normalized_damerau_levenshtein(key, name) >= 0.8)
+    };
+    let (home, name, treatment) = elsewhere(key).or_else(beside).or_else(astray)?;
+    takes_effect(treatment).then(|| join(home, name))
 }
 
 /// The name that `word` is most likely a misspelling or an abbreviation of.

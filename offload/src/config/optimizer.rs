@@ -29,13 +29,7 @@ const TYPES: [(&str, &str); 12] = [
 type Chosen = (Option<OptimizerConfig>, Option<ExternalOptimizer>);
 
 pub fn read(survey: &mut Survey) -> Result<Chosen, ConfigError> {
-    let Some(given) = survey.entry("optimizer.type").cloned() else {
-        if let Some(path) = survey.first_under("optimizer.params.") {
-            survey.warn(
-                &path,
-                "ignored with all the other params, as optimizer.type is not set",
-            );
-        }
+    let Some(given) = survey.type_of("optimizer")? else {
         return Ok((None, None));
     };
     let Some((name, keys)) = TYPES.into_iter().find(|known| given.is_word(known.0)) else {

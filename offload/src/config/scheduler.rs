@@ -61,10 +61,7 @@ pub fn scheduler_minimum(key: &str) -> i8 {
 }
 
 pub fn read(survey: &mut Survey) -> Result<Option<SchedulerConfig>, ConfigError> {
-    let Some(class) = survey.entry("scheduler.type").cloned() else {
-        if let Some(path) = survey.first_under("scheduler.params") {
-            survey.warn(&path, "ignored, as scheduler.type is not set");
-        }
+    let Some(class) = survey.type_of("scheduler")? else {
         return Ok(None);
     };
     let name = class_name(&class)?;

@@ -23,6 +23,8 @@ const TRL_KEYS: [&str; 3] = [
 pub struct Survey {
     /// Honoured keys by their present names, with references expanded.
     honoured: BTreeMap<String, Entry>,
+    /// By their names, as they were written.
+    sections: BTreeMap<String, Entry>,
     without_effect: Vec<String>,
     unknown_keys: usize,
     notices: Vec<Notice>,
@@ -63,9 +65,23 @@ impl Survey {
         all.filter_map(move |(name, entry)| Some((name.strip_prefix(prefix)?, entry)))
     }
 
-    /// The path of one of those.
-    pub fn first_under(&self, prefix: &str) -> Option<String> {
-        Some(self.under(prefix).next()?.1.path.clone())
+    /// The `type` of the optimizer or the scheduler. DeepSpeed skips a section that lacks it, while
+    /// Trainer and Accelerate take the section to replace their own, so its settings would be lost.
+    pub fn type_of(&mut self, section: &str) -> Result<Option<Entry>, ConfigError> {
+        if let Some(given) = self.entry(&join(section, "type")) {
+            return Ok(Some(given.clone()));
+        }
+        let written = self.sections.get(section).cloned();
+        let Some(written) = written.filter(|entry| entry.value.is_object()) else {
+            return Ok(None);
+        };
+        let remedy = format!("set {}.type, or remove the section", written.path);
+        if let Some(path) = first_setting(&written) {
+            return Err(written.error(format!("it has no type, so {path} would be lost; {remedy}")));
+        }
+        let problem = format!("it is empty, but a trainer then leaves out its own {section}");
+        self.warn(&written.path, &format!("{problem}; {remedy}"));
+        Ok(None)
     }
 
     pub fn read<T>(
@@ -132,6 +148,7 @@ impl Survey {
         if entry.value.is_string() {
             entry = expanded(&entry, references)?;
         }
+        self.sections.insert(section.to_owned(), entry.clone());
         for (key, child) in children(section, &entry)? {
             match keys::find(section, &key) {
                 Some((name, treatment)) => {
@@ -291,6 +308,15 @@ fn children(section: &str, entry: &Entry) -> Result<Vec<(String, Entry)>, Config
     }
     let example = keys::first_honoured(section).unwrap_or("key");
     Err(entry.expected(&format!("a section such as {{\"{example}\": ...}}")))
+}
+
+/// The path of the first value in a section, or in the sections inside it, that is not null.
+fn first_setting(entry: &Entry) -> Option<String> {
+    if !entry.value.is_object() {
+        return (!entry.is_null()).then(|| entry.path.clone());
+    }
+    let children = entry.children().into_iter();
+    (children.filter(|(key, _)| !is_comment(key))).find_map(|(_, child)| first_setting(&child))
 }
 
 /// JSON has no comments, so people write them as keys.

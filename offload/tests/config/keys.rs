@@ -42,6 +42,11 @@ fn unknown_keys_warn_and_suggest() {
         ("zero_optimization.gradient_clipping", "gradient_clipping"),
         ("aio.train_batch_size", "train_batch_size"),
         ("offramp.thread", "offramp.threads"),
+        ("offload_optimiser", "zero_optimization.offload_optimizer"),
+        (
+            "zero_optimization.cpu_checkpointing",
+            "activation_checkpointing.cpu_checkpointing",
+        ),
     ] {
         let config = read(only(written, "1"));
         let warning = format!("{written}: unknown key, ignored; did you mean {meant}?");
@@ -55,6 +60,24 @@ fn unknown_keys_warn_and_suggest() {
             "zzz: unknown key, ignored"
         ]
     );
+}
+
+#[test]
+fn no_key_is_suggested_that_is_far_fetched_or_would_do_nothing() {
+    for written in [
+        "fp16.opt_level",
+        "fp16.type",
+        "zero_optimization.enabled",
+        "zero_optimization.overlap_com",
+        "zero_optimization.pin_memory",
+        "zero_optimization.zero_quantized_weight",
+        "reduce_bucket_size",
+        "aio.blocksize",
+    ] {
+        let config = read(only(written, "1"));
+        let warning = format!("{written}: unknown key, ignored");
+        assert_eq!(notices(&config, Level::Warning), [warning]);
+    }
 }
 
 #[test]

@@ -24,9 +24,13 @@ fn read_file(name: &str, contents: impl AsRef<[u8]>) -> Result<Config, ConfigErr
     Config::from_path(&path, 1)
 }
 
-/// A config that holds only `value`, given as text, at a dotted path.
+/// A config that holds only `value`, given as text, at a dotted path. An optimizer gets a type.
 fn only(path: &str, value: &str) -> String {
     path.rsplit('.').fold(value.to_owned(), |inner, key| {
+        let inner = match key == "optimizer" && path != "optimizer.type" {
+            true => inner.replacen('{', r#"{"type": "Adam", "#, 1),
+            false => inner,
+        };
         format!("{{\"{key}\": {inner}}}")
     })
 }

@@ -273,12 +273,29 @@ fn moments_have_three_formats() {
 }
 
 #[test]
-fn params_without_a_type_warn() {
+fn a_section_without_a_type_is_refused_unless_it_is_empty() {
     for section in ["optimizer", "scheduler"] {
-        let config = read(only(&format!("{section}.params.lr"), "1"));
-        assert!(
-            notices(&config, Level::Warning)[0].contains(&format!("{section}.type is not set"))
-        );
+        for (contents, lost) in [
+            (json!({"params": {"lr": 1}}), "params.lr"),
+            (json!({"params": {"lr": "auto"}, "type": null}), "params.lr"),
+            (json!({"type": "auto"}), "type"),
+            (json!({"name": "AdamW"}), "name"),
+        ] {
+            let message = format!(
+                "{section}: it has no type, so {section}.{lost} would be lost; set {section}.type"
+            );
+            assert_fails(try_read(json!({section: contents})), &[&message]);
+        }
+        for empty in [
+            json!({}),
+            json!({"_why": "none", "type": null, "params": {}}),
+        ] {
+            let config = read(json!({section: empty}));
+            let warnings = notices(&config, Level::Warning);
+            assert!(warnings[0].starts_with(&format!("{section}: it is empty")));
+        }
+        let config = read(json!({section: null}));
+        assert_eq!(notices(&config, Level::Warning), [""; 0]);
     }
 }
 
