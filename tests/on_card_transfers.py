@@ -22,11 +22,11 @@ simulated_card = pytest.importorskip("simulated_card")
 pytestmark = pytest.mark.usefixtures("small_card")
 
 
-def start(zero=None, **section):
+def start(model=None, zero=None, **section):
     # The cap makes the ring's slots much smaller than a weight.
     settings = streaming(**{"host_memory": "1GiB"} | section)
     settings["zero_optimization"] |= zero or {}
-    return offramp.initialize(model=tower(), config=settings)[0]
+    return offramp.initialize(model=model or tower(), config=settings)[0]
 
 
 def upload_sizes(engine, step):
@@ -47,12 +47,26 @@ def test_a_weight_is_one_copy_except_while_a_fork_could_inherit_it():
     assert max(upload_sizes(engine, 1)) < LAYER_BYTES
     del entry
     train(engine, 1, 2)
+    with torch.no_grad():
+        for _ in range(20):  # Pinning waits until it would have paid.
+            loss_of(engine, 0)
     assert upload_sizes(engine, 3) == {LAYER_BYTES}
     assert_trained_like_pytorch(engine)
 
 
+def test_weights_are_pinned_again_after_any_number_of_saves_but_not_between_frequent_ones():
+    engine = start(tower(8), device_memory="8MiB")
+    for _ in range(6):
+        assert upload_sizes(engine, 0) == {LAYER_BYTES}
+        for _ in range(2):
+            engine.module.state_dict()
+            train(engine, 1)
+            assert max(upload_sizes(engine, 0)) < LAYER_BYTES
+        train(engine, 4)
+
+
 def test_weights_are_fetched_as_far_ahead_as_the_cache_has_room():
-    engine = start({"stage3_prefetch_bucket_size": 0})
+    engine = start(zero={"stage3_prefetch_bucket_size": 0})
     train(engine, 2)
     before = engine.stats()
     train(engine, 1, 2)
@@ -63,7 +77,7 @@ def test_weights_are_fetched_as_far_ahead_as_the_cache_has_room():
 
 def test_weights_spill_before_gradients_and_the_card_keeps_those(tmp_path):
     nvme = {"device": "nvme", "nvme_path": str(tmp_path)}
-    engine = start({"offload_optimizer": nvme}, host_memory=2 * WEIGHT_BYTES - 8 * MIB)
+    engine = start(zero={"offload_optimizer": nvme}, host_memory=2 * WEIGHT_BYTES - 8 * MIB)
     spilled_bytes = engine.stats()["disk_bytes"] - 2 * WEIGHT_BYTES
     assert 2 * LAYER_BYTES < spilled_bytes < 10 * LAYER_BYTES
     train(engine, 2)

@@ -39,7 +39,8 @@ pub trait Device: Send + Sync {
     /// On return the bytes are on the device, so any stream may use them.
     fn upload(&self, pieces: &[(DeviceBuffer, &[u8])]) -> Result<(), Error>;
 
-    /// Lets uploads from `bytes` skip the ring. None if the device has none, or the system refuses.
+    /// Lets uploads from `bytes` skip the ring. None if the device has none, or if the system
+    /// would have too little pinned memory left. It may wait for all of the device's work.
     ///
     /// # Safety
     ///

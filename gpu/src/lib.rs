@@ -32,7 +32,7 @@ pub use buffer::DeviceBuffer;
 pub use collective::{Collective, Dtype, Nccl, NcclId, Reducer, shard_range};
 pub use cuda::Cuda;
 #[doc(hidden)]
-pub use cuda::PinnedInPlace;
+pub use cuda::{PinnedInPlace, room_to_pin};
 pub use device::{CHUNK_ALIGN_BYTES, Chunk, Device};
 pub use error::Error;
 pub use event::{Event, Stream};

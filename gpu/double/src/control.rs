@@ -111,6 +111,11 @@ extern "C" fn card_resize(bytes: usize) {
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn card_limit_pinning(bytes: usize) {
+    lock().memory.pin_limit_bytes = bytes;
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn card_resident_bytes() -> usize {
     lock().memory.resident_device_bytes()
 }

@@ -6,6 +6,7 @@ use std::sync::{Arc, PoisonError, RwLock};
 use super::context::Context;
 use super::in_flight::InFlight;
 use super::ring::Lane;
+use super::spare::{self, Counted};
 use super::transfer;
 use crate::{DeviceBuffer, Error};
 
@@ -18,6 +19,7 @@ pub struct PinnedInPlace {
     context: Arc<Context>,
     ranges: PinnedRanges,
     addresses: Range<usize>,
+    _counted: Counted,
 }
 
 impl PinnedRanges {
@@ -26,10 +28,11 @@ impl PinnedRanges {
     /// That of [`Device::pin_in_place`](crate::Device::pin_in_place).
     pub unsafe fn pin(&self, context: &Arc<Context>, bytes: *const [u8]) -> Option<PinnedInPlace> {
         let (register, _) = context.library.registration?;
-        // SAFETY: the caller keeps the memory mapped.
-        let status = context.bound(|| unsafe { register(bytes as *mut _, bytes.len(), 0) });
-        let pinned =
-            status.and_then(|status| context.library.check("cuMemHostRegister_v2", status));
+        let pinned = spare::hold(context, bytes.len()).and_then(|_spare| {
+            // SAFETY: the caller keeps the memory mapped.
+            let status = context.bound(|| unsafe { register(bytes as *mut _, bytes.len(), 0) })?;
+            context.library.check("cuMemHostRegister_v2", status)
+        });
         if let Err(refusal) = pinned {
             log::info!("weights are uploaded through the pinned ring: {refusal}");
             return None;
@@ -41,6 +44,7 @@ impl PinnedRanges {
             context: context.clone(),
             ranges: self.clone(),
             addresses,
+            _counted: Counted::new(bytes.len()),
         })
     }
 

@@ -8,6 +8,7 @@ mod library;
 mod memory;
 mod packing;
 mod ring;
+mod spare;
 mod stream;
 mod transfer;
 
@@ -19,6 +20,7 @@ pub(crate) use event::CudaEvent;
 pub(crate) use in_flight::InFlight;
 pub use in_place::PinnedInPlace;
 pub(crate) use memory::DeviceMemory;
+pub use spare::room_to_pin;
 pub(crate) use stream::OwnStream;
 
 use self::in_place::PinnedRanges;
@@ -119,7 +121,7 @@ impl Device for Cuda {
     }
 
     fn pinned_bytes(&self) -> usize {
-        self.ring.len_bytes
+        self.ring.pinned.0
     }
 }
 
@@ -128,7 +130,7 @@ impl fmt::Debug for Cuda {
         formatter
             .debug_struct("Cuda")
             .field("context", &self.context)
-            .field("pinned_bytes", &self.ring.len_bytes)
+            .field("pinned_bytes", &self.pinned_bytes())
             .finish()
     }
 }

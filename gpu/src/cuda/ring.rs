@@ -7,6 +7,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
 use super::context::Context;
 use super::memory::PinnedMemory;
+use super::spare::{self, Counted};
 use super::stream::OwnStream;
 use crate::{CHUNK_ALIGN_BYTES, Error};
 
@@ -21,23 +22,23 @@ const MAX_SLOT_BYTES: usize = 4 << 20;
 pub(super) struct Ring {
     pub down: Lane,
     pub up: Lane,
-    pub len_bytes: usize,
+    pub pinned: Counted,
 }
 
 impl Ring {
-    /// Pins at most `ring_bytes`, and less with a warning if the system refuses.
+    /// Pins at most `ring_bytes`, and less with a warning if that would leave the driver no spare.
     pub fn pin(context: &Arc<Context>, ring_bytes: usize) -> Result<Self, Error> {
         if ring_bytes < MIN_RING_BYTES {
             let cause = format!("a ring needs at least {MIN_RING_BYTES} bytes, not {ring_bytes}");
             return Err(Error::misuse("Cuda::open", cause));
         }
         let (mut slots, slot_bytes) = pin_slots(context, ring_bytes)?;
-        let len_bytes = slots.len() * slot_bytes;
+        let pinned = Counted::new(slots.len() * slot_bytes);
         let up_slots = slots.split_off(slots.len() / 2);
         Ok(Self {
             down: Lane::new(context, slots, slot_bytes)?,
             up: Lane::new(context, up_slots, slot_bytes)?,
-            len_bytes,
+            pinned,
         })
     }
 }
@@ -53,12 +54,13 @@ fn pin_slots(
         let pinned = (0..ring_bytes / slot_bytes).try_for_each(|_| {
             PinnedMemory::allocate(context, slot_bytes).map(|slot| slots.push(slot))
         });
-        let Err(refusal) = pinned else {
+        let len_bytes = slots.len() * slot_bytes;
+        let Err(refusal) = pinned.and_then(|()| spare::hold(context, len_bytes).map(drop)) else {
             return Ok((slots, slot_bytes));
         };
         if slots.len() >= MIN_SLOTS {
-            // The limit is shared: data loaders and NCCL need to pin something too.
-            slots.truncate(slots.len() - slots.len() / 4);
+            let given_back = spare::bytes_to_give_back(len_bytes) / slot_bytes;
+            slots.truncate(slots.len().saturating_sub(given_back).max(MIN_SLOTS));
             log::warn!(
                 "the pinned ring has {} bytes instead of {ring_bytes}, so copies may be slower: \
                  {refusal}",

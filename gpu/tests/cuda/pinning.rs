@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use offramp_gpu::{Cuda, Device, Error};
+use offramp_gpu::{Cuda, Device, Error, room_to_pin};
 use offramp_gpu_double::Double;
 
 use crate::support::*;
@@ -67,6 +67,35 @@ fn cuda_ring_shrinks_with_one_warning_when_pinning_fails() {
 }
 
 #[test]
+fn cuda_rings_that_just_fit_still_leave_a_quarter_of_the_limit() {
+    let double = Double::load(0);
+    double.limit_pinning(16 << 20);
+    let (first, warnings) = open_with_warnings(8 << 20);
+    assert_eq!((first.pinned_bytes(), warnings.len()), (8 << 20, 0));
+    let (second, warnings) = open_with_warnings(8 << 20);
+    assert_eq!((second.pinned_bytes(), warnings.len()), (4 << 20, 1));
+    assert_eq!(double.pinned_bytes(), 12 << 20);
+}
+
+#[test]
+fn cuda_room_to_pin_ends_before_the_last_quarter_of_the_limit() {
+    let (double, ring_bytes, limit_bytes) = (Double::load(0), 4 << 20, 64 << 20);
+    let _cuda = Cuda::open(0, ring_bytes).unwrap();
+    let mut held_bytes = 0;
+    loop {
+        // As if another allocator had pinned those.
+        double.limit_pinning(limit_bytes - held_bytes);
+        match room_to_pin(0, held_bytes, 1 << 20).unwrap() {
+            0 => break,
+            granted_bytes => held_bytes += granted_bytes,
+        }
+    }
+    assert!((limit_bytes / 2..=limit_bytes * 3 / 4).contains(&(ring_bytes + held_bytes)));
+    assert_eq!(double.pinned_bytes(), ring_bytes);
+    assert_eq!(room_to_pin(0, 8 << 30, 1).unwrap(), 256 << 20);
+}
+
+#[test]
 fn cuda_without_room_for_the_smallest_ring_is_an_error() {
     let double = Double::load(0);
     assert!(matches!(Cuda::open(0, 100_000), Err(Error::Misuse { .. })));
@@ -109,8 +138,9 @@ fn cuda_uploads_skip_the_ring_while_their_bytes_are_pinned_in_place() {
 #[test]
 fn cuda_uploads_keep_to_the_ring_where_pinning_is_limited() {
     let double = Double::load(0);
-    double.limit_pinning(RING_BYTES + 1000);
     let (cuda, bytes) = (Cuda::open(0, RING_BYTES).unwrap(), pattern(1 << 20, 1));
+    // The bytes would fit, but leave the script next to nothing.
+    double.limit_pinning(RING_BYTES + bytes.len() + 1000);
     // SAFETY: the bytes outlive any pin.
     assert!(unsafe { cuda.pin_in_place(&*bytes) }.is_none());
     assert_eq!(copies_of_an_upload(&double, &cuda, &bytes), 16);

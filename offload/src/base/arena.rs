@@ -4,7 +4,6 @@ use std::fs::File;
 use std::io;
 use std::mem::ManuallyDrop;
 use std::ops::Range;
-use std::sync::atomic::AtomicU8;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -24,11 +23,13 @@ pub struct Arena {
     file: Option<File>,
     creator_pid: u32,
     pinning: ManuallyDrop<Mutex<Pinning>>,
-    pins: AtomicU8,
+    /// What uploads must still carry through the ring before it is pinned again.
+    wait_bytes: AtomicU64,
 }
 
-/// Pinning takes seconds, so a script that makes it end at every step is better off without.
-const MAX_PINS: u8 = 4;
+/// Pinning costs about as much as this many passes through the ring. A pin that has ended waits for
+/// as many, so that a script that ends it at every step loses little.
+const PASSES_TO_PIN_AGAIN: u64 = 8;
 
 enum Pinning {
     Possible,
@@ -81,7 +82,7 @@ impl Arena {
             file,
             creator_pid: std::process::id(),
             pinning: ManuallyDrop::new(Mutex::new(Pinning::Possible)),
-            pins: AtomicU8::new(0),
+            wait_bytes: AtomicU64::new(0),
         };
         // Advice only changes speed, so a kernel may refuse it.
         let _ = arena.map.advise(Advice::HugePage);
@@ -108,6 +109,10 @@ impl Arena {
             return;
         }
         let pinning = &mut *self.pinning.lock();
+        let is_waiting = self.wait_bytes.load(Relaxed) > 0;
+        if inherited && (is_waiting || matches!(pinning, Pinning::Pinned { .. })) {
+            (self.wait_bytes).store(PASSES_TO_PIN_AGAIN * self.len_bytes() as u64, Relaxed);
+        }
         match (&*pinning, inherited) {
             (Pinning::Possible | Pinning::Pinned { .. }, true) => {
                 *pinning = Pinning::NotWhileInherited
@@ -125,13 +130,17 @@ impl Arena {
     /// Lets `device` read it in place, if that is possible just now. All of it becomes resident.
     pub(crate) fn pin_for(&self, device: &dyn Device) {
         let pinning = &mut *self.pinning.lock();
-        if matches!(pinning, Pinning::Possible) && self.pins.load(Relaxed) < MAX_PINS {
-            self.pins.fetch_add(1, Relaxed);
+        if matches!(pinning, Pinning::Possible) && self.wait_bytes.load(Relaxed) == 0 {
             let bytes = std::ptr::slice_from_raw_parts(self.as_ptr(), self.len_bytes());
             // SAFETY: the pin ends before the memory is unmapped, discarded or inherited.
             let pin = unsafe { device.pin_in_place(bytes) };
             *pinning = pin.map_or(Pinning::Never, |_pin| Pinning::Pinned { _pin });
         }
+    }
+
+    pub(crate) fn count_upload(&self, len_bytes: usize) {
+        let less = |wait_bytes: u64| Some(wait_bytes.saturating_sub(len_bytes as u64));
+        let _ = self.wait_bytes.fetch_update(Relaxed, Relaxed, less);
     }
 
     pub(crate) fn unpin_for_good(&self) {

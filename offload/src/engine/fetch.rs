@@ -105,6 +105,13 @@ impl Fetchers {
                 "'{name}' has {held} bytes of weights, not {room}"
             )));
         }
+        let weights = &self.sources.weights;
+        let is_in_arena = |(part, runs): &(Part, Vec<Run>)| {
+            part.peer.is_none() && weights.store().is_resident(runs[0].page)
+        };
+        if copies.iter().any(is_in_arena) {
+            weights.pin();
+        }
         self.sources.tracker.fetch_started(parameter, copies.len());
         let (pass, mut start) = (self.sources.tracker.passes(), 0);
         for (part, runs) in copies {

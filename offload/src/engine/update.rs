@@ -59,8 +59,12 @@ impl Updater {
     /// Starts `pass` and returns. The last pass must be over.
     pub fn run(&self, pass: Pass) {
         let (update, next) = (self.update.clone(), AtomicUsize::new(0));
+        let has_mirrors = update.weights.has_mirrors();
+        if has_mirrors {
+            update.weights.pin();
+        }
         // With nothing to wait for, handing each page from a lane to a core would only cost time.
-        let waits = self.may_wait || update.weights.has_mirrors();
+        let waits = self.may_wait || has_mirrors;
         let lanes = if waits {
             self.lanes.count()
         } else {

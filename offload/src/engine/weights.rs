@@ -68,12 +68,13 @@ impl HostWeights {
         if !self.store.is_resident(from.0) {
             return self.bus.upload(&[(target, &self.lock(from.0)?[from.1])]);
         }
-        self.pin();
+        self.store.arena().count_upload(target.len_bytes());
         (self.store).read_across(from, to, |bytes| self.bus.upload(&[(target, bytes)]))
     }
 
-    /// Not before the first upload: until then the caller may hold the model's RAM too.
-    fn pin(&self) {
+    /// For whoever queues uploads. Before the first, the caller may hold the model's RAM too. No
+    /// worker may call it: it waits for the device, which may wait for a rank that needs the worker.
+    pub fn pin(&self) {
         self.store.arena().pin_for(self.bus.untimed());
     }
 
@@ -204,7 +205,8 @@ impl HostWeights {
         });
         let copies: Vec<_> = copies.collect();
         if !copies.is_empty() {
-            self.pin();
+            let len_bytes = copies.iter().map(|(_, bytes)| bytes.len()).sum();
+            self.store.arena().count_upload(len_bytes);
             self.bus.upload(&copies)?;
         }
         Ok(())

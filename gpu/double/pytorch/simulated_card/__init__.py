@@ -43,6 +43,13 @@ def resize(mib: int) -> None:
     _machine.resize(mib << 20)
 
 
+def limit_pinning(mib: int) -> None:
+    """Makes the driver refuse to pin more than that in all, as WSL2's does."""
+    if mib < 0:
+        raise ValueError(f"pinning cannot be limited to {mib} MiB")
+    _machine.limit_pinning(mib << 20)
+
+
 def faults() -> list[str]:
     """The races and misuses since the last call. Those that nobody takes fail the process."""
     return list(json.loads(_machine.take_faults()))

@@ -19,6 +19,7 @@ def _function(name: str, result: Any, *parameters: Any) -> Any:
 
 
 resize = _function("resize", None, c_size_t)
+limit_pinning = _function("limit_pinning", None, c_size_t)
 resident_bytes = _function("resident_bytes", c_size_t)
 set_bus = _function("set_bus", None, c_double, c_double)
 set_compute = _function("set_compute", None, c_double, c_double, c_double, c_bool)
