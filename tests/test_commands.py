@@ -47,6 +47,8 @@ def test_doctor_gives_a_remedy_for_each_lack(command, tmp_path, monkeypatch):
     assert code == 0
     assert {"instruction_set", "cores", "cuda", "pinning", "io_uring", "o_direct"} <= report.keys()
     assert all(finding["ok"] != bool(finding["remedy"]) for finding in report.values())
+    assert report["drive"]["found"].startswith(f"{tmp_path} is on ")
+    assert report["free_space"]["found"].split()[1].endswith("iB")
     assert "GB/s" in report["drive_speed"]["found"]
     assert float(report["update_speed"]["found"].split()[0]) > 0
     read_only = command("doctor", "--path", "/sys/kernel", "--json")[1]

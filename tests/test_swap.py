@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import platform
 import re
 import tempfile
 from pathlib import Path
@@ -12,6 +11,7 @@ import torch
 from torch import nn
 
 import offramp
+import sandbox
 from parity import assert_same_bits, config, loss_of, mlp, run_script, state_of, train
 
 KEY = "zero_optimization.offload_optimizer.nvme_path"
@@ -108,25 +108,9 @@ def test_host_memory_caps_the_ram_and_spare_room_saves_traffic(tmp_path):
 
 
 SANDBOXED = """
-    import ctypes, errno, fcntl, os, struct
-    folder, refused = sys.argv[1], sys.argv[2].split(",")
-
-    # A seccomp filter, as a container would install. The numbers are x86-64's.
-    LOAD, EQUALS, HAS_BITS, RETURN, FAIL, ALLOW = 0x20, 0x15, 0x45, 0x06, 0x50000, 0x7FFF0000
-    IO_URING_SETUP, FCNTL = 425, 72
-    rules = [(LOAD, 0, 0, 0)]
-    if "io_uring" in refused:
-        rules += [(EQUALS, 0, 1, IO_URING_SETUP), (RETURN, 0, 0, FAIL | errno.EPERM)]
-    if "O_DIRECT" in refused:
-        rules += [(EQUALS, 0, 5, FCNTL), (LOAD, 0, 0, 24), (EQUALS, 0, 3, fcntl.F_SETFL)]
-        rules += [(LOAD, 0, 0, 32), (HAS_BITS, 0, 1, os.O_DIRECT)]
-        rules += [(RETURN, 0, 0, FAIL | errno.EINVAL)]
-    rules += [(RETURN, 0, 0, ALLOW)]
-    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
-    program = struct.pack("HP", len(rules), ctypes.addressof(code))
-    libc, word = ctypes.CDLL(None), ctypes.c_ulong
-    assert libc.prctl(38, word(1), word(0), word(0), word(0)) == 0  # No new privileges.
-    assert libc.prctl(22, word(2), program) == 0
+    import os, sandbox
+    folder = sys.argv[1]
+    sandbox.refuse(*sys.argv[2].split(","))
 
     import torch, test_swap
     torch.save(test_swap.paged_run(folder), os.path.join(folder, "state.pt"))
@@ -144,7 +128,7 @@ def paged_run(swap):
     return state_of(engine)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="the filter has x86-64's call numbers")
+@sandbox.needed
 @pytest.mark.parametrize("refused", ["io_uring", "O_DIRECT", "O_DIRECT,io_uring"])
 def test_a_refused_fast_path_gives_one_notice_and_the_same_bits(refused, tmp_path):
     lines = run_script(SANDBOXED, tmp_path, refused).stderr.splitlines()

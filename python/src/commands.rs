@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use offramp::binding::{self, Budget, Control, MachineSurvey, Options, Ram, Server};
+use offramp::binding::{self, Budget, Control, DriveSurvey, MachineSurvey, Options, Ram, Server};
 use offramp::gpu::{Cuda, Device};
 use offramp::{Error, Plan, Settings};
 use pyo3::prelude::*;
@@ -85,6 +85,16 @@ pub fn time_update(py: Python<'_>) -> PyResult<f64> {
 #[pyfunction]
 pub fn survey(py: Python<'_>, folder: PathBuf) -> PyResult<String> {
     detached(py, || to_json(&MachineSurvey::take(&folder)))
+}
+
+#[pyfunction]
+pub fn survey_drive(py: Python<'_>, folder: PathBuf) -> PyResult<String> {
+    detached(py, || to_json(&DriveSurvey::take(&folder)))
+}
+
+#[pyfunction]
+pub fn free_bytes(py: Python<'_>, folder: PathBuf) -> Option<u64> {
+    py.detach(|| binding::free_bytes(&folder))
 }
 
 /// Opens the first GPU as an engine would. Returns the bytes that it pinned, and that it asked for.

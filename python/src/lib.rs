@@ -35,12 +35,14 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<shelf::Shelf>()?;
     module.add_function(wrap_pyfunction!(commands::ask_service, module)?)?;
     module.add_function(wrap_pyfunction!(commands::format_bytes, module)?)?;
+    module.add_function(wrap_pyfunction!(commands::free_bytes, module)?)?;
     module.add_function(wrap_pyfunction!(commands::model_drive, module)?)?;
     module.add_function(wrap_pyfunction!(commands::move_bytes, module)?)?;
     module.add_function(wrap_pyfunction!(commands::pin_ring, module)?)?;
     module.add_function(wrap_pyfunction!(commands::plan, module)?)?;
     module.add_function(wrap_pyfunction!(commands::serve, module)?)?;
     module.add_function(wrap_pyfunction!(commands::survey, module)?)?;
+    module.add_function(wrap_pyfunction!(commands::survey_drive, module)?)?;
     module.add_function(wrap_pyfunction!(commands::time_update, module)?)?;
     module.add_function(wrap_pyfunction!(commands::stress, module)?)?;
     module.add_function(wrap_pyfunction!(commands::usable_ram_bytes, module)?)?;
@@ -49,5 +51,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(in_place::read_masters, module)?)?;
     module.add_function(wrap_pyfunction!(in_place::write_masters, module)?)?;
     module.add_function(wrap_pyfunction!(memory::release_tensors, module)?)?;
+    module.add_function(wrap_pyfunction!(memory::room_to_pin, module)?)?;
     module.add_function(wrap_pyfunction!(notices::take_notices, module)?)
 }

@@ -141,6 +141,22 @@ impl Scratch {
     }
 }
 
+#[pyfunction]
+pub fn room_to_pin(
+    py: Python<'_>,
+    ordinal: usize,
+    held_bytes: usize,
+    wanted_bytes: usize,
+) -> PyResult<usize> {
+    detached(py, || {
+        Ok(offramp::gpu::room_to_pin(
+            ordinal,
+            held_bytes,
+            wanted_bytes,
+        )?)
+    })
+}
+
 /// Lets go of the tensors that workers have dropped, which PyO3 does on the way into any call.
 #[pyfunction]
 pub fn release_tensors() {}

@@ -13,7 +13,7 @@ use super::StoredType;
 use super::folder::{Unfinished, open_regular};
 use super::manifest::checksum_of;
 use crate::base::{Error, Result};
-use crate::store::disk::check_free_space;
+use crate::store::Volume;
 
 const BLOCK_BYTES: usize = 1 << 20;
 /// The limit of every other safetensors reader.
@@ -66,7 +66,8 @@ impl TensorWriter {
 
         let bytes = PREFIX_BYTES + (header.len() + end) as u64;
         let target = Unfinished::create(path)?;
-        check_free_space(&target.file, bytes).map_err(Error::writing(path))?;
+        let volume = Volume::of(path.parent().unwrap_or(path));
+        volume.check_room(bytes).map_err(Error::writing(path))?;
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let mut writer = Self {
             target,

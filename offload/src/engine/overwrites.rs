@@ -17,6 +17,7 @@ use rustix::fs::{FallocateFlags, fallocate};
 use crate::base::{Error, Result};
 use crate::optim::Overwritten;
 use crate::plan::{Plan, Settings};
+use crate::store::Volume;
 
 const MAX_RAM_BYTES: usize = 16 << 20;
 
@@ -32,7 +33,7 @@ pub(super) struct Overwrites {
     /// Of those with many changes.
     ram_bytes: AtomicUsize,
     folder: PathBuf,
-    file: OnceLock<io::Result<File>>,
+    file: OnceLock<io::Result<(Arc<File>, Volume)>>,
     has_warned: OnceLock<()>,
 }
 
@@ -100,8 +101,8 @@ impl Overwrites {
                 let overwritten = self.load(segment)?;
                 // It only spares the drive a write that nobody will read.
                 let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-                let _ =
-                    (self.file()).map(|file| fallocate(file, hole, offset_bytes, len_bytes as u64));
+                let _ = (self.file())
+                    .map(|(file, _)| fallocate(file, hole, offset_bytes, len_bytes as u64));
                 Ok(overwritten)
             }
         }
@@ -113,9 +114,11 @@ impl Overwrites {
         };
         let bytes: &[u8] = bytemuck::cast_slice(flipped);
         if self.ram_bytes.load(Relaxed) + bytes.len() > MAX_RAM_BYTES {
-            match (self.file())
-                .and_then(|file| file.write_all_at(bytes, self.offset_bytes(segment)))
-            {
+            let written = self.file().and_then(|(file, volume)| {
+                volume.check_room(bytes.len() as u64)?;
+                file.write_all_at(bytes, self.offset_bytes(segment))
+            });
+            match written {
                 Ok(()) => return Place::File,
                 Err(cause) => self.warn_once(&cause),
             }
@@ -127,7 +130,7 @@ impl Overwrites {
     fn load(&self, segment: usize) -> Result<Overwritten> {
         let (mut flipped, offset_bytes) = (vec![0; self.len(segment)], self.offset_bytes(segment));
         let bytes = bytemuck::cast_slice_mut(&mut flipped);
-        let read = (self.file()).and_then(|file| file.read_exact_at(bytes, offset_bytes));
+        let read = (self.file()).and_then(|(file, _)| file.read_exact_at(bytes, offset_bytes));
         read.map_err(|cause| Error::Disk {
             path: self.folder.clone(),
             offset_bytes,
@@ -136,11 +139,12 @@ impl Overwrites {
         Ok(Overwritten::Many(flipped))
     }
 
-    fn file(&self) -> io::Result<&File> {
-        let file = self
-            .file
-            .get_or_init(|| tempfile::tempfile_in(&self.folder));
-        file.as_ref().map_err(|cause| cause.kind().into())
+    fn file(&self) -> io::Result<&(Arc<File>, Volume)> {
+        let file = self.file.get_or_init(|| {
+            let volume = Volume::of(&self.folder);
+            Ok((volume.reserve(0, 1)?.0, volume))
+        });
+        (file.as_ref()).map_err(|cause| io::Error::new(cause.kind(), cause.to_string()))
     }
 
     fn warn_once(&self, cause: &io::Error) {

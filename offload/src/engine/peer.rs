@@ -54,8 +54,12 @@ pub(super) fn invitation(plan: &Plan, weights: &HostWeights, board: &Board) -> R
         )))
     };
     let disk = store.pager.as_ref().map(|pager| {
-        let files = (pager.files.iter())
-            .map(|swap| Ok((path(swap.file.as_ref())?, swap.folder.display().to_string())));
+        let files = (pager.files.iter()).map(|swap| {
+            Ok((
+                path(swap.file.as_deref())?,
+                swap.folder.display().to_string(),
+            ))
+        });
         Ok::<_, Error>(DiskInvitation {
             files: files.collect::<Result<_>>()?,
             checksums: path(pager.checksums.0.file())?,

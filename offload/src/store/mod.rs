@@ -19,9 +19,12 @@ mod pages;
 mod scratch;
 mod shelf;
 mod swap;
+mod volume;
 
 pub(crate) use pages::{Page, Store};
 pub use scratch::Scratch;
 pub use shelf::{Shelf, Shelved};
 pub use swap::Traffic;
 pub(crate) use swap::{Files, JournalFiles, Swap};
+pub use volume::free_bytes;
+pub(crate) use volume::{Backing, DRIVE_VARIABLE, Volume};

@@ -13,9 +13,8 @@ use std::time::Duration;
 use memmap2::{MmapRaw, UncheckedAdvice};
 use parking_lot::Mutex;
 
-use super::disk;
+use super::volume::{Claim, Volume};
 use crate::base::{Error, Result};
-use crate::plan::SwapFolder;
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(2);
 const TRIM_AFTER_PAGES: u64 = 512;
@@ -24,14 +23,17 @@ const TRIM_AFTER_PAGES: u64 = 512;
 static WATCHED: Mutex<(Vec<Weak<MmapRaw>>, Option<u32>)> = Mutex::new((Vec::new(), None));
 
 /// Zeroed memory in a nameless file, which goes with it.
-pub struct Scratch(Arc<MmapRaw>);
+pub struct Scratch {
+    map: Arc<MmapRaw>,
+    _claim: Option<Arc<Claim>>,
+}
 
 impl Scratch {
     /// Reserves `len_bytes` in `folder`, so that no write to them can find the drive full.
     pub fn new(folder: &Path, len_bytes: usize) -> Result<Self> {
-        let map = disk::reserve(&SwapFolder::new(folder), len_bytes as u64)
-            .and_then(|file| MmapRaw::map_raw(&file));
-        let map = Arc::new(map.map_err(Error::writing(folder))?);
+        let reserved = Volume::of(folder).reserve(len_bytes as u64, 1);
+        let (file, claim) = reserved.map_err(Error::writing(folder))?;
+        let map = Arc::new(MmapRaw::map_raw(&*file).map_err(Error::writing(folder))?);
         let (maps, watcher_pid) = &mut *WATCHED.lock();
         maps.push(Arc::downgrade(&map));
         if *watcher_pid != Some(std::process::id()) {
@@ -39,12 +41,12 @@ impl Scratch {
             let thread = std::thread::Builder::new().name("offramp-scratch".to_owned());
             *watcher_pid = thread.spawn(watch).ok().map(|_| std::process::id());
         }
-        Ok(Self(map))
+        Ok(Self { map, _claim: claim })
     }
 
     /// The first byte.
     pub fn as_ptr(&self) -> *mut u8 {
-        self.0.as_mut_ptr()
+        self.map.as_mut_ptr()
     }
 }
 

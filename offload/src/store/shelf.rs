@@ -3,7 +3,8 @@
 
 use parking_lot::Mutex;
 
-use super::disk::SwapFile;
+use super::disk::{SwapFile, refusal};
+use super::volume::Volume;
 use crate::base::{Arena, Error, Result};
 use crate::plan::{SECTOR_BYTES, Settings, SwapFolder};
 
@@ -12,6 +13,8 @@ const PAGE_BYTES: usize = 4 << 20;
 /// A swap file that grows.
 pub struct Shelf {
     file: SwapFile,
+    folder: SwapFolder,
+    volume: Volume,
     /// An aligned page to go through, and the end of the file.
     cursor: Mutex<(Arena, u64)>,
 }
@@ -32,7 +35,9 @@ impl Shelf {
     /// A shelf in `folder`.
     pub fn new(folder: &SwapFolder) -> Result<Self> {
         Ok(Self {
-            file: SwapFile::create(folder, 0)?,
+            file: SwapFile::create(folder, 0, 1)?,
+            folder: folder.clone(),
+            volume: Volume::of(&folder.path),
             cursor: Mutex::new((Arena::new(PAGE_BYTES)?, 0)),
         })
     }
@@ -52,6 +57,12 @@ impl Shelf {
     /// Stores `bytes` in `place`.
     pub fn write(&self, place: &mut Shelved, bytes: &[u8]) -> Result<()> {
         place.check(bytes.len())?;
+        // A place takes its room as it is first written.
+        if place.checksums.contains(&0) {
+            let needed_bytes = bytes.len() as u64;
+            let room = self.volume.check_room(needed_bytes);
+            room.map_err(|cause| refusal(&self.folder, needed_bytes, &cause))?;
+        }
         let (buffer, _) = &mut *self.cursor.lock();
         for (index, chunk) in bytes.chunks(PAGE_BYTES).enumerate() {
             let page = &mut buffer.bytes_mut()[..chunk.len().next_multiple_of(SECTOR_BYTES)];

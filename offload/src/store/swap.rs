@@ -1,12 +1,11 @@
 //! An engine's swap files, and what has moved through them.
 
-use std::fs::File;
 use std::iter::zip;
-use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::disk::{SwapFile, check_free_space, is_in_ram};
+use super::disk::SwapFile;
+use super::volume::Volume;
 use crate::base::{Error, Result, format_bytes};
 use crate::plan::{Layout, Plan, Settings, SwapFolder};
 
@@ -36,12 +35,17 @@ pub(crate) struct JournalFiles {
     pub logs: Files,
 }
 
-fn create_files(layout: &Layout, folders: &[&SwapFolder]) -> Result<Files> {
+fn create_files(layout: &Layout, folders: &[&SwapFolder], settings: &Settings) -> Result<Files> {
     if folders.is_empty() {
         return Ok(Files::new());
     }
+    // The service has the files of all ranks in one process, which counts each of them.
+    let ranks = match settings.shares_weights {
+        true => 1,
+        false => 1 + settings.peers as u64,
+    };
     let sizes = layout.dealt_over(folders.len()).1;
-    let files = zip(folders, sizes).map(|(folder, size)| SwapFile::create(folder, size));
+    let files = zip(folders, sizes).map(|(folder, size)| SwapFile::create(folder, size, ranks));
     let mut files = files
         .map(|file| file.map(Arc::new))
         .collect::<Result<Files>>()?;
@@ -49,37 +53,47 @@ fn create_files(layout: &Layout, folders: &[&SwapFolder]) -> Result<Files> {
     Ok(files)
 }
 
-/// For each folder, by its device: what its file system must have free. The folders share
+/// For each folder, by its pool: what its file system must have free. The folders share
 /// `dealt_bytes` equally, and the first also keeps `reserved_bytes`.
-fn room_wanted(devices: &[u64], dealt_bytes: u64, reserved_bytes: u64) -> Vec<u64> {
-    let wanted = |device: &u64| {
-        let shares = devices.iter().filter(|&other| other == device).count();
-        let reserved_bytes = reserved_bytes * u64::from(*device == devices[0]);
-        dealt_bytes * shares as u64 / devices.len() as u64 + reserved_bytes
+fn room_wanted(pools: &[&str], dealt_bytes: u64, reserved_bytes: u64) -> Vec<u64> {
+    let wanted = |pool: &&str| {
+        let shares = pools.iter().filter(|&other| other == pool).count();
+        let reserved_bytes = reserved_bytes * u64::from(*pool == pools[0]);
+        dealt_bytes * shares as u64 / pools.len() as u64 + reserved_bytes
     };
-    devices.iter().map(wanted).collect()
+    pools.iter().map(wanted).collect()
 }
 
 impl JournalFiles {
     /// None if it would take the room that the job's checkpoints may need, or take RAM.
-    fn create(plan: &Plan, ranks: u64, folders: &[&SwapFolder], state: &Files) -> Option<Self> {
+    fn create(
+        plan: &Plan,
+        settings: &Settings,
+        folders: &[&SwapFolder],
+        beside: &Swap,
+    ) -> Option<Self> {
         let journal = plan.journal.as_ref()?;
-        if folders.iter().any(|folder| is_in_ram(&folder.path)) {
+        let volumes: Vec<_> = folders.iter().map(|one| Volume::of(&one.path)).collect();
+        if volumes.iter().any(Volume::is_in_ram) {
             return None;
         }
-        let create = |layout| create_files(layout, folders).ok();
-        let volumes: Vec<&File> = state.iter().flat_map(|swap| &swap.file).collect();
-        let devices: Vec<u64> = (volumes.iter())
-            .map(|file| file.metadata().map_or(0, |metadata| metadata.dev()))
-            .collect();
+        if volumes.iter().any(|volume| volume.kind == "btrfs") {
+            // Until then it reports the room that they have just reserved as free.
+            for file in beside.files().flat_map(|swap| &swap.file) {
+                let _ = file.sync_all();
+            }
+        }
+        let create = |layout| create_files(layout, folders, settings).ok();
+        let pools: Vec<_> = volumes.iter().map(|volume| &*volume.pool).collect();
+        let ranks = 1 + settings.peers as u64;
         // A save keeps the last checkpoint until the next is whole. Other ranks need as much.
         let wanted = room_wanted(
-            &devices,
+            &pools,
             journal.disk_bytes() * ranks,
             2 * plan.checkpoint_bytes() * ranks,
         );
         let short = zip(&volumes, &wanted)
-            .position(|(file, &wanted_bytes)| check_free_space(file, wanted_bytes).is_err());
+            .position(|(volume, &wanted_bytes)| volume.check_room(wanted_bytes).is_err());
         let files = match short {
             Some(_) => None,
             None => create(&journal.bases).zip(create(&journal.logs)),
@@ -104,31 +118,34 @@ impl Swap {
         let create = |layout: &Layout, own: &[&SwapFolder], other: &[&SwapFolder]| {
             // A bad folder is refused even by a job that would not need it.
             let borrows = own.is_empty() && layout.disk_bytes() > 0;
-            create_files(layout, if borrows { other } else { own }).map_err(|mut error| {
-                if let Error::SwapFolder {
-                    cause,
-                    needed_bytes,
-                    ..
-                } = &mut error
-                    && plan.disk_bytes() > *needed_bytes
-                {
-                    let all = format_bytes(plan.disk_bytes() as f64);
-                    *cause += &format!(". All of the job's swap takes {all}");
-                }
-                error
-            })
+            create_files(layout, if borrows { other } else { own }, settings).map_err(
+                |mut error| {
+                    if let Error::SwapFolder {
+                        cause,
+                        needed_bytes,
+                        ..
+                    } = &mut error
+                        && plan.disk_bytes() > *needed_bytes
+                    {
+                        let all = format_bytes(plan.disk_bytes() as f64);
+                        *cause += &format!(". All of the job's swap takes {all}");
+                    }
+                    error
+                },
+            )
         };
         let for_spills = match for_state.is_empty() {
             true => for_weights,
             false => for_state,
         };
-        let state = create(&plan.state, for_state, for_weights)?;
-        Ok(Self {
+        let mut swap = Self {
+            state: create(&plan.state, for_state, for_weights)?,
             gradients: create(&plan.gradients, &[], for_spills)?,
             weights: create(&plan.weights, for_weights, for_state)?,
-            journal: JournalFiles::create(plan, 1 + settings.peers as u64, for_spills, &state),
-            state,
-        })
+            journal: None,
+        };
+        swap.journal = JournalFiles::create(plan, settings, for_spills, &swap);
+        Ok(swap)
     }
 
     pub fn traffic(&self) -> Traffic {
@@ -170,13 +187,14 @@ mod tests {
         let plan = Plan::new(vec![parameter], &settings, 0).unwrap();
         assert!(Swap::create(&plan, &settings).unwrap().journal.is_some());
         settings.peers = 1 << 30; // Together they would need petabytes.
+        settings.shares_weights = true; // Or a drive that sets nothing aside would refuse the state.
         assert!(Swap::create(&plan, &settings).unwrap().journal.is_none());
     }
 
     #[test]
     fn folders_on_one_file_system_need_their_shares_together() {
-        assert_eq!(room_wanted(&[7], 12, 100), [112]);
-        assert_eq!(room_wanted(&[7, 7], 12, 100), [112, 112]);
-        assert_eq!(room_wanted(&[7, 8, 8], 12, 100), [104, 8, 8]);
+        assert_eq!(room_wanted(&["a"], 12, 100), [112]);
+        assert_eq!(room_wanted(&["a", "a"], 12, 100), [112, 112]);
+        assert_eq!(room_wanted(&["a", "b", "b"], 12, 100), [104, 8, 8]);
     }
 }

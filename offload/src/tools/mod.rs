@@ -5,5 +5,5 @@ mod survey;
 mod update_rate;
 
 pub use stress::run as stress;
-pub use survey::MachineSurvey;
+pub use survey::{DriveSurvey, MachineSurvey};
 pub use update_rate::update_rate;

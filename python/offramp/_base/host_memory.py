@@ -1,7 +1,6 @@
 """The RAM that the engines of this process hold, and the place of any further copy of a tensor."""
 
 import os
-import shutil
 import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from offramp import _native
+from offramp._base import pinned
 from offramp._base.heap import collect_dropped_engines
 from offramp._base.log import logger
 from offramp._base.tensors import Layout, tensor_at
@@ -104,12 +104,11 @@ class HostMemory:
         with torch.inference_mode(False):
             return tensor_at(scratch.address(), elements, dtype, scratch)
 
-    def pinned(self, size_bytes: int) -> Tensor:
-        """Bytes in RAM, whatever the budget says, which are pinned if the system allows it."""
-        try:
-            return _in_ram(size_bytes, torch.uint8, is_pinned=True)
-        except RuntimeError:  # It fails early under WSL2.
-            return _in_ram(size_bytes, torch.uint8)
+    def pinned(self, size_bytes: int, device: torch.device) -> Tensor:
+        """Bytes in RAM, whatever the budget says, which are pinned if the driver can spare them."""
+        with torch.inference_mode(False):
+            flat = pinned.empty(size_bytes, device)
+        return _in_ram(size_bytes, torch.uint8) if flat is None else _counted(flat)
 
     def place_for_state(self, size_bytes: int) -> Place | None:
         """None if it belongs in RAM. As in the engine, a cap keeps state there while it fits."""
@@ -126,9 +125,8 @@ class HostMemory:
 
     def _would_crowd_the_drive(self, size_bytes: int) -> bool:
         """The save itself may be going to the same one."""
-        is_there = os.path.isdir(self._folder)
-        free_bytes = shutil.disk_usage(self._folder).free if is_there else 0
-        return 0 < free_bytes < size_bytes + self._model_bytes
+        free_bytes = _native.free_bytes(self._folder)
+        return free_bytes is not None and free_bytes < size_bytes + self._model_bytes
 
     def _held(self, but: "HostMemory | None" = None) -> tuple[int, int]:
         claims = [claim for claim in list(_CLAIMS.values()) if claim.memory is not but]
@@ -136,9 +134,12 @@ class HostMemory:
         return sum(c.size_bytes for c in claims), sum(c.size_bytes for c in sharing)
 
 
-def _in_ram(elements: int, dtype: torch.dtype, is_pinned: bool = False) -> Tensor:
+def _in_ram(elements: int, dtype: torch.dtype) -> Tensor:
     with torch.inference_mode(False):
-        flat = torch.empty(elements, dtype=dtype, device="cpu", pin_memory=is_pinned)
+        return _counted(torch.empty(elements, dtype=dtype, device="cpu"))
+
+
+def _counted(flat: Tensor) -> Tensor:
     _count_copied(flat.nbytes)
     weakref.finalize(flat.untyped_storage(), _count_copied, -flat.nbytes)
     return flat

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from offramp import _native
 from offramp._cli._options import add_json_flag
-from offramp._cli._planning.machine import first_gpu, time_device, time_drive
+from offramp._cli._planning.machine import first_gpu, survey_drive, time_device, time_drive
 from offramp._native import format_bytes
 
 
@@ -35,7 +35,6 @@ def run(arguments: argparse.Namespace) -> int:
         return _Finding(not refusal, refusal or f"works in {arguments.path.absolute()}", remedy)
 
     instructions, cores = machine["instruction_set"], machine["cores"]
-    in_ram = machine["folder_is_in_ram"]
     findings = {
         "instruction_set": _Finding(
             instructions.get("Ok", "scalar") != "scalar",
@@ -49,11 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
         ),
         "memory": _Finding(True, format_bytes(machine["memory_bytes"]), ""),
         **_examine_gpu(),
-        "drive": _Finding(
-            not in_ram,
-            f"{arguments.path.absolute()} is {'on' if in_ram else 'not on'} tmpfs or ramfs",
-            "what is swapped there still takes RAM; set nvme_path to a folder on a drive",
-        ),
+        **_examine_drive(arguments.path),
         "io_uring": fast_path(
             "io_uring",
             "swap uses plain threads meanwhile; allow io_uring in the container's seccomp profile, "
@@ -87,6 +82,24 @@ def run(arguments: argparse.Namespace) -> int:
             if not ok:
                 print(f"{'':<20} remedy: {remedy}")
     return 1 if "Err" in instructions else 0
+
+
+def _examine_drive(folder: Path) -> dict[str, _Finding]:
+    drive = survey_drive(folder)
+    found = f"{folder.absolute()} is on {drive['file_system']}"
+    if drive["reserves"] is False:
+        found += ", which sets no room aside for swap, so keep other programs from filling it"
+    elif drive["reserves"] and drive["file_system"] == "btrfs":
+        found += ", where swap files do not copy on write"
+    fault = drive["refusal"]
+    if drive["is_in_ram"]:
+        fault = "what is swapped there still takes RAM; set nvme_path to a folder on a drive"
+    free_bytes, doubt = drive["free_bytes"], drive["doubt"]
+    free = "not stated" if free_bytes is None else format_bytes(free_bytes) + drive["remark"]
+    return {
+        "drive": _Finding(not fault, found, fault),
+        "free_space": _Finding(not doubt, free, doubt),
+    }
 
 
 def _time_drive(folder: Path) -> _Finding:

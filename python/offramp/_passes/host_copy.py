@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from offramp._base.host_memory import HostMemory
+from offramp._base.pinned import block_bytes
 from offramp._base.vault import Place
 
 
@@ -54,9 +55,9 @@ class Carrier:
         self, flat: Tensor, home: torch.cuda.Stream
     ) -> tuple[list[Tensor] | list[Place], Transfer]:
         parts, down = flat.split(self._piece_bytes), _stream(self._device, "down")
-        sizes = [_rounded(len(part)) for part in parts]
+        sizes = [block_bytes(len(part)) for part in parts]
         has_ram = self._memory.has_ram_for(sum(sizes))
-        pieces = [self._memory.pinned(size) for size in sizes]
+        pieces = [self._memory.pinned(size, self._device) for size in sizes]
         down.wait_stream(home)
         with torch.cuda.stream(down):
             for piece, part in zip(pieces, parts, strict=True):
@@ -83,7 +84,8 @@ class Carrier:
             with torch.cuda.stream(up):
                 for piece, part in zip(copy, target.split(self._piece_bytes), strict=True):
                     if isinstance(place := piece, Place):
-                        place.read(piece := self._memory.pinned(_rounded(len(part))))
+                        piece = self._memory.pinned(block_bytes(len(part)), self._device)
+                        place.read(piece)
                     assert isinstance(piece, Tensor)
                     part.copy_(piece[: len(part)], non_blocking=True)
             arrived: torch.cuda.Event = up.record_event()
@@ -106,7 +108,3 @@ class Carrier:
                 raise
 
         return Transfer(self._drive.submit(run), home)
-
-
-def _rounded(size_bytes: int) -> int:
-    return 1 << (size_bytes - 1).bit_length()

@@ -2,23 +2,17 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use procfs_core::process::MountInfo;
 use procfs_core::{FromRead, ProcessCGroup, ProcessCGroups};
+
+use super::mounts::{self, Mount};
 
 /// The tightest limit on the process's groups and their ancestors. `root` stands for `/`.
 pub(super) fn memory_limit_bytes(root: &Path) -> Option<u64> {
     let groups = ProcessCGroups::from_file(root.join("proc/self/cgroup")).ok()?;
-    let mounts = std::fs::read(root.join("proc/self/mountinfo")).ok()?;
-    // Line by line, so that one odd mount does not hide the others.
-    let mounts = String::from_utf8_lossy(&mounts);
-    let mounts = mounts
-        .lines()
-        .filter_map(|line| MountInfo::from_line(line).ok());
-    let limits = mounts.filter_map(|mount| {
+    let limits = mounts::all(root).into_iter().filter_map(|mount| {
         let group = groups.0.iter().find(|group| shows_memory(&mount, group))?;
-        let top = unescaped(mount.mount_point.to_str()?);
-        let top = root.join(top.strip_prefix("/").ok()?);
-        let own = place_in(&unescaped(&mount.root), Path::new(&group.pathname))?;
+        let top = root.join(mount.point.strip_prefix("/").ok()?);
+        let own = place_in(&mount.root, Path::new(&group.pathname))?;
         let limit_of = |folder: &Path| match group.hierarchy {
             0 => version_2_limit(&top.join(folder)),
             _ => version_1_limit(&top.join(folder), folder == own),
@@ -28,11 +22,11 @@ pub(super) fn memory_limit_bytes(root: &Path) -> Option<u64> {
     limits.min()
 }
 
-fn shows_memory(mount: &MountInfo, group: &ProcessCGroup) -> bool {
-    match mount.fs_type.as_str() {
+fn shows_memory(mount: &Mount, group: &ProcessCGroup) -> bool {
+    match mount.kind.as_str() {
         "cgroup2" => group.hierarchy == 0,
         "cgroup" => {
-            mount.super_options.contains_key("memory")
+            mount.options.iter().any(|name| name == "memory")
                 && group.controllers.iter().any(|name| name == "memory")
         }
         _ => false,
@@ -73,12 +67,6 @@ fn version_1_limit(folder: &Path, is_own: bool) -> Option<u64> {
 /// None for a missing file, and for `max`.
 fn number_in(file: &Path) -> Option<u64> {
     std::fs::read_to_string(file).ok()?.trim().parse().ok()
-}
-
-/// `mountinfo` writes these four characters in octal.
-fn unescaped(path: &str) -> PathBuf {
-    let spaced = path.replace(r"\040", " ").replace(r"\011", "\t");
-    spaced.replace(r"\012", "\n").replace(r"\134", r"\").into()
 }
 
 #[cfg(test)]

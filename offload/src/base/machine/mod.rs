@@ -1,6 +1,7 @@
 //! What this machine offers: memory, cores and instructions.
 
 mod cgroup;
+pub(crate) mod mounts;
 
 use std::path::Path;
 

@@ -10,15 +10,16 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use rustix::fs::{FallocateFlags, OFlags};
-use rustix::io::Errno;
+use rustix::fs::OFlags;
 use twox_hash::XxHash3_64;
 
 pub use self::modelled::model_drive;
 use self::retry::{PATIENCE, repeat};
-use crate::base::{Arena, Bytes, Error, Result};
+use super::volume::{Backing, Claim, DRIVE_VARIABLE, Volume};
+use crate::base::{Arena, Error, Result};
 use crate::plan::{SECTOR_BYTES, SwapFolder};
 
 /// Positioned I/O that blocks its thread. Like `pread`, a call may move only a prefix.
@@ -41,26 +42,31 @@ pub(crate) struct SwapFile {
     storage: Box<dyn Storage>,
     pub folder: PathBuf,
     /// What other ranks open to read it.
-    pub file: Option<File>,
+    pub file: Option<Arc<File>>,
+    _claim: Option<Arc<Claim>>,
     pub read_bytes: AtomicU64,
     pub written_bytes: AtomicU64,
 }
 
 impl SwapFile {
-    /// Reserves `needed_bytes` in `folder`. The file has no name, so no other job can touch it and
-    /// the kernel frees it however the process ends.
-    pub fn create(folder: &SwapFolder, needed_bytes: u64) -> Result<Self> {
-        let refuse = |cause: io::Error| Error::SwapFolder {
-            key: folder.key.clone(),
-            path: folder.path.clone(),
-            needed_bytes,
-            cause: cause.to_string(),
-        };
-        let file = reserve(folder, needed_bytes).map_err(refuse)?;
+    /// Reserves `needed_bytes` in `folder`, as each of `ranks` processes does.
+    pub fn create(folder: &SwapFolder, needed_bytes: u64, ranks: u64) -> Result<Self> {
+        let refuse = |cause| refusal(folder, needed_bytes, &cause);
+        let volume = Volume::of(&folder.path);
+        let (file, claim) = volume.reserve(needed_bytes, ranks).map_err(refuse)?;
+        if needed_bytes > 0 && matches!(volume.backing, Backing::Unseen) {
+            log::warn!(
+                "{}: {} is on WSL2's virtual disk, and the Windows drive that holds it is not \
+                 mounted. Filling that drive can ruin the disk, so set {DRIVE_VARIABLE} to a \
+                 folder on it",
+                folder.key,
+                folder.path.display()
+            );
+        }
         let mut probe = Arena::new(SECTOR_BYTES)?;
         let mut fallbacks = Vec::new();
         let bypassed = bypass_page_cache(&file, probe.bytes_mut());
-        if is_in_ram(&folder.path) {
+        if volume.is_in_ram() {
             log::warn!(
                 "{}: {} is on tmpfs or ramfs, so what is swapped there still takes RAM. Choose a \
                  folder on a drive",
@@ -87,6 +93,7 @@ impl SwapFile {
         let storage = modelled::at_modelled_rates(storage, &folder.path);
         Ok(Self {
             file: Some(file),
+            _claim: claim,
             ..Self::over(storage, folder.path.clone())
         })
     }
@@ -103,6 +110,7 @@ impl SwapFile {
             storage,
             folder,
             file: None,
+            _claim: None,
             read_bytes: 0.into(),
             written_bytes: 0.into(),
         }
@@ -174,48 +182,17 @@ pub(crate) fn try_fast_paths(folder: &Path) -> [std::result::Result<(), String>;
         .map(|tried| tried.map_err(|cause| cause.to_string()))
 }
 
-/// Whether `folder`, or the nearest of its ancestors that exists, is on tmpfs or ramfs.
-pub(crate) fn is_in_ram(folder: &Path) -> bool {
-    const TMPFS_MAGIC: u32 = 0x0102_1994;
-    const RAMFS_MAGIC: u32 = 0x8584_58f6;
-    // The ancestors of a relative path must end at the working folder, not at "".
-    let folder = Path::new(".").join(folder);
-    let mut volumes = folder.ancestors().flat_map(rustix::fs::statfs);
-    volumes
-        .next()
-        .is_some_and(|volume| matches!(volume.f_type as u32, TMPFS_MAGIC | RAMFS_MAGIC))
+pub(super) fn refusal(folder: &SwapFolder, needed_bytes: u64, cause: &io::Error) -> Error {
+    Error::SwapFolder {
+        key: folder.key.clone(),
+        path: folder.path.clone(),
+        needed_bytes,
+        cause: cause.to_string(),
+    }
 }
 
 fn checksum_of(page: &[u8]) -> u64 {
     XxHash3_64::oneshot(page).max(1)
-}
-
-pub(crate) fn reserve(folder: &SwapFolder, needed_bytes: u64) -> io::Result<File> {
-    if folder.path.exists() && !folder.path.is_dir() {
-        return Err(io::Error::other("it is a file, not a folder"));
-    }
-    std::fs::create_dir_all(&folder.path)?;
-    let file = tempfile::tempfile_in(&folder.path)?;
-    check_free_space(&file, needed_bytes)?;
-    let len_bytes = needed_bytes.max(SECTOR_BYTES as u64);
-    match rustix::io::retry_on_intr(|| {
-        rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, len_bytes)
-    }) {
-        Err(Errno::OPNOTSUPP) => file.set_len(len_bytes)?,
-        other => other?,
-    }
-    Ok(file)
-}
-
-/// Asked first, because a write that cannot fit fills the drive for everyone while it tries.
-pub(crate) fn check_free_space(file: &File, needed_bytes: u64) -> io::Result<()> {
-    let volume = rustix::fs::fstatvfs(file)?;
-    let free_bytes = volume.f_bavail.saturating_mul(volume.f_frsize);
-    if volume.f_blocks > 0 && free_bytes < needed_bytes {
-        let cause = format!("no space left: only {} are free", Bytes(free_bytes));
-        return Err(io::Error::new(io::ErrorKind::StorageFull, cause));
-    }
-    Ok(())
 }
 
 /// Turns `O_DIRECT` on. Some file systems accept the flag and refuse the I/O, so this tries both.
@@ -226,16 +203,4 @@ fn bypass_page_cache(file: &File, sector: &mut [u8]) -> io::Result<()> {
         rustix::fs::fcntl_setfl(file, flags)?;
         Err(cause)
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_folder_is_in_ram_if_its_nearest_ancestor_is() {
-        assert!(is_in_ram(Path::new("/dev/shm")));
-        assert!(is_in_ram(Path::new("/dev/shm/not/yet/made")));
-        assert!(!is_in_ram(Path::new("/proc/not/yet/made")));
-    }
 }

@@ -85,7 +85,7 @@ impl Test {
             key: "--path".to_owned(),
         };
         // Before the plan, which for an absurd size would take long and be large itself.
-        drop(SwapFile::create(&folder, size_bytes)?);
+        drop(SwapFile::create(&folder, size_bytes, 1)?);
         let elements = (size_bytes / ELEMENT_BYTES) as usize;
         let count = elements.div_ceil(PARAMETER_ELEMENTS);
         let settings = Settings {

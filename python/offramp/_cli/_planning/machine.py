@@ -76,10 +76,18 @@ def time_device(dtype: str) -> dict[str, Any]:
     return dict(json.loads(result.stdout.strip().rpartition("\n")[2]))
 
 
+def survey_drive(folder: Path) -> dict[str, Any]:
+    """Its file system and its true room, as the fields of the engine's `DriveSurvey`."""
+    return dict(json.loads(_native.survey_drive(folder)))
+
+
 def time_drive(folder: Path) -> dict[str, float] | None:
     """Too briefly to spend its cache, after which a consumer drive writes much more slowly. None if
     the folder is full or read-only, or takes no direct I/O."""
-    with suppress(OSError), Drive(nearest_existing(folder), _TIMED_DRIVE_BYTES) as drive:
+    free_bytes = _native.free_bytes(folder)
+    if free_bytes is not None and free_bytes < _TIMED_DRIVE_BYTES:
+        return None
+    with suppress(OSError), Drive(_nearest_existing(folder), _TIMED_DRIVE_BYTES) as drive:
         return {
             "drive_write": _TIMED_DRIVE_BYTES / drive.seconds_to(reads=False, writes=True),
             "drive_read": _TIMED_DRIVE_BYTES / drive.seconds_to(reads=True, writes=False),
@@ -87,5 +95,5 @@ def time_drive(folder: Path) -> dict[str, float] | None:
     return None
 
 
-def nearest_existing(folder: Path) -> Path:
+def _nearest_existing(folder: Path) -> Path:
     return next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())

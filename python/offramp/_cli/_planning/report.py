@@ -1,12 +1,11 @@
 """A plan as JSON's values, and those as text."""
 
 import json
-import shutil
 from pathlib import Path
 from typing import Any
 
 from offramp._cli._planning.choice import Plan
-from offramp._cli._planning.machine import nearest_existing
+from offramp._cli._planning.machine import survey_drive
 from offramp._cli._planning.places import Job, Place, Placement
 from offramp._cli._planning.speed import Traffic, drive_traffic
 from offramp._native import format_bytes
@@ -123,17 +122,19 @@ def _folder_bytes(job: Job, placement: Placement) -> dict[str, int]:
 
 def _disk_problems(folder_bytes: dict[str, int]) -> list[str]:
     """Folders on one file system share its room."""
-    by_device: dict[int, tuple[Path, int, float]] = {}
+    by_pool: dict[str, tuple[Path, dict[str, Any], int]] = {}
     for name, size_bytes in folder_bytes.items():
-        existing = nearest_existing(folder := Path(name).absolute())
-        device, free_bytes = existing.stat().st_dev, shutil.disk_usage(existing).free
-        first, _, earlier_bytes = by_device.get(device, (folder, 0, 0))
-        by_device[device] = first, free_bytes, earlier_bytes + size_bytes
-    return [
-        f"{folder} has {format_bytes(free_bytes)} free, and needs {format_bytes(needed_bytes)}"
-        for folder, free_bytes, needed_bytes in by_device.values()
-        if needed_bytes > free_bytes
-    ]
+        drive = survey_drive(folder := Path(name).absolute())
+        first, _, earlier_bytes = by_pool.get(drive["pool"], (folder, drive, 0))
+        by_pool[drive["pool"]] = first, drive, earlier_bytes + size_bytes
+    problems = []
+    for folder, drive, needed_bytes in by_pool.values():
+        if drive["refusal"]:
+            problems.append(f"{folder} cannot keep swap: {drive['refusal']}")
+        elif drive["free_bytes"] is not None and needed_bytes > drive["free_bytes"]:
+            free = f"{format_bytes(drive['free_bytes'])} free{drive['remark']}"
+            problems.append(f"{folder} has {free}, and needs {format_bytes(needed_bytes)}")
+    return problems
 
 
 def as_text(report: Report, written_to: Path | None) -> str:
