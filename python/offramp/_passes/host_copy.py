@@ -7,6 +7,7 @@ freed, so whoever frees it first makes the home stream wait for the copy, with `
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 
 import torch
@@ -26,14 +27,16 @@ def _stream(device: torch.device, direction: str) -> torch.cuda.Stream:
 class Transfer:
     """Copies that are queued on a stream, or that a thread is seeing through."""
 
-    def __init__(self, end: "torch.cuda.Event | Future[None]", home: torch.cuda.Stream) -> None:
+    def __init__(
+        self, end: "torch.cuda.Event | Future[str | None]", home: torch.cuda.Stream
+    ) -> None:
         self._end, self._home = end, home
 
     def finish(self) -> None:
-        if isinstance(self._end, Future):
-            self._end.result()
-        else:
+        if not isinstance(self._end, Future):
             self._home.wait_event(self._end)
+        elif failure := self._end.result():
+            raise RuntimeError(failure)
 
     def abandon(self) -> None:
         """A thread holds its tensor itself, until it is done."""
@@ -100,11 +103,16 @@ class Carrier:
     ) -> Transfer:
         held = [flat]
 
-        def run() -> None:
+        def run() -> str | None:
+            """A failure is only a message. The graph holds the future, and an error's traceback
+            would hold the graph, in a circle that the collector cannot see."""
             try:
                 work(held.pop())  # So that it is let go before anyone hears of the end.
             except OSError as cause:
-                self.on_failure(f"a saved activation is lost: {cause}")
-                raise
+                failure = f"a saved activation is lost: {cause}"
+                with suppress(OSError, RuntimeError):
+                    self.on_failure(failure)
+                return failure
+            return None
 
         return Transfer(self._drive.submit(run), home)
