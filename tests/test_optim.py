@@ -154,6 +154,46 @@ def test_loaded_weights_become_the_masters(dtype):
     )
 
 
+WRITES = {
+    "data": lambda p, values: p.data.copy_(values),
+    "assigned": lambda p, values: setattr(p, "data", values.clone()),
+    "detached": lambda p, values: p.detach().copy_(values),
+}
+KINDS = [getattr(offramp.optim, name) for name in offramp.optim.__all__]
+KINDS += [offramp.ops.adam.DeepSpeedCPUAdam, offramp.ops.adam.FusedAdam]
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_written_weights_are_their_own_masters_and_the_others_keep_theirs(dtype, write):
+    for kind in KINDS:
+        p = nn.Parameter(torch.randn(64).to(dtype))
+        optimizer = kind([p], lr=1e-2)
+        p.grad = torch.randn_like(p)
+        optimizer.step()
+        expected, values = masters_of(optimizer)[0].cpu().clone(), p.detach().clone()
+        values[:32] += 1
+        expected[:32] = values[:32]
+        WRITES[write](p, values)
+        assert_same_bits(masters_of(optimizer)[0].cpu(), expected)
+        optimizer.param_groups[0]["lr"] = 0
+        optimizer.step()
+        assert_same_bits(masters_of(optimizer)[0].cpu(), expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_training_goes_on_from_a_write_through_data_as_in_pytorch(dtype):
+    model = mlp().to(dtype)
+    reference = Reference(copy.deepcopy(model), 0)
+    optimizer = offramp.optim.AdamW(model.parameters(), **ADAMW)
+    for seed in range(3):
+        optimizer.zero_grad()
+        loss_of(model, seed).backward()
+        step_both(model, optimizer, reference)
+        model[0].weight.data.copy_(values := model[0].weight.data + 0.5)
+        reference.masters["0.weight"].copy_(values)
+
+
 @pytest.mark.parametrize("through_data", [True, False])
 def test_a_clamp_after_each_step_does_not_stop_small_updates(through_data):
     p = nn.Parameter(torch.ones(4, dtype=torch.bfloat16))

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from offramp import _native
-from offramp._base import torch_internals as internals
 from offramp._base.interrupts import uninterrupted
 from offramp._base.rules import Rule
 from offramp._base.tensors import DTYPE_NAMES, Layout, refuse_capture, span, tensor_at
@@ -49,10 +48,8 @@ class HostState:
         self._aliases = {name: Alias(moment) for name, moment in self._moments.items()}
         extra_dtype = _MASTER_EXTRA.get(parameter.dtype)
         self._extra = None if extra_dtype is None else self._zeros(extra_dtype)
-        #: The bf16 weights as the last step left them, kept only if the user writes to them.
-        self._shadow: Tensor | None = None
-        self._keeps_shadow = False
-        self._version = internals.version_of(parameter)
+        #: The bf16 weights as the last step left them. Nothing else shows a write through `.data`.
+        self._shadow = self._zeros(torch.bfloat16) if self._dtype == torch.bfloat16 else None
 
         for name, moment in self._moments.items():
             if name in state:
@@ -90,7 +87,6 @@ class HostState:
         if self._extra is None:
             return {}
         weights = self._layout.copy(self._parameter, "cpu", self._dtype)
-        self._notice_writes()
         extra = self._extra
         if self._shadow is not None:
             extra = extra * (self._shadow.view(torch.int16) == weights.view(torch.int16))
@@ -117,7 +113,7 @@ class HostState:
                     direct.append((host, host._update(group, weights, gradient)))
                     continue
                 staged = _to_host(host._layout.dense(weights))
-                kernel.step([host._update(group, staged, _to_host(gradient), watch=True)])
+                kernel.step([host._update(group, staged, _to_host(gradient))])
                 weights.copy_(
                     staged if staged.shape == weights.shape else host._layout.shaped(staged)
                 )
@@ -126,16 +122,8 @@ class HostState:
             for host, _ in direct:
                 host._finish()
 
-    def _update(
-        self, group: _native.Group, weights: Tensor, gradient: Tensor, watch: bool = False
-    ) -> _Update:
+    def _update(self, group: _native.Group, weights: Tensor, gradient: Tensor) -> _Update:
         self._set_inherited(any(alias.is_held() for alias in self._aliases.values()))
-        self._notice_writes()
-        if self._dtype == torch.bfloat16:
-            # A copy is bound by the bus anyway, so a shadow costs it nothing and misses no write.
-            self._keeps_shadow |= watch
-            if self._keeps_shadow and self._shadow is None:
-                self._shadow = weights.as_strided((self._layout.elements,), (1,)).clone()
         spans = {self._fields[name]: span(moment) for name, moment in self._moments.items()}
         return _Update(
             group,
@@ -153,25 +141,14 @@ class HostState:
     def _finish(self) -> None:
         self._state["step"] += 1
         torch.autograd.graph.increment_version(self._parameter)
-        self._version = internals.version_of(self._parameter)
-        if not self._keeps_shadow:
-            self._shadow = None
-
-    def _notice_writes(self) -> None:
-        """After a first write, of which nothing more is known, watches for the next ones."""
-        version, self._version = self._version, internals.version_of(self._parameter)
-        if version != self._version and self._shadow is None and self._dtype == torch.bfloat16:
-            assert self._extra is not None
-            self._extra.zero_()
-            self._keeps_shadow = True
 
     def _restore(self, master: Tensor, extra: Tensor) -> None:
         # The weights may be loaded before or after the optimizer. Wherever they turn out to be
         # these, they get their master back.
-        weights = torch.empty(self._layout.elements, dtype=self._dtype, device="cpu")
+        weights = self._shadow
+        if weights is None:
+            weights = torch.empty(self._layout.elements, dtype=self._dtype, device="cpu")
         _native.write_masters(DTYPE_NAMES[self._dtype], span(master), span(weights), span(extra))
-        if self._dtype == torch.bfloat16:
-            self._shadow = weights
 
     def _zeros(self, dtype: torch.dtype) -> Tensor:
         elements = self._layout.elements
