@@ -55,8 +55,7 @@ def most_sequences(engine: offramp.Engine, is_chunked: bool) -> int:
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
     torch.set_num_threads(1)
-    # The card has neither Triton nor products with a wider result.
-    chunked_logprob._TRITON_AVAILABLE = chunked_logprob._MM_OUT_DTYPE = False
+    chunked_logprob._TRITON_AVAILABLE = False  # The interpreter's time is not a GPU's.
     simulated_card.compute(skip_matmuls=True)
     print(f"simulated: the sequences of {TOKENS:,} tokens that fit, with whole and chunked logits")
     most = {}

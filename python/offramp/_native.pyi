@@ -161,6 +161,7 @@ class Engine:
     def step(
         self,
         norm: tuple[float, int | None, bool],
+        clip: float,
         groups: list[Group],
         group_of: list[int | None],
         stream: int,

@@ -190,6 +190,7 @@ impl Engine {
         &self,
         py: Python<'_>,
         norm: (f64, Option<usize>, bool),
+        clip: f64,
         groups: Vec<Group>,
         group_of: Vec<Option<usize>>,
         stream: usize,
@@ -201,6 +202,7 @@ impl Engine {
                 first_non_finite,
                 any_gradient,
             },
+            clip: Some(clip),
             groups: groups.into_iter().map(|group| group.0).collect(),
             group_of,
         };

@@ -54,6 +54,9 @@ pub fn resolve(mut survey: Survey, world_size: u64) -> Result<Config, ConfigErro
         managed_accumulation: survey.flag("managed_gradient_accumulation", true)?,
         drop_last_batch: survey.flag("dataloader_drop_last", false)?,
         gradient_clipping: gradient_clipping(&survey)?,
+        clips_by_default: survey
+            .written("gradient_clipping")
+            .is_none_or(Entry::is_auto),
         precision,
         bf16_is_automatic: ["bf16", "bf16.enabled"]
             .into_iter()

@@ -19,6 +19,9 @@ pub struct Config {
     pub drop_last_batch: bool,
     /// The largest global gradient norm, or `None` for no clipping.
     pub gradient_clipping: Option<f64>,
+    /// Whether the config leaves that open, so that it is only the default.
+    #[doc(hidden)]
+    pub clips_by_default: bool,
     /// The 16-bit type that the model is cast to. `None` leaves the model's dtypes.
     pub precision: Option<Precision>,
     /// Whether `bf16` was left on `"auto"`, for a trainer to switch on.

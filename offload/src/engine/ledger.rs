@@ -107,15 +107,15 @@ impl Ledger {
         norm
     }
 
-    /// Counts a step with this unscaled `norm`, consumes the gradients, and returns its update.
+    /// Counts a step with this `clip` factor, consumes the gradients, and returns its update.
     pub fn accept(
         &mut self,
         plan: &Plan,
-        norm: f64,
+        clip: f64,
         groups: &[Group],
         weights_free: Event,
     ) -> Pass {
-        let gradient_scale = self.policy.accept(norm);
+        let gradient_scale = self.policy.accept(clip);
         for (has_gradient, parameter) in self.has_gradient.iter_mut().zip(plan.parameters()) {
             *has_gradient &= !parameter.is_external;
         }

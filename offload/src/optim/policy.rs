@@ -92,11 +92,14 @@ impl Policy {
         }
     }
 
-    /// Counts a step with this unscaled norm. Returns the factor that unscales and clips.
-    pub fn accept(&mut self, norm: f64) -> f64 {
-        let clip = self
-            .max_norm
-            .map_or(1.0, |max| (max / (norm + CLIP_EPSILON)).min(1.0));
+    /// The factor that clips gradients of this unscaled norm.
+    pub fn clip(&self, norm: f64) -> f64 {
+        self.max_norm
+            .map_or(1.0, |max| (max / (norm + CLIP_EPSILON)).min(1.0))
+    }
+
+    /// Counts a step. Returns the factor that unscales, and clips by `clip`.
+    pub fn accept(&mut self, clip: f64) -> f64 {
         let factor = clip / self.loss_scale();
         (self.skips_in_a_row, self.hopeless_skips) = (0, 0);
         if let Some(scaler) = self.dynamic_scaler() {

@@ -297,6 +297,7 @@ fn a_step_reports_the_same_through_the_service_as_in_this_process() {
                     first_non_finite,
                     any_gradient: true,
                 },
+                clip: None,
                 groups: vec![Group::adamw(0.1)],
                 group_of: vec![Some(0)],
             };

@@ -274,6 +274,7 @@ twin! { enum Field = optim::Field { Master, ExpAvg, ExpAvgSq, } }
 twin! {
     struct Step = session::Step {
         norm: Norm,
+        clip: Option<f64>,
         groups: Vec<Group>,
         group_of: Vec<Option<usize>>,
     }

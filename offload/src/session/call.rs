@@ -98,6 +98,8 @@ pub enum Call {
 pub struct Step {
     /// Over all ranks.
     pub norm: Norm,
+    /// The factor that clips the gradients. Without one, the engine's settings decide.
+    pub clip: Option<f64>,
     /// The distinct groups.
     pub groups: Vec<Group>,
     /// Each parameter's index in `groups`. Frozen ones have none, and at the end need no entry.

@@ -45,7 +45,8 @@ impl Transport for Session {
 
     fn take_step(&self, step: Step, weights_free: Event) -> Result<StepReport> {
         let (engine, groups) = (&self.engine, step.groups_for(&self.engine)?);
-        let (norm, culprit) = match engine.step_with_norm(step.norm, &groups, weights_free)? {
+        let outcome = engine.step_with_clip(step.norm, step.clip, &groups, weights_free)?;
+        let (norm, culprit) = match outcome {
             Outcome::Applied { norm } => (norm, None),
             Outcome::Skipped { parameter } => (step.norm.sum_of_squares, Some(parameter)),
             Outcome::NoGradients => (0.0, None),

@@ -32,6 +32,7 @@ class Config:
         self.managed_accumulation: bool = resolved["managed_accumulation"]
         self.drop_last_batch: bool = resolved["drop_last_batch"]
         self.gradient_clipping: float = resolved["gradient_clipping"] or 0.0
+        self.clips_by_default: bool = resolved["clips_by_default"]
         self.precision: torch.dtype | None = DTYPES.get(resolved["precision"])
         self.gradient_dtype: torch.dtype | None = DTYPES.get(resolved["gradient_dtype"])
         self.buffer_dtype: torch.dtype | None = DTYPES.get(resolved["buffer_dtype"])

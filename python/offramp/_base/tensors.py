@@ -106,9 +106,10 @@ class Layout:
         return self.copy(tensor, tensor.device, tensor.dtype)
 
 
+def bits_of(flat: Tensor) -> Tensor:
+    return flat.view(_INTEGERS.get(flat.itemsize, torch.int64))
+
+
 def same_bits(first: Tensor, second: Tensor) -> bool:
     """Of two flat tensors, on the device of the first."""
-    integers = _INTEGERS.get(first.itemsize, torch.int64)
-    return not first.numel() or torch.equal(
-        first.view(integers), second.to(first.device).view(integers)
-    )
+    return not first.numel() or torch.equal(bits_of(first), bits_of(second.to(first.device)))

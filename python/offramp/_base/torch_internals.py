@@ -1,9 +1,7 @@
 """PyTorch's private calls on tensors, modules and autograd, where a new release may break them."""
 
 import ctypes
-import inspect
 import sys
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -26,7 +24,6 @@ _C: Any = torch._C
 _T = TypeVar("_T", bound=Tensor)
 _F = TypeVar("_F", bound=Callable[..., Any])
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
-_BACKWARD_CALL = torch.autograd.graph._engine_run_backward.__code__
 #: In a `c10::StorageImpl`, the three words of the pointer and its owner follow a table and a count.
 _POINTER_OFFSET_BYTES = 16
 
@@ -265,6 +262,11 @@ def fills_its_memory(tensor: Tensor) -> bool:
     return bool(end_bytes <= tensor.untyped_storage().nbytes())
 
 
+def has_storage(tensor: Tensor) -> bool:
+    is_special = tensor.is_nested or tensor.is_meta or tensor._is_zerotensor()
+    return tensor.layout == torch.strided and not is_special and bool(_C._has_storage(tensor))
+
+
 def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
@@ -332,9 +334,7 @@ def storage_users(tensor: Tensor) -> int:
 
 
 def has_other_views(tensor: Tensor) -> bool:
-    """False if a graph has it, whose views could not be told from others."""
-    is_alone = type(tensor) is torch.nn.Parameter and tensor._use_count() == 1
-    return is_alone and storage_users(tensor) > 2  # The storage's Python object is a user too.
+    return storage_users(tensor) > 2  # The storage's Python object is a user too.
 
 
 def running_accumulator(parameter: Tensor) -> Any:
@@ -361,6 +361,40 @@ def after_backward(callback: Callable[[], None]) -> None:
 
     engine: Any = torch.autograd.Variable._execution_engine
     engine.queue_callback(when_this_one_ends)
+
+
+@cache
+def around_backwards(wrapper: Callable[[Any, Any, Callable[[Any], Any]], Any]) -> None:
+    """From now on, `wrapper` starts each backward that adds to `.grad`. It gets the outputs, their
+    gradients, and what runs the backward from such gradients. PyTorch has no hook for that."""
+    name = "_engine_run_backward"
+    patches.target(torch.autograd, "backward", uses=[name])
+    original = patches.target(torch.autograd, name)
+
+    @left_uncompiled
+    def run(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs.get("accumulate_grad"):
+            return original(outputs, *args, **kwargs)
+        return wrapper(
+            outputs, args[0], lambda given: original(outputs, given, *args[1:], **kwargs)
+        )
+
+    setattr(torch.autograd, name, run)
+
+
+@cache
+def before_clipping(hook: Callable[[list[Tensor], float], None]) -> None:
+    """From now on, `clip_grad_norm_` shows `hook` its parameters and its limit."""
+    module, name = torch.nn.utils.clip_grad, "_clip_grads_with_norm_"
+    patches.target(module, "clip_grad_norm_", uses=[name])
+    original = patches.target(module, name, takes=["parameters", "max_norm"])
+
+    def clip(parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> None:
+        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        hook(parameters, max_norm)
+        original(parameters, max_norm, *args, **kwargs)
+
+    setattr(module, name, clip)
 
 
 def run_backward_under_modes(loss: Tensor) -> None:
@@ -410,38 +444,6 @@ def storage_id(tensor: Tensor) -> int:
 def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
     """Unlike `setattr`, it takes any tensor in a parameter's place."""
     return module._parameters
-
-
-def backward_is_inside_forward() -> bool:
-    """Whether a module or an autograd function has started the running backward, or the outermost
-    one that it is nested in."""
-    # A GPU's hooks run on a thread of autograd's, while the one that started the backward waits.
-    own = [t.ident for t in threading.enumerate() if type(t).__name__ != "_DummyThread"]
-    starters = [threading.get_ident()] if threading.get_ident() in own else own
-    return any(_calls_backward_in_forward(sys._current_frames().get(t or 0)) for t in starters)
-
-
-def _calls_backward_in_forward(frame: FrameType | None) -> bool:
-    is_in_backward = is_in_forward = False
-    while frame is not None:
-        if frame.f_code is _BACKWARD_CALL:
-            is_in_backward, is_in_forward = True, False
-        is_in_forward = is_in_forward or _is_a_forward(frame)
-        frame = frame.f_back
-    return is_in_backward and is_in_forward
-
-
-def _is_a_forward(frame: FrameType) -> bool:
-    if frame.f_code.co_name != "forward":
-        return frame.f_code is _MODULE_CALL
-    if isinstance(frame.f_locals.get("self"), torch.nn.Module):
-        return True
-    functions = torch.autograd.Function.__subclasses__()  # C++ calls them, and leaves no frame.
-    for function in functions:
-        functions += function.__subclasses__()
-        if getattr(inspect.unwrap(function.forward), "__code__", None) is frame.f_code:
-            return True
-    return False
 
 
 def remove_forward_pre_hook(module: torch.nn.Module, hook: Callable[..., None]) -> None:

@@ -20,6 +20,7 @@ from offramp._engine.accessors import Accessors
 from offramp._engine.optimizer import EngineOptimizer
 from offramp._engine.reports import StepReports, ThroughputTimer
 from offramp._params.stash import Stash
+from offramp._runtime.clipping import clip_gradients, note_clipping
 from offramp._runtime.growth import train_newcomers, train_newcomers_early
 from offramp._runtime.managed import ManagedModel
 from offramp._runtime.state import TrainingState, WindowEnd
@@ -59,6 +60,8 @@ class Engine(Accessors):
         self._timing = Timing(managed.connection, config.timeline)
         self._reports = StepReports(managed, training, self._timing)
         self.tput_timer = ThroughputTimer(config.train_batch_size or 1)
+        if config.clips_by_default:
+            internals.before_clipping(note_clipping)
         if job is not None:
             job.start()
 
@@ -120,11 +123,15 @@ class Engine(Accessors):
 
     def scale(self, loss: Tensor) -> Tensor:
         """The loss times the fp16 loss scale, for `engine.scale(loss).backward()`."""
-        backward = self._managed.backward
-        scaled = backward.scaled(loss)
-        if scaled is not loss:
-            scaled.register_hook(backward.note_scaled)
-        return scaled
+        return self._managed.backward.scaled(loss)
+
+    @dynamo.stays_eager
+    def clip_grad_norm_(self, max_norm: float) -> float:
+        """As PyTorch's function does to all trained gradients, but without a copy of any. It returns
+        their norm before that. All ranks must call it."""
+        self._require_optimizer("clip_grad_norm_")
+        with handlers_deferred():
+            return clip_gradients(self._managed, float(max_norm))
 
     @dynamo.stays_eager
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
@@ -162,7 +169,7 @@ class Engine(Accessors):
         self._timing.flush(steps=1)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Clears the gradients, except micro-batches that `step()` has counted."""
+        """Clears the gradients. Right after `step()`, it keeps those of an open window."""
         trained = (slot.parameter for slot in self._managed.trained)
         self._managed.zero_grad({*self.module.parameters(), *trained}, set_to_none)
 

@@ -1,4 +1,4 @@
-"""Ordinary tensors that the gate cannot watch: those of `state_dict()`, and the script's own."""
+"""Ordinary tensors that the gate cannot watch: those of `state_dict()`."""
 
 import weakref
 
@@ -7,7 +7,6 @@ from torch import Tensor
 
 from offramp import _native
 from offramp._base import torch_internals as internals
-from offramp._base.log import warn
 from offramp._base.tensors import same_bits, span, tensor_at
 
 
@@ -89,24 +88,3 @@ class ArenaAlias(Alias):
         """Takes its holders along to the same weights in another arena."""
         self.leave_to_holders(other.flat)
         self._arena, self._address = other._arena, other._address
-
-
-class Assigned:
-    """A tensor that the script gave as `p.data`, `p.grad` or state. PyTorch would have gone on
-    sharing its memory, where the engine took a copy."""
-
-    def __init__(self, tensor: Tensor, role: str) -> None:
-        self._base, self._role = weakref.ref(internals.base_of(tensor)), role
-        self._version = self._read_version()
-
-    def warn_if_written(self, name: str) -> None:
-        if (version := self._read_version()) not in (None, self._version):
-            self._version = version
-            warn(
-                f"a tensor was written after it was assigned as the {self._role} of '{name}'. "
-                "Offramp had copied it, so that write has no effect; assign the tensor again"
-            )
-
-    def _read_version(self) -> int | None:
-        base = self._base()
-        return None if base is None or base.is_inference() else internals.version_of(base)

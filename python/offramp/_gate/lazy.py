@@ -40,6 +40,10 @@ class Source:
         """Like `read`, for a caller who keeps the memory, and may use it past the gate."""
         return self.read()
 
+    def exposed_memory(self) -> list[tuple[torch.UntypedStorage, int]]:
+        """While no engine has them: what `expose` may have given out, and the offset there."""
+        return []
+
     def begin_write(self, only_scales: bool) -> Tensor:
         """The tensor to write. If the operator `only_scales`, it may be a multiple of `read`."""
         return self.read()
@@ -87,6 +91,11 @@ class Snapshot(Source):
 
     def read(self) -> Tensor:
         return self._flat
+
+    def exposed_memory(self) -> list[tuple[torch.UntypedStorage, int]]:
+        if isinstance(self._flat, LazyTensor):
+            return []
+        return [(self._flat.untyped_storage(), int(self._flat.storage_offset()))]
 
 
 class Link:
@@ -235,7 +244,7 @@ class LazyTensor(Tensor):
             if (source := self.offramp_link.source).stands_for(self):
                 outside_inference(source.assign, self, value)
             else:
-                self.relink(_as_lazy(value.detach()))  # What it was a view of stays as it is.
+                self.relink(as_lazy(value.detach()))  # What it was a view of stays as it is.
 
     def shows_the_same(self, other: Tensor) -> bool:
         if not isinstance(other, LazyTensor) or other.offramp_link is not self.offramp_link:
@@ -281,7 +290,7 @@ class _Lazy(LazyTensor, metaclass=_AnyTensorIsOne):
         return torch.nn.Parameter(*args, **kwargs)  # Libraries copy one with `type(p)(values)`.
 
 
-def _as_lazy(tensor: Tensor) -> LazyTensor:
+def as_lazy(tensor: Tensor) -> LazyTensor:
     """A lazy tensor over the very memory of `tensor`."""
     if isinstance(tensor, LazyTensor):
         return tensor
@@ -290,12 +299,16 @@ def _as_lazy(tensor: Tensor) -> LazyTensor:
     return Link(Snapshot(flat), flat.dtype, flat.device, elements).view(form_of(tensor))
 
 
-def put_behind_gate(parameter: Tensor, link: Link, layout: Layout) -> Tensor:
-    """Returns what the parameter was so far, which earlier graphs still lead to."""
+def put_behind_gate(parameter: Tensor, link: Link, place: Layout | Form) -> Tensor:
+    """Returns what the parameter was so far, which earlier graphs still lead to. With a `Form`, it
+    may be any tensor."""
     plain_class = parameter.plain_class if isinstance(parameter, LazyTensor) else type(parameter)
-    internals.swap_contents(parameter, former := link.tensor(layout, _gated_class(plain_class)))
+    is_parameter = isinstance(place, Layout) or isinstance(parameter, torch.nn.Parameter)
+    cls = _gated_class(plain_class) if is_parameter else _Lazy
+    former = link.tensor(place, cls) if isinstance(place, Layout) else link.view(place, cls)
+    internals.swap_contents(parameter, former)
     vars(former)["offramp_link"] = vars(parameter).get("offramp_link")
-    vars(parameter).update(offramp_link=link, _is_param=True)
+    vars(parameter).update({"offramp_link": link} | ({"_is_param": True} if is_parameter else {}))
     return former
 
 
@@ -309,7 +322,7 @@ def take_from_gate(parameter: Tensor, flat: Tensor) -> None:
         internals.swap_contents(parameter, plain)
         del vars(parameter)["offramp_link"], vars(parameter)["_is_param"]
     else:
-        parameter.relink(_as_lazy(parameter.over(flat)))
+        parameter.relink(as_lazy(parameter.over(flat)))
 
 
 @cache

@@ -110,6 +110,9 @@ class Parked(OffDevice):
         self.detach_casts()
         return self.host.expose()
 
+    def exposed_memory(self) -> list[tuple[torch.UntypedStorage, int]]:
+        return self.host.exposed_memory()
+
     def begin_write(self, only_scales: bool) -> Tensor:
         return self._begin_gated_write()
 

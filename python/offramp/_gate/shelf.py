@@ -1,5 +1,6 @@
 """Parameters that wait on disk, between `zero.Init` and `initialize`."""
 
+import weakref
 from collections import OrderedDict
 
 import torch
@@ -53,6 +54,7 @@ class ShelvedWeights(Source):
         self._shelf, self._elements, self._dtype = shelf, flat.numel(), flat.dtype
         self._place = shelf.native.reserve(flat.nbytes)
         self._is_saved = False
+        self._exposed = weakref.WeakSet[torch.UntypedStorage]()
 
     def read(self) -> Tensor:
         if (flat := self._shelf.at_hand(self)) is None:
@@ -64,7 +66,11 @@ class ShelvedWeights(Source):
     def expose(self, raw: bool = False) -> Tensor:
         flat = self.read()
         self._is_saved &= not raw
+        self._exposed.add(flat.untyped_storage())
         return flat
+
+    def exposed_memory(self) -> list[tuple[torch.UntypedStorage, int]]:
+        return [(storage, 0) for storage in self._exposed]
 
     def end_write(self, flat: Tensor) -> None:
         self._is_saved = False

@@ -1,7 +1,5 @@
 """One engine's backward passes: their scale, their pace, and what must happen as each ends."""
 
-import threading
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -9,13 +7,11 @@ import torch
 
 from offramp._base import torch_internals as internals
 from offramp._base.interrupts import handlers_deferred
-from offramp._base.log import warn
+from offramp._params import starts
 from offramp._params.connection import Connection
 from offramp._params.sharded import HostGradient
 from offramp._ranks.reduction import Reducible, Reduction
 
-#: For each thread that is inside `engine.backward`, that engine's.
-_RUNNING: dict[int, "Backward"] = {}
 #: The weights and biases of a gated MLP.
 _MOST_RECENT = 6
 
@@ -32,19 +28,20 @@ class Backward:
         self.reduction: Reduction | None = None
         #: The gradients that hold counted micro-batches.
         self.counted: Sequence[Reducible] = []
-        self._warned_of_partial_window = self._warned_of_unscaled_loss = False
-        #: Lives as long as the backward of a loss that came from `engine.scale`, however it ends.
-        self._scaled_backward: Callable[[], object] = lambda: None
+        #: Whether there has been a backward since the last step, of a micro-batch or a window.
+        self.has_uncounted = False
+        self.parameter_ids: set[int] = set()
         self._watched_backward: int | None = None
         self._has_arrivals = False
-        #: The last backward that was looked at, and whether a forward had started it.
-        self._origin = (-1, False)
         #: The latest arrivals, oldest first, with their bytes.
         self._recent: dict[HostGradient, int] = {}
         #: Hears of what a backward raises.
         self.on_error: Callable[[BaseException], None] = lambda _: None
         #: Has the engine take in parameters that have begun to train.
         self.admit_newcomers: Callable[[], None] = lambda: None
+        #: Whether the calling thread is inside the model's own forward.
+        self.is_inside_forward: Callable[[], bool] = lambda: False
+        starts.add_receiver(self)
 
     def run(self, loss: torch.Tensor, **options: bool) -> None:
         """Runs the backward of a loss that has its share of the window already."""
@@ -56,17 +53,14 @@ class Backward:
     def _run(self, loss: torch.Tensor, options: dict[str, bool]) -> None:
         if self.reduction is not None:
             self.reduction.begin()  # Also on a rank whose loss reaches none of the parameters.
-        thread = threading.get_ident()
-        outer, _RUNNING[thread] = _RUNNING.get(thread), self
+        self.note_uncounted()
         try:
-            self.scaled(loss).backward(**options)
+            scaled = self.scaled(loss)
+            with starts.by_an_engine(self.loss_scale):
+                scaled.backward(**options)
         except Exception as error:
             self.on_error(error)
             raise
-        finally:
-            del _RUNNING[thread]
-            if outer is not None:
-                _RUNNING[thread] = outer
         self.conclude()
 
     def conclude(self) -> None:
@@ -95,61 +89,36 @@ class Backward:
         return host.add(dense, factor)
 
     def scaled(self, loss: torch.Tensor) -> torch.Tensor:
-        return loss if self.loss_scale == 1 else loss.float() * self.loss_scale
+        if self.loss_scale == 1:
+            return loss
+        if (scaled := loss.float() * self.loss_scale).grad_fn is not None:
+            scaled.grad_fn.metadata[starts.SCALED_BY] = self.loss_scale  # type: ignore[index]
+        return scaled
 
     def missing_factor(self) -> float:
         """What the running backward's gradients lack, to be as `engine.backward` makes them."""
-        starter = _RUNNING.get(threading.get_ident())
-        if starter is None and self.connection.device.type == "cuda":
-            running = list(_RUNNING.values())  # Hooks run on the device's thread.
-            starter = self if self in running else next(iter(running), None)
-        if starter is not None:
-            # It may be another engine's, as when a generator's loss flows through its critic.
-            return self.loss_scale / starter.loss_scale
-        is_scaled = self.loss_scale == 1 or self._scaled_backward() is not None
-        if is_scaled and self.accumulation_steps == 1:
-            return 1.0
-        if self._is_inside_forward():  # A tiled loss divides by whatever it needs to.
-            return 1.0 if is_scaled else self.loss_scale
-        if is_scaled:
-            return 1 / self.accumulation_steps
-        if not self._warned_of_unscaled_loss:
-            self._warned_of_unscaled_loss = True
-            warn(
-                "a plain loss.backward() runs without the fp16 loss scale, so small gradients "
-                "become zero. Use engine.backward(loss) or engine.scale(loss).backward()"
-            )
-        return self.plain_factor
+        return starts.current().missing_factor(self)
 
     @property
     def plain_factor(self) -> float:
-        """What the gradients of a plain `loss.backward()` lack."""
+        """What the gradients that a plain `loss.backward()` gives other tensors lack."""
         return self.loss_scale / self.accumulation_steps
 
-    def _is_inside_forward(self) -> bool:
-        if self._origin[0] != (running := internals.backward_id()):
-            self._origin = running, internals.backward_is_inside_forward()
-        return self._origin[1]
+    def note_uncounted(self) -> None:
+        """From here until the next step, `zero_grad()` clears the whole window."""
+        # A module's has emptied `.grad` unseen, and that was before this backward.
+        for gradient in () if self.has_uncounted else self.counted:
+            gradient.reconcile()
+        self.has_uncounted = True
 
-    def note_scaled(self, _: torch.Tensor) -> None:
-        def marker() -> None:
-            self._scaled_backward = lambda: None
-
-        internals.after_backward(marker)
-        self._scaled_backward = weakref.ref(marker)
-
-    def warn_of_partial_window(self) -> None:
-        if not self._warned_of_partial_window:
-            self._warned_of_partial_window = True
-            warn(
-                "zero_grad() came between a backward and its engine.step(), inside an accumulation "
-                "window. That backward is already added to the counted micro-batches, so all of "
-                "them are kept. Call zero_grad() before backward, or not at all"
-            )
+    def count(self, gradients: Sequence[Reducible]) -> None:
+        """Hears of a step, or a load, after which only `gradients` hold values."""
+        self.counted, self.has_uncounted = gradients, False
 
     def pace(self) -> None:
         """Bounds the gradients that wait on the device, and lands them all as backward ends."""
         self._has_arrivals = True
+        self.note_uncounted()
         if self._watched_backward != (running := internals.backward_id()):
             self._watched_backward = running
             internals.after_backward(self._land_all)
@@ -161,10 +130,7 @@ class Backward:
         if not self._has_arrivals:
             return
         self._has_arrivals = False
-        if not (self._recent and self._is_inside_forward()):  # Or its next chunk may follow.
+        if not (self._recent and starts.current().is_plain):  # Or a loss's next chunk may follow.
             self.conclude()
         self.admit_newcomers()
-        # A module's zero_grad() emptied `.grad`, and this backward may not have reached them all.
-        for gradient in self.counted:
-            gradient.reconcile()
         self.connection.native.wait_gradients()

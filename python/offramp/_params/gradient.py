@@ -4,7 +4,8 @@ A gradient's states are those of `Holds`, and only four events move it:
 
     arrive    a backward, or the user, gives values    NOTHING -> FRESH, COUNTED -> BOTH
     count     `engine.step()` inside a window          FRESH, BOTH -> COUNTED
-    clear     `.grad = None`, as by `zero_grad()`      FRESH -> NOTHING; counted ones refuse
+    clear     `.grad = None`, as by `zero_grad()`      any -> NOTHING, but counted ones refuse
+                                                       until another backward has come
     consume   the update, or a load                    any -> NOTHING
 
 In every state but NOTHING, `.grad` is a *placeholder*, a lazy tensor with this as its source.
@@ -27,7 +28,7 @@ from torch.utils.hooks import RemovableHandle
 
 from offramp._base import torch_internals as internals
 from offramp._base.tensors import Layout, same_bits
-from offramp._gate.aliases import Assigned
+from offramp._gate.followers import Assigned
 from offramp._gate.lazy import LazyTensor, Link, Source, freeze
 from offramp._gate.off_device import park
 from offramp._params.backward import Backward
@@ -112,6 +113,9 @@ class Gradient(ParameterSource):
         #: The placeholder's. Weak, to tell whether the user kept a reference.
         self._link: weakref.ref[Link] | None = None
         self._loss_scale = 1.0
+        #: A factor that the values count as having, although the host's do not.
+        self.clip = 1.0
+        backward.parameter_ids.add(id(parameter))
         self._edits, self._was_converted = 0, False
         self._arrival: _Arrival | None = None
         self._copy: _Copy | None = None
@@ -175,6 +179,19 @@ class Gradient(ParameterSource):
         """Shows values that the host has been given."""
         self.holds, self._loss_scale = self.holds.after_arrival(), self._backward.loss_scale
         self.show_placeholder()
+        self._share_with_assigned()
+
+    def clip_by(self, factor: float) -> None:
+        if self.is_present and factor != 1:
+            self.clip, self._edits = self.clip * factor, self._edits + 1
+        if not self.clip:  # No edit could be divided by it.
+            self.apply_clip()
+
+    def apply_clip(self) -> None:
+        if self.clip != 1:
+            self._take_back_raw()
+            self.host.scale(self.clip)
+            self.clip = 1.0
 
     def count(self) -> None:
         self.holds = self.holds.after_counting()
@@ -194,8 +211,11 @@ class Gradient(ParameterSource):
 
     def end_round(self, used: bool) -> None:
         """Hears whether any rank had a gradient in a backward that has been reduced."""
+        if used:
+            self._backward.note_uncounted()
         if used and self.is_present:
             self.holds = self.holds.after_arrival()
+            self._share_with_assigned()
         elif used:
             self.arrive()
         elif not self.is_present:
@@ -216,10 +236,14 @@ class Gradient(ParameterSource):
         was_converted, self._was_converted = self._was_converted and self.is_present, False
         if was_converted and torch.equal(gradient, self._layout.shaped(self.read())):
             return self.show_placeholder()  # There and back again is no edit.
-        assigned = Assigned(gradient, "gradient")
+        assigned = Assigned(gradient, "gradient", self._name)
         self.replace(gradient)
         self.assigned = assigned
         return None
+
+    def _share_with_assigned(self) -> None:
+        if self.assigned is not None and isinstance(self.parameter.grad, LazyTensor):
+            self.assigned.share(self.parameter.grad)
 
     def _clear(self) -> None:
         if self.refuses_zeroing():
@@ -240,7 +264,7 @@ class Gradient(ParameterSource):
             self.parameter.grad = link.tensor(self._layout)
 
     def full_precision(self) -> Tensor:
-        return self._layout.shaped(self.host.read().float() / self._loss_scale)
+        return self._layout.shaped(self.host.read().float() / self._divisor)
 
     def read(self) -> Tensor:
         lent = self._lent()
@@ -265,7 +289,7 @@ class Gradient(ParameterSource):
         if copy is not None and copy.visible is not copy.stored:
             # What the user left alone keeps the precision that `.grad` could not show.
             untouched = (flat == copy.before) & (flat != 0)
-            flat = torch.where(untouched, copy.stored.float(), flat.float() * self._loss_scale)
+            flat = torch.where(untouched, copy.stored.float(), flat.float() * self._divisor)
         self._overwrite(flat, 1.0)
 
     def defer(self, method: str, factors: list[Any]) -> bool:
@@ -274,9 +298,7 @@ class Gradient(ParameterSource):
         return is_deferred
 
     def refuses_zeroing(self) -> bool:
-        if self.holds is Holds.BOTH:
-            self._backward.warn_of_partial_window()
-        return self.holds.has_counted
+        return self.holds.has_counted and not self._backward.has_uncounted
 
     def stands_for(self, tensor: LazyTensor) -> bool:
         return not self.is_orphan and tensor is self.parameter.grad
@@ -292,13 +314,14 @@ class Gradient(ParameterSource):
         self.replace(value)
         assert isinstance(self.parameter.grad, LazyTensor)
         tensor.offramp_link = self.parameter.grad.offramp_link
-        self.assigned = Assigned(value, "gradient")
+        self.assigned = Assigned(value, "gradient", self._name)
         return None
 
     def _drop_placeholder(self, kept: Source | None) -> None:
         if self._link is not None and kept is not None:
             freeze(self._link, lambda: kept)
         self._link, self._copy, self._edits, self.assigned = None, None, 0, None
+        self.clip = 1.0
 
     def _lent(self) -> _Copy | None:
         copy = self._copy
@@ -314,8 +337,12 @@ class Gradient(ParameterSource):
         self.host.overwrite(flat, scale)
         self._edits += 1
 
+    @property
+    def _divisor(self) -> float:
+        return self._loss_scale / self.clip
+
     def _visible(self, stored: Tensor) -> Tensor:
-        unscaled = stored if self._loss_scale == 1 else stored.float() / self._loss_scale
+        unscaled = stored if self._divisor == 1 else stored.float() / self._divisor
         return unscaled.to(self.dtype)
 
     def _is_placeholder(self, gradient: Tensor) -> bool:
@@ -339,6 +366,7 @@ class Gradient(ParameterSource):
             raise refusal(self._name, self.parameter, self.dtype, self._connection.device)
         if reduction is None:
             self.reconcile()
+            self.apply_clip()
         elif node is not None:
             self._finish_arrival()
             if self.is_present and self.parameter.grad is None:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from offramp._base.tensors import Layout, same_bits
-from offramp._gate.aliases import Alias, Assigned
+from offramp._gate.aliases import Alias
+from offramp._gate.followers import Assigned
 from offramp._gate.lazy import LazyTensor, Link, Source, freeze
 from offramp._params.sharded import Sharded
 
@@ -24,7 +25,7 @@ class Moment(Source):
         #: A copy whose address was handed out, as to NumPy. It has the newest values.
         self._lent: Alias | None = None
 
-    def tensor(self) -> Tensor:
+    def tensor(self) -> LazyTensor:
         link = self._link and self._link()
         link = link or Link(self, self.stored.dtype, self.stored.device, self._layout.elements)
         self._link = weakref.ref(link)
@@ -42,7 +43,7 @@ class Moment(Source):
         """Gives the tensors so far values of their own."""
         if self._link is not None:
             freeze(self._link, lambda: self.stored.keep(self.read()))
-        self._link = self._lent = None
+        self._link = self._lent = self.assigned = None
 
     def replace(self, values: Tensor | float) -> None:
         dense = torch.as_tensor(values, device="cpu") if isinstance(values, float) else values

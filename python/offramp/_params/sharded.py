@@ -133,6 +133,10 @@ class HostGradient(Sharded):
         native = self._connection.native
         native.push_gradient(self._index, span(shard), DTYPE_NAMES[shard.dtype], scale)
 
+    def scale(self, factor: float) -> None:
+        if not self.defer("mul_", [factor]):
+            self.store_own(self._read_own().mul_(factor))
+
     def clear(self) -> None:
         """Other ranks can still read it, until the next gradient arrives."""
         self.forget_edits()

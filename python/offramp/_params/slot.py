@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from offramp._base.tensors import Layout
+from offramp._gate.lazy import LazyTensor
 from offramp._params.connection import Connection
 from offramp._params.gradient import Gradient
 from offramp._params.moment import Moment
@@ -54,10 +55,18 @@ class TrainedSlot(Slot):
         self.moments[name].collect_raw_write()
         return self.layout.shaped(self.moments[name].stored.read())
 
-    def warn_of_lost_writes(self) -> None:
+    def check_assigned(self) -> None:
         of_state = (moment.assigned for moment in self.moments.values())
         for assigned in filter(None, (self.weights.assigned, self.gradient.assigned, *of_state)):
-            assigned.warn_if_written(self.name)
+            assigned.check()
+
+    def share_with_assigned(self) -> None:
+        """Hears of an update, which in PyTorch would change the tensors that were assigned."""
+        if self.weights.assigned is not None and isinstance(self.parameter, LazyTensor):
+            self.weights.assigned.share(self.parameter)
+        for moment in self.moments.values():
+            if moment.assigned is not None:
+                moment.assigned.share(moment.tensor())
 
     def write_master(self, values: Tensor) -> None:
         """Only inside `ManagedModel.rewriting`."""

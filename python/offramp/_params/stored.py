@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from offramp._base import card
-from offramp._base.tensors import outside_inference, span
+from offramp._base.tensors import bits_of, outside_inference, same_bits, span
 from offramp._params.connection import Connection
 from offramp._params.pool import Pool
 from offramp._ranks.holders import Holders
@@ -54,9 +54,38 @@ class StoredWeights:
         self.wait_fetched()
         return flat
 
-    def store(self, flat: Tensor, writer: int) -> None:
-        """Takes the weights that rank `writer` passes. All ranks call it."""
-        self._ranks.broadcast(flat, writer)
+    def merge(self, written: Tensor | None, writers: list[int], name: str) -> Tensor:
+        """The weights with each element that any of the `writers` has changed in its copy. All
+        ranks call it."""
+        merged = self._copy_of(writers[0], written)
+        if len(writers) == 1:
+            return merged
+        old = self.fetch().cpu()
+        for writer in writers[1:]:
+            if same_bits(theirs := self._copy_of(writer, written), merged):
+                continue
+            is_theirs, is_taken = bits_of(theirs) != bits_of(old), bits_of(merged) != bits_of(old)
+            both = is_theirs & is_taken
+            # A row that one rank has normalized twice and another once differs in its last bits.
+            rounding = 4 * torch.finfo(self._dtype).eps
+            if not torch.allclose(theirs[both], merged[both], rounding, 0, equal_nan=True):
+                raise RuntimeError(
+                    f"rank {writer} and a lower one wrote different values to an element of "
+                    f"'{name}'. Write the same on all ranks, or choose one rank's values with "
+                    "zero.GatheredParameters(parameters, modifier_rank=...)"
+                )
+            merged = merged.where(is_taken, theirs)
+        self._ranks.barrier()  # No rank is still reading the old weights.
+        return merged
+
+    def _copy_of(self, writer: int, own: Tensor | None) -> Tensor:
+        if own is None or writer != self._ranks.rank:
+            own = torch.empty(self._elements, dtype=self._dtype, device="cpu")
+        self._ranks.broadcast(own, writer)
+        return own
+
+    def store(self, flat: Tensor) -> None:
+        """Takes this machine's part of weights that are the same on all ranks."""
         for rank in (self._ranks.rank, *self._copied):
             self._store_shard(flat, rank)
 

@@ -5,7 +5,7 @@ A streamed weight's state is where its newest values are, which `Newest` says:
     write     through the gate, a raw pointer or a copied entry    any -> WRITTEN
     commit    a write to another weight, a step, a save, or a      WRITTEN -> STORED, or PRIVATE
               read of `state_dict()` or of the optimizer's state
-    publish   the ranks agree on one rank's writes                 any -> STORED
+    publish   the ranks merge their writes                         any -> STORED
 
 Only STORED weights are cached or fetched ahead, and every write drops them from the cache. A loan
 of raw memory is newer still until it ends, and is then a write or nothing. Beside that, `Entry`
@@ -91,6 +91,8 @@ class StreamedWeights(Weights, OffDevice):
 
     def read(self) -> Tensor:
         with GATE_LOCK:
+            if self.assigned is not None:
+                self.assigned.check(thoroughly=False)
             if self._entry is not Entry.NONE:
                 self._take_entry_write()
             cache, own = self._cache(), self._read_loan()
@@ -176,15 +178,14 @@ class StreamedWeights(Weights, OffDevice):
             is_unchanged = self._written == self.stored.fetch().cpu()
             masters.copy_(torch.where(is_unchanged, masters, self._written))
 
-    def publish(self, writer: int | None) -> None:
-        """Makes one rank's writes everyone's, and drops the others'. All ranks must be idle."""
-        written = self._take_written()
-        if written is not None or writer is not None:
+    def publish(self, writers: list[int]) -> None:
+        """Makes these ranks' writes everyone's, and drops the others'. All ranks must be idle."""
+        own = self._written if self.is_written else None
+        written = self.stored.merge(own, writers, self.name) if writers else None
+        if self._take_written() is not None or writers:
             self._drop_copies()
-        if writer is not None:
-            if written is None:
-                written = torch.empty(self._layout.elements, dtype=self.dtype, device="cpu")
-            self.stored.store(written, writer)
+        if written is not None:
+            self.stored.store(written)
             if self._entry is Entry.STALE:
                 self._alias.flat.copy_(written)
                 self._alias.take_write()
@@ -192,11 +193,19 @@ class StreamedWeights(Weights, OffDevice):
 
     def _place(self, values: Tensor) -> None:
         if not self._connection.is_resumed:
-            self.stored.store(self._layout.copy(values, "cpu", self.dtype), writer=0)
+            self._connection.ranks.broadcast(
+                flat := self._layout.copy(values, "cpu", self.dtype), 0
+            )
+            self.stored.store(flat)
 
     def _surrender(self) -> Tensor:
         self.detach_casts()
-        if self._set.plan.offloads:
+        home = torch.device("cpu") if self._set.plan.offloads else self.device
+        if self.is_exposed() and self._alias.flat.device == home:
+            flat = self.expose()  # Its holders go on sharing the weights' memory.
+            if isinstance(self._alias, ArenaAlias):
+                self._leave_arena(self._alias)
+        elif self._set.plan.offloads:
             self._copy_newest(flat := self.memory.empty(self._layout.elements, self.dtype))
         else:
             self._forget_copies()
@@ -272,7 +281,7 @@ class StreamedWeights(Weights, OffDevice):
         card.follow(self._writer)
         self._written = outside_inference(self._written.cpu)
         if self._connection.ranks.size == 1:
-            self.stored.store(self._written, writer=0)
+            self.stored.store(self._written)
             self._forget_old_bits()
         elif not same_bits(self.stored.fetch(), self._written):
             self._newest = Newest.PRIVATE

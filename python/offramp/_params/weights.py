@@ -13,7 +13,8 @@ from offramp._base.fingerprint import fingerprint
 from offramp._base.heap import note_freed
 from offramp._base.host_memory import HostMemory
 from offramp._base.tensors import Layout, span
-from offramp._gate.aliases import Alias, ArenaAlias, Assigned
+from offramp._gate.aliases import Alias, ArenaAlias
+from offramp._gate.followers import Assigned
 from offramp._gate.lazy import LazyTensor, Link, Snapshot, Source, put_behind_gate, take_from_gate
 from offramp._gate.model import values_of
 from offramp._params.connection import Connection, ParameterSource
@@ -46,11 +47,12 @@ class Weights(ParameterSource):
 
     #: The stream of a write that the engine has not been told of.
     _writer: torch.cuda.Stream | None = None
+    name: str
     is_trained = False
     #: Whether the device has all of it, so that reading it needs no fetch.
     is_on_device = False
     #: Whether the engine has changed the weights, so that a master may be more than its weight.
-    _has_changed = False
+    has_changed = False
     assigned: Assigned | None = None
     #: Of the `p.data`s that the script has kept while it assigned others.
     _former_links: "weakref.WeakSet[Link] | None" = None
@@ -64,7 +66,7 @@ class Weights(ParameterSource):
         dtype: torch.dtype,
     ) -> None:
         super().__init__(weight_set.connection, index, parameter, layout, dtype)
-        self._set, self._has_changed = weight_set, weight_set.connection.is_resumed
+        self._set, self.has_changed = weight_set, weight_set.connection.is_resumed
         self._place(values_of(parameter))
 
     def take_over(self) -> Tensor:
@@ -93,7 +95,7 @@ class Weights(ParameterSource):
 
     def invalidate(self) -> None:
         """Hears that the engine is changing the weights."""
-        self._has_changed = True
+        self.has_changed = True
 
     def rehome(self) -> None:
         """Hears that a new engine has taken over, with the same weights."""
@@ -135,7 +137,7 @@ class Weights(ParameterSource):
         if given is not None and given in (self._former_links or ()) and self._layout.fits(value):
             given.source, tensor.offramp_link = self, given  # It is `p.data` again.
         else:
-            self.assigned = Assigned(value, "weights")
+            self.assigned = Assigned(value, "weights", self.name)
 
     def take_back_converted(self) -> None:
         """Gives the engine the values that a converted parameter has now."""
@@ -144,6 +146,7 @@ class Weights(ParameterSource):
 
     def release(self) -> None:
         """Makes the parameter an ordinary one again. No update may be running."""
+        self.assigned = None
         flat, parameter = self._surrender(), self.parameter
         assert isinstance(parameter, LazyTensor)
         take_from_gate(
@@ -152,13 +155,13 @@ class Weights(ParameterSource):
 
     def _show(self, parameter: LazyTensor, new: LazyTensor) -> None:
         """In PyTorch all that showed the old values keeps them, and scripts restore from that."""
+        self.assigned = None
         self._leave_entry()
         old_link, was_converted = weakref.ref(parameter.offramp_link), self.is_converted
         if (new.dtype, new.device) == (parameter.dtype, parameter.device):
             parameter.offramp_link = new.offramp_link
         else:
             parameter.relink(new)
-        self.assigned = None
         if not was_converted and (held := old_link()) is not None:
             held.source = self._copy()
             self._former_links = self._former_links or weakref.WeakSet()
@@ -173,7 +176,7 @@ class Weights(ParameterSource):
 
     @property
     def _has_remainders(self) -> bool:
-        return self.is_trained and self._has_changed and self.dtype == torch.bfloat16
+        return self.is_trained and self.has_changed and self.dtype == torch.bfloat16
 
     def _hand_out_arena(self, alias: ArenaAlias) -> Tensor:
         """Keeps the old bits, so that a holder's write costs only the masters it changes."""
@@ -199,6 +202,8 @@ class ResidentWeights(Weights):
     _is_written = False
 
     def read(self) -> Tensor:
+        if self.assigned is not None:
+            self.assigned.check(thoroughly=False)
         if self._finished_epoch != (epoch := self._connection.epoch):
             self._connection.native.wait_weights(self._index)
             self._finished_epoch = epoch
@@ -275,6 +280,9 @@ class InPlaceWeights(ResidentWeights):
 
     def _surrender(self) -> Tensor:
         flat = self._alias.flat.clone()
+        if self._alias.is_held():  # Its holders go on sharing the weights' memory.
+            self._alias.leave_to_holders(flat)
+            flat = self._alias.flat
         del self._alias  # It holds the engine's memory.
         return flat
 

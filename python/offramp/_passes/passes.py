@@ -78,6 +78,11 @@ class Passes:
         for forward in self._forwards:
             forward.remove()
 
+    def is_running(self) -> bool:
+        """On this thread. Ctrl-C ends a pass without its last hook, so its call must be there."""
+        entrance = self._thread.entrance
+        return entrance is not None and entrance in enumerate(internals.called_modules()[::-1])
+
     def enter(self, _: nn.Module, callback: Any) -> None:
         thread, calls = self._thread, list(enumerate(internals.called_modules()[::-1]))
         if thread.entrance not in calls[:-1]:

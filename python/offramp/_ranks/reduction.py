@@ -40,6 +40,8 @@ class Reducible(Protocol):
 
     def reconcile(self) -> None: ...
 
+    def apply_clip(self) -> None: ...
+
     def end_round(self, used: bool) -> None: ...
 
 
@@ -115,6 +117,7 @@ class Reduction:
 
     def _open(self) -> None:
         for gradient in self._gradients:
+            gradient.apply_clip()
             gradient.host.flush()
         self._waiting: dict[Reducible, Tensor] = {}
         self._late: dict[Reducible, Tensor] = {}

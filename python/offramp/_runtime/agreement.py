@@ -19,7 +19,7 @@ class Norm(NamedTuple):
 def publish_writes(
     connection: Connection, slots: Sequence[Slot], only_from: int | None = None
 ) -> None:
-    """Gives all ranks the weights that the lowest writing rank, or rank `only_from`, wrote.
+    """Gives all ranks what each of them, or only rank `only_from`, has written to the weights.
 
     On return every rank is idle, and no rank is still reading another's weights.
     """
@@ -32,7 +32,7 @@ def publish_writes(
     flags = connection.ranks.exchange([weights.is_written for weights in streamed])
     for weights, column in zip(streamed, zip(*flags, strict=True), strict=True):
         writers = (rank for rank, wrote in enumerate(column) if wrote and only_from in (None, rank))
-        weights.publish(next(writers, None))
+        weights.publish(list(writers))
     if any(map(any, flags)):
         connection.ranks.barrier()
 

@@ -9,9 +9,8 @@ from collections.abc import Set
 from torch import Tensor
 
 from offramp import _native
-from offramp._base import torch_internals as internals
 from offramp._base.interrupts import handlers_deferred, uninterrupted
-from offramp._base.log import logger, warn
+from offramp._base.log import logger
 from offramp._gate.loans import end_loans
 from offramp._gate.lock import GATE_LOCK
 from offramp._gate.model import can_stream, check_trainable, dtype_after_cast
@@ -120,20 +119,19 @@ def _check(managed: ManagedModel, newcomers: dict[str, Tensor]) -> None:
     checks.check_values(added.items(), precision, read_them=True)
     checks.check_unshared(added, managed.model)
     checks.check_swappable(added)
-    if aliased := [name for name, p in added.items() if internals.has_other_views(p)]:
-        warn(
-            f"the engine takes over {checks.listed(aliased)}, and a state_dict() entry or another "
-            "view from before keeps the old values. Take it again to follow the training"
-        )
 
 
 def _add_slots(managed: ManagedModel, newcomers: dict[str, Tensor]) -> None:
     taken, backward, late = managed.taken, managed.backward, []
+    added = [p for p in newcomers.values() if managed.find_slot(p) is None]
+    followers = takeover.followers_of(added, managed.model)
     for name, parameter in newcomers.items():
         # One that was put straight into a group has had a plain backward, or it would be here.
         factor = 1.0 if managed.watch.remove(parameter) else backward.plain_factor
         values, parameter.grad = parameter.grad, None
-        slot = managed.find_slot(parameter) or taken.manage(name, parameter)
+        slot = managed.find_slot(parameter) or taken.manage(
+            name, parameter, followers.pop(id(parameter), ())
+        )
         late.append((taken.train(slot).gradient, values, factor))
     taken.finish(managed.model)
     managed.index_slots()

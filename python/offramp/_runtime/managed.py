@@ -52,6 +52,8 @@ class ManagedModel(HasClient):
         #: The attributes of the script's own optimizer that its steps have changed.
         self.noted_attributes: set[str] = set()
         self._noted_exposure = self.has_refused_newcomers = False
+        #: Since the last update.
+        self.is_clipped_by_script = False
 
         ids = {id(p) for group in self.groups for p in group["params"] if p.requires_grad}
         ranks, trained = Ranks(device), takeover.name_parameters(model, self.groups, ids)
@@ -70,6 +72,7 @@ class ManagedModel(HasClient):
         self.index_slots()
         self.passes = _follow_passes(model, self.weights, config)
         self.passes.on_error = self.backward.on_error = partial(_explain, weakref.ref(self))
+        self.backward.is_inside_forward = self.passes.is_running
         self.watch = Watch(self.backward, _is_trained)
         self.watch_untrained()
         weakref.finalize(self, _untangle, self.weights, self.backward).atexit = False
@@ -117,8 +120,10 @@ class ManagedModel(HasClient):
         if (client := self.client) is not None:
             optimizer_state.reconcile(client.state, slots, self.config.fresh_moment)
 
-    def flush_edits(self) -> None:
+    def flush_edits(self, keeps_clip: bool = False) -> None:
         """Gives the engine the edits that had to wait until the ranks had met."""
+        for slot in () if keeps_clip else self.trained:
+            slot.gradient.apply_clip()
         for slot in self.trained if self.connection.ranks.size > 1 else ():
             slot.gradient.host.flush()
             for moment in slot.state_tensors:
@@ -128,6 +133,13 @@ class ManagedModel(HasClient):
         for slot in slots:
             if slot.weights.is_converted:
                 raise refusal(slot.name, slot.parameter, slot.weights.dtype, self.connection.device)
+
+    def convert_back(self, slots: Iterable[Slot]) -> None:
+        """For a load, which brings weights of the engine's own type. diffusers casts before one."""
+        for slot in slots:
+            if slot.weights.is_converted:
+                slot.parameter.grad = None
+                slot.parameter.data = slot.parameter.to(self.connection.device, slot.weights.dtype)
 
     def zero_grad(self, parameters: Iterable[Tensor], set_to_none: bool) -> None:
         self.backward.conclude()
@@ -146,7 +158,7 @@ class ManagedModel(HasClient):
         for slot in self.trained:
             slot.gradient.reconcile()
             slot.gradient.count()
-        self.backward.counted = [slot.gradient for slot in self.trained if slot.gradient.is_present]
+        self.backward.count([slot.gradient for slot in self.trained if slot.gradient.is_present])
 
     def note_exposure(self, name: str) -> None:
         if not self._noted_exposure:
@@ -171,7 +183,7 @@ class ManagedModel(HasClient):
     @contextlib.contextmanager
     def rewriting(self, slots: Sequence[Slot]) -> Iterator[None]:
         """A block, on all ranks, in which each may set its own shards of these weights."""
-        self.check_not_converted(slots)
+        self.convert_back(slots)
         self.prepare_for_change(slots)
         if slots:
             self.share_writes(slots)
@@ -226,6 +238,7 @@ class ManagedModel(HasClient):
         """Lets go of the engine, and leaves the model as it is."""
         self.connection.close(is_job=self.config.job is not None)
         self.weights.leave_budget()
+        self.backward.parameter_ids.clear()
 
     def prepare_for_change(self, slots: Sequence[Slot]) -> None:
         """Collects what was written past the gate, and gives copies their own values."""

@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 
 from offramp._base import torch_internals as internals
 from offramp._params.backward import Backward
+from offramp._params.starts import PASSES_ON
 
 
 class Watch:
@@ -29,6 +30,7 @@ class Watch:
                 hook = partial(_scale, weakref.ref(self), weakref.ref(parameter))
                 with internals.taking_hooks(parameter):
                     self._hooks[id(parameter)] = parameter.register_hook(hook)
+                self._backward.parameter_ids.add(id(parameter))
 
     def remove(self, parameter: Tensor) -> bool:
         """Returns whether it was watched."""
@@ -68,6 +70,6 @@ def pass_gradients_on(former: Tensor, parameter: Tensor) -> None:
             torch.autograd.backward(own, gradient.to(own.device, own.dtype))
 
     internals.drop_hooks(former)
-    former.grad = None
+    former.grad, vars(former)[PASSES_ON] = None, True
     if former.requires_grad:
         former.register_post_accumulate_grad_hook(pass_on)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offramp._gate.aliases import Assigned
+from offramp._gate.followers import Assigned
 from offramp._params.moment import Moment
 from offramp._params.slot import TrainedSlot
 from offramp._runtime import external_state
@@ -53,7 +53,7 @@ class Entries(defaultdict[Any, Any]):
 
 def reconcile(state: State, slots: Iterable[TrainedSlot], fresh_moment: float) -> None:
     """Makes the engine's state what the script has left in `state`."""
-    replaced: list[tuple[Moment, Tensor | None]] = []
+    replaced: list[tuple[Moment, Tensor | None, str]] = []
     recounted: dict[TrainedSlot, int | None] = {}
     for slot in slots:
         entry = state.get(slot.parameter) or {}
@@ -67,16 +67,16 @@ def reconcile(state: State, slots: Iterable[TrainedSlot], fresh_moment: float) -
         for name, moment in slot.moments.items():
             moment.collect_raw_write()
             if not moment.is_shown_by(value := entry.get(name)):
-                replaced.append((moment, _checked(slot, name, value)))
+                replaced.append((moment, _checked(slot, name, value), slot.name))
         steps = _checked_steps(slot, entry.get("step", 0)) if has_entry else None
         if steps != slot.shown_steps or len(replaced) > earlier:
             recounted[slot] = steps
     # All first, since one entry may have been given another's tensor.
-    for moment, _ in replaced:
+    for moment, _, _ in replaced:
         moment.leave_to_holders()
-    for moment, values in replaced:
+    for moment, values, owner in replaced:
         moment.replace(fresh_moment if values is None else values)
-        moment.assigned = None if values is None else Assigned(values, "state")
+        moment.assigned = None if values is None else Assigned(values, "state", owner)
     for slot, steps in recounted.items():
         slot.connection.native.set_step_count(slot.index, steps or 0)
         show(state, slot, steps)

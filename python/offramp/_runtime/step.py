@@ -1,6 +1,5 @@
 """One optimizer step. All that can be refused comes first, so that a step is whole or not begun."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,14 +12,11 @@ from offramp._base.tensors import current_stream, outside_inference
 from offramp._gate.lazy import Source
 from offramp._gate.lock import GATE_LOCK
 from offramp._ranks.group import Request
-from offramp._runtime import agreement, optimizer_state
+from offramp._runtime import agreement, clipping, optimizer_state
 from offramp._runtime.external_step import step_externally
 from offramp._runtime.growth import train_newcomers
 from offramp._runtime.managed import ManagedModel, refresh_aliases
 from offramp._runtime.state import TrainingState
-
-#: What `clip_grad_norm_` adds to the norm that it divides by.
-_CLIP_EPSILON = 1e-6
 
 
 class Step:
@@ -35,15 +31,20 @@ class Step:
         self._groups, self._group_of = self._read_groups(state.groups)
         for slot in managed.trained:
             slot.gradient.reconcile()
-            slot.warn_of_lost_writes()
         managed.reconcile_state(managed.trained)
+        for slot in managed.trained:
+            slot.check_assigned()
         present = [slot for slot in managed.trained if slot.gradient.is_present]
         managed.check_not_converted(present)
         managed.prepare_for_change(present)
         connection.ranks.meet(Request.STEP)
-        managed.flush_edits()
+        clip = clipping.flush_keeping_clip(managed)
         agreement.publish_writes(connection, managed.slots)
-        self._norm = agreement.global_norm(connection, managed.trained)
+        self._measured = clipping.measure(managed, clip)
+        self._norm, self._clip = (
+            self._measured.stored,
+            clipping.factor_of_step(managed, self._measured),
+        )
         # Only now: a rank that waited at the meeting may have been given others' gradients.
         self._updated = [slot for slot in managed.trained if slot.gradient.is_present]
         self._exposed = [slot for slot in managed.slots if slot.weights.is_exposed()]
@@ -85,13 +86,12 @@ class Step:
         managed, slots = self._managed, [slot for slot in self._updated if slot.is_external]
         if self.will_be_skipped or not slots:
             return
-        loss_scale, most = managed.backward.loss_scale, managed.config.gradient_clipping
-        norm = math.sqrt(self._norm.sum_of_squares) / loss_scale
-        clip = min(most / (norm + _CLIP_EPSILON), 1.0) if most else 1.0
         with GATE_LOCK:
             for slot in slots:
                 slot.weights.invalidate()
-            outside_inference(step_externally, managed, slots, clip / loss_scale)
+            outside_inference(
+                step_externally, managed, slots, self._clip / managed.backward.loss_scale
+            )
 
     def _take(self, copies: list[Source | None]) -> None:
         """Starts the update, consumes the gradients, and counts the step."""
@@ -103,21 +103,23 @@ class Step:
                 connection.epoch += 1
                 for slot, kept in zip(updated, copies, strict=True):
                     slot.gradient.consume(kept)
-                managed.backward.counted = []
+                managed.backward.count([])
+                managed.is_clipped_by_script = False
             managed.backward.loss_scale = outcome.loss_scale
             try:
                 self._follow_update(outcome)
             finally:
                 is_skipped = outcome.culprit is not None
-                # An overflow leaves NaN wherever two infinities meet, and the true norm is large.
-                has_overflowed = is_skipped and managed.config.loss_scale is not None
-                self._state.count_step(math.inf if has_overflowed else outcome.norm, is_skipped)
+                self._state.count_step(
+                    self._measured.norm if is_skipped else outcome.norm, is_skipped
+                )
 
     def _start_update(self) -> _native.Outcome:
         connection = self._managed.connection
         for slot in () if self.will_be_skipped else self._updated:
             slot.weights.invalidate()
-        return connection.native.step(self._norm, self._groups, self._group_of, self._stream)
+        clip = 1.0 if self.will_be_skipped else self._clip
+        return connection.native.step(self._norm, clip, self._groups, self._group_of, self._stream)
 
     def _follow_update(self, outcome: _native.Outcome) -> None:
         managed, updated, shown = self._managed, self._updated, self._managed.shown_state
@@ -129,6 +131,7 @@ class Step:
         agreement.copy_between_machines(managed.connection, updated)
         managed.connection.ranks.barrier()  # Any rank may now read any shard of the state.
         for slot in updated:
+            slot.share_with_assigned()
             if not slot.is_external:
                 optimizer_state.show(shown, slot, (slot.shown_steps or 0) + 1, is_reconciled=True)
             for moment in slot.state_tensors:

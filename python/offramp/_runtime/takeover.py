@@ -2,9 +2,11 @@
 
 import math
 import sys
-from collections.abc import Set
+import weakref
+from collections.abc import Collection, Iterable, Set
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +17,8 @@ from offramp._base.config import Config
 from offramp._base.host_memory import HostMemory
 from offramp._base.log import logger
 from offramp._base.tensors import DTYPE_NAMES, Layout
+from offramp._gate.followers import Follower, find_followers
+from offramp._gate.lazy import LazyTensor
 from offramp._gate.model import can_stream, dtype_after_cast, open_to_cudnn
 from offramp._gate.state_dict import add_state_dict_hooks
 from offramp._gate.waiting import stop_waiting
@@ -26,7 +30,7 @@ from offramp._params.moment import Moment
 from offramp._params.sharded import HostGradient, Sharded
 from offramp._params.slot import Slot, TrainedSlot
 from offramp._params.streamed import StreamedWeights
-from offramp._params.weights import WeightSet, resident_class
+from offramp._params.weights import Weights, WeightSet, resident_class
 from offramp._ranks.group import Ranks
 from offramp._ranks.holders import Holders
 from offramp._ranks.reduction import Reduction
@@ -50,7 +54,7 @@ class TakenOver:
     external: set[int]
     slots: list[Slot] = field(default_factory=list)
 
-    def manage(self, name: str, parameter: Tensor) -> Slot:
+    def manage(self, name: str, parameter: Tensor, followers: Iterable[Follower]) -> Slot:
         """Puts the engine's next parameter behind the gate, where it has no gradient."""
         connection, index, layout = self.weights.connection, len(self.slots), Layout(parameter)
         make_weights = (
@@ -60,7 +64,16 @@ class TakenOver:
         )
         dtype = dtype_after_cast(parameter, self.config.precision)
         weights = make_weights(self.weights, index, parameter, layout, dtype)
+        weights.name = name
         pass_gradients_on(weights.take_over(), parameter)
+        assert isinstance(parameter, LazyTensor)
+        refusal = (
+            f"this tensor shared the memory of '{name}' before Offramp made that {dtype} on "
+            f"{connection.device}, and cannot follow it. Take it, or the state_dict(), again after "
+            "initialize. To keep the old values, take a .clone() before"
+        )
+        for follower in followers:
+            follower.follow(parameter, partial(_is_unchanged, weakref.ref(weights)), refusal)
         self.slots.append(Slot(connection, index, name, layout, weights))
         return self.slots[index]
 
@@ -98,6 +111,15 @@ class TakenOver:
         add_state_dict_hooks(model, {id(slot.parameter) for slot in self.slots})
         if device.type == "cuda":
             open_to_cudnn(model)
+
+
+def _is_unchanged(weights_ref: "weakref.ref[Weights]") -> bool:
+    return (weights := weights_ref()) is not None and not weights.has_changed
+
+
+def followers_of(parameters: Collection[Tensor], model: nn.Module) -> dict[int, list[Follower]]:
+    own = set(map(id, chain(parameters, model.parameters(), model.buffers())))
+    return find_followers(parameters, but=own)
 
 
 class _Planned(NamedTuple):
@@ -163,8 +185,10 @@ def take_over(
 
     stop_waiting(model)
     was_on_another_gpu = any(p.is_cuda and p.device != device for p in managed.values())
+    followers = followers_of(managed.values(), model)
     for name, parameter in managed.items():
-        earlier_gradient, slot = parameter.grad, taken.manage(name, parameter)
+        earlier_gradient = parameter.grad
+        slot = taken.manage(name, parameter, followers.pop(id(parameter), ()))
         if earlier_gradient is not None:
             parameter.grad = earlier_gradient.to(device, parameter.dtype)
         if name in trained:

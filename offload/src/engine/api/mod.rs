@@ -1,12 +1,13 @@
 //! The engine's methods. Each checks its arguments, waits if it must, and hands over to a part.
 
 mod start;
+mod step;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytemuck::cast_slice;
-use offramp_gpu::{Device, DeviceBuffer, Event};
+use offramp_gpu::{Device, DeviceBuffer};
 use offramp_simd::{Dtype, Floats, Kernels, Landing};
 use parking_lot::Mutex;
 
@@ -15,7 +16,7 @@ use super::bus::{Bus, Lookout};
 use super::fetch::{Fetchers, Part};
 use super::gradients::{Arrival, Gradients};
 use super::landing::LandingQueue;
-use super::ledger::{Ledger, Norm, Outcome};
+use super::ledger::Ledger;
 use super::peer::{self, Peer};
 use super::state::OptimizerState;
 use super::succession::{Move, Stores, move_pages};
@@ -23,7 +24,7 @@ use super::tracker::{Milestone, Tracker};
 use super::update::Updater;
 use super::weights::HostWeights;
 use crate::base::{Arena, Error, Meters, Result};
-use crate::optim::{Field, Group, PolicyState};
+use crate::optim::{Field, PolicyState};
 use crate::plan::{Parameter, Plan, Settings};
 use crate::store::{Swap, Traffic};
 
@@ -134,45 +135,6 @@ impl Engine {
             self.plan.parameter(parameter)?;
             self.ledger.lock().has_gradient[parameter] = false;
             Ok(())
-        })
-    }
-
-    /// Waits for the gradients to land, and measures them.
-    pub fn norm(&self) -> Result<Norm> {
-        let ledger = self.ledger.lock();
-        self.tracker.wait(Milestone::GradientsLanded)?;
-        Ok(ledger.norm(|parameter| self.gradients.sum_of_squares(parameter)))
-    }
-
-    /// Clips the gradients by their global norm, starts the update, and consumes them.
-    ///
-    /// `groups` has an entry for each parameter, frozen or not. No copy on the device is written before
-    /// `weights_free`, which the caller records behind its last use of the old weights.
-    pub fn step(&self, groups: &[Group], weights_free: Event) -> Result<Outcome> {
-        self.step_with_norm(self.norm()?, groups, weights_free)
-    }
-
-    /// [`step`](Self::step) for one rank of several, with every rank's [`norm`](Self::norm) merged.
-    pub fn step_with_norm(
-        &self,
-        norm: Norm,
-        groups: &[Group],
-        weights_free: Event,
-    ) -> Result<Outcome> {
-        self.tracker.guard(|| {
-            self.plan.check_groups(groups)?;
-            let ledger = &mut *self.ledger.lock();
-            self.tracker.wait(Milestone::Idle)?;
-            if !norm.any_gradient {
-                return Ok(Outcome::NoGradients);
-            }
-            if let Some(parameter) = norm.first_non_finite {
-                return ledger.skip(&self.plan, parameter);
-            }
-            let norm = norm.sum_of_squares.sqrt() / ledger.policy.loss_scale();
-            self.updater
-                .run(ledger.accept(&self.plan, norm, groups, weights_free));
-            Ok(Outcome::Applied { norm })
         })
     }
 

@@ -1,0 +1,160 @@
+"""How each running backward was started, which says what its gradients lack.
+
+`engine.backward` divides the loss by the accumulation steps and multiplies it by the fp16 loss
+scale. A plain `loss.backward()` gets the scale here, as it starts: later, small gradients have
+already become zero. Tensors that no engine trains then have their gradients scaled back.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from offramp._base import torch_internals as internals
+
+#: In the metadata of the node that gives a loss its scale.
+SCALED_BY = "offramp_loss_scale"
+#: On a tensor that hands its gradient on to a parameter.
+PASSES_ON = "offramp_passes_on"
+
+
+class Receiver(Protocol):
+    """An engine's side of a backward."""
+
+    loss_scale: float
+    accumulation_steps: int
+    #: Of the parameters whose gradients it takes.
+    parameter_ids: set[int]
+    is_inside_forward: Callable[[], bool]
+
+
+@dataclass(frozen=True)
+class Start:
+    #: What the gradients carry, beyond what the script's loss gives.
+    factor: float = 1.0
+    #: Whether no engine has started it, and so none has divided the loss.
+    is_plain: bool = True
+    #: The ids of the receivers whose model's forward has started it.
+    inside: frozenset[int] = frozenset()
+    #: Whether `factor` is there without the script's knowledge.
+    is_hidden: bool = False
+
+    def missing_factor(self, receiver: Receiver) -> float:
+        """What the gradients lack, to be as the receiver's own `engine.backward` makes them."""
+        # A tiled loss divides by whatever it needs to.
+        is_divided = not self.is_plain or id(receiver) in self.inside
+        steps = 1 if is_divided else receiver.accumulation_steps
+        return receiver.loss_scale / steps / self.factor
+
+
+_RECEIVERS: "weakref.WeakSet[Receiver]" = weakref.WeakSet()
+#: By the ids of running backwards. A GPU's hooks are not on the thread that started theirs.
+_RUNNING: dict[int, Start] = {}
+_ANNOUNCED = threading.local()
+
+
+def add_receiver(receiver: Receiver) -> None:
+    _RECEIVERS.add(receiver)
+    internals.around_backwards(_start)
+
+
+def current() -> Start:
+    return _RUNNING.get(internals.backward_id()) or Start()
+
+
+@contextmanager
+def by_an_engine(loss_scale: float) -> Iterator[None]:
+    """The next backward of this thread is that of a loss which has its share and this scale."""
+    _ANNOUNCED.start = Start(loss_scale, is_plain=False)
+    try:
+        yield
+    finally:
+        vars(_ANNOUNCED).clear()
+
+
+def _start(outputs: Any, gradients: Any, run: Callable[[Any], Any]) -> Any:
+    start: Start | None = vars(_ANNOUNCED).pop("start", None)
+    if not (receivers := list(_RECEIVERS)) or not all(map(_is_in_graph, outputs)):
+        return run(gradients)
+    roots = [(o if isinstance(o, GradientEdge) else get_gradient_edge(o)).node for o in outputs]
+    strangers: list[Any] = []
+    if start is None and internals.backward_id() != -1:
+        # A reentrant checkpoint hands the gradients of its other leaves to the outer backward.
+        if (start := current()).is_hidden:
+            leaves = _strangers(_nodes_below(roots), receivers)
+            strangers = [one for one in leaves if isinstance(one.variable, torch.nn.Parameter)]
+    elif start is None:
+        start = Start(inside=frozenset(id(one) for one in receivers if one.is_inside_forward()))
+        if any(one.loss_scale != 1 for one in receivers):
+            start = _with_loss_scale(start, nodes := _nodes_below(roots), receivers)
+        if start.is_hidden:
+            gradients = tuple(one if one is None else one * start.factor for one in gradients)
+            strangers = _strangers(nodes, receivers)
+    with ExitStack() as undo:
+        for root in roots:
+            undo.enter_context(root.register_prehook(partial(_note_running, start, undo)))
+        for leaf in strangers:
+            undo.enter_context(
+                leaf.register_prehook(partial(_unscale, leaf.variable, start.factor))
+            )
+        return run(gradients)
+
+
+def _is_in_graph(output: Any) -> bool:
+    return isinstance(output, GradientEdge) or bool(output.requires_grad)
+
+
+@internals.left_uncompiled
+def _note_running(start: Start, undo: ExitStack, _: object) -> None:
+    if _RUNNING.setdefault(running := internals.backward_id(), start) is start:
+        undo.callback(_RUNNING.pop, running, None)
+
+
+def _with_loss_scale(start: Start, nodes: set[Any], receivers: list[Receiver]) -> Start:
+    if scales := [node.metadata[SCALED_BY] for node in nodes if SCALED_BY in node.metadata]:
+        return replace(start, factor=scales[0])
+    ids = {id(node.variable) for node in nodes if hasattr(node, "variable")}
+    reached = [one for one in receivers if not ids.isdisjoint(one.parameter_ids)]
+    # A reentrant checkpoint shows its parameters only as its own backward begins.
+    if not reached and any("Checkpoint" in node.name() for node in nodes):
+        reached = receivers
+    factors = [start.missing_factor(one) for one in reached if one.loss_scale != 1]
+    return replace(start, factor=min(factors), is_hidden=True) if factors else start
+
+
+def _nodes_below(roots: Iterable[Any]) -> set[Any]:
+    found = set(unvisited := list(roots))
+    while unvisited:
+        for node, _ in unvisited.pop().next_functions:
+            if node is not None and node not in found:
+                found.add(node)
+                unvisited.append(node)
+    return found
+
+
+def _strangers(nodes: set[Any], receivers: list[Receiver]) -> list[Any]:
+    """The nodes that add to the `.grad` of a tensor which no engine trains."""
+    leaves = (node for node in nodes if hasattr(node, "variable"))
+    return [
+        leaf
+        for leaf in leaves
+        if PASSES_ON not in vars(leaf.variable)
+        and not any(id(leaf.variable) in one.parameter_ids for one in receivers)
+    ]
+
+
+@internals.left_uncompiled
+def _unscale(leaf: Tensor, factor: float, gradients: tuple[Tensor | None]) -> tuple[Tensor] | None:
+    if (gradient := gradients[0]) is None:
+        return None
+    if isinstance(leaf, torch.nn.Parameter) and gradient.layout == torch.strided:
+        # Its optimizer knows of no loss scale, and would not skip a step that has overflowed.
+        gradient = gradient.where(gradient.isfinite().all(), 0)
+    return (gradient / factor,)
