@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from offramp._base import hook_internals, torch_internals
-from offramp._deepspeed.libraries import ADJUSTMENTS
+from offramp._deepspeed.libraries import adjustment
 
 MAPPING = "map_pytorch_optim_to_deepspeed"
+MODELS = "transformers.modeling_utils"
 LIGHTNING = "lightning.pytorch.strategies.deepspeed"
 
 
@@ -24,6 +25,10 @@ def changed(renamed=None):
         ("accelerate.accelerator", MAPPING, changed, "to take 'optimizer'"),
         ("accelerate.accelerator", "Accelerator._prepare_deepspeed", changed, f"use '{MAPPING}'"),
         ("transformers.trainer", "Trainer._load_optimizer_and_scheduler", None, "to exist"),
+        ("accelerate.accelerator", "Accelerator.clip_grad_norm_", changed, "take 'parameters'"),
+        ("transformers.trainer", "Trainer._prepare_for_training", changed, "take 'max_steps'"),
+        ("transformers.trainer_utils", "get_last_checkpoint", changed, "take 'folder'"),
+        (MODELS, "PreTrainedModel._get_resized_embeddings", changed, "take 'old_embeddings'"),
         (LIGHTNING, "DeepSpeedStrategy.__init__", changed, "to use 'config'"),
         ("lightning.fabric.strategies.deepspeed", "DeepSpeedStrategy", None, "to exist"),
     ],
@@ -33,10 +38,12 @@ def test_another_library(module, path, replacement, cause, monkeypatch):
     # Accelerate has it only where it has found DeepSpeed.
     monkeypatch.setattr(f"accelerate.accelerator.{MAPPING}", lambda optimizer: None, raising=False)
     monkeypatch.setattr(f"{module}.{path}", replacement)
+    # The patches before the one that fails would stay in this process.
+    monkeypatch.setattr("offramp._deepspeed.libraries.setattr", lambda *_: None, raising=False)
     with pytest.raises(
         RuntimeError, match=f"{library} {sys.modules[library].__version__}.*{cause}"
     ):
-        ADJUSTMENTS[module](loaded)
+        adjustment(module)(loaded)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from typing import Any
 import pytest
 import torch
 
+import offramp
 from offramp.schedulers import OneCycle, WarmupLR, build_scheduler
 
 LINEAR = {"warmup_type": "linear", "warmup_num_steps": 4}
@@ -123,3 +124,27 @@ def test_torch_schedulers_are_found_by_name() -> None:
 def test_bad_input_names_the_key(name: str, params: dict[str, Any], message: str) -> None:
     with pytest.raises(ValueError, match=message):
         build_scheduler(name, params, adam(8))
+
+
+def test_a_group_that_is_added_later_follows_the_schedule():
+    optimizer = torch.optim.AdamW([torch.ones(1)], lr=0.1)
+    scheduler = WarmupLR(optimizer, 0, None, 4, "linear")
+    optimizer.add_param_group({"params": [torch.ones(1)], "lr": 0.01})
+    for done in range(6):
+        scheduler.step()
+        expected = [rate * min(done / 4, 1) for rate in (0.1, 0.01)]
+        assert [group["lr"] for group in optimizer.param_groups] == pytest.approx(expected)
+
+
+def test_a_config_s_scheduler_keeps_the_script_s_rates_or_is_refused():
+    def start(**params):
+        model = torch.nn.Linear(2, 2)
+        groups = [{"params": [model.weight], "lr": 0}, {"params": [model.bias]}]
+        section = {"type": "WarmupDecayLR", "params": {"total_num_steps": 9} | params}
+        own = torch.optim.AdamW(groups, 0.1)
+        return offramp.initialize(model=model, optimizer=own, config={"scheduler": section})[3]
+
+    assert start().max_lrs == start(warmup_max_lr=[0, 0.1]).max_lrs == [0, 0.1]
+    for key in ("warmup_max_lr", "warmup_min_lr"):
+        with pytest.raises(ValueError, match=f"{key} is 0.1, which would replace"):
+            start(**{key: 0.1})

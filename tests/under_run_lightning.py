@@ -157,7 +157,36 @@ def test_the_optimizer_and_scheduler_of_the_config():
         "gradient_accumulation_steps": 2,
         "gradient_clipping": 0.5,
     }
-    assert_matches(fit(OfframpStrategy(config), gradient_clip_val=None), fit("ddp", Plain()))
+
+    class Silent(Module):
+        def configure_optimizers(self):
+            return None
+
+    plain = fit("ddp", Plain())
+    for module in (Silent(), Plain()):
+        assert_matches(fit(OfframpStrategy(config), module, gradient_clip_val=None), plain)
+
+
+def test_the_module_s_optimizer_fills_a_silent_section():
+    section = {"type": "AdamW", "params": {"lr": "auto"}}
+    assert_matches(fit(OfframpStrategy({"optimizer": section})), fit("ddp"))
+
+
+def test_mixed_precision_leaves_a_batch_s_floats_whole():
+    class Labelled(Module):
+        def on_before_optimizer_step(self, optimizer):
+            pass
+
+        def loss(self, batch):
+            return (self.net(batch).float() - batch[:, :3] - 1).square().mean() + 0 * super().loss(
+                batch
+            )
+
+    ours, plain = (
+        fit(strategy, Labelled(), precision="bf16-mixed", accumulate_grad_batches=5, max_steps=1)
+        for strategy in (OfframpStrategy(), "ddp")
+    )
+    assert ours.lightning_module.history[:5] == plain.lightning_module.history[:5]
 
 
 @pytest.mark.parametrize(
@@ -227,6 +256,11 @@ def test_checkpoint_files_go_to_and_come_from_plain_lightning(folder):
         ({"gradient_accumulation_steps": 3}, {}, "accumulate_grad_batches is 2"),
         ({"gradient_clipping": 1}, {}, "gradient_clip_val is 0.5"),
         ({"fp16": {"enabled": True}}, {"precision": "bf16-true"}, "precision is 'bf16-true'"),
+        ({"gradient_accumulation_steps": 1}, {}, "accumulate_grad_batches is 2"),
+        ({"bf16": {"enabled": False}}, {"precision": "bf16-mixed"}, "bf16.enabled is false"),
+        ({"optimizer": {"type": "SGD"}}, {}, "the script's is AdamW"),
+        ({"optimizer": {"type": "AdamW", "params": {"lr": 0.5}}}, {}, "params.lr is 0.5"),
+        ({"scheduler": {"type": "WarmupLR"}}, {}, "its own StepLR"),
         ({}, {"precision": "64-true"}, "precision='64-true'"),
     ],
 )

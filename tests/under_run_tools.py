@@ -117,7 +117,6 @@ def test_trainer_s_log_level_hides_only_the_remarks_on_the_config(folder, caplog
     assert "in RAM" in started
     assert f"on disk in {folder / 'swap'}" in started
     assert caplog.text.count("limited by") == 6
-    assert "WarmupLR, replaces Trainer's" in caplog.text
     assert "reduce_bucket_size" not in caplog.text
     logging.getLogger("offramp.notices").setLevel(logging.NOTSET)
 

@@ -8,14 +8,13 @@ import accelerate
 import pytest
 import torch
 import transformers
-from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import DeepSpeedPlugin
 from torch.utils.data import DataLoader
-from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 import offramp
 from offramp._gate.shelf import is_shelved
 from parity import RANK, RANKS, assert_near, assert_same_bits, mlp
+from regression import forget_the_last_run
 from test_transformers import build
 
 AUTO = dict.fromkeys(
@@ -32,13 +31,6 @@ ADAMW = {
     "params": dict.fromkeys(["lr", "betas", "eps", "weight_decay"], "auto"),
 }
 LOGGED = ("loss", "grad_norm", "eval_loss", "learning_rate")
-
-
-def forget_the_last_run():
-    os.environ.pop("ACCELERATE_USE_DEEPSPEED", None)
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
-    unset_hf_deepspeed_config()
 
 
 @pytest.fixture(autouse=True)
@@ -225,9 +217,8 @@ def test_the_best_model_is_loaded_at_the_end(folder):
 
 def test_trainer_with_the_optimizer_and_scheduler_of_the_config(folder):
     source = pretrained(folder)
-    # The config's optimizer decays every parameter, where Trainer's spares the norms.
     plain = make_trainer(source, folder, warmup_steps=2)
-    plain.optimizer = torch.optim.AdamW(plain.model.parameters(), 1e-2, (0.9, 0.95), 1e-5, 0.1)
+    plain.create_optimizer()
     plain.lr_scheduler = offramp.schedulers.WarmupDecayLR(plain.optimizer, 6, 0, 1e-2, 2)
     plain.train()
     keys = ["warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps"]
@@ -235,9 +226,7 @@ def test_trainer_with_the_optimizer_and_scheduler_of_the_config(folder):
     config = ds_config(folder, 2, optimizer=ADAMW, scheduler=scheduler)
     trainer = make_trainer(source, folder, warmup_steps=2, deepspeed=config)
     trainer.train()
-    assert_same_logs(trainer, plain, LOGGED[:-1])
-    # The engine has stepped its scheduler by the time that Trainer reads the rate.
-    assert logged(trainer)["learning_rate"][:-1] == logged(plain)["learning_rate"][1:]
+    assert_same_logs(trainer, plain)
 
 
 def test_trainer_in_bf16_keeps_fp32_masters(folder):

@@ -5,13 +5,14 @@ import io
 import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
 import torch
 from lightning.fabric.utilities.device_dtype_mixin import _update_properties
+from lightning.pytorch.core.optimizer import _MockOptimizer
 from lightning.pytorch.plugins.precision import HalfPrecision, Precision
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
@@ -24,7 +25,9 @@ from torch.optim import Optimizer
 from offramp import zero
 from offramp._base.config import Config
 from offramp._base.devices import on_device
+from offramp._engine import sections
 from offramp._engine.engine import Engine
+from offramp._engine.floats import MixedPrecision
 from offramp._engine.initialize import initialize
 
 __all__ = ["OfframpStrategy"]
@@ -64,6 +67,8 @@ class OfframpStrategy(DDPStrategy):
         #: It outlives `fit`, so that the Trainer can go on to test or to save.
         self.engine: Engine | None = None
         self._exclude_frozen_parameters = exclude_frozen_parameters
+        #: The config's `gradient_clipping`; None if it leaves that to the Trainer.
+        self._limit: float | None = None
         self._is_started = self._engine_has_loaded = False
 
     def setup_environment(self) -> None:
@@ -73,8 +78,6 @@ class OfframpStrategy(DDPStrategy):
             self.precision_plugin = _EnginePrecision(self, self.precision_plugin.precision)
         self._settings = self._merge_with_trainer()
         self._resolved = Config(self._settings, self.world_size)
-        assert isinstance(self.precision_plugin, _EnginePrecision)
-        self.precision_plugin.dtype = self._resolved.precision
 
     @contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
@@ -162,10 +165,10 @@ class OfframpStrategy(DDPStrategy):
     def _merge_with_trainer(self) -> dict[str, Any]:
         trainer, settings = self._module.trainer, copy.deepcopy(self.config)
         given = Config(settings, self.world_size)
-        if self._is_fitting and given.accumulation_steps not in (
-            1,
-            trainer.accumulate_grad_batches,
-        ):
+        is_given = settings.get("gradient_accumulation_steps") not in (None, "auto")
+        accumulates = is_given or given.accumulation_steps > 1
+        differs = accumulates and given.accumulation_steps != trainer.accumulate_grad_batches
+        if self._is_fitting and differs:
             raise ValueError(
                 f"the config accumulates {given.accumulation_steps} batches, but the Trainer's "
                 f"accumulate_grad_batches is {trainer.accumulate_grad_batches}"
@@ -174,16 +177,14 @@ class OfframpStrategy(DDPStrategy):
         settings.pop("train_batch_size", None)
         settings["gradient_accumulation_steps"] = 1
 
-        clip = trainer.gradient_clip_val or 0.0
-        if settings.get("gradient_clipping", "auto") == "auto":
-            by_value = trainer.gradient_clip_algorithm == GradClipAlgorithmType.VALUE
-            by_hand = is_overridden("configure_gradient_clipping", self._module)
-            settings["gradient_clipping"] = 0.0 if by_value or by_hand else clip
-        elif clip and clip != given.gradient_clipping:
-            raise ValueError(
-                f"the config's gradient_clipping is {given.gradient_clipping}, but the Trainer's "
-                f"gradient_clip_val is {clip}"
-            )
+        is_silent = settings.get("gradient_clipping", "auto") == "auto"
+        self._limit = None if is_silent else given.gradient_clipping
+        if clip := trainer.gradient_clip_val:
+            self._check_limit(clip)
+        by_value = trainer.gradient_clip_algorithm == GradClipAlgorithmType.VALUE
+        by_hand = is_overridden("configure_gradient_clipping", self._module)
+        if is_silent or (clip and not by_value and not by_hand):
+            settings["gradient_clipping"] = 0.0
 
         precision = self.precision_plugin.precision
         if precision not in _SECTIONS:
@@ -192,6 +193,12 @@ class OfframpStrategy(DDPStrategy):
             if given.precision not in (None, torch.half if section == "fp16" else torch.bfloat16):
                 raise ValueError(
                     f"the config trains in {given.precision}, but the Trainer's precision is "
+                    f"{precision!r}"
+                )
+            is_off = (settings.get(section) or {}).get("enabled") is False
+            if is_off:
+                raise ValueError(
+                    f"the config's {section}.enabled is false, but the Trainer's precision is "
                     f"{precision!r}"
                 )
             if given.precision is None:
@@ -210,12 +217,8 @@ class OfframpStrategy(DDPStrategy):
             settings.pop("optimizer", None)
         elif self._layer_sync:
             self._layer_sync.apply(module)
-        if self._is_fitting and self._resolved.optimizer is None:
-            self.setup_optimizers(module.trainer)
-            if len(self.optimizers) > 1:
-                raise ValueError(f"OfframpStrategy takes one optimizer, not {len(self.optimizers)}")
-        if self.lr_scheduler_configs:
-            settings.pop("scheduler", None)
+        if self._is_fitting:
+            self._make_optimizer(settings)
         with on_device(self.root_device):
             engine, optimizer, _, scheduler = initialize(
                 model=module, optimizer=next(iter(self.optimizers), None), config=settings
@@ -226,8 +229,42 @@ class OfframpStrategy(DDPStrategy):
         self.engine, engine.lr_scheduler = engine, None
         # The weights are there already. This tells Lightning, and moves the state of metrics.
         module.to(self.root_device)
-        _update_properties(module, dtype=self._resolved.precision)
+        _update_properties(module, dtype=(dtype := self._resolved.precision))
+        plugin = self.precision_plugin
+        assert isinstance(plugin, _EnginePrecision)
+        is_cast = dtype in (torch.bfloat16, torch.float16)
+        plugin.mixed = (
+            MixedPrecision(module, dtype, self.root_device) if dtype and is_cast else None
+        )
         return engine
+
+    def _make_optimizer(self, settings: dict[str, Any]) -> None:
+        """The module's own, with what the config says of it. Without one, the config's is left."""
+        module, wanted = self._module, self._resolved.optimizer
+        self.setup_optimizers(module.trainer)
+        if len(self.optimizers) > 1:
+            raise ValueError(f"OfframpStrategy takes one optimizer, not {len(self.optimizers)}")
+        if wanted is not None and isinstance(self.optimizers[0], _MockOptimizer):
+            self.optimizers = []  # It has returned None.
+            return
+        if wanted is not None:
+            given = sections.given_keys(self.config, "optimizer")
+            sections.apply_to_optimizer(wanted, given, self.optimizers[0])
+        if (schedule := self._resolved.scheduler) is None or not self.lr_scheduler_configs:
+            return
+        (own, *more), params = self.lr_scheduler_configs, schedule["params"]
+        name = type(own.scheduler).__name__
+        is_same = all(getattr(own.scheduler, key, value) == value for key, value in params.items())
+        if more or not is_same or (name, own.interval) != (schedule["name"], "step"):
+            raise sections.refuse_second_scheduler(schedule, f"its own {name}")
+        del settings["scheduler"]
+
+    def _check_limit(self, clip: float) -> None:
+        if self._limit not in (None, clip):
+            raise ValueError(
+                f"the config's gradient_clipping is {self._limit}, but the Trainer's "
+                f"gradient_clip_val is {clip}"
+            )
 
 
 class _EnginePrecision(Precision):
@@ -235,17 +272,20 @@ class _EnginePrecision(Precision):
 
     def __init__(self, strategy: OfframpStrategy, precision: Any) -> None:
         self._strategy, self.precision = strategy, precision
-        self.dtype: torch.dtype | None = None
+        #: Set for a 16-bit model whose Trainer would leave its batches in fp32.
+        self.mixed: MixedPrecision | None = None
 
     def convert_input(self, data: Any) -> Any:
-        if self.dtype is None:
-            return data
-        half = HalfPrecision("16-true" if self.dtype == torch.float16 else "bf16-true")
-        return half.convert_input(data)
+        if self.precision in ("16-true", "bf16-true"):
+            return HalfPrecision(self.precision).convert_input(data)
+        if self.mixed is not None:
+            self.mixed.receive(data)
+        return data
 
     @contextmanager
     def forward_context(self) -> Iterator[None]:
-        with self._strategy._resolved.autocast(self._strategy.root_device):
+        mixed = self.mixed.autocast() if self.mixed else nullcontext()
+        with self._strategy._resolved.autocast(self._strategy.root_device), mixed:
             yield
 
     def backward(self, tensor: Tensor, *args: Any, **kwargs: Any) -> None:
@@ -253,7 +293,6 @@ class _EnginePrecision(Precision):
         super().backward(self._strategy.engine.scale(tensor), *args, **kwargs)
 
     def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
-        # The engine's own clipping is part of the update, and copies no gradient.
         assert self._strategy.engine is not None
-        if clip_val != self._strategy.engine.gradient_clipping():
-            super().clip_grad_by_norm(optimizer, clip_val)
+        self._strategy._check_limit(clip_val)
+        self._strategy.engine.clip_grad_norm_(clip_val)

@@ -17,7 +17,6 @@ import torch
 from torch.optim import Optimizer, lr_scheduler
 
 from offramp import _native
-from offramp._base.log import warn
 
 __all__ = [
     "LRRangeTest",
@@ -51,7 +50,7 @@ class _Scheduler(ABC):
     def __init__(self, optimizer: Optimizer, last_batch_iteration: int) -> None:
         self.optimizer = optimizer
         self.last_batch_iteration = int(_number("last_batch_iteration", last_batch_iteration))
-        self._last_lr = self._group_rates()
+        self._last_lr = self._own_rates = self._group_rates()
 
     @abstractmethod
     def get_lr(self) -> list[float]:
@@ -82,14 +81,23 @@ class _Scheduler(ABC):
             self._apply()
 
     def _apply(self) -> None:
-        self._last_lr = self.get_lr()
-        if len(self._last_lr) < len(self.optimizer.param_groups):
-            warn("a group that was added after the scheduler was made keeps its own learning rate")
-        for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=False):
+        rates, groups = self.get_lr(), self.optimizer.param_groups
+        self._last_lr = rates + [self._follow(rates, group) for group in groups[len(rates) :]]
+        for group, rate in zip(groups, self._last_lr, strict=False):
             if isinstance(group["lr"], torch.Tensor):
                 group["lr"].fill_(rate)
             else:
                 group["lr"] = rate
+
+    def _follow(self, rates: list[float], added: dict[str, Any]) -> float:
+        """A group that was added later follows the fastest, in proportion to their own rates."""
+        own, most = added.setdefault("initial_lr", float(added["lr"])), max(self._own_rates)
+        if own and not most:
+            raise ValueError(
+                f"a group with the rate {own} cannot follow a schedule that was made for an "
+                "optimizer with the rate 0. Give the optimizer the schedule's highest rate"
+            )
+        return rates[self._own_rates.index(most)] * (float(own) / most if most else 1)
 
     def _group_rates(self) -> list[float]:
         return [float(group["lr"]) for group in self.optimizer.param_groups]
@@ -302,8 +310,9 @@ class OneCycle(_Scheduler):
 
     def _apply(self) -> None:
         super()._apply()
-        for group, betas in zip(self.optimizer.param_groups, self.get_mom() or [], strict=False):
-            group["betas"] = betas
+        if momenta := self.get_mom():
+            for at, group in enumerate(self.optimizer.param_groups):
+                group["betas"] = momenta[at if at < len(momenta) else 0]
 
     def _height(self) -> float:
         position = (self.last_batch_iteration + 1) % self.total_size

@@ -73,7 +73,6 @@ def load(
     ranks.meet(Request.LOAD)
 
     def find() -> bool:
-        managed.check_not_converted(managed.slots)
         if checkpoint := open_saved(root, tag, ranks.rank, ranks.size):
             checkpoints.append(checkpoint)
         return bool(checkpoints)
@@ -88,6 +87,7 @@ def load(
         train_newcomers(managed, _trained_in(checkpoints[0], training))
     ranks.together(lambda: loads.append(_Load(managed, training, checkpoints[0], wanted)))
     with uninterrupted():
+        managed.convert_back(managed.slots)
         loaded = loads[0].apply()
     ranks.together(loads[0].run_loader)
     return loaded
@@ -122,6 +122,8 @@ class _Load:
         self._checkpoint.check_fit(json.dumps([item.describe() for item in self._items]))
         try:
             self._state = saved.state(training, everything)
+            if trainer := calling_trainer():
+                training_state.split_groups(training, everything, self._state)
             self._client_state = dict(self._state["client_state"])
             self._extra_state = dict(self._state["extra_state"])
             self._own_keys = {k: dict(v) for k, v in self._state.get("optimizer_state", {}).items()}
@@ -141,6 +143,11 @@ class _Load:
             )
         except (AttributeError, LookupError, RecursionError, TypeError) as cause:
             raise self._refusal(f"its training state is malformed ({cause!r})") from cause
+        if difference is not None and trainer:  # Its user cannot pass flags to the engine.
+            raise self._refusal(
+                f"{difference[0]}. Resume with the optimizer that it was saved with, or begin a "
+                "new run from its weights, which `offramp export` gives"
+            )
         if difference is not None:
             raise self._refusal("{}. Pass {}=False".format(*difference))
         call, arguments = saved.verification()
@@ -242,7 +249,7 @@ class _Load:
             names = set()
             for slot in self._managed.trained:
                 slot.gradient.host.clear()
-        self._managed.backward.counted = gradients = [
+        gradients = [
             item.slot.gradient
             for item in self._items
             if isinstance(item.slot, TrainedSlot) and item.name in names
@@ -250,6 +257,7 @@ class _Load:
         for gradient in gradients:
             gradient.arrive()
             gradient.count()
+        self._managed.backward.count(gradients)
 
     def _refusal(self, cause: str) -> ValueError:
         return ValueError(f"cannot load {self._checkpoint.folder()}: {cause}")

@@ -10,6 +10,8 @@ from offramp._checkpoint.inventory import Item
 from offramp._runtime.state import TrainingState
 
 _COUNTERS = ("global_steps", "micro_steps", "skipped_steps")
+#: These schedulers save nothing else, so one can go on where another has stopped.
+_ONLY_A_POSITION = {"LRRangeTest", "OneCycle", "WarmupCosineLR", "WarmupDecayLR", "WarmupLR"}
 RATES = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr", "max_momentum", "base_momentum")
 
 
@@ -32,6 +34,20 @@ def capture(
     } | ({} if training.rule in RULES else {"optimizer": training.rule.name})
 
 
+def split_groups(training: TrainingState, items: list[Item], state: dict[str, Any]) -> None:
+    """Divides a single saved group as the optimizer's are. For a config's optimizer, DeepSpeed
+    makes one group where a trainer has several. Each part keeps the saved options."""
+    # DeepSpeed's is there once for each group that has some of its parameters.
+    if len({tuple(group["params"]) for group in state["groups"]}) == 1 and len(training.groups) > 1:
+        saved, own = state["groups"][0], _groups_by_name(training, items)
+        known = set(saved["params"])
+        if known <= {name for group in own for name in group["params"]}:
+            state["groups"] = [
+                saved | {"params": [name for name in group["params"] if name in known]}
+                for group in own
+            ]
+
+
 def difference(
     training: TrainingState, items: list[Item], state: dict[str, Any], groups: bool, scheduler: bool
 ) -> tuple[str, str] | None:
@@ -40,7 +56,7 @@ def difference(
         raise TypeError("a step count is no whole number")
     if scheduler and state["scheduler"] is not None and training.scheduler is not None:
         saved, ours = state["scheduler"][0], type(training.scheduler).__name__
-        if saved != ours:
+        if saved != ours and not {saved, ours} <= _ONLY_A_POSITION:
             return f"its scheduler is {saved}, not {ours}", "load_lr_scheduler_states"
         if failure := _try_scheduler(training, state["scheduler"][1]):
             return f"its {saved} does not fit this one ({failure!r})", "load_lr_scheduler_states"
@@ -72,10 +88,13 @@ def restore(training: TrainingState, state: dict[str, Any], groups: bool, schedu
         training.scheduler.load_state_dict(state["scheduler"][1])
     if training.client is None:
         return
+    is_same_scheduler = (
+        loads_scheduler and state["scheduler"][0] == type(training.scheduler).__name__
+    )
     fits = len(state["groups"]) == len(training.groups)
     for group, saved in zip(training.groups, state["groups"] * fits, strict=False):
         # A schedule's rates belong to it: they come with it, or stay with the one that is kept.
-        takes_rates = loads_scheduler if has_scheduler else groups
+        takes_rates = is_same_scheduler if has_scheduler else groups
         for key in saved.keys() - {"params", "param_names"}:
             if takes_rates if key in RATES else groups:
                 group[key] = saved[key]

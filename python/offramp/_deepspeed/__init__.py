@@ -14,6 +14,7 @@ _DECIDE_ON_IMPORT = (
     "deepspeed",
     "accelerate",
     "transformers.integrations.deepspeed",
+    "transformers.trainer_utils",
     "lightning",
     "pytorch_lightning",
 )

@@ -9,6 +9,7 @@ import torch
 from offramp import zero
 from offramp._base.devices import on_device
 from offramp._deepspeed import stage3
+from offramp._deepspeed.for_accelerate import is_under_accelerate, mix_precision
 from offramp._deepspeed.loader import add_workers
 from offramp._engine import initialize as _initialize
 from offramp._ranks.group import world_size
@@ -22,6 +23,8 @@ def initialize(*args: Any, **kwargs: Any) -> Any:
         engine, optimizer, loader, scheduler = _initialize.initialize(*args, **kwargs)
     if engine.zero_optimization_stage() == 3:
         stage3.imitate(engine)
+    if is_under_accelerate():
+        mix_precision(engine)
     if loader is not None:
         add_workers(loader, engine.device)
     return engine, optimizer, loader, scheduler

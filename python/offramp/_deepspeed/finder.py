@@ -9,7 +9,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
 
-from offramp._deepspeed.libraries import ADJUSTMENTS, VERSION
+from offramp._deepspeed.libraries import VERSION, adjustment
 from offramp._deepspeed.missing import explain, missing
 
 
@@ -17,8 +17,8 @@ class Finder(importlib.metadata.DistributionFinder, Loader):
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name in ADJUSTMENTS:
-            return self._find_to_adjust(name, path)
+        if adjust := adjustment(name):
+            return self._find_to_adjust(name, path, adjust)
         if name.partition(".")[0] != "deepspeed":
             return None
         return ModuleSpec(name, self, origin="offramp", is_package=True)
@@ -41,10 +41,12 @@ class Finder(importlib.metadata.DistributionFinder, Loader):
         wanted = getattr(context, "name", None) or ""
         return [_Distribution()] if wanted.lower() == "deepspeed" else []
 
-    def _find_to_adjust(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+    def _find_to_adjust(
+        self, name: str, path: Sequence[str] | None, adjust: Callable[[ModuleType], None]
+    ) -> ModuleSpec | None:
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             if (spec := finder.find_spec(name, path)) and spec.loader:
-                spec.loader = _AdjustingLoader(spec.loader, ADJUSTMENTS[name])
+                spec.loader = _AdjustingLoader(spec.loader, adjust)
                 return spec
         return None
 

@@ -10,10 +10,12 @@ from torch import Tensor, nn
 from offramp._base.compiler_internals import without_cuda_graphs
 from offramp._base.config import Config
 from offramp._engine.optimizer import EngineOptimizer
+from offramp._engine.reports import StepReports
 from offramp._gate.state_dict import copy_for_saving
 from offramp._runtime import vacate
 from offramp._runtime.managed import ManagedModel
 from offramp._runtime.state import TrainingState
+from offramp._runtime.timing import Timing
 
 
 class Accessors(nn.Module):
@@ -30,6 +32,8 @@ class Accessors(nn.Module):
     _config: Config
     _managed: ManagedModel
     _training: TrainingState
+    _timing: Timing
+    _reports: StepReports
 
     @property
     def global_steps(self) -> int:
@@ -160,6 +164,26 @@ class Accessors(nn.Module):
         if not passes.repeats:  # Its parts are compiled, and this adds what lies between them.
             self.module.compile(**without_cuda_graphs(options) | {"fullgraph": False})
         self.is_compiled = True
+
+    @property
+    def _is_destroyed(self) -> bool:
+        return self._managed.connection.is_closed
+
+    def _leave_plain_backwards_whole(self) -> None:
+        """For a trainer under which a script divides the loss of its own `loss.backward()`."""
+        self._managed.backward.accumulation_steps = 1
+
+    def _step_without_scheduler(self) -> None:
+        """Ends the window, for a script that steps the engine's scheduler when it sees fit."""
+        assert self.optimizer is not None
+        training, before = self._training, self.global_steps
+        with self._timing.phase("step"):
+            self.optimizer.step()
+        training.micro_steps += 1
+        training.step_applied = self.global_steps > before and not training.overflow
+        if self.global_steps > before:
+            self._reports.report()
+        self._timing.flush(steps=1)
 
     def _zero3_consolidated_16bit_state_dict(
         self, exclude_frozen_parameters: bool = False

@@ -10,17 +10,15 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
-from offramp import optim
 from offramp._base.config import Config
 from offramp._base.devices import choose_device
 from offramp._base.log import logger
 from offramp._checkpoint.job import JobClient
-from offramp._checkpoint.trainers import calling_trainer
 from offramp._engine.clients import announce_client, check_client
 from offramp._engine.engine import Engine
 from offramp._engine.optimizer import EngineOptimizer, copy_state, take_over_optimizer
 from offramp._engine.reports import announce
-from offramp._optim.muon import MuonWithAuxAdam
+from offramp._engine.sections import build_optimizer, schedule_own
 from offramp._ranks.group import connect, world_size
 from offramp._runtime.growth import train_newcomers_early
 from offramp._runtime.managed import ManagedModel
@@ -60,20 +58,24 @@ def initialize(
     settings = Config(source, world_size())
     device = choose_device(model.parameters())
     connect(device)
-    client = _client_optimizer(optimizer, model, model_parameters, settings)
+    parameters = list(model.parameters() if model_parameters is None else model_parameters)
+    is_own = optimizer is not None or any(isinstance(p, dict) and "lr" in p for p in parameters)
+    client = _client_optimizer(optimizer, model, parameters, settings)
     loader = None if training_data is None else _loader(training_data, collate_fn, settings)
     given_scheduler = lr_scheduler
     if client is not None:
         settings.rule = check_client(client, device, settings)
         settings.fresh_moment = settings.rule.fresh_moment(client.defaults)
-        lr_scheduler = _scheduler(lr_scheduler, client, settings)
+        lr_scheduler = _scheduler(lr_scheduler, client, settings, is_own)
     # Asked for now: an earlier engine may hold this optimizer's state, and is about to go.
     client_state = client and copy_state(client)
     if is_first := world_size() == 1 or torch.distributed.get_rank() == 0:
         settings.announce()
         if client is not None:
             announce_client(client, settings)
-            _announce_scheduler(given_scheduler, settings)
+        if given_scheduler is not None and settings.scheduler is not None:
+            name = settings.scheduler["name"]
+            logger.warning("the script's scheduler replaces the config's %s", name)
     check_timeline(settings.timeline)
 
     managed = ManagedModel(model, client, settings, device)
@@ -124,60 +126,28 @@ def _config_source(args: Any, config: Any, config_params: Any) -> Any:
 
 
 def _client_optimizer(
-    optimizer: Any, model: nn.Module, parameters: Iterable[Any] | None, settings: Config
+    optimizer: Any, model: nn.Module, parameters: list[Any], settings: Config
 ) -> Any:
     if isinstance(optimizer, EngineOptimizer):
         return optimizer.optimizer
     if optimizer is not None and not callable(optimizer):
         return optimizer
-    parameters = list(model.parameters() if parameters is None else parameters)
     if optimizer is not None:
         return optimizer(parameters)
     if (wanted := settings.optimizer) is None:
         return None
-    if wanted.get("name") == "Muon":
-        return MuonWithAuxAdam(model, parameters, wanted["params"])
-    if "name" in wanted:
-        options = {
-            key: tuple(v) if isinstance(v, list) else v for key, v in wanted["params"].items()
-        }
-        return getattr(torch.optim, wanted["name"])(parameters, **options)
-    if wanted["type"] == "Lion":
-        return optim.Lion(parameters, wanted["lr"], tuple(wanted["betas"]), wanted["weight_decay"])
-    if wanted["type"] == "Adagrad":
-        return optim.Adagrad(parameters, **{key: wanted[key] for key in wanted.keys() - {"type"}})
-    built = optim.Adam(
-        parameters,
-        wanted["lr"],
-        tuple(wanted["betas"]),
-        wanted["eps"],
-        wanted["weight_decay"],
-        decoupled_weight_decay=wanted["decoupled_decay"],
-    )
-    for group in built.param_groups:
-        group.setdefault("bias_correction", wanted["bias_correction"])
-    return built
+    return build_optimizer(wanted, model, parameters)
 
 
-def _scheduler(scheduler: Any, client: Optimizer, settings: Config) -> Any:
+def _scheduler(scheduler: Any, client: Optimizer, settings: Config, is_own: bool) -> Any:
+    """`is_own` if the script has made the optimizer or its groups."""
     if callable(scheduler):
         return scheduler(client)
-    if scheduler is None and settings.scheduler is not None:
-        return build_scheduler(settings.scheduler["name"], settings.scheduler["params"], client)
-    return scheduler
-
-
-def _announce_scheduler(given: Any, settings: Config) -> None:
-    if settings.scheduler is None:
-        return
-    name = settings.scheduler["name"]
-    if given is not None:
-        logger.warning("the script's scheduler replaces the config's %s", name)
-    elif calling_trainer() == "Trainer":
-        logger.warning(
-            "the config's scheduler, %s, replaces Trainer's, so lr_scheduler_type has no effect",
-            name,
-        )
+    if scheduler is not None or (wanted := settings.scheduler) is None:
+        return scheduler
+    if is_own:
+        return schedule_own(wanted, client)
+    return build_scheduler(wanted["name"], wanted["params"], client)
 
 
 def _loader(

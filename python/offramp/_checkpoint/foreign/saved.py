@@ -223,12 +223,13 @@ def _named(
     if saved is None or not hasattr(scheduler := training.scheduler, "state_dict"):
         return None
     saved = with_empty_groups(saved, scheduler.state_dict(), training.groups)
-    # The private ones, and `verbose`, come and go with PyTorch's releases.
-    theirs, ours = (
-        sorted(key for key in state if not key.startswith("_") and key != "verbose")
-        for state in (saved, scheduler.state_dict())
-    )
+    theirs, ours = fields_of(saved), fields_of(scheduler.state_dict())
     return type(scheduler).__name__ if theirs == ours else f"one with {', '.join(theirs)}", saved
+
+
+def fields_of(state: dict[str, Any]) -> list[str]:
+    """A scheduler's. The private ones, and `verbose`, come and go with PyTorch's releases."""
+    return sorted(key for key in state if not key.startswith("_") and key != "verbose")
 
 
 def with_empty_groups(saved: Any, own: Any, groups: list[dict[str, Any]]) -> Any:

@@ -1,0 +1,316 @@
+"""Makes an Accelerate script train as it does without DeepSpeed.
+
+For DeepSpeed, Accelerate updates inside `backward`, and its optimizer, its scheduler and its
+clipping do nothing. Here each does its own job again.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.utils.data import DataLoader
+
+from offramp._base import patches
+from offramp._deepspeed import shared_settings
+from offramp._deepspeed.libraries import around
+
+if TYPE_CHECKING:
+    from offramp._engine.engine import Engine
+
+Theirs = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Link:
+    """What a prepared optimizer steps."""
+
+    engine: Engine
+    #: The config's `gradient_clipping`; None if it leaves that to the script.
+    limit: float | None
+    #: Whether the engine holds a scheduler that is the script's, and not the config's.
+    has_own_scheduler: bool
+
+
+def link_of(optimizer: object) -> Link | None:
+    return getattr(optimizer, "offramp_link", None)
+
+
+def adjust(module: ModuleType) -> None:
+    accelerator, mapping = patches.target(module, "Accelerator"), "map_pytorch_optim_to_deepspeed"
+    # With offload, it swaps any optimizer for Adam, even SGD.
+    patches.target(module, mapping, takes=["optimizer"])
+    patches.target(accelerator, "_prepare_deepspeed", uses=[mapping, "deepspeed_engine_wrapped"])
+    vars(module)[mapping] = lambda optimizer: optimizer
+    around(accelerator, "prepare", _prepare, ["device_placement"], ["_prepare_deepspeed"])
+    around(accelerator, "backward", _backward, ["loss"], ["deepspeed_engine_wrapped"])
+    around(accelerator, "clip_grad_norm_", _clip_norm, ["parameters", "max_norm", "norm_type"])
+    around(accelerator, "clip_grad_value_", _clip_value, ["parameters", "clip_value"])
+    optimizer = patches.target(module, "DeepSpeedOptimizerWrapper")
+    optimizer.zero_grad = patches.target(module.AcceleratedOptimizer, "zero_grad", ["set_to_none"])
+    around(optimizer, "step", _step)
+    around(patches.target(module, "DeepSpeedSchedulerWrapper"), "step", _step_scheduler)
+    shared_settings.adjust(module)
+
+
+def is_under_accelerate() -> bool:
+    state = sys.modules.get("accelerate.state")
+    return bool(state and state.AcceleratorState._shared_state.get("deepspeed_plugins"))
+
+
+def mix_precision(engine: Engine) -> None:
+    """As `prepare` does to any model without DeepSpeed, a reference model of TRL's included."""
+    from accelerate.utils import convert_to_fp32  # type: ignore[import-untyped]
+
+    from offramp._engine.floats import MixedForward, MixedPrecision
+
+    model, dtype = engine.module, engine._config.precision
+    if dtype not in (torch.bfloat16, torch.float16):
+        return
+    precision = MixedPrecision(model, dtype, engine.device)
+    if isinstance(model.forward, MixedForward):
+        model.forward.precision = precision
+    else:
+        vars(model)["_original_forward"] = model.forward  # `unwrap_model` can go back to it.
+        model.forward = MixedForward(model, precision, convert_to_fp32)
+
+
+def _is_on(accelerator: Any) -> bool:
+    return accelerator.deepspeed_plugin is not None
+
+
+def _prepare(theirs: Theirs, accelerator: Any, *things: Any, device_placement: Any = None) -> Any:
+    """Accelerate takes one model, and would put the last optimizer in the place of all."""
+    if not _is_on(accelerator) or device_placement is not None:
+        return theirs(accelerator, *things, device_placement=device_placement)
+    from accelerate.utils import DummyOptim, DummyScheduler
+
+    from offramp import schedulers as deepspeeds
+    from offramp._engine.engine import Engine
+
+    done: dict[int, Any] = {}
+    for thing in things:
+        if link := link_of(thing):
+            _register(accelerator, link.engine, thing)
+            done[id(thing)] = thing
+    optimizers = [t for t in things if isinstance(t, Optimizer | DummyOptim) and id(t) not in done]
+    for model in (thing for thing in things if isinstance(thing, nn.Module)):
+        members = set(map(id, model.parameters()))
+        own = [one for one in optimizers if members & set(map(id, _parameters_of(one)))]
+        if isinstance(model, Engine) and not own and not model._is_destroyed:
+            continue
+        schedulers = [
+            one
+            for one in things
+            if (isinstance(one, DummyScheduler) or type(one).__name__ in deepspeeds.__all__)
+            and (len(optimizers) < 2 or one.optimizer in own)
+        ]
+        if len(own) > 1 or (own and (len(schedulers) > 1 or id(own[0]) in done)):
+            raise ValueError(
+                "on Offramp a model has one optimizer and one of DeepSpeed's schedulers, and an "
+                "optimizer has one model. Use parameter groups in place of several optimizers, "
+                "and put models that share one into a torch.nn.ModuleDict"
+            )
+        loaders = [one for one in things if isinstance(one, DataLoader) and id(one) not in done]
+        batch = [model, *own, *(schedulers if own else ()), *loaders]
+        results = _prepare_engine(theirs, accelerator, model, own, schedulers * len(own), loaders)
+        done.update(zip(map(id, batch), results, strict=True))
+    # A scheduler needs its optimizer to be prepared.
+    for thing in sorted(things, key=lambda one: isinstance(one, LRScheduler)):
+        if id(thing) not in done:
+            done[id(thing)] = _prepare_alone(theirs, accelerator, thing)
+    results = [done[id(thing)] for thing in things]
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+def _prepare_engine(
+    theirs: Theirs,
+    accelerator: Any,
+    model: nn.Module,
+    optimizers: list[Any],
+    schedulers: list[Any],
+    loaders: list[Any],
+) -> list[Any]:
+    config, first = accelerator.deepspeed_plugin.deepspeed_config, _first_engine(accelerator)
+    optimizer, scheduler = next(iter(optimizers), None), next(iter(schedulers), None)
+    with shared_settings.agreed(accelerator, optimizer, scheduler, loaders) as limit:
+        has_own_scheduler = scheduler is not None and "scheduler" not in config
+        accelerator.deepspeed_engine_wrapped = None  # Or it warns that a second cannot train.
+        try:
+            results = theirs(accelerator, model, *optimizers, *schedulers, *loaders)
+        finally:
+            accelerator.deepspeed_engine_wrapped = first or accelerator.deepspeed_engine_wrapped
+        results = list(results) if isinstance(results, tuple) else [results]
+        engine = results[0]
+        engine.config = copy.deepcopy(config)
+    engine._leave_plain_backwards_whole()
+    if optimizers:
+        results[1].offramp_link = Link(engine, limit, has_own_scheduler)
+    return results
+
+
+def _first_engine(accelerator: Any) -> Any:
+    first = accelerator.deepspeed_engine_wrapped
+    return None if first is None or first.engine._is_destroyed else first
+
+
+def _prepare_alone(theirs: Theirs, accelerator: Any, thing: Any) -> Any:
+    """Accelerate would return a scheduler or an optimizer as it is, to step at each micro-batch."""
+    from offramp._engine.sections import refuse_second_scheduler
+
+    if isinstance(thing, LRScheduler):
+        for optimizer in accelerator._optimizers:
+            inner = optimizer.optimizer
+            if thing.optimizer not in (optimizer, inner, getattr(inner, "optimizer", None)):
+                continue
+            link = link_of(optimizer)
+            if link and (held := link.engine.lr_scheduler) is not None:
+                raise refuse_second_scheduler({"name": type(held).__name__}, type(thing).__name__)
+            scheduler = accelerator.prepare_scheduler(thing)
+            scheduler.optimizers, scheduler._is_accelerate_prepared = [optimizer], True
+            return scheduler
+        return accelerator.prepare_scheduler(thing)
+    if isinstance(thing, Optimizer):
+        taken = {id(p) for model in accelerator._models for p in model.parameters()}
+        if taken & set(map(id, _parameters_of(thing))):
+            raise ValueError(
+                "this optimizer's model was prepared without it. Pass both to one call of "
+                "accelerator.prepare"
+            )
+        if accelerator.num_processes > 1 or accelerator.mixed_precision == "fp16":
+            raise ValueError(
+                "this optimizer has no model, so its gradients would be neither averaged over the "
+                "ranks nor unscaled. Put its parameters into a module, and pass both to one call "
+                "of accelerator.prepare"
+            )
+        return accelerator.prepare_optimizer(thing)
+    if not isinstance(thing, DataLoader):
+        return thing
+    with shared_settings.agreed(accelerator, None, None, []):
+        return theirs(accelerator, thing)
+
+
+def _register(accelerator: Any, engine: Engine, optimizer: Any) -> None:
+    """Takes in what an earlier `prepare` has made."""
+    from accelerate.utils import DeepSpeedEngineWrapper
+
+    accelerator.deepspeed_engine_wrapped = _first_engine(accelerator) or DeepSpeedEngineWrapper(
+        engine
+    )
+    for known, one in ((accelerator._models, engine), (accelerator._optimizers, optimizer)):
+        if one not in known:
+            known.append(one)
+
+
+def _parameters_of(optimizer: Any) -> list[Tensor]:
+    if isinstance(optimizer, Optimizer):
+        return [p for group in optimizer.param_groups for p in group["params"]]
+    # A `DummyOptim` keeps what it was given, which may be generators.
+    optimizer.params = list(optimizer.params)
+    found: list[Tensor] = []
+    for entry in optimizer.params:
+        if isinstance(entry, dict):
+            entry["params"] = _listed(entry["params"])
+        found += entry["params"] if isinstance(entry, dict) else [entry]
+    return found
+
+
+def _listed(parameters: Any) -> list[Tensor]:
+    return [parameters] if isinstance(parameters, Tensor) else list(parameters)
+
+
+def _links(accelerator: Any) -> list[Link]:
+    links = filter(None, map(link_of, accelerator._optimizers))
+    return [link for link in links if not link.engine._is_destroyed]
+
+
+def _backward(
+    theirs: Theirs, accelerator: Any, loss: Tensor, scale_wrt_gas: bool = True, **options: Any
+) -> None:
+    # An engine whose optimizer the script never gets can only be stepped here.
+    if not _is_on(accelerator) or not (links := _links(accelerator)):
+        theirs(accelerator, loss, **options, **({} if scale_wrt_gas else {"scale_wrt_gas": False}))
+        return
+    for link in links:  # So that a checkpoint holds the gradients of an open window.
+        link.engine.set_gradient_accumulation_boundary(accelerator.sync_gradients)
+    if scale_wrt_gas and accelerator.gradient_accumulation_steps > 1:
+        loss = loss / accelerator.gradient_accumulation_steps
+    engine = links[0].engine  # Its backward gives any other engine its gradients too.
+    if options.keys() <= {"retain_graph"}:
+        engine.backward(loss, scale_wrt_gas=False, **options)
+    else:
+        engine.scale(loss).backward(**options)
+
+
+def _clip_norm(
+    theirs: Theirs, accelerator: Any, parameters: Any, max_norm: float, norm_type: float = 2
+) -> Any:
+    if not _is_on(accelerator):
+        return theirs(accelerator, parameters, max_norm, norm_type)
+    if not (links := _links(accelerator)) and (first := _first_engine(accelerator)):
+        if float(max_norm) not in (first.engine.gradient_clipping(), math.inf):
+            raise RuntimeError(
+                "accelerator.backward has made the update already, since the script has no "
+                "optimizer to step. Pass a DummyOptim to accelerator.prepare, and step that"
+            )
+        return theirs(accelerator, parameters, max_norm, norm_type)
+    given = _listed(parameters)
+    known = set(map(id, given))
+    for link in links if float(norm_type) == 2 else ():
+        assert link.engine.optimizer is not None
+        trained = {id(p) for p in _parameters_of(link.engine.optimizer) if p.requires_grad}
+        if not trained <= known:
+            continue
+        if link.limit is not None and float(max_norm) not in (link.limit, math.inf):
+            raise shared_settings.contradiction(
+                shared_settings.CLIPPING, link.limit, f"clips at {max_norm}"
+            )
+        if all(p.grad is None for p in given if id(p) not in trained):
+            norm = link.engine.clip_grad_norm_(float(max_norm))  # This copies no gradient.
+            return torch.tensor(norm, dtype=torch.float32, device=link.engine.device)
+    # In fp32, as under mixed precision. PyTorch's function would round the norm to 16 bits.
+    gradients = (p.grad for p in given if p.grad is not None)
+    norms = [torch.linalg.vector_norm(one.float(), float(norm_type)) for one in gradients]
+    total = nn.utils.get_total_norm(norms, norm_type)
+    if max_norm != math.inf:
+        nn.utils.clip_grads_with_norm_(given, max_norm, total)
+    return total
+
+
+def _clip_value(theirs: Theirs, accelerator: Any, parameters: Any, clip_value: float) -> None:
+    if _is_on(accelerator) and _links(accelerator):
+        nn.utils.clip_grad_value_(parameters, clip_value)
+    else:
+        theirs(accelerator, parameters, clip_value)
+
+
+def _step(theirs: Theirs, optimizer: Any, closure: Callable[[], object] | None = None) -> None:
+    if (link := link_of(optimizer)) is None or not optimizer.gradient_state.sync_gradients:
+        return
+    if closure is not None:
+        with torch.enable_grad():
+            closure()
+    link.engine.set_gradient_accumulation_boundary(True)
+    if link.has_own_scheduler:
+        link.engine._step_without_scheduler()
+    else:
+        link.engine.step()
+
+
+def _step_scheduler(theirs: Theirs, scheduler: Any, *args: Any, **kwargs: Any) -> None:
+    """The config's scheduler follows each update by itself, unless it needs a metric."""
+    (optimizer,), inner = scheduler.optimizers, scheduler.scheduler
+    if (link := link_of(optimizer)) is None:
+        return
+    is_due = scheduler.gradient_state.sync_gradients and not optimizer.step_was_skipped
+    if isinstance(inner, ReduceLROnPlateau) or (link.has_own_scheduler and is_due):
+        inner.step(*args, **kwargs)

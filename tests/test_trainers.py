@@ -1,0 +1,17 @@
+"""What a script asks of Trainer or Accelerate holds. Starting is slow, so each run does a lot."""
+
+import pytest
+
+from test_run import assert_pass_under_run
+
+SAMPLE = (
+    "habit or dummies or limit or subclass_s_groups or callback or float_labels or notebook "
+    "or newest_whole or resizing or (layer_drop and wav2vec2) or generates"
+)
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(("ranks", "selected"), [(1, ""), (2, SAMPLE)], ids=["1 rank", "2 ranks"])
+def test_settings_habits_and_resumes(ranks, selected, tmp_path):
+    files = ["under_run_accelerate.py", "under_run_settings.py"]
+    assert_pass_under_run(files, ranks, selected, tmp_path)
