@@ -44,7 +44,17 @@ DEPTH, CLIP = 4, 0.5
 NAMES = [f"layers.{at}.{kind}" for at in range(DEPTH) for kind in ("weight", "bias")]
 names, seeds = st.sampled_from(NAMES), st.integers(0, 3)
 backwards = st.sampled_from(
-    ["engine", "plain", "optimizer", "summed", "reentrant", "recomputed", "inside", "part"]
+    [
+        "engine",
+        "plain",
+        "optimizer",
+        "summed",
+        "reentrant",
+        "recomputed",
+        "inside",
+        "wrapped",
+        "part",
+    ]
 )
 
 
@@ -74,7 +84,7 @@ class Plain:
         self.model, self.window, self.micro_steps, self.counted = model, window, 0, set()
         self.masters = {name: self.weight(name).detach().float().clone() for name in NAMES}
         self.optimizer = torch.optim.AdamW(self.masters.values(), **ADAMW)
-        self.updated = self.weights()
+        self.updated, self.has_uncounted = self.weights(), False
 
     def weight(self, name):
         return self.model.get_parameter(name)
@@ -84,7 +94,7 @@ class Plain:
 
     def backward(self, loss):
         """Averages this backward over the ranks, and adds it to the earlier ones."""
-        earlier = {p: p.grad for p in self.model.parameters()}
+        earlier, self.has_uncounted = {p: p.grad for p in self.model.parameters()}, True
         self.model.zero_grad()
         try:
             loss.backward()
@@ -95,8 +105,9 @@ class Plain:
                     p.grad = gradient if p.grad is None else gradient.add_(p.grad)
 
     def clear(self, name):
-        if name not in self.counted:
+        if self.has_uncounted or name not in self.counted:
             self.weight(name).grad = None
+            self.counted.discard(name)
 
     def current_masters(self):
         return {
@@ -106,7 +117,7 @@ class Plain:
 
     def step(self):
         """The norm, if this micro-batch ends a window that has gradients."""
-        self.micro_steps += 1
+        self.micro_steps, self.has_uncounted = self.micro_steps + 1, False
         self.counted = {name for name in NAMES if self.weight(name).grad is not None}
         if self.micro_steps % self.window or not self.counted:
             return None
@@ -133,7 +144,7 @@ class Plain:
     def load(self, saved):
         self.updated, masters, gradients, state, self.micro_steps = copy.deepcopy(saved)
         self.optimizer.load_state_dict(state)
-        self.counted = set(gradients)
+        self.counted, self.has_uncounted = set(gradients), False
         for name in NAMES:
             self.masters[name].copy_(masters[name])
             self.weight(name).data.copy_(self.updated[name])
@@ -175,15 +186,16 @@ class Script(RuleBasedStateMachine):
         self.model = Tower(DEPTH).to(dtype)
         self.model.layers[0].requires_grad_(not starts_frozen)
         self.plain = Plain(copy.deepcopy(self.model), window)
+        self.both = (self.model, self.plain.model)
+        #: Pairs of tensors that the script holds, by what they were taken from.
+        self.kept, self.saved, self.tags = defaultdict(list), None, itertools.count()
+        self.keep(NAMES[3], "weight")
         section = {}
         if cached_weights is not None and tier != "mirrored":
             section["device_memory"] = 1 + cached_weights * dtype.itemsize
         settings = settings_for(tier, self.model, self.folder, **section)
         settings = config(dtype, gradient_accumulation_steps=window, **settings)
         self.engine, self.optimizer, _, _ = offramp.initialize(model=self.model, config=settings)
-        self.both = (self.model, self.plain.model)
-        #: Pairs of tensors that the script holds, by what they were taken from.
-        self.kept, self.saved, self.tags = defaultdict(list), None, itertools.count()
         self.trained = set(NAMES[2 * starts_frozen :])
 
     def teardown(self):
@@ -216,19 +228,24 @@ class Script(RuleBasedStateMachine):
 
     @rule(kind=backwards, seed=seeds)
     def backward(self, kind, seed):
-        def loss(model, backward):
+        def loss(model, backward, share):
             if kind in ("reentrant", "recomputed"):
                 anchor = torch.ones((), requires_grad=True)
                 run = lambda anchor: loss_of(model, seed) * anchor  # noqa: E731
                 return checkpoint(run, anchor, use_reentrant=kind == "reentrant")
             if kind == "inside":
-                InnerBackward.apply(torch.ones(()), lambda: backward(loss_of(model, seed + 4)))
+                other = loss_of(model, seed + 4)
+                with model.layers[1].register_forward_pre_hook(lambda *_: backward(other)):
+                    return loss_of(model, seed)
+            if kind == "wrapped":
+                run = lambda: backward(loss_of(model, seed + 4) / share)  # noqa: E731
+                InnerBackward.apply(torch.ones(()), run)
             if kind == "part":
                 return model.layers[1 + seed % 3].weight.float().square().sum() * (1 + RANK)
             return loss_of(model, seed)
 
-        ours = loss(self.model, torch.Tensor.backward)
-        theirs = loss(self.plain.model, self.plain.backward)
+        ours = loss(self.model, torch.Tensor.backward, 1)
+        theirs = loss(self.plain.model, self.plain.backward, self.plain.window)
         self.plain.backward(theirs if kind == "summed" else theirs / self.plain.window)
         if kind in ("plain", "reentrant"):
             ours.backward()
@@ -321,6 +338,26 @@ class Script(RuleBasedStateMachine):
                 entry.data = left
         for p in self.pair(name):
             assign_data(p)
+
+    @rule(name=names)
+    def assign_a_weight_that_is_kept(self, name):
+        """The engine shares its memory with the tensor from the next update on."""
+        self.assign_a_weight(name)
+        pair = [p.detach().clone() for p in self.pair(name)]
+        for p, values in zip(self.pair(name), pair, strict=True):
+            p.data = values
+        before = pair[1].clone()
+        self.finish_the_window(0)
+        if not torch.equal(before, pair[1]):
+            self.kept["weight"].append(pair)
+
+    @rule(name=names)
+    def write_an_element_on_each_rank(self, name):
+        ours, theirs = self.pair(name)
+        self.save()  # Each sees the others' writes only as they meet.
+        ours.data.view(-1)[RANK] = RANK + 0.5
+        theirs.data.view(-1)[:RANKS] = torch.arange(RANKS) + 0.5
+        self.save()
 
     @rule(name=names, other=names)
     def edit_evaluate_and_edit_another(self, name, other):
@@ -418,7 +455,7 @@ class Script(RuleBasedStateMachine):
 
     @rule(name=names, kind=st.sampled_from(["weight", "entry", "gradient", "state"]))
     def keep(self, name, kind):
-        if name not in self.trained:  # A view from before the engine took it over stays behind.
+        if kind == "entry" and name not in self.trained:  # It would then follow as a view does.
             return
         if kind == "weight":
             pair = [p.data[1:] for p in self.pair(name)]

@@ -40,12 +40,69 @@ def test_backward_calls_of_every_kind_add_up_under_a_loss_scale():
     failing.register_hook(lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         twins.engine.scale(failing).backward()
-    with pytest.warns(UserWarning, match="without the fp16 loss scale"):
-        (model.weight * torch.tensor([3.0, 4.0])).sum().backward()
+    (model.weight * torch.tensor([3.0, 4.0])).sum().backward()
     for backward in [*BACKWARDS.values(), BACKWARDS["scaled"]]:
         backward(twins, (model.weight * torch.tensor([3.0, 4.0])).sum())
     twins.engine.step()
     assert twins.engine.get_global_grad_norm() == 6 * 5
+
+
+@pytest.mark.parametrize("window", [1, 4])
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_a_plain_backward_has_the_loss_scale(is_checkpointed, window):
+    fp16 = {"enabled": True, "loss_scale": 1 << 14}
+    twins = Twins(mlp(), torch.float16, fp16=fp16, gradient_accumulation_steps=window)
+
+    def loss(model, seed):
+        def run(anchor):
+            return loss_of(model, seed, size=2**-26) * anchor
+
+        anchor = torch.ones((), requires_grad=True)
+        return checkpoint(run, anchor, use_reentrant=True) if is_checkpointed else run(anchor)
+
+    for seed in range(window):
+        loss(twins.model, seed).backward()
+        twins.plain_backward(loss(twins.plain, seed))
+        twins.step()
+    assert twins.engine.get_global_grad_norm() > 2**-28
+
+
+def test_it_has_that_scale_where_checkpoints_hide_all_that_trains():
+    class Hidden(nn.Linear):
+        def forward(self, batch):
+            return checkpoint(super().forward, batch.requires_grad_(), use_reentrant=True)
+
+    twins = Twins(Hidden(7, 3), torch.float16, fp16={"enabled": True, "loss_scale": 1 << 14})
+    loss_of(twins.model, 0, size=2**-26).backward()
+    twins.plain_backward(loss_of(twins.plain, 0, size=2**-26))
+    twins.step()
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_that_scale_stays_out_of_gradients_that_are_the_script_s(is_checkpointed):
+    twins, gradients = Twins(mlp(), torch.float16, gradient_accumulation_steps=2), []
+    batch = torch.randn(5, 7)
+    for model, scale in zip(twins.both, (1, 32), strict=True):
+        inputs, gain = batch.clone().requires_grad_(), nn.Parameter(torch.ones(3))
+
+        def run(inputs, model=model, gain=gain):
+            return (model(inputs.half()) * gain).sum()
+
+        loss = checkpoint(run, inputs, use_reentrant=True) if is_checkpointed else run(inputs)
+        (loss * scale).backward()
+        gradients.append([inputs.grad / scale, gain.grad / scale])
+    assert_same_bits(*gradients)
+    (gain * 3).sum().backward()  # It reaches no engine.
+    assert_same_bits(gain.grad, gradients[1][1] * 32 + 3)
+
+
+def test_an_overflow_of_that_scale_spares_a_parameter_of_the_script_s():
+    twins = Twins(mlp(), torch.float16, fp16={"enabled": True, "initial_scale_power": 30})
+    prompt = nn.Parameter(torch.ones(7))
+    twins.model(prompt.half()).float().sum().backward()
+    twins.engine.step()
+    assert twins.optimizer.overflow
+    assert not prompt.grad.any()
 
 
 def test_a_scaled_loss_stays_scaled_through_reentrant_checkpoints():
@@ -141,16 +198,24 @@ def test_zero_grad_before_each_micro_batch_keeps_the_window(zero_grad):
 
 
 @pytest.mark.parametrize("zero_grad", ZERO_GRADS)
-def test_zero_grad_that_would_split_a_window_warns_once(zero_grad):
-    twins = Twins(mlp(), gradient_accumulation_steps=3)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for seed in range(6):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("spoils", ["a spike", "a NaN", "one layer"])
+def test_zero_grad_after_a_backward_in_mid_window_clears_the_window(spoils, dtype, zero_grad):
+    twins = Twins(mlp(), dtype, gradient_accumulation_steps=3)
+    spoilt = {
+        "a spike": lambda model: loss_of(model, 9, size=1000),
+        "a NaN": lambda model: loss_of(model, 9, size=torch.nan),
+        "one layer": lambda model: model[0].bias.sum(),
+    }
+    for seed in range(6):
+        if seed % 3 == 1:
+            twins.backward(spoilt[spoils])
+            ZERO_GRADS[zero_grad](twins)
+            twins.plain.zero_grad()
+        else:
             twins.backward(loss_of, seed)
-            if seed % 3:
-                ZERO_GRADS[zero_grad](twins)
-            twins.step()
-    assert ["accumulation window" in str(w.message) for w in caught] == [True]
+        twins.step()
+    assert (twins.engine.global_steps, twins.engine.skipped_steps) == (2, 0)
 
 
 def replace(model):

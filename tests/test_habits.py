@@ -206,14 +206,14 @@ def test_growth_that_does_not_fit_is_refused_and_changes_nothing():
     assert engine.global_steps == 2
 
 
-def test_a_view_that_growth_leaves_behind_is_told_of():
+def test_a_view_from_before_growth_follows_the_training():
     (model := mlp())[0].requires_grad_(False)
     engine, *_ = offramp.initialize(model=model, config=config())
-    view = model[0].bias.data
+    view, frozen = model[0].bias.data, model[0].bias.clone()
     model.requires_grad_(True)
-    with pytest.warns(UserWarning, match=r"takes over '0\.bias', and a state_dict"):
-        train(engine, 1)
-    assert not torch.equal(view, model[0].bias)
+    train(engine, 1)
+    assert torch.equal(view, model[0].bias)
+    assert not torch.equal(view, frozen)
 
 
 def test_a_function_that_is_only_named_forward_is_no_forward():

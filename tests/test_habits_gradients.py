@@ -3,7 +3,7 @@
 import itertools
 import signal
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 import torch
@@ -34,16 +34,45 @@ class TiledLoss(torch.autograd.Function):
         return ctx.gradient * upstream, None
 
 
-def tiled_loss(model, seed):
-    batch = torch.arange(35.0).view(5, 7).add(seed).sin()
-    return TiledLoss.apply(model.layers[0](batch), model.layers[1])
+class Tiled(Tower):
+    def __init__(self):
+        super().__init__(2)
+
+    def forward(self, seed):
+        batch = torch.arange(35.0).view(5, 7).add(seed).sin()
+        return TiledLoss.apply(self.layers[0](batch), self.layers[1])
 
 
-def test_a_backward_inside_a_forward_is_not_divided(tier, tmp_path):
-    twins = twins_on(tier, tmp_path, Tower(2), gradient_accumulation_steps=4)
+def test_a_backward_inside_the_model_s_forward_is_not_divided(tier, tmp_path):
+    twins = twins_on(tier, tmp_path, Tiled(), gradient_accumulation_steps=4)
     for seed in range(8):
-        twins.engine.backward(tiled_loss(twins.model, seed), scale_wrt_gas=False)
-        tiled_loss(twins.plain, seed).backward()
+        twins.engine.backward(twins.model(seed), scale_wrt_gas=False)
+        twins.plain(seed).backward()
+        twins.step()
+
+
+class Stepping(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, seed):
+        loss_of(self.model, seed).backward()
+
+
+def test_one_inside_another_forward_or_after_an_interrupted_one_is(tier, tmp_path):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    twins = twins_on(tier, tmp_path, gradient_accumulation_steps=4)
+    for seed in range(4):
+        Stepping(twins.model)(seed)
+        loss = loss_of(twins.model, seed + 9)
+        with twins.model.layers[1].register_forward_hook(interrupt), suppress(KeyboardInterrupt):
+            loss_of(twins.model, 0)
+        loss.backward()
+        for own in (seed, seed + 9):
+            twins.plain_backward(loss_of(twins.plain, own))
         twins.step()
 
 
@@ -130,6 +159,15 @@ def signal_at(call, handler):
             signal.raise_signal(signal.SIGTERM)
         signal.signal(signal.SIGTERM, earlier)
         signal_at.calls = total
+
+
+def test_a_handler_waits_for_a_plain_backward(tier, tmp_path):
+    model, seen = twins_on(tier, tmp_path).model, []
+    loss = loss_of(model, 0)
+    loss.register_hook(lambda _: signal.raise_signal(signal.SIGTERM))
+    with signal_at(10**9, lambda: seen.append(model.layers[0].weight.grad is not None)):
+        loss.backward()
+    assert seen == [True, True]
 
 
 def test_a_handler_that_saves_sees_whole_steps(tier, folder):

@@ -19,7 +19,7 @@ from parity import (
     state_of,
     train,
 )
-from test_habits_gradients import signal_at, tiled_loss
+from test_habits_gradients import Tiled, signal_at
 from tiers import Tower, on_every_tier, settings_for, twins_on
 
 pytestmark = [on_every_tier, pytest.mark.usefixtures("device")]
@@ -217,14 +217,14 @@ def test_the_first_gradients_of_an_unfrozen_layer_are_like_all_others(dtype, tie
 
 @pytest.mark.usefixtures("_embedded")
 def test_a_head_that_is_unfrozen_under_a_tiled_loss(tier, tmp_path):
-    freeze(model := Tower(2), [1])
+    freeze(model := Tiled(), [1])
     twins = twins_on(tier, tmp_path, model, gradient_accumulation_steps=2)
     for each in twins.both:
         freeze(each, [1], False)
     twins.reference = type(twins.reference)(twins.plain)
     for seed in range(2):
-        twins.engine.backward(tiled_loss(twins.model, seed), scale_wrt_gas=False)
-        tiled_loss(twins.plain, seed).backward()
+        twins.engine.backward(twins.model(seed), scale_wrt_gas=False)
+        twins.plain(seed).backward()
         twins.step()
 
 

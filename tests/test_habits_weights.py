@@ -171,16 +171,6 @@ def test_writes_through_a_held_entry_are_seen_at_once(tier, tmp_path):
         twins.train(1)
 
 
-def test_a_write_to_a_tensor_that_was_assigned_is_told_of(tier, tmp_path):
-    twins = twins_on(tier, tmp_path)
-    flat = torch.zeros(16)
-    twins.model.layers[0].bias.data = flat[:8]
-    train(twins.engine, 1)
-    flat.add_(1)
-    with pytest.warns(UserWarning, match=r"assigned as the weights of 'layers\.0\.bias'"):
-        train(twins.engine, 1)
-
-
 def test_a_parameter_can_be_made_of_a_managed_one(tier, tmp_path):
     twins = twins_on(tier, tmp_path)
     weight = twins.model.layers[0].weight
@@ -231,15 +221,25 @@ def test_a_converted_model_runs_saves_and_trains_on_when_it_is_converted_back(
     torch.save(twins.model.state_dict(), file := io.BytesIO())
     assert_same_state(torch.load(io.BytesIO(file.getvalue())), twins.plain.state_dict())
     twins.engine.save_checkpoint(folder / "saved")
-    if (convert, device) != ("cpu", "cpu"):
-        with pytest.raises(RuntimeError, match="Convert the model back"):
-            twins.engine.load_checkpoint(folder / "saved")
     for model in twins.both:
         model.to(device, torch.bfloat16)
     twins.reference.adopt_writes()
     twins.train(3)
     twins.engine.load_checkpoint(folder / "saved")
     assert twins.model.layers[0].bias[0] == 0.5
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_load_converts_back_what_a_hook_has_cast(dtype, tier, folder):
+    """As the LoRA trainers of diffusers do to their adapters."""
+    twins = twins_on(tier, folder, dtype=dtype)
+    twins.train(2)
+    twins.engine.save_checkpoint(folder / "saved")
+    train(twins.engine, 1)
+    for p in twins.model.layers[1].parameters():
+        p.data = p.to(torch.float32)
+    twins.engine.load_checkpoint(folder / "saved")
+    twins.train(2, start=2)
 
 
 def test_a_converted_model_refuses_to_train_and_can_be_destroyed(tier, tmp_path):

@@ -423,7 +423,11 @@ def running_calls() -> Iterator[int]:
 def running_operation() -> int | None:
     """In backward, what `operations_so_far` was when the running node was made."""
     node = _C._current_autograd_node()
-    return None if node is None else int(node._sequence_nr())
+    return None if node is None else operation_of(node)
+
+
+def operation_of(node: Any) -> int:
+    return int(node._sequence_nr())
 
 
 def called_modules() -> list[int]:

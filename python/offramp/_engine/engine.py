@@ -127,8 +127,8 @@ class Engine(Accessors):
 
     @dynamo.stays_eager
     def clip_grad_norm_(self, max_norm: float) -> float:
-        """As PyTorch's function does to all trained gradients, but without a copy of any. It returns
-        their norm before that. All ranks must call it."""
+        """As PyTorch's function does to all trained gradients, but without a copy of any. It
+        returns their norm before that. All ranks must call it."""
         self._require_optimizer("clip_grad_norm_")
         with handlers_deferred():
             return clip_gradients(self._managed, float(max_norm))

@@ -39,8 +39,9 @@ class Backward:
         self.on_error: Callable[[BaseException], None] = lambda _: None
         #: Has the engine take in parameters that have begun to train.
         self.admit_newcomers: Callable[[], None] = lambda: None
-        #: Whether the calling thread is inside the model's own forward.
-        self.is_inside_forward: Callable[[], bool] = lambda: False
+
+    def receive_from(self, forwards: starts.Forwards) -> None:
+        self.forwards = forwards
         starts.add_receiver(self)
 
     def run(self, loss: torch.Tensor, **options: bool) -> None:

@@ -15,14 +15,24 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from offramp._base import torch_internals as internals
+from offramp._base.interrupts import handlers_deferred
 
 #: In the metadata of the node that gives a loss its scale.
 SCALED_BY = "offramp_loss_scale"
 #: On a tensor that hands its gradient on to a parameter.
 PASSES_ON = "offramp_passes_on"
+
+
+class Forwards(Protocol):
+    """The calls of an engine's model."""
+
+    def is_running(self) -> bool: ...
+
+    def has_made(self, node: Any) -> bool: ...
 
 
 class Receiver(Protocol):
@@ -32,7 +42,7 @@ class Receiver(Protocol):
     accumulation_steps: int
     #: Of the parameters whose gradients it takes.
     parameter_ids: set[int]
-    is_inside_forward: Callable[[], bool]
+    forwards: Forwards
 
 
 @dataclass(frozen=True)
@@ -85,19 +95,18 @@ def _start(outputs: Any, gradients: Any, run: Callable[[Any], Any]) -> Any:
         return run(gradients)
     roots = [(o if isinstance(o, GradientEdge) else get_gradient_edge(o)).node for o in outputs]
     strangers: list[Any] = []
-    if start is None and internals.backward_id() != -1:
-        # A reentrant checkpoint hands the gradients of its other leaves to the outer backward.
-        if (start := current()).is_hidden:
-            leaves = _strangers(_nodes_below(roots), receivers)
-            strangers = [one for one in leaves if isinstance(one.variable, torch.nn.Parameter)]
-    elif start is None:
-        start = Start(inside=frozenset(id(one) for one in receivers if one.is_inside_forward()))
-        if any(one.loss_scale != 1 for one in receivers):
-            start = _with_loss_scale(start, nodes := _nodes_below(roots), receivers)
+    if start is None:
+        inside = frozenset(id(one) for one in receivers if one.forwards.is_running())
+        start = current() if internals.backward_id() != -1 else Start(inside=inside)
+    if start.is_hidden:  # A reentrant checkpoint hands its other leaves' gradients on.
+        leaves = _strangers(_nodes_below(roots), receivers)
+        strangers = [one for one in leaves if isinstance(one.variable, torch.nn.Parameter)]
+    elif start.is_plain and start.factor == 1 and any(one.loss_scale != 1 for one in receivers):
+        start = _with_loss_scale(start, nodes := _nodes_below(roots), receivers)
         if start.is_hidden:
             gradients = tuple(one if one is None else one * start.factor for one in gradients)
             strangers = _strangers(nodes, receivers)
-    with ExitStack() as undo:
+    with handlers_deferred(), ExitStack() as undo:  # Or one might save half of this backward.
         for root in roots:
             undo.enter_context(root.register_prehook(partial(_note_running, start, undo)))
         for leaf in strangers:
@@ -121,10 +130,13 @@ def _with_loss_scale(start: Start, nodes: set[Any], receivers: list[Receiver]) -
     if scales := [node.metadata[SCALED_BY] for node in nodes if SCALED_BY in node.metadata]:
         return replace(start, factor=scales[0])
     ids = {id(node.variable) for node in nodes if hasattr(node, "variable")}
-    reached = [one for one in receivers if not ids.isdisjoint(one.parameter_ids)]
     # A reentrant checkpoint shows its parameters only as its own backward begins.
-    if not reached and any("Checkpoint" in node.name() for node in nodes):
-        reached = receivers
+    opaque = [node for node in nodes if isinstance(node, BackwardCFunction)]
+    reached = [
+        one
+        for one in receivers
+        if not ids.isdisjoint(one.parameter_ids) or any(map(one.forwards.has_made, opaque))
+    ]
     factors = [start.missing_factor(one) for one in reached if one.loss_scale != 1]
     return replace(start, factor=min(factors), is_hidden=True) if factors else start
 

@@ -26,12 +26,14 @@ from offramp._passes.saved import offloads, sparing_weights
 
 #: A backward may recompute the passes from before this many changes between compiled and eager.
 _REMEMBERED_CHANGES = 64
+_REMEMBERED_PASSES = 256
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
         #: How deep in module calls the running pass began, and the id of that entrance.
         self.entrance: tuple[int, int] | None = None
+        self.first_operation = 0
         self.hooks = ExitStack()
         self.compiler: Compiler | None = None
 
@@ -56,6 +58,8 @@ class Passes:
         self._own: Compiler | None = None
         #: That of the passes that began after each count of operations.
         self._history = deque[tuple[int, Compiler | None]]([(0, None)], _REMEMBERED_CHANGES)
+        #: The operations of the latest passes.
+        self._operations = deque[range](maxlen=_REMEMBERED_PASSES)
         #: Hears of what a pass raises.
         self.on_error: Callable[[BaseException], None] = lambda _: None
         hooks = ExitStack()
@@ -83,11 +87,18 @@ class Passes:
         entrance = self._thread.entrance
         return entrance is not None and entrance in enumerate(internals.called_modules()[::-1])
 
+    def has_made(self, node: Any) -> bool:
+        """Whether a recent pass has added it to a graph, or has run as its forward."""
+        number = internals.operation_of(node)
+        return any(number in operations for operations in list(self._operations))
+
     def enter(self, _: nn.Module, callback: Any) -> None:
         thread, calls = self._thread, list(enumerate(internals.called_modules()[::-1]))
         if thread.entrance not in calls[:-1]:
             thread.hooks.close()  # Ctrl-C ends a pass without its last hook.
             thread.entrance, thread.compiler = calls[-1], None
+            # Without gradients, it may be the forward of the latest operation.
+            thread.first_operation = internals.operations_so_far() - (not torch.is_grad_enabled())
             self._offload_from_here()
         if callback:
             thread.compiler = self._compiler_of(callback)
@@ -100,6 +111,7 @@ class Passes:
         thread = self._thread
         if thread.entrance == (len(internals.called_modules()) - 1, id(entrance)):
             thread.entrance = thread.compiler = None
+            self._operations.append(range(thread.first_operation, internals.operations_so_far()))
             thread.hooks.close()
             if (error := sys.exc_info()[1]) is not None:  # PyTorch calls this while it handles one.
                 self.on_error(error)

@@ -72,7 +72,7 @@ class ManagedModel(HasClient):
         self.index_slots()
         self.passes = _follow_passes(model, self.weights, config)
         self.passes.on_error = self.backward.on_error = partial(_explain, weakref.ref(self))
-        self.backward.is_inside_forward = self.passes.is_running
+        self.backward.receive_from(self.passes)
         self.watch = Watch(self.backward, _is_trained)
         self.watch_untrained()
         weakref.finalize(self, _untangle, self.weights, self.backward).atexit = False
@@ -137,9 +137,9 @@ class ManagedModel(HasClient):
     def convert_back(self, slots: Iterable[Slot]) -> None:
         """For a load, which brings weights of the engine's own type. diffusers casts before one."""
         for slot in slots:
-            if slot.weights.is_converted:
-                slot.parameter.grad = None
-                slot.parameter.data = slot.parameter.to(self.connection.device, slot.weights.dtype)
+            for tensor in (slot.parameter, slot.parameter.grad) * slot.weights.is_converted:
+                if tensor is not None:
+                    tensor.data = tensor.data.to(self.connection.device, slot.weights.dtype)
 
     def zero_grad(self, parameters: Iterable[Tensor], set_to_none: bool) -> None:
         self.backward.conclude()

@@ -1,0 +1,101 @@
+"""A script's own clipping, beside that of the config."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import offramp
+from marks import ON_CUDA
+from offramp.utils import safe_get_full_grad
+from parity import DTYPES, Reference, Twins, assert_near, average_gradients, config, loss_of, mlp
+
+pytestmark = pytest.mark.usefixtures("device")
+
+
+def amsgrad(named):
+    return torch.optim.Adam(named.values(), amsgrad=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("device", "optimizer"),
+    [
+        ("cpu", None),
+        ("served", None),
+        ("streamed", amsgrad),
+        pytest.param("cuda", None, marks=ON_CUDA),
+    ],
+    indirect=["device"],
+)
+def test_the_engine_s_clipping_is_that_of_the_masters_and_moves_no_gradient(optimizer, dtype):
+    twins = Twins(mlp(), dtype, optimizer, gradient_clipping=0)
+    for seed, limit in enumerate([0.05, 100, 0.3]):
+        twins.backward(loss_of, seed)
+        uploaded = twins.engine.stats()["upload_bytes"]
+        norm = twins.engine.clip_grad_norm_(limit)
+        assert twins.engine.stats()["upload_bytes"] == uploaded
+        twins.reference.clip = limit
+        twins.step()
+        assert norm == twins.engine.get_global_grad_norm()
+
+
+def mask(model):
+    model[2].weight.grad[0] = 0.01
+
+
+def replace(model):
+    model[0].bias.grad = torch.ones_like(model[0].bias)
+
+
+@pytest.mark.parametrize("then", [mask, replace, "backward", "clip", "save"])
+def test_what_comes_after_it_sees_clipped_gradients(then, folder):
+    twins = Twins(mlp(), gradient_clipping=0.04)
+    twins.engine.set_gradient_accumulation_boundary(False)
+    twins.backward(loss_of, 0)
+    twins.engine.clip_grad_norm_(0.05)
+    nn.utils.clip_grad_norm_(twins.plain.parameters(), 0.05)
+    for ours in (twins.model[0].weight.grad, safe_get_full_grad(twins.model[0].weight)):
+        assert_near(ours, twins.plain[0].weight.grad, "a clipped gradient")
+    if then == "backward":
+        twins.backward(loss_of, 1)
+    elif then == "clip":
+        assert twins.engine.clip_grad_norm_(0.01) == pytest.approx(0.05, 2e-5)
+        nn.utils.clip_grad_norm_(twins.plain.parameters(), 0.01)
+    elif then == "save":
+        twins.engine.save_checkpoint(folder)
+        twins.engine.load_checkpoint(folder)
+    else:
+        for model in twins.both:
+            then(model)
+    assert twins.engine.clip_grad_norm_(math.inf) == pytest.approx(
+        float(nn.utils.clip_grad_norm_(twins.plain.parameters(), math.inf)), 2e-5
+    )
+    twins.optimizer.step()
+    twins.reference.step()
+    twins.reference.norm = twins.engine.get_global_grad_norm()  # It is from before any clipping.
+    twins.reference.check(twins.engine)
+
+
+def test_the_script_s_limit_takes_the_place_of_the_default():
+    settings, reference = config(), Reference(mlp())
+    del settings["gradient_clipping"]
+    (model := mlp()).load_state_dict(reference.model.state_dict())
+    engine, *_ = offramp.initialize(model=model, config=settings)
+    for seed, (limit, default) in enumerate([(5, 0), (math.inf, 1), (5, 0)]):
+        for each in (model, reference.model):
+            loss_of(each, seed, size=100).backward()
+        average_gradients(reference.model)
+        for each in (model, reference.model):
+            nn.utils.clip_grad_norm_(each.parameters(), limit)
+        reference.clip = default
+        engine.step()
+        reference.step()
+        reference.check(engine)
+
+
+@pytest.mark.parametrize("limit", [-1, math.nan])
+def test_a_limit_that_is_no_size_is_refused(limit):
+    with pytest.raises(ValueError, match="max_norm must be 0 or more"):
+        Twins(mlp()).engine.clip_grad_norm_(limit)
