@@ -1,6 +1,8 @@
 """Cases that only make sense on several ranks. test_ranks.py runs them under torchrun."""
 
+import copy
 import os
+import time
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from torch import nn
 import offramp
 import test_lion_adagrad
 import test_moments
-from parity import RANK, RANKS, Twins, config, loss_of, mlp, train
+from parity import RANK, RANKS, Twins, assert_same_bits, config, loss_of, mlp, train
 from test_stage3 import stage3
 
 MACHINES = int(os.environ["GROUP_WORLD_SIZE"])
@@ -161,3 +163,65 @@ def test_a_rank_that_has_destroyed_its_engine_is_still_read():
     if RANK == 0:
         twins.reference.check(twins.engine)
         twins.engine.destroy()
+
+
+def teacher_and_copy(seed):
+    torch.manual_seed(seed)
+    teacher = mlp()
+    teacher.register_buffer("noise", torch.randn(3))
+    teacher[2].bias.data.normal_()
+    return teacher, copy.deepcopy(teacher)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("place", ["ram", "disk"])
+def test_zero_init_gives_every_rank_the_first_one_s_model(place, dtype, tmp_path, monkeypatch):
+    monkeypatch.setattr(offramp._gate.shelf, "_AT_HAND_BYTES", 0)
+    settings = config(dtype, **stage3(tmp_path) if place == "disk" else {})
+    with offramp.zero.Init(config_dict_or_path=settings):
+        built = teacher_and_copy(RANK)
+        first = {key: value.clone() for key, value in built[0].state_dict().items()}
+    offramp.zero.Init(given := teacher_and_copy(RANK)[0], config_dict_or_path=settings)
+    for model, expected in (
+        *((one, gathered(first)[0]) for one in built),
+        (given, teacher_and_copy(0)[0].state_dict()),
+    ):
+        for key, value in model.state_dict().items():
+            assert_same_bits(value.clone(), expected[key].to(value.dtype))
+        assert offramp._gate.shelf.is_shelved(model[0].weight) == (place == "disk")
+
+
+@pytest.mark.parametrize("source", ["config", "pretrained"])
+def test_zero_init_does_so_for_transformers_models(source, folder):
+    import transformers
+
+    torch.manual_seed(RANK)
+    shape = transformers.GPT2Config(vocab_size=11, n_embd=8, n_layer=1, n_head=1)
+    transformers.GPT2Model(shape).save_pretrained(folder)
+    dist.barrier()
+    kind = transformers.AutoModelForSequenceClassification  # Its head is not in the files.
+    with offramp.zero.Init(config_dict_or_path=config(**stage3(folder))):
+        model = kind.from_config(shape) if source == "config" else kind.from_pretrained(folder)
+    states = gathered({key: value.clone() for key, value in model.state_dict().items()})
+    assert_same_bits(states[RANK], states[0])
+    assert states[0]["score.weight"].std() > 0.005
+
+
+def test_zero_init_refuses_models_that_differ():
+    with pytest.raises(ValueError, match="rank 1 has other parameters"), offramp.zero.Init():
+        model = mlp(13 + RANK)
+    assert model[0].out_features == 13 + RANK
+
+
+def test_a_slow_rank_is_named_and_waited_for(monkeypatch):
+    monkeypatch.setattr(offramp._ranks.waits, "PATIENCE_SECONDS", 0.5)
+    twins, aside = Twins(mlp()), dist.group.WORLD.get_group_store().clone()
+    twins.backward(loss_of, 0)
+    # The last rank comes only once the first has missed it.
+    monkeypatch.setattr(
+        offramp._ranks.waits.logger, "warning", lambda text, *parts: aside.set("said", text % parts)
+    )
+    while RANK == RANKS - 1 and not aside.check(["said"]):
+        time.sleep(0.1)
+    twins.step()
+    assert f"at a step for rank {RANKS - 1}." in aside.get("said").decode()

@@ -1,9 +1,11 @@
 """Builds models that fit neither the device nor RAM, with DeepSpeed's names."""
 
+import gc
 import itertools
 import weakref
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -20,10 +22,11 @@ from offramp._base.config import Config
 from offramp._base.devices import choose_device
 from offramp._base.log import logger
 from offramp._gate.buffer_types import BufferTypes
-from offramp._gate.model import can_stream, dtype_after_cast, keep_in_fp32
+from offramp._gate.model import can_gate, can_stream, dtype_after_cast, is_packed, keep_in_fp32
 from offramp._gate.shelf import Shelf
 from offramp._gate.waiting import keep_off_the_gpu
 from offramp._params.slot import Slot
+from offramp._ranks.first_values import share_values
 from offramp._ranks.group import connect, world_size
 from offramp._runtime.managed import ManagedModel, manager_of
 
@@ -31,6 +34,7 @@ __all__ = ["GatheredParameters", "Init"]
 
 #: Numbers tensors as `Init` meets them, which is in the same order on every rank.
 _SERIALS = itertools.count()
+_IS_INSIDE = ContextVar("is_inside_init", default=False)
 
 
 class Init(AbstractContextManager["Init"]):
@@ -39,7 +43,8 @@ class Init(AbstractContextManager["Init"]):
     With an NVMe folder for weights, the model is never whole in RAM. It is never on the GPU,
     even after `.to("cuda")`. Buffers get the same dtype, unless the model asks for another.
     `module` gives an existing model the same treatment. `dtype` overrides the config's precision.
-    DeepSpeed's other arguments tune its own partitioning, and have no effect.
+    All ranks must enter it, and leave with the first rank's parameters and buffers. DeepSpeed's
+    other arguments only tune its own partitioning, and cannot change a result.
     """
 
     def __init__(
@@ -73,6 +78,9 @@ class Init(AbstractContextManager["Init"]):
             return
         if mpu is not None or zero_quantized_weights or zero_quantized_nontrainable_weights:
             raise ValueError("zero.Init has neither model parallelism (mpu) nor quantized weights")
+        for group in (data_parallel_group, sequence_data_parallel_group):
+            if group is not None and dist.get_world_size(group) != world_size():
+                raise ValueError("zero.Init cannot take a group of only some of the job's ranks")
         source = config if config_dict_or_path is None else config_dict_or_path
         if source is not None:
             settings = Config(source, world_size())
@@ -91,11 +99,14 @@ class Init(AbstractContextManager["Init"]):
         for owner in module.modules() if module is not None else ():
             for name, parameter in owner.named_parameters(recurse=False):
                 self._place(owner, name, parameter)
+        if module is not None:
+            _share_first_ranks([module])
 
     def __enter__(self) -> "Init":
         self._blocks.append(block := ExitStack())
         if not self._enabled:
             return self
+        block.enter_context(_alike_on_all_ranks())
         block.enter_context(register_module_parameter_registration_hook(self._place))
         block.enter_context(register_module_buffer_registration_hook(lambda *b: _number(b[-1])))
         if self._casts_buffers and self._dtype in (torch.bfloat16, torch.float16):
@@ -107,8 +118,8 @@ class Init(AbstractContextManager["Init"]):
         block.callback(self._widen_kept)
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._blocks.pop().close()
+    def __exit__(self, *failure: Any) -> None:
+        self._blocks.pop().__exit__(*failure)
 
     def _note_part(self, whole: nn.Module, name: str, part: nn.Module | None) -> None:
         self._built.setdefault(whole, False)
@@ -167,12 +178,16 @@ class GatheredParameters(AbstractContextManager[None]):
         if failure is not None or self._modifier_rank is None:
             return
         by_manager: dict[ManagedModel, list[Slot]] = {}
+        unmanaged = []
         # Transformers passes a list made from a set, whose order differs between ranks.
         for parameter in sorted(self._parameters, key=lambda p: vars(p).get("offramp_serial", -1)):
             if (managed := manager_of(parameter)) and (slot := managed.find_slot(parameter)):
                 by_manager.setdefault(managed, []).append(slot)
-            elif world_size() > 1:
-                _broadcast(parameter, self._modifier_rank)
+            else:
+                unmanaged.append(parameter)
+        if unmanaged and world_size() > 1:
+            connect(choose_device(unmanaged))
+            share_values(unmanaged, self._modifier_rank, "the end of zero.GatheredParameters")
         for managed, slots in by_manager.items():
             managed.share_writes(sorted(slots, key=lambda slot: slot.index), self._modifier_rank)
 
@@ -185,14 +200,43 @@ def _number(tensor: Tensor | None) -> None:
         vars(tensor).setdefault("offramp_serial", next(_SERIALS))
 
 
-def _broadcast(parameter: Tensor, source: int) -> None:
-    """For a parameter that no engine has yet, and so over the job's default group."""
-    device = choose_device([parameter])
-    connect(device)
-    dense = (
-        parameter.detach()
-        .to("cpu" if dist.get_backend() == "gloo" else device, copy=True)
-        .contiguous()
-    )
-    dist.broadcast(dense, source)
-    parameter.data.copy_(dense)
+@contextmanager
+def _alike_on_all_ranks() -> Iterator[None]:
+    """Only the outermost block shares what was made, since it sees all of that too."""
+    if world_size() == 1 or _IS_INSIDE.get():
+        yield
+        return
+    made: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
+    with ExitStack() as hooks:
+        hooks.callback(_IS_INSIDE.reset, _IS_INSIDE.set(True))
+        for register in (
+            register_module_parameter_registration_hook,
+            register_module_buffer_registration_hook,
+            register_module_module_registration_hook,
+            _register_copy_hook,
+        ):
+            hooks.enter_context(register(lambda module, *_: made.setdefault(module)))
+        yield
+    gc.collect()  # Or a model that was thrown away might be left on some ranks only.
+    _share_first_ranks(list(made))
+
+
+@contextmanager
+def _register_copy_hook(hook: Callable[[nn.Module], None]) -> Iterator[None]:
+    """A deep copy of a module registers nothing."""
+    restore: Any = nn.Module.__setstate__
+
+    def restore_and_tell(module: nn.Module, state: Any) -> None:
+        restore(module, state)
+        hook(module)
+
+    nn.Module.__setstate__ = restore_and_tell  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        nn.Module.__setstate__ = restore  # type: ignore[method-assign]
+
+
+def _share_first_ranks(models: list[nn.Module]) -> None:
+    tensors = {id(t): t for one in models for t in (*one.parameters(), *one.buffers())}
+    share_values([t for t in tensors.values() if can_gate(t) and not is_packed(t)], 0, "zero.Init")

@@ -18,6 +18,7 @@ from offramp import _native
 from offramp._base import torch_internals as internals
 from offramp._base.network import joining_ranks
 from offramp._ranks.reader import Reader
+from offramp._ranks.waits import waiting_at
 
 _T = TypeVar("_T")
 
@@ -34,6 +35,10 @@ class Request(IntEnum):
     SAVE = 4
     LOAD = 5
 
+    @property
+    def occasion(self) -> str:
+        return f"a {self.name.lower().replace('_', ' ')}"
+
 
 def world_size() -> int:
     if dist.is_available() and dist.is_initialized():
@@ -44,7 +49,7 @@ def world_size() -> int:
 def connect(device: torch.device) -> None:
     """Starts `torch.distributed` from the launcher's variables, unless the script has."""
     if world_size() > 1 and not dist.is_initialized():
-        with joining_ranks(world_size()):
+        with joining_ranks(world_size()), waiting_at("the start"):
             backend = "nccl" if device.type == "cuda" else "gloo"
             dist.init_process_group(backend, timeout=default_timeout())
 
@@ -73,10 +78,12 @@ class Ranks:
         #: What reads this rank's shard of each tensor that is kept outside the engine.
         self.stashes: dict[int, Callable[[Tensor], None]] = {}
         self.new_stash = itertools.count().__next__
+        #: What the ranks last met for, which all collectives until the next meeting serve.
+        self._occasion = "initialize"
         if self.size == 1:
             return
         self.timeout = internals.default_group_timeout(device)
-        with joining_ranks(self.size):
+        with joining_ranks(self.size), waiting_at(self._occasion):
             self._control: Any = dist.new_group(backend="gloo", timeout=self.timeout)
         self._data: Any = self._control
         if device.type == "cuda" and dist.get_backend() != "gloo":
@@ -145,16 +152,14 @@ class Ranks:
         if self.size == 1:
             return
         self.before_meeting()
+        self._occasion = request.occasion
         if self._reader is not None:
             self._reader.has_just_read = False
         while True:
             asked = [(Request(int(kind)), int(at)) for kind, at in self.exchange([request, index])]
             kind, at = min(asked)
             if kind is not Request.BACKWARD and len(set(asked)) > 1:
-                doing = ", ".join(
-                    f"rank {r} at a {what.name.lower().replace('_', ' ')}"
-                    for r, (what, _) in enumerate(asked)
-                )
+                doing = ", ".join(f"rank {r} at {one.occasion}" for r, (one, _) in enumerate(asked))
                 raise RuntimeError(
                     f"the ranks are out of step ({doing}); "
                     "all must make this call, with the same parameter"
@@ -240,7 +245,8 @@ class Ranks:
     @contextmanager
     def _guarded(self) -> Iterator[None]:
         try:
-            yield
+            with waiting_at(self._occasion):
+                yield
         except RuntimeError as cause:
             message = (
                 f"rank {self.rank} lost another rank, which has died or fallen behind: {cause}"

@@ -1,0 +1,55 @@
+"""Gives every rank one rank's values of tensors that no engine has, a tensor at a time."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from offramp._base.devices import choose_device
+from offramp._base.network import joining_ranks
+from offramp._base.tensors import same_bits
+from offramp._gate.model import values_of
+from offramp._ranks.group import default_timeout, world_size
+from offramp._ranks.waits import waiting_at
+
+
+def share_values(tensors: Sequence[Tensor], source: int, occasion: str) -> None:
+    """All ranks must call it, with tensors of the same shapes and types."""
+    if world_size() == 1 or not tensors:
+        return
+    with waiting_at(occasion):
+        group: Any = dist.group.WORLD if dist.is_initialized() else _early_group()
+        is_gloo = not dist.is_initialized() or "gloo" in dist.get_backend()
+        device = torch.device("cpu") if is_gloo else choose_device(tensors)
+        outline = repr([(tuple(tensor.shape), tensor.dtype) for tensor in tensors]).encode()
+        digest = torch.tensor(list(hashlib.sha256(outline).digest()), device=device)
+        digests = [torch.empty_like(digest) for _ in range(world_size())]
+        group.allgather([digests], [digest]).wait()
+        if others := [rank for rank, one in enumerate(digests) if not one.equal(digests[source])]:
+            raise ValueError(
+                f"at {occasion}, rank {others[0]} has other parameters or buffers than rank "
+                f"{source}. Every rank must run this block, with the same model"
+            )
+        for tensor in (tensor for tensor in tensors if tensor.numel()):
+            own = values_of(tensor).clone(memory_format=torch.contiguous_format)
+            own = own.view(-1).view(torch.uint8)
+            group.broadcast(theirs := own.to(device, copy=True), source).wait()
+            if not same_bits(own, theirs):  # Or the disk would be written for nothing.
+                tensor.data.copy_(theirs.view(tensor.dtype).view(tensor.shape))
+
+
+@cache
+def _early_group() -> Any:
+    """For a script that may yet start `torch.distributed` itself, which it can do only once."""
+    c10d: Any = dist
+    timeout = default_timeout() or dist.default_pg_timeout
+    with joining_ranks(world_size()):
+        store, rank, size = next(c10d.rendezvous("env://", timeout=timeout))
+        # torchrun's store outlives the ranks that it restarts.
+        prefix = f"offramp-early-{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        return dist.ProcessGroupGloo(c10d.PrefixStore(prefix, store), rank, size, timeout)
