@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from offramp import _native
 from offramp._base import torch_internals as internals
 from offramp._base.calls import ask
-from offramp._base.log import warn
+from offramp._base.log import logger
 from offramp._base.progress import byte_progress
 from offramp._base.rules import RULES
 from offramp._base.tensors import span
@@ -29,7 +29,6 @@ from offramp._checkpoint.inventory import (
 )
 from offramp._gate.lazy import LazyTensor
 from offramp._optim.saved_state import loose_state
-from offramp._params.gradient import Holds
 from offramp._params.moment import Moment
 from offramp._params.slot import TrainedSlot
 from offramp._ranks.group import Request
@@ -52,7 +51,13 @@ def save(
     if not root:
         raise ValueError(f"save_dir must name a folder, not {root!r}")
     connection, ranks = managed.connection, managed.connection.ranks
-    _hand_over_edits(managed, training)
+    _hand_over_edits(managed)
+    rewinds = any(ranks.together(lambda: _is_window_mixed(managed, training)))
+    if rewinds and ranks.rank == 0:
+        logger.info(
+            "this save comes inside a micro-batch, so it holds the job as it was at the start of "
+            "the accumulation window"
+        )
     if len(set(tags := ranks.together(lambda: tag))) > 1:
         raise ValueError(f"the ranks must save under one tag, not {tags}")
     with ExitStack() as cleanup:
@@ -79,12 +84,16 @@ def save(
             kinds = ("buffer", "unmanaged") if ranks.rank == 0 else ("buffer",)
             local = {item.name: item.tensor for item in items if item.kind in kinds}
             state = training_state.capture(training, everything, extra_state)
+            if rewinds:
+                _rewind(state, training)
             state["client_state"] = dict(client_state or {})
             state |= own_state
             encoded = plain_data.encode_each(state, local)
             total_bytes = shard_bytes(items) + sum(tensor.nbytes for tensor in local.values())
             with byte_progress(f"saving {tag}", total_bytes, ranks.rank == 0) as progress:
                 shards = describe_shards(items, with_fresh=training.window.is_held_open)
+                for shard in shards if rewinds else ():
+                    shard["with_gradient"] = False
                 where = dict(zip(("folder", "token", "rank"), place, strict=True))
                 share = ask(connection.native, "write_shards", progress, shards=shards, **where)
                 record = _write_file(partial(_native.TensorWriter.local, place), local, progress)
@@ -161,7 +170,7 @@ def _own_state(managed: ManagedModel, items: list[Item]) -> dict[str, Any]:
     return {name: part for name, part in parts.items() if part}
 
 
-def _hand_over_edits(managed: ManagedModel, training: TrainingState) -> None:
+def _hand_over_edits(managed: ManagedModel) -> None:
     """Gives the engine everything that the user has done to weights, gradients and state."""
     managed.backward.conclude()
     # A signal's handler may be saving from inside autograd, which has `.grad` to itself.
@@ -175,17 +184,20 @@ def _hand_over_edits(managed: ManagedModel, training: TrainingState) -> None:
     managed.connection.ranks.meet(Request.SAVE)
     managed.flush_edits()
     agreement.publish_writes(managed.connection, managed.slots)
-    has_both = any(slot.gradient.holds is Holds.BOTH for slot in managed.trained)
-    if internals.backward_id() != -1 and (has_both or training.window.is_held_open):
-        warn(
-            "save_checkpoint came in the middle of a backward, inside an accumulation window, so a "
-            "part of that backward is saved. Use engine.backward, which signal handlers wait for"
-        )
-    elif has_both and not training.window.is_held_open:
-        warn(
-            "save_checkpoint came between a backward and its engine.step(), inside an accumulation "
-            "window, so that backward is saved with the counted ones. Save after the step"
-        )
+
+
+def _is_window_mixed(managed: ManagedModel, training: TrainingState) -> bool:
+    """Whether the gradients to be saved have a backward in them that a resumed run would repeat."""
+    if training.window.is_held_open:
+        return internals.backward_id() != -1
+    has_counted = any(slot.gradient.holds.has_counted for slot in managed.trained)
+    return has_counted and managed.backward.has_uncounted
+
+
+def _rewind(state: dict[str, Any], training: TrainingState) -> None:
+    if training.window.ends_by_hand is None:  # Else only the script knows where it began.
+        state["counters"]["micro_steps"] -= state["window_position"]
+    state["window_position"] = 0
 
 
 def _at_hand(tensor: Tensor) -> Tensor:
