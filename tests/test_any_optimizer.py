@@ -362,11 +362,9 @@ class Peculiar(optim.SGD):
             p.data -= self.rate() * p.grad
 
 
-@pytest.mark.skipif(RANKS > 1, reason="ranks cannot share a deque")
-def test_methods_and_numpy_s_counts_follow_and_an_odd_state_is_warned_of(monkeypatch):
+def test_methods_and_numpy_s_counts_follow(monkeypatch):
     monkeypatch.setitem(KINDS, "Peculiar", Peculiar)
-    with pytest.warns(UserWarning, match="has a deque. No checkpoint"):
-        engine, reference = start("Peculiar")
+    engine, reference = start("Peculiar")
     for optimizer in (engine.optimizer, reference.optimizer):
         optimizer.train()
     train(engine, 3)

@@ -5,6 +5,7 @@ import re
 import socket
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -39,6 +40,10 @@ ALWAYS = [
         for case in ("Muon-cpu-nvme", "Adafactor-cpu-ram", "SGD-streamed-disk", "NAdam-cpu-ram")
     ),
     "test_any_optimizer.py::test_a_resumed_run_is_the_unbroken_one[nvme-ram-Counting]",
+    "test_own_optimizers.py::test_a_schedule_free_one_switches_as_in_pytorch[dtype0-cpu-ram]",
+    "test_own_optimizers.py::test_a_schedule_free_one_switches_as_in_pytorch[dtype1-cpu-ram]",
+    "test_own_optimizers.py::test_a_run_that_was_saved_in_eval_mode_goes_on",
+    "test_own_optimizers.py::test_galore_resumes_as_if_never_stopped[std-dtype1-cpu-ram]",
     "test_habits_weights.py::test_an_entry_keeps_the_old_weights_when_others_are_assigned"
     "[write-cpu-ram]",
     "test_tools.py::test_local_state_is_an_equal_padded_share",
@@ -227,3 +232,30 @@ def test_a_dead_rank_ends_the_others_and_leaves_nothing_behind(moment, tmp_path)
     # Python's semaphores belong to tests that run beside this one.
     assert all(one.match("sem.mp-*") for one in set(Path("/dev/shm").iterdir()) - shared_memory)
     assert not list(swap.iterdir())
+
+
+TEACHER = """
+import sys, torch, torch.distributed as dist, offramp, parity
+
+offramp._ranks.waits.PATIENCE_SECONDS = 0.75
+torch.manual_seed(parity.RANK)
+with offramp.zero.Init():
+    teacher = parity.mlp()
+dist.init_process_group("gloo")
+torch.manual_seed(0)
+parity.assert_same_bits(teacher.state_dict(), parity.mlp().state_dict())
+
+engine, *_ = offramp.initialize(model=parity.mlp(), config=parity.config())
+if parity.RANK == 0:
+    engine.save_checkpoint(sys.argv[1])
+dist.barrier()
+"""
+
+
+def test_a_rank_that_saves_alone_says_whom_it_waits_for(tmp_path):
+    """On the way: `zero.Init` needs no process group, and leaves it to the script to start one."""
+    notice = r"rank 0 has waited \d+ s at a save for rank 1\. Every rank must make this call"
+    with on_ranks(2, TEACHER, tmp_path, folder=tmp_path) as (ranks, output):
+        while len(re.findall(notice, output(0))) < 2:
+            assert [rank.poll() for rank in ranks] == [None, None], output(0) + output(1)
+            time.sleep(0.1)

@@ -8,7 +8,7 @@ import torch
 from torch import nn, optim
 
 import offramp
-from parity import assert_same_bits, config, mlp
+from parity import assert_same_bits, config, loss_of, mlp, train
 
 
 class GlobalNorm(optim.SGD):
@@ -59,6 +59,12 @@ class Wrapping(optim.SGD):
         self.inner = [optim.Adam(params)]
 
 
+class KeepsAFunction(optim.SGD):
+    def step(self, closure=None):
+        for p in self.param_groups[0]["params"]:
+            self.state[p]["rate"] = lambda: 0.1
+
+
 @pytest.mark.parametrize(
     ("kind", "cause"),
     [
@@ -69,6 +75,7 @@ class Wrapping(optim.SGD):
         (LateAndOnlyMatrices, "all of its parameters at once"),
         (SumsInItsGroup, "all of its parameters at once"),
         (CountsInADict, "an object that all its parameters share"),
+        (KeepsAFunction, "has a function, which no checkpoint can hold"),
         (Wrapping, "wraps another optimizer"),
     ],
 )
@@ -79,3 +86,44 @@ def test_an_optimizer_that_cannot_step_one_parameter_is_refused_by_name(kind, ca
         offramp.initialize(model=model, optimizer=kind(model.parameters()), config=config())
     assert {type(p) for p in model.parameters()} == {nn.Parameter}
     assert_same_bits((model.state_dict(), torch.get_rng_state()), (before, random_state))
+
+
+class OnlyInItsLastGroup(optim.SGD):
+    def step(self, closure=None):
+        nn.utils.clip_grad_norm_(self.param_groups[-1]["params"], 1.0)
+        return super().step(closure)
+
+
+def test_one_that_looks_across_only_some_parameters_is_refused_too():
+    model = nn.Sequential(*(nn.Linear(3, 3) for _ in range(6)))
+    optimizer = OnlyInItsLastGroup([{"params": layer.parameters()} for layer in model])
+    with pytest.raises(ValueError, match="all of its parameters at once"):
+        offramp.initialize(model=model, optimizer=optimizer, config=config())
+
+
+class Late(optim.Optimizer):
+    """After 20 steps it clips by the norm of all gradients."""
+
+    def __init__(self, params, counts_in):
+        super().__init__(params, {})
+        self.steps, self.counts_in = 0, counts_in
+
+    def step(self, closure=None):
+        self.steps, members = self.steps + 1, self.param_groups[0]["params"]
+        for p in members:
+            self.state[p]["step"] = self.state[p].get("step", 0) + 1
+        if (self.steps if self.counts_in == "attribute" else self.state[p]["step"]) > 20:
+            nn.utils.clip_grad_norm_(members, 1e-3)
+        for p in members:
+            p.data -= 0.01 * p.grad
+
+
+@pytest.mark.parametrize("counts_in", ["attribute", "state"])
+def test_one_that_starts_to_look_across_them_late_raises_before_it_does(counts_in, tmp_path):
+    optimizer = Late((model := mlp()).parameters(), counts_in)
+    engine = offramp.initialize(model=model, optimizer=optimizer, config=config())[0]
+    with pytest.raises(RuntimeError, match=r"Late any further.*all of its parameters at once"):
+        train(engine, 21)
+    assert engine.global_steps in (19, 20)
+    assert loss_of(engine, 0).isfinite()
+    engine.save_checkpoint(tmp_path)

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch.optim import Optimizer
@@ -13,10 +14,11 @@ _STATE_HOOKS = tuple(
     for call in ("state_dict", "load_state_dict")
     for when in ("pre", "post")
 )
+_HOOKS = _STEP_HOOKS + _STATE_HOOKS
 
 
 def share_hooks(source: Optimizer, target: Optimizer) -> None:
-    vars(target).update({name: vars(source)[name] for name in _STEP_HOOKS + _STATE_HOOKS})
+    vars(target).update({name: vars(source)[name] for name in _HOOKS})
 
 
 def save_with_hooks(optimizer: Optimizer, save: Callable[[], dict[str, Any]]) -> dict[str, Any]:
@@ -51,12 +53,18 @@ def without_state_hooks(optimizer: Optimizer) -> Iterator[None]:
             hooks.update(entries)
 
 
+class Overlay(partial[Any]):
+    """What Offramp has put over a method that a script's optimizer adds to PyTorch's."""
+
+
 def bare_attributes(optimizer: Optimizer) -> dict[str, Any]:
-    """Without its groups, its state, its hooks, and the methods that were put over its class's."""
+    """Without its groups, its state, and the methods that were put over its class's. Its tables of
+    hooks are empty."""
     return {
-        name: OrderedDict() if name in _STEP_HOOKS + _STATE_HOOKS else value
+        name: OrderedDict() if name in _HOOKS else value
         for name, value in vars(optimizer).items()
-        if name not in ("state", "param_groups") and not callable(getattr(Optimizer, name, None))
+        if name not in ("state", "param_groups")
+        and not (callable(getattr(Optimizer, name, None)) or isinstance(value, Overlay))
     }
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from offramp._base import torch_internals as internals
 from offramp._checkpoint.inventory import STORED_TYPES, Item
 from offramp._checkpoint.saved import Saved
+from offramp._optim.entries import described, revived
 from offramp._params.slot import TrainedSlot
 from offramp._runtime import external_state, optimizer_state
 from offramp._runtime.managed import ManagedModel
@@ -24,7 +25,9 @@ def capture(managed: ManagedModel, items: list[Item]) -> tuple[dict[str, Any], l
     for item in items:
         if not (isinstance(item.slot, TrainedSlot) and item.slot.is_external):
             continue
-        leaves, rebuild = internals.flatten(dict(managed.shown_state.get(item.tensor) or {}))
+        leaves, rebuild = internals.flatten(
+            described(dict(managed.shown_state.get(item.tensor) or {}))
+        )
         gaps = {}
         for at, leaf in enumerate(leaves):
             if external_state.stash_behind(item.slot, leaf) and leaf.dtype in STORED_TYPES:
@@ -46,7 +49,7 @@ class Restorer:
             leaves, rebuild = internals.flatten(own["entry"])
             for at, stored in own["gaps"].items():
                 leaves[at] = _verified(saved.tensor(stored))
-            self._entries[name] = dict(rebuild(leaves))
+            self._entries[name] = dict(revived(rebuild(leaves)))
 
     def apply(self, managed: ManagedModel, items: list[Item]) -> None:
         for item in items:
@@ -55,7 +58,7 @@ class Restorer:
                 optimizer_state.set_entry(managed.shown_state, item.tensor, entry)
         if (client := managed.client) is not None:
             vars(client).update(self._attributes)
-            managed.noted_attributes |= self._attributes.keys()
+            managed.noted_attributes.update(self._attributes)
 
 
 def _verified(lazy: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import argparse
 import base64
 import math
 import sys
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePath
 from typing import Any
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from offramp._checkpoint.inventory import DTYPES_BY_NAME, STORED_TYPES
+from offramp._optim.entries import Described
 
 _MAX_DEPTH = 64
 _COLLECTIONS: dict[str, Any] = {
@@ -56,6 +57,12 @@ def _encode(value: Any, path: str, tensors: dict[str, Tensor], depth: int = 0) -
         return {"tensor": name}
     if isinstance(value, list):
         return [inner(item, f"[{at}]") for at, item in enumerate(value)]
+    if isinstance(value, Described):
+        return {"object": [value.kind, inner(value.fields)]}
+    if isinstance(value, deque):
+        return {"deque": [inner(list(value)), value.maxlen]}
+    if isinstance(value, torch.Generator):
+        return {"generator": [value.device.type, inner(value.get_state())]}
     for name, kind in _COLLECTIONS.items():
         if isinstance(value, kind):
             return {name: inner(list(value))}
@@ -86,6 +93,9 @@ def _decode(encoded: Any, read_tensor: Callable[[str], Tensor]) -> Any:
     ((name, content),) = encoded.items()
     builders: dict[str, Callable[[Any], Any]] = {
         **_COLLECTIONS,
+        "object": lambda parts: Described(*parts),
+        "deque": lambda parts: deque(*parts),
+        "generator": lambda parts: torch.Generator(parts[0]).set_state(parts[1]),
         "tensor": read_tensor,
         "float": float,
         "array": Tensor.numpy,

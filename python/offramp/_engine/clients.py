@@ -13,8 +13,9 @@ from offramp._base.log import logger, warn
 from offramp._base.rules import ADAGRAD, ADAM, LION, MUON, RULES, Rule, external_rule
 from offramp._optim.muon import MuonWithAuxAdam
 from offramp._optim.optimizer import HostOptimizer
-from offramp._optim.trial import try_out
+from offramp._optim.trial import objection_to
 from offramp._ranks.group import world_size
+from offramp._ranks.waits import waiting_at
 
 
 def check_client(client: Any, device: torch.device, config: Config) -> Rule:
@@ -59,18 +60,13 @@ def _own_rule(client: Optimizer, device: torch.device) -> Rule:
         return MUON
     if _package_of(client) == "bitsandbytes" or isinstance(client, HostOptimizer):
         raise _refusal(client, "it manages the memory of its state itself")
-    verdicts = [try_out(client, device, dist.get_rank() if world_size() > 1 else 0)]
-    if world_size() > 1:
-        dist.all_gather_object(verdicts := verdicts * world_size(), verdicts[0])
-    if cause := next((verdict.objection for verdict in verdicts if verdict.objection), None):
+    ranks = world_size()
+    causes = [objection_to(client, device, dist.get_rank() if ranks > 1 else 0, ranks)]
+    if ranks > 1:
+        with waiting_at("initialize"):
+            dist.all_gather_object(causes := causes * ranks, causes[0])
+    if cause := next(filter(None, causes), None):
         raise _refusal(client, cause)
-    if oddity := verdicts[0].oddity:
-        if world_size() > 1:
-            raise _refusal(client, f"its state has a {oddity}, which ranks cannot share")
-        warn(
-            f"the state of {type(client).__name__} has a {oddity}. No checkpoint can hold that, "
-            "and the tensors inside it stay on the device"
-        )
     return external_rule(type(client).__name__)
 
 

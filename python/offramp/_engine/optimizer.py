@@ -23,6 +23,8 @@ from offramp._base.optimizer_internals import (
     without_state_hooks,
 )
 from offramp._checkpoint.job import JobClient
+from offramp._optim.entries import mapped
+from offramp._optim.methods import methods_on_masters
 from offramp._optim.saved_state import (
     loose_state,
     match_saved_state,
@@ -30,6 +32,7 @@ from offramp._optim.saved_state import (
     restore_groups,
     restore_loose_state,
 )
+from offramp._optim.shown import ShownMaster
 from offramp._ranks.group import Request
 from offramp._runtime import optimizer_state
 from offramp._runtime.growth import train_newcomers
@@ -59,7 +62,10 @@ def take_over_optimizer(
         optimizer._load(client_state)
     # Nothing here holds either optimizer, or dropping them would not free the engine.
     first, own = weakref.ref(optimizer), weakref.ref(client)
-    earlier = {name: vars(client).get(name) for name in _REDIRECTED}
+    further = methods_on_masters(
+        client, partial(_shown_master, managed), _REDIRECTED, managed.noted_attributes
+    )
+    earlier = {name: vars(client).get(name) for name in (*_REDIRECTED, *further)}
 
     def redirect(name: str) -> MethodType:
         def redirected(_: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
@@ -69,9 +75,27 @@ def take_over_optimizer(
         mark_scheduler_aware(redirected)
         return MethodType(redirected, weakref.proxy(client))
 
-    vars(client).update({name: redirect(name) for name in _REDIRECTED})
+    vars(client).update({name: redirect(name) for name in _REDIRECTED}, **further)
     managed.on_destroy.append(partial(_give_back, own, earlier))
     return optimizer
+
+
+def _shown_master(managed: ManagedModel, parameter: Tensor) -> Tensor | None:
+    if (slot := managed.trained_slot(parameter)) is None:
+        return None
+
+    def read() -> Tensor:
+        # A backward has the model's own weights, and cannot ask other ranks for masters.
+        return slot.read_master() if internals.backward_id() == -1 else parameter.detach()
+
+    def write(values: Tensor) -> None:
+        if slot.weights.dtype == torch.float32:  # Its own master, which one rank alone may write.
+            parameter.copy_(values)
+        else:
+            managed.write_masters({slot: values})
+            torch.autograd.graph.increment_version(parameter)
+
+    return ShownMaster.of(parameter, read, write)
 
 
 def _give_back(own: Callable[[], Optimizer | None], earlier: dict[str, Any]) -> None:
@@ -178,7 +202,7 @@ class EngineOptimizer(Optimizer):
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Clears the gradients, except micro-batches that `engine.step()` has counted."""
+        """Clears the gradients, but right after `engine.step()` keeps those of an open window."""
         self._managed.zero_grad(self._parameters(), set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -203,7 +227,7 @@ class EngineOptimizer(Optimizer):
         for key, parameter in enumerate(self._parameters()):
             entry, slot = dict(self.state.get(parameter) or {}), managed.trained_slot(parameter)
             if slot is not None and slot.is_external:
-                entry = internals.map_tensors(Tensor.clone, entry)
+                entry = mapped(Tensor, Tensor.clone, entry)
             elif slot is not None and slot.shown_steps is not None:
                 entry["step"] = entry["step"].clone()
                 entry |= {name: slot.read_moment(name) for name in slot.moments}
@@ -229,7 +253,6 @@ class EngineOptimizer(Optimizer):
                 managed.connection.ranks.meet(Request.LOAD)
             entries = {slot: dict(saved.get(id(slot.parameter), {})) for slot in managed.trained}
             masters = {slot: own.pop("master") for slot, own in entries.items() if "master" in own}
-            managed.check_not_converted(masters)
             restore_groups(self.param_groups, state_dict)
             optimizer_state.replace(self.state, entries, managed.config.fresh_moment)
             for parameter in managed.untrained():

@@ -6,12 +6,9 @@ and not once a parameter. So every copy starts from the same *notes*, and the op
 changed ones when all parameters are done.
 """
 
-import copy
-import numbers
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
-from types import MethodType
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -20,10 +17,12 @@ from torch.optim import Optimizer
 
 from offramp._base import torch_internals as internals
 from offramp._base.optimizer_internals import bare_attributes, step_without_hooks
+from offramp._optim.carrying import Roster, carried, is_note
+from offramp._optim.saved_state import loose_state
 
 #: Values by their owner and key. The owner is a group's index, "state" or "attribute".
 Notes = dict[tuple[int | str, Any], Any]
-_MOST_NOTED_ELEMENTS = 16
+_MEMBERS = ("params", "param_names")
 
 
 class Member(NamedTuple):
@@ -41,20 +40,66 @@ def members_of(optimizer: Optimizer) -> list[Member]:
     ]
 
 
-def step_alone(
-    optimizer: Optimizer, member: Member, stand_in: Tensor, entry: dict[str, Any]
-) -> tuple[dict[str, Any], Notes]:
-    """Updates `stand_in` from its `.grad`. Returns its new state, and the notes that changed."""
-    twin, before = copy_of(optimizer, [(member, stand_in)]), notes_of(optimizer)
-    twin.state[stand_in] = entry
-    with torch.no_grad():
-        step_without_hooks(twin)
-    changed = {
-        key: internals.map_tensors(Tensor.cpu, value)
-        for key, value in notes_of(twin).items()
-        if key not in before or not _is_same(before[key], value)
+def is_pytorchs(optimizer: Optimizer) -> bool:
+    """Whether it has a step of PyTorch's, which looks at one group and one parameter at a time."""
+    return type(optimizer).step.__module__.startswith("torch.optim.")
+
+
+class Soloist:
+    """Serves one step. It looks through the optimizer once, so that a parameter's turn costs the
+    same however many others there are. If it `skips_groups`, only the first turn has the other
+    groups too, which advances the counts of any that have no gradient."""
+
+    def __init__(self, optimizer: Optimizer, skips_groups: bool) -> None:
+        self._optimizer, self._skips_groups, self._needs_all_groups = optimizer, skips_groups, True
+        self._values = _bare_values(optimizer)
+        known: dict[int, type] = {id(p): Tensor for p, _, _ in members_of(optimizer)}
+        known[id(optimizer)] = Optimizer
+        self._rosters: dict[int, Roster] = {}
+        #: For each owner, the keys of the values that a copy cannot share.
+        self._unshared: defaultdict[int | str, list[Any]] = defaultdict(list)
+        for owner, values in self._values.items():
+            for key, value in values.items():
+                if carried(value, known) is not value:
+                    self._unshared[owner].append(key)
+                    if Roster.can_hold(value, known):
+                        self._rosters[id(value)] = Roster(value)
+
+    def step(
+        self, member: Member, stand_in: Tensor, entry: dict[str, Any]
+    ) -> tuple[dict[str, Any], Notes]:
+        """Updates `stand_in` from its `.grad`. Returns its new state, and the changed notes."""
+        optimizer = self._optimizer
+        twin = object.__new__(type(optimizer))
+        by_id = {known: roster.shown for known, roster in self._rosters.items()}
+        by_id |= {id(member.parameter): stand_in, id(optimizer): twin}
+        owners = self._values if self._needs_all_groups else ("state", "attribute", member.group)
+        values = {owner: dict(self._values[owner]) for owner in owners}
+        for owner, own in values.items():
+            for key in self._unshared.get(owner, ()):
+                own[key] = carried(own[key], by_id)
+        _furnish(twin, values, optimizer, [(member, stand_in)])
+        twin.state[stand_in] = entry
+        with torch.no_grad(), ExitStack() as stack:
+            for roster in self._rosters.values():
+                stack.enter_context(roster.showing(member.parameter, stand_in))
+            step_without_hooks(twin)
+        self._needs_all_groups = not self._skips_groups
+        values |= {"state": loose_state(twin.state), "attribute": vars(twin)}
+        changed = {
+            (owner, key): internals.map_tensors(Tensor.cpu, value)
+            for owner, own in values.items()
+            for key, value in changed_notes(self._values[owner], own).items()
+        }
+        return dict(twin.state.get(stand_in, {})), changed
+
+
+def changed_notes(before: dict[Any, Any], after: dict[Any, Any]) -> dict[Any, Any]:
+    return {
+        key: value
+        for key, value in after.items()
+        if (key not in before or not _is_same(before[key], value)) and is_note(value)
     }
-    return dict(twin.state.get(stand_in, {})), changed
 
 
 def stand_in_for(parameter: Tensor, values: Tensor) -> Tensor:
@@ -64,26 +109,44 @@ def stand_in_for(parameter: Tensor, values: Tensor) -> Tensor:
     return stand_in
 
 
-def copy_of(
-    optimizer: Optimizer, stand_ins: list[tuple[Member, Tensor]], shares: bool = True
-) -> Optimizer:
-    """An optimizer of the `stand_ins` alone, without their state. If it `shares`, it has the very
-    objects of `optimizer`, except notes, and containers that mention a stand-in's parameter."""
+def copy_of(optimizer: Optimizer, stand_ins: list[tuple[Member, Tensor]]) -> Optimizer:
+    """An optimizer of the `stand_ins` alone, without their state, that shares nothing."""
     twin = object.__new__(type(optimizer))
     by_id: dict[int, Any] = {id(member.parameter): stand_in for member, stand_in in stand_ins}
     by_id[id(optimizer)] = twin
-    memo = None if shares else {id(p): p for p, _, _ in members_of(optimizer)} | by_id
-    vars(twin).update(_carried(bare_attributes(optimizer), by_id, memo))
-    loose = {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}
-    twin.state, twin.param_groups = defaultdict(dict, _carried(loose, by_id, memo)), []
-    for at, group in enumerate(optimizer.param_groups):
-        own = [pair for pair in stand_ins if pair[0].group == at]
-        copied = _carried(group | {"params": []}, by_id, memo)
-        copied["params"] = [stand_in for _, stand_in in own]
-        if "param_names" in group:
-            copied["param_names"] = [group["param_names"][member.position] for member, _ in own]
-        twin.param_groups.append(copied)
+    memo = {id(p): p for p, _, _ in members_of(optimizer)} | by_id
+    _furnish(twin, carried(_bare_values(optimizer), by_id, memo), optimizer, stand_ins)
     return twin
+
+
+def _bare_values(optimizer: Optimizer) -> dict[int | str, dict[Any, Any]]:
+    groups = (
+        {key: value for key, value in group.items() if key not in _MEMBERS}
+        for group in optimizer.param_groups
+    )
+    loose, attributes = loose_state(optimizer.state), bare_attributes(optimizer)
+    return {"state": loose, "attribute": attributes, **dict(enumerate(groups))}
+
+
+def _furnish(
+    twin: Optimizer,
+    values: dict[int | str, dict[Any, Any]],
+    optimizer: Optimizer,
+    stand_ins: list[tuple[Member, Tensor]],
+) -> None:
+    """The groups in `values` become those of `twin`."""
+    vars(twin).update(values["attribute"])
+    twin.state, twin.param_groups = defaultdict(dict, values["state"]), []
+    for at, group in values.items():
+        if isinstance(at, int):
+            twin.param_groups.append(group)
+            group["params"] = []
+            if "param_names" in optimizer.param_groups[at]:
+                group["param_names"] = []
+    for (_, at, position), stand_in in stand_ins:
+        values[at]["params"].append(stand_in)
+        if "param_names" in values[at]:
+            values[at]["param_names"].append(optimizer.param_groups[at]["param_names"][position])
 
 
 def values_of(optimizer: Optimizer) -> Notes:
@@ -97,7 +160,7 @@ def values_of(optimizer: Optimizer) -> Notes:
 
 
 def notes_of(optimizer: Optimizer) -> Notes:
-    return {key: value for key, value in values_of(optimizer).items() if _is_note(value)}
+    return {key: value for key, value in values_of(optimizer).items() if is_note(value)}
 
 
 class Disagreement(RuntimeError):
@@ -133,48 +196,13 @@ def _owners(optimizer: Optimizer) -> dict[int | str, Any]:
     }
 
 
-def _is_note(value: Any) -> bool:
-    if type(value) is tuple:
-        return all(map(_is_note, value))
-    if type(value) is Tensor:
-        return value.numel() <= _MOST_NOTED_ELEMENTS and not value.requires_grad
-    return value is None or isinstance(value, numbers.Real | str)
-
-
 def _is_same(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
     if type(first) is not type(second):
         return False
     if isinstance(first, tuple):
         return len(first) == len(second) and all(map(_is_same, first, second))
     if isinstance(first, Tensor):
         return torch.equal(first.cpu().nan_to_num(), second.cpu().nan_to_num())
-    return repr(first) == repr(second)  # A NaN too.
-
-
-def _carried(value: Any, stand_ins: dict[int, Any], memo: dict[int, Any] | None) -> Any:
-    """`value` with stand-ins for parameters, for their ids and for the optimizer, and with copies
-    of its notes. With a `memo` for `deepcopy`, it has copies of everything else too."""
-    shares = memo is None
-    if id(value) in stand_ins:
-        return stand_ins[id(value)]
-    if type(value) is int and value in stand_ins:
-        return id(stand_ins[value])
-    if isinstance(value, MethodType) and id(value.__self__) in stand_ins:
-        return MethodType(value.__func__, stand_ins[id(value.__self__)])
-    if type(value) is Tensor and not value.requires_grad:
-        return value.clone() if _is_note(value) or not shares else value
-    if not isinstance(value, dict) and type(value) not in (list, tuple, set, frozenset):
-        if not shares and not isinstance(value, Tensor | torch.nn.Module):
-            with suppress(Exception):  # Such as a file or a process group.
-                return copy.deepcopy(value, memo)
-        return value
-    is_dict = isinstance(value, dict)
-    items = [part for pair in value.items() for part in pair] if is_dict else list(value)
-    carried = [_carried(item, stand_ins, memo) for item in items]
-    if shares and all(new is old for new, old in zip(carried, items, strict=True)):
-        return value
-    if not is_dict:
-        return type(value)(carried)
-    (copied := value.copy()).clear()
-    copied.update(dict(zip(carried[::2], carried[1::2], strict=True)))
-    return copied
+    return is_note(first) and repr(first) == repr(second)  # A NaN too.

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from offramp._base import torch_internals as internals
 from offramp._base.tensors import Layout
+from offramp._optim import entries
 from offramp._params.moment import Moment
 from offramp._params.slot import TrainedSlot
 from offramp._params.stash import Stash
@@ -34,12 +35,14 @@ def split(entry: Entry) -> tuple[Entry, list[Tensor]]:
     large: list[Tensor] = []
 
     def outline(tensor: Tensor) -> Tensor | Large:
-        if tensor.layout != torch.strided or tensor.nbytes < _LEAST_STASHED_BYTES:
+        if tensor.layout != torch.strided:
             return tensor.detach().to("cpu", copy=True)
+        if tensor.nbytes < _LEAST_STASHED_BYTES:  # Row-major, as a checkpoint would give it back.
+            return tensor.detach().to("cpu", copy=True).contiguous()
         large.append(tensor)
         return Large(tuple(tensor.shape), tensor.dtype)
 
-    return internals.map_tensors(outline, dict(entry)), large
+    return entries.mapped(Tensor, outline, dict(entry)), large
 
 
 def flat_on_cpu(tensor: Tensor) -> Tensor:
@@ -63,7 +66,7 @@ def furnish(slot: TrainedSlot, outline: Entry) -> Entry:
         slot.stashes.append(moment)
         return moment.tensor()
 
-    entry: Entry = internals.map_instances(Large, shown, outline)
+    entry: Entry = entries.mapped(Large, shown, outline)
     retire(earlier)
     return entry
 
@@ -80,7 +83,7 @@ def stash_behind(slot: TrainedSlot, value: object) -> Moment | None:
 
 def reconcile(slot: TrainedSlot, entry: Entry) -> None:
     """A tensor that the script has taken out of the entry keeps its values."""
-    shown = [stash_behind(slot, leaf) for leaf in internals.leaves_of(dict(entry))]
+    shown = [stash_behind(slot, leaf) for leaf in entries.tensors_in(entry)]
     for moment in slot.stashes:
         moment.collect_raw_write()
         if moment not in shown:
@@ -103,4 +106,4 @@ def in_full_precision(entry: Entry) -> Entry:
     def cast(tensor: Tensor) -> Tensor:
         return tensor.float() if tensor.is_floating_point() else tensor
 
-    return {key: v if key == "step" else internals.map_tensors(cast, v) for key, v in entry.items()}
+    return {k: v if k == "step" else entries.mapped(Tensor, cast, v) for k, v in entry.items()}

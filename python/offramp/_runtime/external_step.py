@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from offramp._base import torch_internals as internals
 from offramp._base.heap import note_freed
 from offramp._base.log import warn
-from offramp._optim import alone
+from offramp._base.rules import MUON
+from offramp._optim import alone, entries
+from offramp._optim.trial import can_skip_groups, late_objection_to
 from offramp._params.sharded import Sharded
 from offramp._params.slot import TrainedSlot
 from offramp._runtime import external_state, optimizer_state
@@ -47,7 +48,8 @@ def step_externally(managed: ManagedModel, slots: list[TrainedSlot], factor: flo
         raise RuntimeError("the optimizer that steps these parameters no longer exists")
     if connection.device.type == "cuda":  # Kernels may still be reading the old weights.
         torch.cuda.current_stream(connection.device).synchronize()
-    step = _ExternalStep(managed, optimizer, factor)
+    skips_groups = all(connection.ranks.together(lambda: _try_again(managed, optimizer)))
+    step = _ExternalStep(managed, optimizer, factor, skips_groups)
     try:
         with ThreadPoolExecutor(1, "offramp-lease") as mover:
             step.run(slots, mover)
@@ -60,16 +62,35 @@ def step_externally(managed: ManagedModel, slots: list[TrainedSlot], factor: flo
         raise
 
 
+def _try_again(managed: ManagedModel, optimizer: Optimizer) -> bool:
+    """Whether a parameter's turn needs only its own group. Raises if no turns will do."""
+    ranks = managed.connection.ranks
+    trial = optimizer, managed.connection.device, ranks.rank, ranks.size
+    if managed.rule is MUON or can_skip_groups(*trial):
+        return True
+    if cause := late_objection_to(*trial):
+        raise RuntimeError(
+            f"Offramp cannot run {type(optimizer).__name__} any further: {cause}. This step is not "
+            "taken, so you can save a checkpoint, and go on with an optimizer that steps each "
+            "parameter by itself"
+        )
+    return False
+
+
 class _ExternalStep:
-    def __init__(self, managed: ManagedModel, optimizer: Optimizer, factor: float) -> None:
+    def __init__(
+        self, managed: ManagedModel, optimizer: Optimizer, factor: float, skips_groups: bool
+    ) -> None:
         self._managed, self._optimizer, self._factor = managed, optimizer, factor
         self._ranks, self._device = managed.connection.ranks, managed.connection.device
         self._members = {id(one.parameter): one for one in alone.members_of(optimizer)}
+        self._soloist = alone.Soloist(optimizer, skips_groups)
         self._changes: list[tuple[alone.Member, alone.Notes]] = []
         self.has_stored = False
 
     def run(self, slots: list[TrainedSlot], mover: ThreadPoolExecutor) -> None:
-        size = self._ranks.size
+        size, state = self._ranks.size, self._optimizer.state
+        new = [one.parameter for one in self._members.values() if one.parameter not in state]
         # Neighbours in size, so that no rank waits long for another.
         slots = sorted(slots, key=lambda slot: -slot.layout.elements) if size > 1 else slots
         rounds = [slots[start : start + size] for start in range(0, len(slots), size)]
@@ -81,6 +102,8 @@ class _ExternalStep:
             shards = self._take_round(current, leases)
         self._wait_for(coming)
         self._wait_for(mover.submit(self._move, shards, []))
+        for parameter in (p for p in new if p in state):  # PyTorch's entries are in this order.
+            state[parameter] = state.pop(parameter)
         alone.take_notes(self._optimizer, alone.merged(self._changes))
         self._managed.noted_attributes |= {
             key for _, notes in self._changes for owner, key in notes if owner == "attribute"
@@ -106,7 +129,7 @@ class _ExternalStep:
 
         entry = dict(self._optimizer.state.get(slot.parameter) or {})
         master, gradient = slot.master.read(), slot.gradient.host.read_on_cpu()
-        return _Lease(master, gradient, internals.map_tensors(copy_of, entry))
+        return _Lease(master, gradient, entries.mapped(Tensor, copy_of, entry))
 
     def _take_round(self, slots: list[TrainedSlot], leases: list[_Lease]) -> _Shards:
         """Returns what this rank has to store."""
@@ -152,7 +175,7 @@ class _ExternalStep:
         stand_in.grad = layout.shaped(lease.gradient.to(device).float().mul_(self._factor))
         group = self._optimizer.param_groups[member.group]
         counts_on_device = group.get("fused") or group.get("capturable")
-        shown = {id(leaf) for leaf in internals.leaves_of(self._shown(slot))}
+        shown = set(map(id, entries.tensors_in(self._shown(slot))))
 
         def placed(tensor: Tensor) -> Tensor:
             if tensor.shape == stand_in.shape and tensor.stride() != layout.strides:
@@ -160,12 +183,12 @@ class _ExternalStep:
             return tensor.to(device, copy=id(tensor) in shown)
 
         entry = {
-            key: internals.map_tensors(
-                placed if key != "step" or counts_on_device else Tensor.clone, value
+            key: entries.mapped(
+                Tensor, placed if key != "step" or counts_on_device else Tensor.clone, value
             )
             for key, value in lease.entry.items()
         }
-        entry, notes = alone.step_alone(self._optimizer, member, stand_in, entry)
+        entry, notes = self._soloist.step(member, stand_in, entry)
         stand_in.grad = None
         outline, large = external_state.split(entry)
         master = layout.dense(stand_in.detach().float()).as_strided((layout.elements,), (1,))
