@@ -5,8 +5,9 @@ import pytest
 from test_run import assert_pass_under_run
 
 SAMPLE = (
-    "habit or dummies or limit or subclass_s_groups or callback or float_labels or notebook "
-    "or newest_whole or resizing or (layer_drop and wav2vec2) or generates"
+    "(habit and not bf16) or (bf16 and (limit or subclass_s_groups or callback)) or dummies "
+    "or float_labels or (notebook and 3) or (newest_whole and json) or (resizing and bert) "
+    "or (layer_drop and wav2vec2) or generates"
 )
 
 

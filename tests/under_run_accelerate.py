@@ -280,8 +280,11 @@ def test_optimizers_that_would_not_be_stepped_are_refused():
     with pytest.raises(ValueError, match="a model has one optimizer"):
         accelerator.prepare(model, first, last, DataLoader(rows(), 2))
     accelerator.prepare(model, DataLoader(rows(), 2))
-    with pytest.raises(ValueError, match="prepared without it"):
+    with pytest.raises(ValueError, match="prepared apart"):
         accelerator.prepare(first)
+    accelerator.prepare(torch.optim.SGD((other := Model()).parameters(), 0.1))
+    with pytest.raises(ValueError, match="prepared apart"):
+        accelerator.prepare(other)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

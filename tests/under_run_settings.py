@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import pickle
 import shutil
 
@@ -192,7 +193,9 @@ def test_float_labels_and_weights_reach_the_loss_whole(folder):
 def test_a_notebook_evaluates_and_trains_again_and_again(stage, bf16, folder):
     def notebook(settings):
         trainer = trainer_of(args := arguments(folder, settings, bf16=bf16, weight_decay=0.1))
-        found = [trainer.evaluate()["eval_loss"]]
+        trainer.save_model()
+        # A plain Trainer that has evaluated no longer averages its ranks' gradients.
+        found = [(trainer if settings else trainer_of(args)).evaluate()["eval_loss"]]
         for args.num_train_epochs in (1, 2):
             trainer.train()
             found += [*logged(trainer)["grad_norm"], trainer.evaluate()["eval_loss"]]
@@ -205,6 +208,49 @@ def test_a_notebook_evaluates_and_trains_again_and_again(stage, bf16, folder):
     assert found == pytest.approx(expected, rel=2e-5)
     for pair in zip(models, plain, strict=True):
         assert_same_masters(*pair)
+
+
+def test_a_model_init_and_a_search_for_the_batch_size(folder):
+    class Small(Model):
+        def forward(self, features, labels):
+            if len(labels) > 2:
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+            return super().forward(features, labels)
+
+    def make(args):
+        trainer = transformers.Trainer(None, args, train_dataset=rows(), model_init=lambda: Small())
+        trainer.train()
+        return trainer
+
+    options = {"auto_find_batch_size": True, "per_device_train_batch_size": 3}
+    assert_as_plain(folder, {"optimizer": ADAMW}, make, **options)
+
+
+def test_accelerate_s_launcher_gives_the_config_and_the_precision(folder, monkeypatch):
+    plain = trained(
+        folder, None, optim="sgd", bf16=True, gradient_accumulation_steps=1, max_steps=6
+    )
+    monkeypatch.setattr("regression.forget_the_last_run", lambda: None)
+    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    assert_same(
+        trained(folder, None, optim="sgd", gradient_accumulation_steps=1, max_steps=6), plain
+    )
+
+
+def test_a_later_train_goes_on_from_the_best_weights(folder):
+    def make(args):
+        (trainer := trainer_of(args)).train()
+        return trainer
+
+    options = {"load_best_model_at_end": True, "greater_is_better": True, "eval_strategy": "steps"}
+    assert_as_plain(folder, {}, make, **options | SAVES)
+
+
+def test_a_compiled_bf16_model_takes_float_inputs(folder, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # Trainer leaves the backend there.
+    plain = trained(folder, None, bf16=True)
+    assert_same(trained(folder, config(**IN_FP32), bf16=True, torch_compile_backend="eager"), plain)
 
 
 def test_the_config_s_schedule_begins_anew_with_each_train(folder):

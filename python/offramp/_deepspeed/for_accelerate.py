@@ -92,6 +92,7 @@ def _prepare(theirs: Theirs, accelerator: Any, *things: Any, device_placement: A
     """Accelerate takes one model, and would put the last optimizer in the place of all."""
     if not _is_on(accelerator) or device_placement is not None:
         return theirs(accelerator, *things, device_placement=device_placement)
+    from accelerate.optimizer import AcceleratedOptimizer  # type: ignore[import-untyped]
     from accelerate.utils import DummyOptim, DummyScheduler
 
     from offramp import schedulers as deepspeeds
@@ -108,6 +109,9 @@ def _prepare(theirs: Theirs, accelerator: Any, *things: Any, device_placement: A
         own = [one for one in optimizers if members & set(map(id, _parameters_of(one)))]
         if isinstance(model, Engine) and not own and not model._is_destroyed:
             continue
+        _refuse_if_apart(
+            [model], [one for one in accelerator._optimizers if type(one) is AcceleratedOptimizer]
+        )
         schedulers = [
             one
             for one in things
@@ -180,23 +184,26 @@ def _prepare_alone(theirs: Theirs, accelerator: Any, thing: Any) -> Any:
             return scheduler
         return accelerator.prepare_scheduler(thing)
     if isinstance(thing, Optimizer):
-        taken = {id(p) for model in accelerator._models for p in model.parameters()}
-        if taken & set(map(id, _parameters_of(thing))):
+        _refuse_if_apart(accelerator._models, [thing])
+        if accelerator.mixed_precision == "fp16":
             raise ValueError(
-                "this optimizer's model was prepared without it. Pass both to one call of "
-                "accelerator.prepare"
-            )
-        if accelerator.num_processes > 1 or accelerator.mixed_precision == "fp16":
-            raise ValueError(
-                "this optimizer has no model, so its gradients would be neither averaged over the "
-                "ranks nor unscaled. Put its parameters into a module, and pass both to one call "
-                "of accelerator.prepare"
+                "this optimizer has no model, so its gradients would keep the fp16 loss scale. Put "
+                "its parameters into a module, and pass both to one call of accelerator.prepare"
             )
         return accelerator.prepare_optimizer(thing)
     if not isinstance(thing, DataLoader):
         return thing
     with shared_settings.agreed(accelerator, None, None, []):
         return theirs(accelerator, thing)
+
+
+def _refuse_if_apart(models: list[nn.Module], optimizers: list[Any]) -> None:
+    members = {id(p) for model in models for p in model.parameters()}
+    if any(id(p) in members for one in optimizers for p in _parameters_of(one)):
+        raise ValueError(
+            "an optimizer and its model were prepared apart. Pass both to one call of "
+            "accelerator.prepare"
+        )
 
 
 def _register(accelerator: Any, engine: Engine, optimizer: Any) -> None:

@@ -36,6 +36,7 @@ def adjust(module: ModuleType) -> None:
     made = ["deepspeed_init", "create_optimizer", "create_scheduler", "_created_lr_scheduler"]
     around(trainer, "_prepare_for_training", _prepare, ["max_steps"], made)
     around(trainer, "_prepare_input", _prepare_input, ["data"], ["is_deepspeed_enabled"])
+    around(trainer, "save_model", _save_model, uses=["is_deepspeed_enabled", "deepspeed"])
     for_resuming.adjust(module)
 
 
@@ -141,19 +142,19 @@ def _prepare(theirs: Theirs, trainer: Any, max_steps: int, *args: Any, **kwargs:
 
     make_optimizer, make_scheduler = trainer.create_optimizer, trainer.create_scheduler
 
-    def create_optimizer() -> Any:
+    def create_optimizer(*args: Any, **kwargs: Any) -> Any:
         passed, written = trainer.optimizer, _written(trainer).config
-        make_optimizer()
+        make_optimizer(*args, **kwargs)
         link = link_of(trainer.optimizer)
         trainer.model_wrapped = link.engine if link else trainer.model
         if written.get("optimizer") and not link:
             trainer.optimizer = merged_optimizer(trainer, written, trainer.optimizer is passed)
         return trainer.optimizer
 
-    def create_scheduler(num_training_steps: int) -> Any:
-        make_scheduler(num_training_steps=num_training_steps)
+    def create_scheduler(*args: Any, **kwargs: Any) -> Any:
+        make_scheduler(*args, **kwargs)
         if (written := _written(trainer).config).get("scheduler"):
-            trainer.lr_scheduler = scheduler_of_config(trainer, written, num_training_steps)
+            trainer.lr_scheduler = scheduler_of_config(trainer, written, max_steps)
         return trainer.lr_scheduler
 
     # On the object, so that they follow whatever a subclass does.
@@ -166,6 +167,16 @@ def _prepare(theirs: Theirs, trainer: Any, max_steps: int, *args: Any, **kwargs:
         for name in ours:
             delattr(trainer, name)
         vars(trainer).update(earlier)
+
+
+def _save_model(theirs: Theirs, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    """Before the first run there is no engine to ask for the weights, and none is needed."""
+    is_enabled = trainer.is_deepspeed_enabled
+    trainer.is_deepspeed_enabled = is_enabled and trainer.deepspeed is not None
+    try:
+        theirs(trainer, *args, **kwargs)
+    finally:
+        trainer.is_deepspeed_enabled = is_enabled
 
 
 def _prepare_input(theirs: Theirs, trainer: Any, data: Any) -> Any:
