@@ -136,10 +136,10 @@ class Plain:
 
     def save(self):
         gradients = {name: self.weight(name).grad for name in self.counted}
-        state = self.optimizer.state_dict()
-        return copy.deepcopy(
-            (self.weights(), self.current_masters(), gradients, state, self.micro_steps)
-        )
+        state, steps = self.optimizer.state_dict(), self.micro_steps
+        if gradients and self.has_uncounted:  # It goes back to the start of the window.
+            gradients, steps = {}, steps - steps % self.window
+        return copy.deepcopy((self.weights(), self.current_masters(), gradients, state, steps))
 
     def load(self, saved):
         self.updated, masters, gradients, state, self.micro_steps = copy.deepcopy(saved)

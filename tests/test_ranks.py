@@ -18,6 +18,10 @@ TESTS = Path(__file__).parent
 # By id, since one that names no test is an error of pytest's, where a word would match nothing.
 ALWAYS = [
     "on_ranks.py",
+    "on_ranks_writes.py::test_each_rank_s_rows_of_an_embedding_stay_normalized[cpu-dtype0]",
+    "on_ranks_writes.py::test_each_rank_s_rows_of_an_embedding_stay_normalized[cpu-dtype1]",
+    "on_ranks_writes.py::test_different_writes_to_one_element_raise_until_one_rank_is_chosen",
+    "test_clipping.py::test_what_comes_after_it_sees_clipped_gradients[cpu-backward]",
     "test_stage3.py::test_sizes_that_do_not_divide_by_the_ranks[streamed-False]",
     "test_stage3.py::test_sizes_that_do_not_divide_by_the_ranks[streamed-True]",
     "test_stage3.py::test_tied_weights_train_alike_at_every_stage[streamed-1]",
@@ -64,7 +68,7 @@ LONG = [
     "test_checkpoints.py",
     "test_gradients.py::test_any_backward_call_trains",
     "test_gradients.py::test_zero_grad_before_each_micro_batch_keeps_the_window",
-    "test_gradients.py::test_zero_grad_that_would_split_a_window_warns_once",
+    "test_gradients.py::test_zero_grad_after_a_backward_in_mid_window_clears_the_window",
     "test_gradients.py::test_a_kept_gradient_keeps_its_values_after_the_step",
     "test_gradients.py::test_boundaries_by_hand_with_a_short_last_window",
     "test_gradients.py::test_without_scale_wrt_gas_micro_batches_are_summed",

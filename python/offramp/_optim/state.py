@@ -1,6 +1,5 @@
 """One parameter's state under `offramp.optim`, in tensors that the kernel updates in place."""
 
-import contextlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from offramp import _native
+from offramp._base import pinned
 from offramp._base.interrupts import uninterrupted
 from offramp._base.rules import Rule
 from offramp._base.tensors import DTYPE_NAMES, Layout, refuse_capture, span, tensor_at
@@ -167,7 +167,8 @@ class HostState:
 def _to_host(dense: Tensor) -> Tensor:
     if dense.is_cuda:
         refuse_capture()
-    if dense.is_cuda and dense.nbytes <= _MAX_PINNED_BYTES:
-        with contextlib.suppress(RuntimeError):  # Pinning fails early under WSL2.
-            return torch.empty_like(dense, device="cpu", pin_memory=True).copy_(dense)
+    if dense.is_cuda and 0 < dense.nbytes <= _MAX_PINNED_BYTES:
+        flat = pinned.empty(dense.nbytes, dense.device)
+        if flat is not None:
+            return flat.view(dense.dtype).as_strided(dense.shape, dense.stride()).copy_(dense)
     return dense.cpu()
