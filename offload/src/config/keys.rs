@@ -43,9 +43,10 @@ const TABLE: &[(&str, Treatment, &str)] = &[
         torch_autocast activation_checkpointing offramp"),
     ("", Monitor, "csv_monitor tensorboard wandb"),
     ("", Honoured, "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps
-        managed_gradient_accumulation gradient_clipping steps_per_print wall_clock_breakdown dataloader_drop_last"),
+        managed_gradient_accumulation gradient_clipping steps_per_print wall_clock_breakdown dataloader_drop_last
+        communication_data_type"),
     ("", NoEffect, "aio allgather_size autotuning checkpoint comet
-        comms_logger communication_data_type compile data_parallel_size datastates_ckpt
+        comms_logger compile data_parallel_size datastates_ckpt
         disable_allgather disable_python_gc dump_state flops_profiler gradient_predivide_factor
         graph_harvesting log_level memory_breakdown nebula pipeline prescale_gradients
         seq_parallel_communication_data_type sparse_gradients timers
@@ -160,6 +161,17 @@ pub const WITH_BF16_STATES: [&str; 2] = [
     "optimizer.params.fp32_optimizer_states",
 ];
 
+/// The keys and sections that decide what is trained, or whether it outlives the trainer.
+const DECISIVE: &str = "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps
+    managed_gradient_accumulation gradient_clipping dataloader_drop_last optimizer scheduler fp16
+    bf16 data_types torch_autocast offramp.moments offramp.auto offramp.service";
+
+/// Whether `path` is such a key, lies in such a section, or is a section that holds one.
+pub fn is_decisive(path: &str) -> bool {
+    let holds = |outer: &str, inner: &str| format!("{inner}.").starts_with(&format!("{outer}."));
+    (DECISIVE.split_whitespace()).any(|key| holds(key, path) || holds(path, key))
+}
+
 fn all() -> impl Iterator<Item = (&'static str, &'static str, Treatment)> {
     TABLE.iter().flat_map(|&(section, treatment, keys)| {
         keys.split_whitespace()
@@ -200,7 +212,7 @@ pub fn suggest(section: &str, key: &str) -> Option<String> {
     let takes_effect = |treatment| matches!(treatment, Section | Monitor | Honoured);
     let flattened = join(section, key);
     if let Some((outer, inner, treatment)) = all().find(|one| join(one.0, one.1) == flattened) {
-        return takes_effect(treatment).then(|| format!("{inner} inside a section {outer}"));
+        return takes_effect(treatment).then(|| join(outer, inner));
     }
     // A name that several sections have, such as "enabled", says nothing of an unrelated one.
     let elsewhere = |name: &str| {

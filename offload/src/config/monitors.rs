@@ -1,37 +1,34 @@
 //! The `csv_monitor`, `tensorboard` and `wandb` sections.
 
-use std::path::PathBuf;
+use std::path::{Component, Path, PathBuf};
 
 use super::entry::Entry;
 use super::resolve::path;
 use super::survey::Survey;
 use super::{ConfigError, Monitor};
 
-pub fn read(survey: &mut Survey) -> Vec<Monitor> {
+pub fn read(survey: &mut Survey) -> Result<Vec<Monitor>, ConfigError> {
     let mut monitors = Vec::new();
     for section in ["csv_monitor", "tensorboard", "wandb"] {
         match read_section(survey, section) {
-            Ok(monitor) => monitors.extend(monitor),
+            Ok(monitor) => {
+                if let Some(Monitor::Csv { .. } | Monitor::Tensorboard { .. }) = monitor {
+                    check_job_folder(survey, section)?;
+                }
+                monitors.extend(monitor);
+            }
             Err(fault) => survey.warn_of_monitor(&fault),
         }
     }
-    monitors
+    Ok(monitors)
 }
 
 fn read_section(survey: &Survey, section: &str) -> Result<Option<Monitor>, ConfigError> {
     if !survey.flag(&format!("{section}.enabled"), false)? {
         return Ok(None);
     }
-    let given = |key| {
-        let entry = survey.entry(&format!("{section}.{key}"));
-        entry.filter(|entry| !entry.is_word(""))
-    };
-    let name = |key| given(key).map(Entry::name);
-    let folder = || -> Result<PathBuf, ConfigError> {
-        let root = given("output_path").map(|entry| path(entry, "a folder's path"));
-        let job = name("job_name").unwrap_or_else(|| "DeepSpeedJobName".to_owned());
-        Ok(root.transpose()?.unwrap_or_default().join(job))
-    };
+    let name = |key| given(survey, section, key).map(Entry::name);
+    let folder = || root_and_job(survey, section).map(|(root, job)| root.join(job));
     Ok(Some(match section {
         "csv_monitor" => Monitor::Csv { folder: folder()? },
         "tensorboard" => Monitor::Tensorboard { folder: folder()? },
@@ -41,4 +38,37 @@ fn read_section(survey: &Survey, section: &str) -> Result<Option<Monitor>, Confi
             team: name("team"),
         },
     }))
+}
+
+fn given<'a>(survey: &'a Survey, section: &str, key: &str) -> Option<&'a Entry> {
+    let entry = survey.entry(&format!("{section}.{key}"));
+    entry.filter(|entry| !entry.is_word(""))
+}
+
+fn root_and_job(survey: &Survey, section: &str) -> Result<(PathBuf, PathBuf), ConfigError> {
+    let root = given(survey, section, "output_path").map(|entry| path(entry, "a folder's path"));
+    let job = given(survey, section, "job_name").map(Entry::name);
+    let job = job.as_deref().unwrap_or("DeepSpeedJobName").into();
+    Ok((root.transpose()?.unwrap_or_default(), job))
+}
+
+/// Neither its name nor a link may take the job's folder out of `output_path`.
+fn check_job_folder(survey: &Survey, section: &str) -> Result<(), ConfigError> {
+    let (root, job) = root_and_job(survey, section)?;
+    let root = Path::new(".").join(root);
+    let is_plain = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+    let leads_out = |place: PathBuf| match (place.canonicalize(), root.canonicalize()) {
+        (Ok(place), Ok(root)) => !place.starts_with(root),
+        _ => place.is_symlink(),
+    };
+    if job.components().all(is_plain) && !job.ancestors().map(|at| root.join(at)).any(leads_out) {
+        return Ok(());
+    }
+    Err(ConfigError::at(
+        &format!("{section}.job_name"),
+        format!(
+            "{job:?} is not a folder inside output_path. Give it a plain name that is no link, and \
+             put the place in output_path"
+        ),
+    ))
 }

@@ -7,6 +7,8 @@ use super::survey::Survey;
 use super::{ConfigError, ExternalOptimizer, OptimizerConfig};
 use crate::optim::Bound;
 
+const ADAM_BETAS: [f64; 2] = [0.9, 0.999];
+const ADAM_EPS: f64 = 1e-8;
 const ADAM_KEYS: &str = "lr betas eps weight_decay adam_w_mode bias_correction torch_adam amsgrad";
 /// Each type, and its params. The engine has kernels for the first four.
 #[rustfmt::skip]
@@ -47,9 +49,12 @@ pub fn read(survey: &mut Survey) -> Result<Chosen, ConfigError> {
         .map(|(key, entry)| (key.to_owned(), entry.clone()))
         .partition(|(key, _)| keys.split(' ').any(|known| known == key));
     for (key, entry) in foreign {
-        if key != "amsgrad" || entry.flag()? {
-            let problem = format!("ignored, as {} has no such parameter", given.shown());
-            survey.warn(&entry.path, &problem);
+        let problem = format!("{} has no such parameter", given.shown());
+        if asks_for_something(survey, &key, &entry) {
+            return Err(entry.error(format!("{problem}; remove it")));
+        }
+        if key != "amsgrad" {
+            survey.warn(&entry.path, &format!("ignored, as {problem}"));
         }
     }
     Ok(match name {
@@ -69,6 +74,17 @@ pub fn read(survey: &mut Survey) -> Result<Chosen, ConfigError> {
             (None, Some(ExternalOptimizer { name, params }))
         }
     })
+}
+
+/// False for a switch that is off, and for Adam's defaults, which trainers put in for "auto".
+fn asks_for_something(survey: &Survey, key: &str, entry: &Entry) -> bool {
+    match key {
+        "torch_adam" => false,
+        "betas" => betas(survey) != Ok(ADAM_BETAS),
+        "eps" => entry.float() != Some(ADAM_EPS),
+        "adam_w_mode" | "bias_correction" => true,
+        _ => entry.flag() != Ok(false),
+    }
 }
 
 fn argument(survey: &Survey, name: &str, key: &str, entry: &Entry) -> Result<Value, ConfigError> {
@@ -112,21 +128,20 @@ fn amsgrad(adam: OptimizerConfig, name: &Entry) -> Result<ExternalOptimizer, Con
     })
 }
 
-fn adam(survey: &mut Survey, name: &Entry) -> Result<OptimizerConfig, ConfigError> {
+fn adam(survey: &Survey, name: &Entry) -> Result<OptimizerConfig, ConfigError> {
     let adam_w_mode = survey.flag("optimizer.params.adam_w_mode", true)?;
     let decoupled_decay = adam_w_mode || name.is_word("AdamW");
     if decoupled_decay && !adam_w_mode {
-        survey.warn(
-            &name.path,
-            "AdamW overrides adam_w_mode = false; use \"Adam\" for L2 decay",
-        );
+        return Err(name.error(
+            "\"AdamW\" contradicts adam_w_mode = false; remove that, or use \"Adam\" for L2 decay",
+        ));
     }
     // With torch_adam, DeepSpeed builds torch.optim.AdamW and so inherits its default decay.
     let is_torch_adamw = survey.flag("optimizer.params.torch_adam", false)? && decoupled_decay;
     Ok(OptimizerConfig::Adam {
         lr: number(survey, "lr", 1e-3)?,
         betas: betas(survey)?,
-        eps: number(survey, "eps", 1e-8)?,
+        eps: number(survey, "eps", ADAM_EPS)?,
         weight_decay: number(
             survey,
             "weight_decay",
@@ -176,5 +191,5 @@ fn betas(survey: &Survey) -> Result<[f64; 2], ConfigError> {
             _ => Err(entry.expected("two numbers such as [0.9, 0.999]")),
         }
     })?;
-    Ok(given.unwrap_or([0.9, 0.999]))
+    Ok(given.unwrap_or(ADAM_BETAS))
 }

@@ -9,6 +9,7 @@ use super::keys::WITH_BF16_STATES;
 use super::survey::Survey;
 use super::{Autocast, Batch, Config, ConfigError, LossScale, Notice, Offload, Precision, Service};
 use super::{monitors, optimizer, scheduler};
+use crate::base::machine::MAX_THREADS;
 
 /// The default of `stage3_max_live_parameters`. A [`Config`] keeps None for this key and the next
 /// where they are unset, since a value that the user chose counts for more.
@@ -17,7 +18,6 @@ pub const LIVE_PARAMETERS: u64 = 1_000_000_000;
 pub const PREFETCH_PARAMETERS: u64 = 50_000_000;
 
 const MAX_NAME_BYTES: usize = 64;
-const MAX_THREADS: u64 = 4096;
 
 /// The largest power of two that an `f32` holds.
 const MAX_SCALE_POWER: u64 = 127;
@@ -40,11 +40,14 @@ pub fn resolve(mut survey: Survey, world_size: u64) -> Result<Config, ConfigErro
     if let Some((_, refusal)) = survey.refusals.iter().find(|one| !is_excused(&one.0)) {
         return Err(refusal.clone());
     }
+    survey.refuse_slips()?;
     let precision = precision(&survey)?;
     let is_fp16 = precision == Some(Precision::Fp16);
     let autocast = autocast(&survey)?;
     let stage = survey.read("zero_optimization.stage", |stage| stage.whole(0, 3))?;
-    let threads = survey.read("offramp.threads", |threads| threads.whole(1, MAX_THREADS))?;
+    let threads = survey.read("offramp.threads", |threads| {
+        threads.whole(1, MAX_THREADS as u64)
+    })?;
     let (optimizer_offload, further_optimizer_paths) =
         offload(&survey, "offload_optimizer", "cpu_offload")?;
     let (parameter_offload, further_parameter_paths) =
@@ -61,7 +64,7 @@ pub fn resolve(mut survey: Survey, world_size: u64) -> Result<Config, ConfigErro
         bf16_is_automatic: ["bf16", "bf16.enabled"]
             .into_iter()
             .any(|key| survey.written(key).is_some_and(Entry::is_auto)),
-        gradient_dtype: survey.read("data_types.grad_accum_dtype", dtype)?,
+        gradient_dtype: gradient_dtype(&survey, world_size)?,
         buffer_dtype: survey.read("data_types.buffer_dtype", dtype)?,
         auto_cast_inputs: is_fp16 && survey.flag("fp16.auto_cast", false)?,
         keep_in_fp32: survey.read("data_types.keep_in_fp32_modules", patterns)?,
@@ -92,7 +95,7 @@ pub fn resolve(mut survey: Survey, world_size: u64) -> Result<Config, ConfigErro
         steps_per_print: survey.read("steps_per_print", print_interval)?.flatten(),
         wall_clock_breakdown: survey.flag("wall_clock_breakdown", false)?,
         timeline: survey.read("offramp.timeline", |entry| path(entry, "a file's path"))?,
-        monitors: monitors::read(&mut survey),
+        monitors: monitors::read(&mut survey)?,
         service: service(&survey)?,
         notices: survey.into_notices(),
     };
@@ -168,6 +171,21 @@ fn gradient_clipping(survey: &Survey) -> Result<Option<f64>, ConfigError> {
         _ => 1.0,
     };
     Ok((norm > 0.0).then_some(norm))
+}
+
+/// Ranks add gradients up in the type that they accumulate in.
+fn gradient_dtype(survey: &Survey, world_size: u64) -> Result<Option<Precision>, ConfigError> {
+    let given = survey.read("data_types.grad_accum_dtype", dtype)?;
+    let between_ranks = survey.entry("communication_data_type");
+    let exact = between_ranks.filter(|entry| world_size > 1 && dtype(entry) == Ok(Precision::Fp32));
+    match (exact, given) {
+        (None, _) => Ok(given),
+        (Some(_), None | Some(Precision::Fp32)) => Ok(Some(Precision::Fp32)),
+        (Some(entry), Some(_)) => Err(entry.error(
+            "fp32 contradicts data_types.grad_accum_dtype, in which the ranks add up their \
+             gradients; remove one",
+        )),
+    }
 }
 
 fn dtype(entry: &Entry) -> Result<Precision, ConfigError> {

@@ -3,8 +3,8 @@
 use serde_json::{Map, Value};
 
 use super::entry::{Entry, MAX_COUNT};
-use super::keys::{join, nearest};
-use super::survey::Survey;
+use super::keys::nearest;
+use super::survey::{Survey, is_comment};
 use super::{ConfigError, SchedulerConfig};
 use crate::optim::Bound;
 
@@ -118,26 +118,27 @@ fn deepspeed_params(
     let mut params = Map::new();
     for (key, entry) in given {
         if !accepted.contains(&key.as_str()) {
-            let suggest = || {
-                Some(join(
-                    "scheduler.params",
-                    nearest(key, accepted.iter().copied())?,
-                ))
-            };
-            survey.warn_unknown(&entry.path, suggest);
+            if !entry.is_set() || is_comment(key) {
+                continue;
+            }
+            let hint = nearest(key, accepted.iter().copied());
+            let hint = hint.map(|meant| format!("; did you mean {meant}?"));
+            return Err(entry.error(format!(
+                "{name} has no such parameter. Correct or remove it{}",
+                hint.unwrap_or_default()
+            )));
         } else if entry.is_set() {
             params.insert(key.clone(), typed(key, entry)?);
-        } else if entry.is_null() {
+        } else if key == "warmup_max_lr" {
             // None is not the default here: it means the optimizer's own rate.
-            if key == "warmup_max_lr" {
-                params.insert(key.clone(), Value::Null);
-            }
-        } else if let Some(consequence) = poor_default(name, key) {
+            params.insert(key.clone(), Value::Null);
+        } else if entry.is_auto() && key == "total_num_steps" {
+            let consequence = "the rate holds after the warm-up and never decays";
             survey.warn(
                 &entry.path,
                 &format!("still \"auto\", so {consequence}; set a number"),
             );
-        } else {
+        } else if entry.is_auto() {
             survey.automatic.push(entry.path.clone());
         }
     }
@@ -150,23 +151,13 @@ fn deepspeed_params(
     Ok(params)
 }
 
-fn poor_default(name: &str, key: &str) -> Option<&'static str> {
-    match (name, key) {
-        (_, "total_num_steps") => Some("the rate holds after the warm-up and never decays"),
-        ("WarmupDecayLR", "warmup_max_lr") => {
-            Some("the rate peaks at 0.001 whatever the optimizer's lr")
-        }
-        _ => None,
-    }
-}
-
 fn check_required(
     class: &Entry,
     accepted: &[&str],
     given: &[(String, Entry)],
 ) -> Result<(), ConfigError> {
     for required in REQUIRED.iter().filter(|key| accepted.contains(key)) {
-        let can_be_auto = poor_default("", required).is_some();
+        let can_be_auto = *required == "total_num_steps";
         let is_usable = |entry: &Entry| entry.is_set() || (can_be_auto && entry.is_auto());
         if !given
             .iter()

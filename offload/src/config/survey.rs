@@ -12,6 +12,8 @@ use super::{ConfigError, Notice};
 
 /// Past this many, unknown keys are counted rather than listed.
 const MAX_UNKNOWN_KEYS: usize = 20;
+/// Finding the nearest key is slow, and a file with more is no config.
+const MAX_LOOKED_UP_KEYS: usize = 500;
 
 const TRL_KEYS: [&str; 3] = [
     "zero_optimization.reduce_bucket_size",
@@ -27,6 +29,8 @@ pub struct Survey {
     sections: BTreeMap<String, Entry>,
     without_effect: Vec<String>,
     unknown_keys: usize,
+    /// Unknown keys that seem meant for one that decides the training, by that one's name.
+    slips: Vec<(String, ConfigError)>,
     notices: Vec<Notice>,
     /// The paths of keys left on "auto".
     pub automatic: Vec<String>,
@@ -65,8 +69,8 @@ impl Survey {
         all.filter_map(move |(name, entry)| Some((name.strip_prefix(prefix)?, entry)))
     }
 
-    /// The `type` of the optimizer or the scheduler. DeepSpeed skips a section that lacks it, while
-    /// Trainer and Accelerate take the section to replace their own, so its settings would be lost.
+    /// The `type` of the optimizer or the scheduler. DeepSpeed skips a section that lacks it, which
+    /// loses its settings.
     pub fn type_of(&mut self, section: &str) -> Result<Option<Entry>, ConfigError> {
         if let Some(given) = self.entry(&join(section, "type")) {
             return Ok(Some(given.clone()));
@@ -79,7 +83,7 @@ impl Survey {
         if let Some(path) = first_setting(&written) {
             return Err(written.error(format!("it has no type, so {path} would be lost; {remedy}")));
         }
-        let problem = format!("it is empty, but a trainer then leaves out its own {section}");
+        let problem = format!("it is empty, so it chooses no {section}");
         self.warn(&written.path, &format!("{problem}; {remedy}"));
         Ok(None)
     }
@@ -106,15 +110,11 @@ impl Survey {
         self.notices.push(Notice::warning(message));
     }
 
-    pub fn warn_unknown(&mut self, path: &str, suggest: impl FnOnce() -> Option<String>) {
-        self.unknown_keys += 1;
-        if self.unknown_keys <= MAX_UNKNOWN_KEYS {
-            let hint = suggest().map(|meant| format!("; did you mean {meant}?"));
-            self.warn(
-                path,
-                &format!("unknown key, ignored{}", hint.unwrap_or_default()),
-            );
-        }
+    /// Where the config has the key that was meant as well, the unknown one is someone else's.
+    pub fn refuse_slips(&self) -> Result<(), ConfigError> {
+        let has = |key: &str| self.honoured.contains_key(key) || self.sections.contains_key(key);
+        let slip = self.slips.iter().find(|slip| !has(&slip.0));
+        slip.map_or(Ok(()), |slip| Err(slip.1.clone()))
     }
 
     pub fn into_notices(mut self) -> Vec<Notice> {
@@ -159,7 +159,7 @@ impl Survey {
                 None if TRL_KEYS.contains(&child.path.as_str()) => {
                     self.without_effect.push(child.path);
                 }
-                None => self.warn_unknown(&child.path, || keys::suggest(section, &key)),
+                None => self.note_unknown(section, &key, &child),
             }
         }
         Ok(())
@@ -225,13 +225,36 @@ impl Survey {
     }
 
     fn check_spelling(&mut self, section: &str, entry: &Entry) {
-        let Some(contents) = entry.value.as_object().filter(|_| keys::has_rows(section)) else {
-            return;
-        };
-        for key in contents.keys() {
-            if keys::find(section, key).is_none() && !is_comment(key) {
-                self.warn_unknown(&join(&entry.path, key), || keys::suggest(section, key));
+        for (key, child) in entry.children() {
+            if keys::has_rows(section) && keys::find(section, &key).is_none() && !is_comment(&key) {
+                self.note_unknown(section, &key, &child);
             }
+        }
+    }
+
+    fn note_unknown(&mut self, section: &str, key: &str, entry: &Entry) {
+        self.unknown_keys += 1;
+        let meant = (self.unknown_keys <= MAX_LOOKED_UP_KEYS).then(|| keys::suggest(section, key));
+        let meant = meant.flatten();
+        let hint = meant.as_ref().map(|meant| match meant.rsplit_once('.') {
+            Some((outer, inner)) if *meant == join(section, key) => {
+                format!("; did you mean {inner} inside a section {outer}?")
+            }
+            _ => format!("; did you mean {meant}?"),
+        });
+        let hint = hint.unwrap_or_default();
+        let refusal = || {
+            entry.error(format!(
+                "unknown key, and ignoring it could change the training. Correct or remove it{hint}"
+            ))
+        };
+        if section == "optimizer.params" && !entry.is_null() {
+            self.refusals.push((join(section, key), refusal()));
+        } else if let Some(meant) = meant.filter(|meant| keys::is_decisive(meant)) {
+            self.slips.push((meant, refusal()));
+        }
+        if self.unknown_keys <= MAX_UNKNOWN_KEYS {
+            self.warn(&entry.path, &format!("unknown key, ignored{hint}"));
         }
     }
 }
@@ -320,7 +343,7 @@ fn first_setting(entry: &Entry) -> Option<String> {
 }
 
 /// JSON has no comments, so people write them as keys.
-fn is_comment(key: &str) -> bool {
+pub fn is_comment(key: &str) -> bool {
     key.starts_with(['_', '#', '/', '$']) || key == "comment"
 }
 

@@ -28,8 +28,8 @@ pub fn check_size(bytes: usize) -> Result<(), ConfigError> {
     Ok(())
 }
 
-/// `encoding_rs` decodes, and follows a BOM. The two choices without a BOM keep the first release's
-/// configs loading: `chardetng` and `charset-normalizer-rs` do not know UTF-16 without one.
+/// `encoding_rs` decodes, and follows a BOM. The choice without a BOM is ours, since `chardetng`
+/// and `charset-normalizer-rs` do not know UTF-16 without one.
 fn decode(bytes: &[u8]) -> Result<(String, Option<Notice>), ConfigError> {
     // A config starts with an ASCII character, which gives away UTF-16 that has no BOM.
     let without_bom = match bytes {

@@ -1,7 +1,7 @@
 //! Keys that are unknown, without effect, or refused.
 
 use offramp::MomentFormat;
-use offramp::config::{Level, Monitor};
+use offramp::config::{Config, Level, Monitor, Precision};
 use serde_json::json;
 
 use crate::{assert_fails, notices, only, read, try_read};
@@ -30,17 +30,11 @@ fn one_notice_lists_the_keys_without_effect() {
 #[test]
 fn unknown_keys_warn_and_suggest() {
     for (written, meant) in [
-        ("gradient_cliping", "gradient_clipping"),
-        ("max_grad_norm", "gradient_clipping"),
-        ("BF16", "bf16"),
         ("offload_optimizer", "zero_optimization.offload_optimizer"),
-        ("optimizer.lr", "optimizer.params.lr"),
         (
             "zero_optimization.nvme_path",
             "zero_optimization.offload_param.nvme_path",
         ),
-        ("zero_optimization.gradient_clipping", "gradient_clipping"),
-        ("aio.train_batch_size", "train_batch_size"),
         ("offramp.thread", "offramp.threads"),
         ("offload_optimiser", "zero_optimization.offload_optimizer"),
         (
@@ -52,14 +46,61 @@ fn unknown_keys_warn_and_suggest() {
         let warning = format!("{written}: unknown key, ignored; did you mean {meant}?");
         assert_eq!(notices(&config, Level::Warning), [warning]);
     }
-    let config = read(json!({"fp16.enabled": true, "zzz": 1}));
-    assert_eq!(
-        notices(&config, Level::Warning),
-        [
-            "fp16.enabled: unknown key, ignored; did you mean enabled inside a section fp16?",
-            "zzz: unknown key, ignored"
-        ]
+}
+
+#[test]
+fn a_slip_that_could_change_the_training_is_refused() {
+    for (written, meant) in [
+        ("gradient_cliping", "gradient_clipping"),
+        ("max_grad_norm", "gradient_clipping"),
+        ("BF16", "bf16"),
+        ("oframp", "offramp"),
+        ("optimizer.lr", "optimizer.params.lr"),
+        (
+            "optimizer.params.weight_decy",
+            "optimizer.params.weight_decay",
+        ),
+        ("zero_optimization.gradient_clipping", "gradient_clipping"),
+        ("aio.train_batch_size", "train_batch_size"),
+    ] {
+        let (start, hint) = (format!("{written}: unknown key"), format!("mean {meant}?"));
+        assert_fails(try_read(only(written, "1")), &[&start, &hint]);
+    }
+    assert_fails(
+        try_read(only("optimizer.params.zzz", "1")),
+        &["params.zzz: unknown key"],
     );
+    assert_fails(
+        try_read(json!({"fp16.enabled": true})),
+        &["enabled inside a section fp16?"],
+    );
+    let beside_the_real_one = read(json!({"max_grad_norm": 2, "gradient_clipping": 2}));
+    assert_eq!(notices(&beside_the_real_one, Level::Warning).len(), 1);
+}
+
+#[test]
+fn a_monitor_s_job_name_cannot_leave_its_output_path() {
+    let folder = tempfile::tempdir().unwrap();
+    let root = folder.path().join("logs");
+    std::fs::create_dir_all(root.join("real")).unwrap();
+    for (link, target) in [("out", ".."), ("dangling", "../new"), ("latest", "real")] {
+        std::os::unix::fs::symlink(target, root.join(link)).unwrap();
+    }
+    for section in ["csv_monitor", "tensorboard"] {
+        let with = |job: &str| {
+            try_read(json!({section: {"enabled": true, "output_path": root, "job_name": job}}))
+        };
+        let absolute = folder.path().to_str().unwrap();
+        for job in ["..", "a/../../b", absolute, "out", "out/new", "dangling/a"] {
+            assert_fails(
+                with(job),
+                &[&format!("{section}.job_name: "), "inside output_path"],
+            );
+        }
+        for job in ["a", "a/b", "./a", "latest", "a..b"] {
+            assert_eq!(with(job).unwrap().monitors.len(), 1);
+        }
+    }
 }
 
 #[test]
@@ -128,6 +169,21 @@ fn bf16_optimizer_states_give_bf16_moments_and_excuse_their_companions() {
     assert_eq!(read(settings.clone()).moments, MomentFormat::Bf16);
     settings["offramp"] = json!({"moments": "int8"});
     assert_eq!(read(settings).moments, MomentFormat::Int8);
+}
+
+#[test]
+fn ranks_that_are_to_add_up_in_fp32_do() {
+    let with = |ranks, accumulated: Option<&str>| {
+        let types = json!({"grad_accum_dtype": accumulated});
+        let config = json!({"communication_data_type": "fp32", "data_types": types});
+        Config::from_json(&config.to_string(), ranks)
+    };
+    assert_eq!(with(1, None).unwrap().gradient_dtype, None);
+    assert_eq!(with(2, None).unwrap().gradient_dtype, Some(Precision::Fp32));
+    assert_fails(
+        with(2, Some("bf16")),
+        &["communication_data_type: ", "contradicts"],
+    );
 }
 
 #[test]

@@ -41,6 +41,7 @@ fn every_field_reaches_python() {
         "drop_last_batch": true,
             "external_optimizer": null,
             "bf16_is_automatic": false,
+        "clips_by_default": false,
             "offloads_activations": true,
         "gradient_clipping": 0.5,
         "steps_per_print": 100_000,
@@ -195,17 +196,15 @@ fn loss_scale_is_dynamic_unless_given() {
 
 #[test]
 fn adam_decays_as_deepspeed_does() {
-    for (name, params, weight_decay, decoupled_decay, warnings) in [
-        ("Adam", json!({}), 0.0, true, 0),
-        ("Adam", json!({"adam_w_mode": false}), 0.0, false, 0),
-        ("AdamW", json!({"adam_w_mode": false}), 0.0, true, 1),
-        ("Adam", json!({"torch_adam": true}), 0.01, true, 0),
+    for (name, params, weight_decay, decoupled_decay) in [
+        ("Adam", json!({}), 0.0, true),
+        ("Adam", json!({"adam_w_mode": false}), 0.0, false),
+        ("Adam", json!({"torch_adam": true}), 0.01, true),
         (
             "Adam",
             json!({"torch_adam": true, "adam_w_mode": false}),
             0.0,
             false,
-            0,
         ),
     ] {
         let config = read(json!({"optimizer": {"type": name, "params": params}}));
@@ -220,8 +219,10 @@ fn adam_decays_as_deepspeed_does() {
                 bias_correction: true,
             })
         );
-        assert_eq!(notices(&config, Level::Warning).len(), warnings);
+        assert_eq!(notices(&config, Level::Warning), [""; 0]);
     }
+    let both = json!({"optimizer": {"type": "AdamW", "params": {"adam_w_mode": false}}});
+    assert_fails(try_read(both), &["contradicts adam_w_mode"]);
     let betas =
         |betas| try_read(json!({"optimizer": {"type": "Adam", "params": {"betas": betas}}}));
     assert_fails(betas(json!([0.9, 1])), &["optimizer.params.betas[1]: "]);
@@ -254,12 +255,16 @@ fn lion_and_adagrad_have_deepspeeds_defaults() {
 }
 
 #[test]
-fn another_optimizers_parameter_warns() {
-    for (name, key) in [("Lion", "eps"), ("Adagrad", "betas"), ("AdamW", "lr_decay")] {
-        let config = read(json!({"optimizer": {"type": name, "params": {key: 0.5, "lr": 1}}}));
-        let expected =
-            format!("optimizer.params.{key}: ignored, as {name:?} has no such parameter");
-        assert_eq!(notices(&config, Level::Warning), [expected]);
+fn another_optimizers_parameter_is_refused_unless_it_asks_for_nothing() {
+    for (name, key, asked, idle) in [
+        ("Lion", "eps", json!(0.5), json!(1e-8)),
+        ("Adagrad", "betas", json!([0.5, 0.5]), json!([0.9, 0.999])),
+        ("AdamW", "momentum", json!(0.9), json!(0)),
+    ] {
+        let with = |value| try_read(json!({"optimizer": {"type": name, "params": {key: value}}}));
+        let problem = format!("{name:?} has no such parameter");
+        assert_fails(with(asked), &[&format!("params.{key}: "), &problem]);
+        assert!(notices(&with(idle).unwrap(), Level::Warning)[0].ends_with(&problem));
     }
 }
 
@@ -314,6 +319,11 @@ fn scheduler_params_get_their_types() {
                    "warmup_max_lr": [1.0, 2e-3]}),
         ),
         (
+            "WarmupDecayLR",
+            json!({"total_num_steps": 5000, "warmup_max_lr": "auto"}),
+            json!({"total_num_steps": 5000, "warmup_max_lr": null}),
+        ),
+        (
             "OneCycle",
             json!({"cycle_min_lr": 0, "cycle_max_lr": 1, "cycle_momentum": "False",
                    "cycle_second_step_size": null, "last_batch_iteration": -1}),
@@ -339,16 +349,8 @@ fn doubtful_scheduler_params_warn() {
     for (params, warning) in [
         (json!({"total_num_steps": "auto"}), "never decays"),
         (
-            json!({"total_num_steps": 5000, "warmup_max_lr": "auto"}),
-            "peaks at 0.001",
-        ),
-        (
             json!({"total_num_steps": 50}),
             "within the 1000 warm-up steps",
-        ),
-        (
-            json!({"total_num_steps": 5000, "warmup_steps": 9}),
-            "mean scheduler.params.warmup_num_steps",
         ),
     ] {
         let config = read(scheduler("WarmupDecayLR", params));
@@ -363,6 +365,11 @@ fn doubtful_scheduler_params_warn() {
 #[test]
 fn bad_schedulers_are_errors() {
     for (name, params, problem) in [
+        (
+            "WarmupLR",
+            json!({"warmup_steps": 9}),
+            "mean warmup_num_steps?",
+        ),
         ("WarmupDecay", json!({}), "did you mean WarmupDecayLR?"),
         (
             "WarmupCosineLR",

@@ -10,6 +10,9 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::base::{Error, Result};
 
+/// Beyond any machine's cores. Many more would use up the system's threads before one did work.
+pub(crate) const MAX_THREADS: usize = 4096;
+
 /// The RAM that this process may have. Swap does not count, since a step touches all the state.
 pub(crate) fn memory_limit_bytes() -> u64 {
     let info = rustix::system::sysinfo();
@@ -28,7 +31,13 @@ pub(crate) fn cores() -> usize {
 
 /// Starts `threads` workers, or one for each core.
 pub(crate) fn thread_pool(threads: Option<usize>) -> Result<ThreadPool> {
-    named_pool("adam", threads.unwrap_or_else(cores))
+    match threads.unwrap_or_else(cores) {
+        threads @ ..=MAX_THREADS => named_pool("adam", threads),
+        threads => Err(Error::Invalid(format!(
+            "{threads} threads are over the limit of {MAX_THREADS}. Leave the count out to get one \
+             for each core"
+        ))),
+    }
 }
 
 pub(crate) fn named_pool(name: &'static str, threads: usize) -> Result<ThreadPool> {
