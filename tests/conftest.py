@@ -51,6 +51,11 @@ def _process_group():
     torch.distributed.init_process_group(backend, timeout=datetime.timedelta(seconds=40))
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _no_state_in_the_real_home(tmp_path_factory):
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(autouse=True)
 def _no_fault_on_the_card():
     yield

@@ -1,6 +1,7 @@
 """A real service for tests."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -11,13 +12,14 @@ from offramp import _native
 
 
 class Service:
-    def __init__(self, *arguments, socket=None):
+    def __init__(self, *arguments, socket=None, state=None):
         self._folder = tempfile.TemporaryDirectory()  # pytest's paths are too long for a socket.
         self.socket = socket or str(Path(self._folder.name) / "socket")
         self.log = Path(self._folder.name) / "log"
         command = [sys.executable, "-m", "offramp", "serve", "--socket", self.socket, *arguments]
+        environment = os.environ | {"XDG_STATE_HOME": str(state or self._folder.name)}
         with self.log.open("w") as log:
-            self.process = subprocess.Popen(command, stderr=log)
+            self.process = subprocess.Popen(command, stderr=log, env=environment)
         while "listening" not in self.log.read_text() and self.process.poll() is None:
             time.sleep(0.01)
 

@@ -8,14 +8,16 @@ import socket
 import stat
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
 import offramp
 from offramp._cli import main
-from parity import assert_same_bits, config, loss_of, mlp, state_of, train
+from parity import assert_same_bits, config, loss_of, mlp, run_script, state_of, train
 from serving import Service
 from test_checkpoints import everything, start
 from test_stage3 import stage3
@@ -88,15 +90,118 @@ def test_a_scheduler_that_the_script_steps_and_a_buffer_that_grows_come_back(ser
     assert_same_bits(everything(start(1, **job)), before)
 
 
-def test_writes_after_the_last_step_are_told_of(service):
-    job = {"offramp": service.section("written")}
-    first = start(0, **job)
-    train(first, 1)
-    for p in first.parameters():
-        p.data.zero_()
-    first.destroy()
-    with pytest.warns(UserWarning, match="wrote to weights or optimizer state after step 1"):
-        start(1, **job)
+def die(engine):
+    """As the service sees a kill."""
+    engine._managed.close()
+
+
+def test_a_job_whose_trainer_died_after_writes_trains_only_after_a_load(tmp_path):
+    told = "wrote to weights or optimizer state after step 1"
+    with Service("--checkpoint-dir", tmp_path) as service:
+        first = start(0, offramp=service.section("written"))
+        train(first, 1)
+        for p in first.parameters():
+            p.data.zero_()
+        die(first)
+        with pytest.warns(UserWarning, match=told):
+            second = start(1, offramp=service.section("written"))
+        with pytest.raises(RuntimeError, match=told):
+            train(second, 1)
+        stop(service)
+    with Service("--checkpoint-dir", tmp_path) as service:
+        for _ in range(2):  # From the save, and then from the service's memory.
+            with pytest.warns(UserWarning, match=told):
+                third = start(2, offramp=service.section("written"))
+            with pytest.raises(RuntimeError, match=told):
+                train(third, 1)
+            die(third)
+        with pytest.warns(UserWarning, match=told):
+            last = start(3, offramp=service.section("written"))
+        last.save_checkpoint(tmp_path / "accepted")
+        last.load_checkpoint(tmp_path / "accepted")
+        train(last, 1)
+        assert last.global_steps == 2
+
+
+def with_own_state(seed, **settings):
+    torch.manual_seed(seed)
+    model = mlp()
+    model[2].count = nn.Parameter(torch.tensor(0), requires_grad=False)
+    return offramp.initialize(model=model, config=config(**settings))[0]
+
+
+def note_in_own_state(engine):
+    state, weight = engine.optimizer.state, engine.module[0].weight
+    state[weight]["average"] = 0.5 * state[weight].get("average", 0) + weight.detach()
+    state["notes"] = [*state.get("notes", []), engine.global_steps]
+    engine.module[2].count.data += 1
+
+
+def own_state_of(engine):
+    state, model = engine.optimizer.state, engine.module
+    own = state[model[0].weight]["average"], state["notes"], model[2].count.clone()
+    return own, model[0].weight.detach().clone(), engine.global_steps
+
+
+def test_a_job_keeps_the_scripts_own_state_as_a_checkpoint_does(service, tmp_path):
+    job = {"offramp": service.section("own-keys")}
+    first = with_own_state(0, **job)
+    for step in range(3):
+        note_in_own_state(first)
+        train(first, 1, step)
+    expected = own_state_of(first)
+    die(first)
+    service.ask({"checkpoint": {"job": "own-keys", "folder": str(tmp_path)}})
+    (loaded := with_own_state(1)).load_checkpoint(tmp_path)
+    for engine in (loaded, with_own_state(2, **job)):
+        assert_same_bits(own_state_of(engine), expected)
+
+
+def train_and_go_on(engine):
+    train(engine, 2)
+    note_in_own_state(engine)
+    engine.module[0].weight.data.clamp_(-0.1, 0.1)
+
+
+@pytest.mark.parametrize("end", ["exit", "destroy"])
+def test_a_script_that_ends_leaves_the_job_all_that_it_did_after_its_last_step(end, service):
+    section = service.section(f"ended-by-{end}")
+    if end == "exit":
+        engine = f"(engine := t.with_own_state(0, offramp={section}))"
+        run_script(f"import test_service as t; t.train_and_go_on({engine})")
+    else:
+        train_and_go_on(first := with_own_state(0, offramp=section))
+        first.destroy()
+    train_and_go_on(unbroken := with_own_state(0))
+    second = with_own_state(1, offramp=section)
+    for engine in (second, unbroken):
+        train(engine, 1, 2)
+    assert_same_bits(own_state_of(second), own_state_of(unbroken))
+
+
+def test_a_scheduler_that_the_job_was_not_given_must_not_start_anew(service):
+    def begin(**settings):
+        engine, optimizer, *_ = offramp.initialize(model=mlp(), config=config(**settings))
+        return engine, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5**step)
+
+    def run(engine, scheduler, steps):
+        for _ in range(steps):
+            train(engine, 1, engine.global_steps)
+            scheduler.step()
+
+    job = {"offramp": service.section("unscheduled")}
+    run(*(first := begin(**job)), 3)
+    die(first[0])
+    second, scheduler = begin(**job)
+    with pytest.raises(RuntimeError, match="scheduler is at 0 and not at 3"):
+        train(second, 1, 3)
+    second.zero_grad()
+    for _ in range(3):
+        scheduler.step()
+    run(second, scheduler, 1)
+    torch.manual_seed(0)
+    run(*(unbroken := begin()), 4)
+    assert_same_bits(state_of(second), state_of(unbroken[0]))
 
 
 def test_a_trainer_that_counts_for_itself_must_resume_from_a_checkpoint(service, monkeypatch):
@@ -281,6 +386,67 @@ def test_a_restarted_service_resumes_its_jobs(tmp_path, caplog):
         pytest.raises(ValueError, match=f"Choose another name, or move {tmp_path}/again away"),
     ):
         start(0, torch.bfloat16, 14, offramp=service.section("again"))
+
+
+@pytest.fixture
+def default_service(tmp_path):
+    """Starts a service without a --checkpoint-dir, by default always on the same socket."""
+    with tempfile.TemporaryDirectory() as short:
+        yield lambda name="socket": Service(socket=f"{short}/{name}", state=tmp_path)
+
+
+def test_ctrl_c_saves_to_a_default_folder_until_the_job_is_dropped(
+    default_service, tmp_path, caplog, command
+):
+    unbroken = start(0, torch.bfloat16)
+    for seed in range(3):
+        with default_service() as service:
+            engine = start(seed, torch.bfloat16, offramp=service.section("job"))
+            for each in (engine, unbroken):
+                train(each, 2, 2 * seed)
+            assert_same_bits(everything(engine), everything(unbroken))
+            service.process.send_signal(signal.SIGINT)
+            assert service.process.wait(timeout=60) == 0
+    assert "resumed the job 'job' at step 4" in caplog.text
+    assert len(list(tmp_path.glob("offramp/*/job/*/manifest.json"))) == 1, "saves do not pile up"
+    with default_service("another") as other:
+        assert start(0, offramp=other.section("job")).global_steps == 0
+    with default_service() as service:
+        listed = command("serve", "--socket", service.socket, "list")[1].splitlines()[1].split()
+        assert (listed[0], listed[1], listed[-1]) == ("job", "6", "saved")
+        assert command("serve", "--socket", service.socket, "drop", "../job")[0] == 2
+        service.ask({"drop": "job"})
+        assert not list(tmp_path.glob("offramp/*/job"))
+        train(engine := start(0, offramp=service.section("job")), 1)
+        assert engine.global_steps == 1
+        stop(service)
+    with default_service() as service:  # A drop of a job in memory takes its save too.
+        start(0, offramp=service.section("job")).destroy()
+        service.ask({"drop": "job"})
+        assert start(0, offramp=service.section("job")).global_steps == 0
+
+
+def test_another_run_is_not_resumed_from_the_default_folder(default_service, tmp_path, monkeypatch):
+    with default_service() as service:
+        train(start(0, offramp=service.section("job")), 1)
+        stop(service)
+    with default_service() as service:
+        with monkeypatch.context() as elsewhere:
+            elsewhere.chdir(tmp_path)
+            with pytest.raises(ValueError, match=f"drop job`.* and this is .* in {tmp_path}"):
+                start(1, offramp=service.section("job"))
+        assert start(1, offramp=service.section("job")).global_steps == 1
+
+
+def test_a_service_that_could_not_run_or_save_does_not_start(tmp_path):
+    with Service("--threads", "1000000") as service:
+        assert service.process.wait(timeout=60) == 2
+        assert "1000000 threads are over the limit of 4096" in service.log.read_text()
+    (tmp_path / "file").touch()
+    with Service(state=tmp_path / "file") as service:
+        assert service.process.wait(timeout=60) == 2
+        assert "Choose another folder with --checkpoint-dir" in service.log.read_text()
+        assert not os.path.exists(service.socket)
 
 
 def test_a_service_never_overwrites_later_work(tmp_path):

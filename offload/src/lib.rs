@@ -65,7 +65,7 @@ pub mod binding {
     pub use crate::engine::Part;
     pub use crate::optim::{InPlaceOptimizer, InPlaceTensor, check_hyperparameter};
     pub use crate::plan::{Budget, Ram};
-    pub use crate::service::{Client, Control, Opening, Options, Server};
+    pub use crate::service::{Client, Control, Opening, Options, Saves, Server};
     pub use crate::session::{Call, Operand, Session, Step, StepReport, Transport};
     pub use crate::store::disk::model_drive;
     pub use crate::store::{Scratch, Shelf, Shelved, free_bytes};

@@ -147,7 +147,8 @@ pub fn ask_service(
     progress: Py<PyAny>,
 ) -> PyResult<String> {
     with_progress(py, progress, |progress| {
-        to_json(&Control::connect(&socket)?.request(&from_json(request)?, progress)?)
+        let (control, _) = Control::connect(&socket)?;
+        to_json(&control.request(&from_json(request)?, progress)?)
     })
 }
 

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use offramp::binding::{Call, Operand, Part, Step, StepReport};
+use offramp::binding::{Call, Operand, Part, Saves, Step, StepReport};
 use offramp::{Error, Field, Milestone, Norm, Result};
 use pyo3::prelude::*;
 use serde::de::DeserializeOwned;
@@ -346,10 +346,11 @@ impl Engine {
         })
     }
 
-    /// Where the service saves its jobs, if anywhere.
-    fn checkpoint_folder(&self, py: Python<'_>) -> PyResult<Option<PathBuf>> {
+    /// Where the service saves its jobs, and whether it chose that folder itself.
+    fn saves(&self, py: Python<'_>) -> PyResult<(PathBuf, bool)> {
         self.run(py, |started| {
-            Ok(started.client()?.checkpoint_folder().map(PathBuf::from))
+            let Saves { folder, is_default } = started.client()?.saves.clone();
+            Ok((folder, is_default))
         })
     }
 

@@ -14,7 +14,7 @@ use super::manifest::{Contents, Model, Share};
 use crate::base::{Error, Result};
 
 pub(super) const MANIFEST: &str = "manifest.json";
-const LATEST: &str = "latest";
+pub(crate) const LATEST: &str = "latest";
 const UNFINISHED: &str = ".unfinished";
 const TOKEN_DIGITS: usize = 16;
 const MAX_MANIFEST_BYTES: u64 = 256 << 20;

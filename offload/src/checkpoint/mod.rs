@@ -15,8 +15,9 @@ mod tensor_file;
 mod tests;
 
 pub use export::export;
+pub(crate) use folder::LATEST;
 pub use folder::{Save, find_foreign};
-pub use manifest::{Adapter, Kind, Model, Role, Tensor};
+pub use manifest::{Model, Role, Tensor};
 pub use reader::Checkpoint;
 pub use safetensors::Dtype as StoredType;
 pub use shards::{Restore, Shard, restore_shards, verify_shards, write_shards};

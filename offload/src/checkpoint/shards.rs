@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use offramp_simd::Dtype;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::manifest::{Kind, Optimizer, Role, Share, Tensor, stored_type};
@@ -19,7 +19,7 @@ use crate::optim::Field;
 use crate::plan::Parameter;
 
 /// An engine's parameter, as a run of one of the model's tensors.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Shard {
     /// Its index in the engine.
     pub parameter: usize,
@@ -32,7 +32,7 @@ pub struct Shard {
 }
 
 /// How much of a checkpoint a load takes.
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Restore {
     /// Weights and masters. The optimizer stays as it is.

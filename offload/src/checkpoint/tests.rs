@@ -8,6 +8,7 @@ use offramp_simd::Dtype;
 use serde_json::{Value, json};
 
 use super::folder::MANIFEST;
+use super::manifest::Kind;
 use super::manifest::checksum_of;
 use super::*;
 use crate::base::{Error, Result};

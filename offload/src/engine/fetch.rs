@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use offramp_gpu::DeviceBuffer;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::bus::Bus;
 use super::peer::Peer;
@@ -22,7 +22,7 @@ const FETCHERS_FROM_DISK: usize = 16;
 const MAX_COPY_BYTES: usize = 32 << 20;
 
 /// One shard of a tensor.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
 pub struct Part {
     /// Its holder, counted among those that were joined; None for this engine.
     pub peer: Option<usize>,

@@ -26,7 +26,7 @@ pub struct Norm {
 }
 
 /// JSON has no infinity.
-mod as_bits {
+pub(crate) mod as_bits {
     use serde::{Deserialize, Deserializer, Serializer};
 
     pub fn serialize<S: Serializer>(value: &f64, to: S) -> Result<S::Ok, S::Error> {

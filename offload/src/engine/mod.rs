@@ -45,5 +45,6 @@ mod worker;
 pub use api::Engine;
 pub(crate) use board::Board;
 pub use fetch::Part;
+pub(crate) use ledger::as_bits;
 pub use ledger::{Norm, Outcome};
 pub use tracker::Milestone;

@@ -23,7 +23,6 @@ pub struct Parameter {
     pub trainable: bool,
     /// Whether the caller updates it, through its masters. The engine then keeps no moments for it.
     #[doc(hidden)]
-    #[serde(default)]
     pub is_external: bool,
 }
 
@@ -61,7 +60,6 @@ impl SwapFolder {
 
 /// How gradients are treated, and where state lives. The place never changes a result.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
-#[serde(default)]
 #[non_exhaustive]
 pub struct Settings {
     /// The optimizer of every [`Group`](crate::Group); by default, Adam.

@@ -11,17 +11,18 @@ use std::thread::JoinHandle;
 
 use offramp_gpu::{Device, DeviceBuffer, Event};
 use parking_lot::{Mutex, MutexGuard};
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::handover::{Description, Memo, Opening};
 use super::lender::{Lender, Purpose};
-use super::protocol::{self, CHECKPOINT_FOLDER, REVISION_KEY, Request, Response, VERSION};
+use super::protocol::{self, HOW_TO_UPGRADE, Request, Response, VERSION};
 use super::remote::CHANNELS;
+use super::saves::Saves;
 use super::socket::{self, PATIENCE, Quiet};
-use super::wire::{self, Wire};
 use crate::base::{Arena, Error, OnProgress, Result};
 use crate::engine::{Board, Milestone};
-use crate::session::{Call, Operand, Step, StepReport, Transport, reply};
+use crate::session::{Call, Operand, Step, StepReport, Transport};
 
 /// Few enough for their responses to fit the socket's buffer.
 const MAX_UNANSWERED: usize = 32;
@@ -40,14 +41,11 @@ pub struct Control {
     turn: Mutex<Turn>,
     /// Once the connection is broken, every later request fails the same way.
     failure: OnceLock<Error>,
-    /// Where the service saves its jobs.
-    checkpoint_folder: Option<PathBuf>,
-    revision: u64,
 }
 
 impl Control {
-    /// Connects, and agrees on the protocol.
-    pub fn connect(path: &Path) -> Result<Self> {
+    /// Connects to a service of this very version, and learns where it saves its jobs.
+    pub fn connect(path: &Path) -> Result<(Self, Saves)> {
         let stream = socket::connect(path).and_then(|s| socket::check_peer(&s).map(|_| s));
         let stream = stream.map_err(|cause| {
             let path = path.display();
@@ -55,28 +53,25 @@ impl Control {
                 "cannot reach the service at {path}: {cause}. Start it with `offramp serve --socket {path}`"
             ))
         })?;
-        let mut control = Self {
+        let control = Self {
             path: path.to_owned(),
             stream,
             turn: Mutex::default(),
             failure: OnceLock::new(),
-            checkpoint_folder: None,
-            revision: 0,
         };
-        let greeting = control.request(&Request::Hello { version: VERSION }, &mut |_| Ok(()))?;
-        control.checkpoint_folder = greeting[CHECKPOINT_FOLDER].as_str().map(PathBuf::from);
-        control.revision = greeting[REVISION_KEY].as_u64().unwrap_or(0);
-        Ok(control)
-    }
-
-    /// Refuses `what`, which came with this `revision` of the protocol, if the service is older.
-    fn require(&self, revision: u64, what: &str) -> Result<()> {
-        match self.revision >= revision {
-            true => Ok(()),
-            false => Err(Error::Service(format!(
-                "the service at {} is too old for {what}. Upgrade the service",
-                self.path.display()
-            ))),
+        let version = VERSION.into();
+        match control.request(&Request::Hello { version }, &mut |_| Ok(())) {
+            // Such a service may have nowhere to save, and stopping it would then lose its jobs.
+            Err(Error::Service(cause)) if cause.starts_with("malformed message") => {
+                Err(Error::Service(format!(
+                    "the service at {} is an earlier version than this client, {VERSION}. \
+                     {HOW_TO_UPGRADE}. That version saves only with --checkpoint-dir: if it has \
+                     none, first run its own `offramp serve checkpoint JOB --checkpoint-dir DIR`, \
+                     and give DIR to the new one",
+                    path.display()
+                )))
+            }
+            greeting => Ok((control, parse(greeting?)?)),
         }
     }
 
@@ -90,7 +85,7 @@ impl Control {
         // These take no work, so silence means that the service is frozen.
         let is_prompt = matches!(
             request,
-            Request::Hello { .. } | Request::List | Request::Call(wire::Call::Wait { .. }, _)
+            Request::Hello { .. } | Request::List | Request::Call(Call::Wait { .. }, _)
         );
         let mut turn = self.send(request)?;
         let mut converse = || {
@@ -171,17 +166,16 @@ pub struct Client {
     channels: Vec<(UnixStream, JoinHandle<()>)>,
     /// What the job had committed, if it was there before.
     pub resumed: Option<Memo>,
+    /// Where the service saves each job, under its name, when it stops.
+    pub saves: Saves,
 }
 
 impl Client {
     /// Starts the job, or attaches to it. `device` holds the tensors that calls will name.
     pub fn open(path: &Path, opening: Opening, device: Arc<dyn Device>) -> Result<Self> {
-        let control = Arc::new(Control::connect(path)?);
-        if opening.settings.drives().iter().any(|own| own.len() > 1) {
-            control.require(1, "a list in nvme_path")?;
-        }
-        let request = Request::Open(Box::new(Wire::from_own(opening)));
-        let resumed = control.request(&request, &mut |_| Ok(()))?;
+        let (control, saves) = Control::connect(path)?;
+        let (control, request) = (Arc::new(control), Request::Open(Box::new(opening)));
+        let resumed = parse(control.request(&request, &mut |_| Ok(()))?)?;
         let start = || {
             let descriptors = socket::receive_descriptors(&control.stream)?;
             let [weights, board, ring, channels @ ..]: [_; 3 + CHANNELS] =
@@ -196,7 +190,8 @@ impl Client {
                     start_channel(channel, descriptor.into(), lender.clone(), control.clone())
                 });
             Ok(Self {
-                resumed: serde_json::from_value::<Option<wire::Memo>>(resumed)?.into_own(),
+                resumed,
+                saves,
                 weights: Arc::new(Arena::view(&File::from(weights))?),
                 board: Board::view(Arena::view(&File::from(board))?),
                 channels: channels.collect::<io::Result<_>>()?,
@@ -207,22 +202,17 @@ impl Client {
         start().map_err(|cause| control.lost(cause))
     }
 
-    /// Where the service saves each job, under its name, when it stops.
-    pub fn checkpoint_folder(&self) -> Option<&Path> {
-        self.control.checkpoint_folder.as_deref()
-    }
-
     /// Hands over what the next step commits. `tensors` is in RAM.
     pub fn stage(&self, memo: Memo, tensors: DeviceBuffer) -> Result<()> {
         self.plain(&Request::Stage(
-            Wire::from_own(memo),
+            memo,
             self.lender.lend(tensors, Purpose::InRam),
         ))
     }
 
     /// Commits what is staged, without a step.
     pub fn commit_job(&self, description: Description) -> Result<()> {
-        self.plain(&Request::Commit(Box::new(Wire::from_own(description))))
+        self.plain(&Request::Commit(Box::new(description)))
     }
 
     /// Gets the tensors of the [`resumed`](Self::resumed) memo.
@@ -265,6 +255,10 @@ impl Client {
     }
 }
 
+fn parse<T: DeserializeOwned>(result: Value) -> Result<T> {
+    serde_json::from_value(result).map_err(|cause| Error::Internal(cause.to_string()))
+}
+
 fn start_channel(
     channel: usize,
     stream: UnixStream,
@@ -284,11 +278,6 @@ fn start_channel(
 
 impl Transport for Client {
     fn call(&self, call: Call, operand: Operand, progress: OnProgress<'_>) -> Result<Value> {
-        match call {
-            Call::DetachMirrors => self.control.require(1, "offload_states")?,
-            Call::VerifyForeign { .. } => self.control.require(1, "DeepSpeed's checkpoints")?,
-            _ => {}
-        }
         let known = self.known_result(&call).filter(|_| self.control.can_post());
         let loan = match (&call, operand) {
             // Losing another rank ends this process, but the job must outlive that.
@@ -305,33 +294,16 @@ impl Transport for Client {
             (_, Operand::Host(buffer)) => Some(self.lender.lend(buffer, Purpose::InRam)),
             (_, Operand::None) => None,
         };
-        let is_norm = matches!(call, Call::Norm);
-        let request = Request::Call(Wire::from_own(call), loan);
+        let request = Request::Call(call, loan);
         match known {
             Some(result) => self.control.post(&request).map(|()| result),
-            None if is_norm => {
-                let norm = serde_json::from_value(self.request(&request, progress)?);
-                let norm: wire::Norm = norm.map_err(|cause| Error::Internal(cause.to_string()))?;
-                reply(Ok(norm.into_own()))
-            }
             None => self.request(&request, progress),
         }
     }
 
-    /// Protocol 1 answers a step with the norm alone, and with nothing if it was skipped.
     fn take_step(&self, step: Step, weights_free: Event) -> Result<StepReport> {
         self.lender.hold_mirrors_until(&weights_free);
-        let (given, ask) = (step.norm, |call| {
-            self.call(call, Operand::None, &mut |_| Ok(()))
-        });
-        let applied = ask(Call::Step(step))?.as_f64();
-        let loss_scale = ask(Call::LossScale)?.as_f64();
-        Ok(StepReport {
-            norm: applied.unwrap_or(given.sum_of_squares),
-            culprit: given.first_non_finite.filter(|_| applied.is_none()),
-            loss_scale: loss_scale
-                .ok_or_else(|| Error::Internal("no loss scale came".to_owned()))?,
-        })
+        parse(self.request(&Request::Step(step), &mut |_| Ok(()))?)
     }
 
     fn weights(&self) -> &Arc<Arena> {

@@ -4,28 +4,24 @@ use std::io;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use offramp_gpu::{Device, Event};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{PidfdFlags, pidfd_open};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::handover::{Memo, Opening};
 use super::job::Snapshot;
 use super::note;
-use super::protocol::{
-    self, CHECKPOINT_FOLDER, Loan, REVISION, REVISION_KEY, Request, Response, VERSION,
-};
+use super::protocol::{self, HOW_TO_UPGRADE, Loan, Request, Response, VERSION};
 use super::registry::Seat;
 use super::remote::{Link, Remote};
 use super::server::JobKeeper;
 use super::socket::{self, PATIENCE, Quiet};
-use super::wire::{self, Wire};
 use crate::base::{Bytes, Error, OnProgress, Result};
-use crate::session::{Call, Operand, Step, download_whole, reply};
+use crate::session::{Call, Operand, Step, StepReport, Transport, download_whole, reply};
 
 const PROGRESS_EVERY: Duration = Duration::from_millis(100);
 const MAX_MEMO_BYTES: usize = 1 << 30;
@@ -55,14 +51,14 @@ fn converse(keeper: &JobKeeper, stream: &UnixStream) -> io::Result<()> {
     stream.set_write_timeout(Some(PATIENCE))?;
     let pid = socket::check_peer(stream)?;
     match protocol::receive(stream)? {
-        Request::Hello { version: VERSION } => {
-            let folder = keeper.checkpoint_folder.as_deref().and_then(Path::to_str);
-            let greeting = json!({ CHECKPOINT_FOLDER: folder, REVISION_KEY: REVISION });
-            respond(stream, Ok(greeting), Vec::new())?;
+        Request::Hello { version } if version == VERSION => {
+            respond(stream, reply(Ok(&keeper.saves)), Vec::new())?;
         }
         Request::Hello { version } => {
+            let client = version.as_str().unwrap_or("an earlier one");
             let cause = format!(
-                "the client speaks protocol {version}, and this service {VERSION}. Upgrade the service"
+                "the service is version {VERSION}, and this client {client:.80}; they must be the \
+                 same. {HOW_TO_UPGRADE}. If the client is the older one, upgrade that instead"
             );
             return Err(io::Error::other(cause));
         }
@@ -70,19 +66,14 @@ fn converse(keeper: &JobKeeper, stream: &UnixStream) -> io::Result<()> {
     }
     loop {
         let result = match protocol::receive(stream)? {
-            Request::List => Ok(keeper
-                .registry
-                .jobs()
-                .iter()
-                .map(|job| job.summary())
-                .collect()),
-            Request::Drop(job) => reply(keeper.registry.drop_job(&job)),
+            Request::List => reply(Ok(keeper.list())),
+            Request::Drop(job) => reply(keeper.drop_job(&job)),
             Request::Checkpoint { job, folder } => with_progress(stream, |progress| {
                 reply(keeper.checkpoint(&job, folder, progress))
             }),
             Request::Open(opening) => {
                 let process = pid.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
-                return attend(keeper, stream, opening.into_own(), process);
+                return attend(keeper, stream, *opening, process);
             }
             _ => Err(Error::Invalid("this request needs an open job".to_owned())),
         };
@@ -186,11 +177,7 @@ impl Trainer<'_> {
             )),
             None => note(format_args!("job '{}': rank {rank} starts", job.name)),
         }
-        respond(
-            stream,
-            reply(Ok(memo.map(wire::Memo::from_own))),
-            Vec::new(),
-        )?;
+        respond(stream, reply(Ok(memo)), Vec::new())?;
         let engine = &engine.session.engine;
         let arenas = [
             engine.weights_arena(),
@@ -219,11 +206,12 @@ impl Trainer<'_> {
 
     fn handle(&mut self, request: Request, progress: OnProgress<'_>) -> Result<Value> {
         match request {
-            Request::Call(call, loan) => self.call(call.into_own(), loan, progress),
-            Request::Stage(memo, loan) => reply(self.stage(memo.into_own(), loan)),
+            Request::Call(call, loan) => self.call(call, loan, progress),
+            Request::Step(step) => reply(self.step(step)),
+            Request::Stage(memo, loan) => reply(self.stage(memo, loan)),
             Request::Commit(description) => {
                 self.seat.job.state.lock().ranks[self.seat.rank].description =
-                    Some(Arc::new(description.into_own()));
+                    Some(description.into());
                 let staged = self.staged.take();
                 self.commit(staged);
                 Ok(Value::Null)
@@ -247,8 +235,6 @@ impl Trainer<'_> {
     fn call(&mut self, call: Call, loan: Option<Loan>, progress: OnProgress<'_>) -> Result<Value> {
         let session = &self.seat.engine.session;
         match call {
-            Call::Step(step) => return reply(self.step(&step)),
-            Call::Norm => return reply(session.engine.norm().map(wire::Norm::from_own)),
             Call::Restore { .. } => self.commit(None),
             Call::WriteWeights(_)
             | Call::PullWeights(_)
@@ -270,7 +256,8 @@ impl Trainer<'_> {
         if loan.len_bytes > MAX_MEMO_BYTES {
             let (given, limit) = (Bytes(loan.len_bytes as u64), Bytes(MAX_MEMO_BYTES as u64));
             return Err(Error::Invalid(format!(
-                "the model has {given} of buffers; the service keeps {limit}"
+                "the model's buffers and the script's own tensors in optimizer.state take {given}, \
+                 and the service keeps {limit}. Run this job without the service"
             )));
         }
         let tensors = download_whole(&Remote, self.link.borrow(loan))?;
@@ -278,9 +265,9 @@ impl Trainer<'_> {
         Ok(())
     }
 
-    fn step(&mut self, step: &Step) -> Result<Option<f64>> {
+    fn step(&mut self, step: Step) -> Result<StepReport> {
         let session = &self.seat.engine.session;
-        let groups = step.groups_for(&session.engine)?;
+        step.groups_for(&session.engine)?; // After the commit, nothing may refuse it.
         let memo = self
             .staged
             .take()
@@ -292,7 +279,7 @@ impl Trainer<'_> {
         }
         self.seat.job.commit_step(self.seat.generation)?;
         self.commit(Some(memo));
-        session.step(step.norm, &groups, Event::done())
+        session.take_step(step, Event::done())
     }
 
     fn committed(&self) -> Option<Arc<Snapshot>> {

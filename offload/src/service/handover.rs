@@ -1,6 +1,4 @@
 //! What a trainer hands to the service, and gets back when it attaches again.
-//!
-//! The Python package spells these in JSON. Over the socket they go as their twins in `wire`.
 
 use serde::{Deserialize, Serialize};
 
@@ -10,7 +8,7 @@ use crate::config::check_job_name;
 use crate::plan::{Parameter, Settings};
 
 /// One rank of a job.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Opening {
     /// The job's name.
     pub job: String,
@@ -57,12 +55,12 @@ pub struct Memo {
     /// Those of them that are the model's. Training may add some, or change their sizes.
     pub buffers: Vec<Tensor>,
     /// Set by the service: whether the client went on to write weights or state.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    #[serde(default)]
     pub written_since: bool,
 }
 
 /// What the service needs to checkpoint a rank by itself, beside its memo.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Description {
     pub(super) model: Model,
     pub(super) shards: Vec<Shard>,

@@ -1,17 +1,17 @@
 //! One job: its ranks' engines, who holds each, and the commit that keeps them at one step.
 
-use std::path::{Path, PathBuf};
+use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use parking_lot::{Condvar, Mutex};
-use serde_json::value::RawValue;
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::value::{RawValue, to_raw_value};
 
 use super::handover::{Description, Memo};
-use super::note;
 use super::registry::Reservation;
 use crate::base::{Error, OnProgress, Result};
-use crate::checkpoint::{Checkpoint, Role, Save, TensorWriter, write_shards};
+use crate::checkpoint::{Role, Save, TensorWriter, write_shards};
 use crate::session::Session;
 
 pub(super) struct Job {
@@ -62,6 +62,18 @@ pub(super) enum Holder {
 pub(super) struct ReservedEngine {
     pub session: Session,
     pub _reservation: Reservation,
+}
+
+/// A line of `offramp serve list`.
+#[derive(Default, Serialize)]
+pub(super) struct Summary {
+    pub job: String,
+    pub step: Option<u64>,
+    /// None if the job is only on disk, from where it goes on with any number.
+    pub ranks: Option<usize>,
+    pub attached: bool,
+    pub host_bytes: u64,
+    pub disk_bytes: u64,
 }
 
 impl State {
@@ -125,7 +137,7 @@ impl Job {
         self.changed.notify_all();
     }
 
-    pub fn summary(&self) -> Value {
+    pub fn summary(&self) -> Summary {
         let state = self.state.lock();
         let plans = || {
             state
@@ -133,18 +145,23 @@ impl Job {
                 .iter()
                 .filter_map(|rank| Some(rank.engine.as_ref()?.session.engine.plan()))
         };
-        json!({
-            "job": self.name,
-            "step": state.ranks[0].memo.as_ref().map(|snapshot| snapshot.memo.step),
-            "ranks": state.ranks.len(),
-            "attached": state.any_held_by(Holder::Client),
-            "host_bytes": plans().map(|plan| plan.host_bytes()).sum::<u64>(),
-            "disk_bytes": plans().map(|plan| plan.disk_bytes()).sum::<u64>(),
-        })
+        Summary {
+            job: self.name.clone(),
+            step: (state.ranks[0].memo.as_ref()).map(|snapshot| snapshot.memo.step),
+            ranks: Some(state.ranks.len()),
+            attached: state.any_held_by(Holder::Client),
+            host_bytes: plans().map(|plan| plan.host_bytes()).sum(),
+            disk_bytes: plans().map(|plan| plan.disk_bytes()).sum(),
+        }
     }
 
-    /// Writes what `save_checkpoint` would, and returns its folder. The job must be busy.
-    pub fn save(&self, root: &Path, progress: OnProgress<'_>) -> Result<PathBuf> {
+    /// Writes what `save_checkpoint` would, and returns its folder. `begin` gets the step. The job
+    /// must be busy.
+    pub fn save(
+        &self,
+        begin: impl FnOnce(u64) -> Result<Save>,
+        progress: OnProgress<'_>,
+    ) -> Result<PathBuf> {
         let parts = |rank: &Rank| {
             Some((
                 rank.engine.clone()?,
@@ -156,7 +173,8 @@ impl Job {
         let ranks =
             ranks.ok_or_else(|| Error::Invalid(format!("job '{}' has no state yet", self.name)))?;
         let (_, first, first_description) = &ranks[0];
-        let save = self.begin_save(root, first.memo.step)?;
+        let is_written = (self.state.lock().ranks.iter()).any(|rank| rank.written_since_memo);
+        let save = begin(first.memo.step)?;
         let (folder, mut shares) = (save.folder(), Vec::new());
         for (rank, (engine, snapshot, description)) in ranks.iter().enumerate() {
             let Snapshot { memo, tensors } = &**snapshot;
@@ -167,7 +185,7 @@ impl Job {
             let mut local = TensorWriter::create(&path, memo.tensors.clone())?;
             local.append(tensors)?;
             share.files.insert(Role::Local, local.finish()?);
-            share.state = RawValue::from_string(memo.state.clone())
+            share.state = state_to_save(memo, is_written)
                 .map_err(|cause| Error::Invalid(cause.to_string()))?;
             shares.push(share);
         }
@@ -175,30 +193,13 @@ impl Job {
         model.tensors.extend_from_slice(&first.memo.buffers);
         save.commit(model, shares).map(|()| folder)
     }
-
-    /// Beside any later work that `root` holds, which stays the latest and keeps all its tags.
-    fn begin_save(&self, root: &Path, step: u64) -> Result<Save> {
-        let tag = format!("global_step{step}");
-        let Some(later) = latest_step(root).filter(|&saved| saved > step) else {
-            return Save::begin(root, &tag, true);
-        };
-        note(format_args!(
-            "job '{}' is at step {step}, and {} holds step {later}, which stays the latest",
-            self.name,
-            root.display()
-        ));
-        let mut tags = std::iter::once(tag.clone()).chain((2..).map(|n| format!("{tag}-{n}")));
-        let free = tags.find(|tag| !root.join(tag).exists());
-        Save::begin(root, &free.unwrap_or(tag), false)
-    }
 }
 
-/// None if there is no checkpoint that can be read.
-fn latest_step(root: &Path) -> Option<u64> {
-    let latest = Checkpoint::open(root, None, 0, 1).ok()??;
-    let state: Value = serde_json::from_str(latest.state()).ok()?;
-    // The package stores a dict as its pairs.
-    let counters = state["counters"]["dict"].as_array()?;
-    let steps = counters.iter().find(|pair| pair[0] == "global_steps")?;
-    steps[1].as_u64()
+/// Writes after the last step must be known to whoever goes on from the save.
+fn state_to_save(memo: &Memo, is_written: bool) -> serde_json::Result<Box<RawValue>> {
+    let mut state: BTreeMap<String, &RawValue> = serde_json::from_str(&memo.state)?;
+    if is_written {
+        state.insert("written_since".to_owned(), RawValue::TRUE);
+    }
+    to_raw_value(&state)
 }

@@ -1,7 +1,7 @@
 //! The messages, and their frames: a little-endian `u32` length, then that much JSON.
 //!
-//! Later releases keep serving this version, so a change to any type here or in `wire` needs
-//! a new one. A mere addition needs a new [`REVISION`].
+//! They are the crate's own types, so both ends must be the same build. Only a hello and its
+//! refusal are ever read by another.
 
 use std::io::{self, Read, Write};
 use std::path::PathBuf;
@@ -10,30 +10,27 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::wire::{Call, Description, Memo, Opening};
+use super::handover::{Description, Memo, Opening};
 use crate::base::Error;
+use crate::session::{Call, Step};
 
-pub(super) const VERSION: u32 = 1;
-/// A key of the reply to a hello. The first release's clients do not read that reply.
-pub(super) const CHECKPOINT_FOLDER: &str = "checkpoint_folder";
-/// Counts additions to the version. An older service would skip a field that it does not know, so
-/// a client that needs one looks for this in the reply to its hello.
-pub(super) const REVISION: u64 = 1;
-pub(super) const REVISION_KEY: &str = "revision";
+pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "+", env!("OFFRAMP_SOURCES"));
+pub(super) const HOW_TO_UPGRADE: &str =
+    "Stop the service, which saves its jobs, and start the new one";
 pub(super) const MAX_MESSAGE_BYTES: usize = 32 << 20;
 
 /// From a client. Each gets one [`Response::Done`] or [`Response::Failed`].
 #[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
-    /// Comes first.
+    /// Comes first. The reply says where the service saves its jobs.
     Hello {
-        /// The protocol that the client speaks.
-        version: u32,
+        /// The client's, which must be the service's.
+        version: Value,
     },
     /// Lists the jobs.
     List,
-    /// Saves a detached job, by default under the service's own folder.
+    /// Saves a detached job, by default under the service's `--checkpoint-dir`.
     Checkpoint {
         /// Its name.
         job: String,
@@ -47,10 +44,11 @@ pub enum Request {
     Open(Box<Opening>),
     /// Calls the engine, with a tensor if the call takes one.
     Call(Call, Option<Loan>),
+    /// Takes a step once all ranks have asked for it, and commits the staged memo with it.
+    Step(Step),
     /// Hands over a memo and its tensors, for the next step or `Commit` to commit.
     Stage(Memo, Loan),
     /// Commits the staged memo without a step. Until then a job, or a load, dies with its client.
-    #[serde(rename = "settle")]
     Commit(Box<Description>),
     /// Gets the tensors of the committed memo.
     Recall(Loan),

@@ -1,7 +1,7 @@
 //! The jobs by name, and the memory and threads that they share.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -14,6 +14,7 @@ use super::job::{Holder, Job, ReservedEngine, State};
 use super::note;
 use super::remote::{RING_BYTES, Remote};
 use crate::base::{Bytes, Error, OnProgress, Result};
+use crate::checkpoint::Save;
 use crate::engine::Engine;
 use crate::plan::Plan;
 use crate::store::Swap;
@@ -133,18 +134,25 @@ impl Registry {
         job.changed.notify_all();
     }
 
-    pub fn checkpoint(&self, name: &str, root: &Path, progress: OnProgress<'_>) -> Result<PathBuf> {
+    pub fn checkpoint(
+        &self,
+        name: &str,
+        begin: impl FnOnce(u64) -> Result<Save>,
+        progress: OnProgress<'_>,
+    ) -> Result<PathBuf> {
         let job = self.take_detached(name)?;
-        let saved = Error::catching(|| job.save(root, progress));
+        let saved = Error::catching(|| job.save(begin, progress));
         job.state.lock().is_busy = false;
         job.changed.notify_all();
         saved
     }
 
     pub fn drop_job(&self, name: &str) -> Result<()> {
-        self.remove(&*self.take_detached(name)?);
-        note(format_args!("job '{name}' is dropped"));
-        Ok(())
+        self.take_detached(name).map(|job| self.remove(&job))
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.jobs.lock().contains_key(name)
     }
 
     /// Marks a job that nobody holds as busy.

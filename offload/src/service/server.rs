@@ -1,5 +1,6 @@
 //! Accepts clients, and at the end saves the jobs.
 
+use std::fs::File;
 use std::net::Shutdown;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::{UnixListener, UnixStream};
@@ -10,9 +11,12 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use super::job::Summary;
 use super::registry::Registry;
+use super::saves::{Saves, begin_beside_later_work};
 use super::{connection, note, socket};
 use crate::base::{Bytes, Error, OnProgress, Result, machine};
+use crate::checkpoint::Save;
 
 const MAX_CONNECTIONS: usize = 256;
 
@@ -23,51 +27,99 @@ pub struct Options {
     pub host_memory_bytes: Option<u64>,
     /// The threads that all jobs share; by default, one for each core.
     pub threads: Option<usize>,
-    /// Where each job is saved, under its name, when the service is stopped.
+    /// Where each job is saved, under its name, when the service is stopped; by default, in the
+    /// user's state directory.
     pub checkpoint_folder: Option<PathBuf>,
 }
 
 /// The jobs, and where they are saved. Every connection has it.
 pub(super) struct JobKeeper {
     pub registry: Registry,
-    pub checkpoint_folder: Option<PathBuf>,
+    pub saves: Saves,
 }
 
 impl JobKeeper {
+    /// The jobs in memory, and then those that wait on disk for their trainers.
+    pub fn list(&self) -> Vec<Summary> {
+        let saved = (self.saves.kept().into_iter()).filter(|job| !self.registry.has(job));
+        let saved = saved.map(|job| Summary {
+            step: self.saves.step_of(&job),
+            job,
+            ..Summary::default()
+        });
+        let jobs = self.registry.jobs();
+        jobs.iter().map(|job| job.summary()).chain(saved).collect()
+    }
+
+    pub fn drop_job(&self, job: &str) -> Result<()> {
+        if !self.is_only_saved(job) {
+            self.registry.drop_job(job)?;
+        }
+        self.saves.discard(job)?;
+        note(format_args!("job '{job}' is dropped"));
+        Ok(())
+    }
+
+    /// Never in the default folder, where a drop would take the user's checkpoint with it.
     pub fn checkpoint(
         &self,
         job: &str,
         folder: Option<PathBuf>,
         progress: OnProgress<'_>,
     ) -> Result<PathBuf> {
-        let folder = folder.or_else(|| Some(self.checkpoint_folder.as_ref()?.join(job)));
-        let folder = folder.ok_or_else(|| {
-            Error::Invalid("name a folder, since the service has no --checkpoint-dir".to_owned())
+        let usual = self.saves.folder.join(job);
+        if self.is_only_saved(job) {
+            return Err(Error::Invalid(format!(
+                "job '{job}' is not in memory; its checkpoint is {}, which you can copy",
+                usual.display()
+            )));
+        }
+        let root = folder.or((!self.saves.is_default).then_some(usual));
+        let root = root.ok_or_else(|| {
+            Error::Invalid("name a folder for the checkpoint with --checkpoint-dir".to_owned())
         })?;
-        let saved = self.registry.checkpoint(job, &folder, progress)?;
+        self.save(
+            job,
+            |step| begin_beside_later_work(&root, job, step),
+            progress,
+        )
+    }
+
+    fn save(
+        &self,
+        job: &str,
+        begin: impl FnOnce(u64) -> Result<Save>,
+        progress: OnProgress<'_>,
+    ) -> Result<PathBuf> {
+        let saved = self.registry.checkpoint(job, begin, progress)?;
         note(format_args!("job '{job}' is saved in {}", saved.display()));
         Ok(saved)
+    }
+
+    fn is_only_saved(&self, job: &str) -> bool {
+        !self.registry.has(job) && self.saves.keeps(job)
     }
 }
 
 /// A listening service.
 pub struct Server {
-    path: PathBuf,
-    inode: u64,
-    listener: UnixListener,
+    // Fields drop in order: a service that finds the socket free must find the folder free too.
+    _folder: File,
+    socket: Socket,
     keeper: Arc<JobKeeper>,
     connections: Vec<(Arc<UnixStream>, JoinHandle<()>)>,
 }
 
+/// Its file goes with it.
+struct Socket {
+    path: PathBuf,
+    inode: u64,
+    listener: UnixListener,
+}
+
 impl Server {
-    /// Claims the socket.
+    /// Claims the socket, and the folder for saves.
     pub fn bind(path: &Path, options: Options) -> Result<Self> {
-        // Found out now, and not when it is all that stands between the jobs and their loss.
-        if let Some(folder) = &options.checkpoint_folder {
-            let tried =
-                std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
-            tried.map_err(Error::writing(folder))?;
-        }
         let budget_bytes = options
             .host_memory_bytes
             .unwrap_or_else(machine::memory_limit_bytes);
@@ -76,25 +128,34 @@ impl Server {
             let path = std::path::absolute(path)?;
             let listener = socket::listen(&path)?;
             listener.set_nonblocking(true)?;
-            std::io::Result::Ok((std::fs::metadata(&path)?.ino(), listener, path))
+            let inode = std::fs::metadata(&path)?.ino();
+            std::io::Result::Ok(Socket {
+                path,
+                inode,
+                listener,
+            })
         };
-        let (inode, listener, path) = listen().map_err(|cause| {
+        let socket = listen().map_err(|cause| {
             Error::Service(format!("cannot listen at {}: {cause}", path.display()))
         })?;
+        let saves = Saves::choose(options.checkpoint_folder, &socket.path)?;
+        let _folder = saves.claim()?;
+        note(format_args!(
+            "a stop saves the jobs in {}",
+            saves.folder.display()
+        ));
+        for job in saves.kept() {
+            note(format_args!("job '{job}' waits there for its trainer"));
+        }
         note(format_args!(
             "listening at {}, with {} for jobs",
-            path.display(),
+            socket.path.display(),
             Bytes(budget_bytes)
         ));
-        let keeper = Arc::new(JobKeeper {
-            registry,
-            checkpoint_folder: options.checkpoint_folder,
-        });
         Ok(Self {
-            path,
-            inode,
-            listener,
-            keeper,
+            _folder,
+            socket,
+            keeper: Arc::new(JobKeeper { registry, saves }),
             connections: Vec::new(),
         })
     }
@@ -103,14 +164,14 @@ impl Server {
     pub fn accept(&mut self, timeout: Duration) {
         let patience = Timespec::try_from(timeout).ok();
         let is_ready = poll(
-            &mut [PollFd::new(&self.listener, PollFlags::IN)],
+            &mut [PollFd::new(&self.socket.listener, PollFlags::IN)],
             patience.as_ref(),
         );
         self.connections.retain(|(_, thread)| !thread.is_finished());
         if !is_ready.is_ok_and(|count| count > 0) {
             return;
         }
-        let Ok((stream, _)) = self.listener.accept() else {
+        let Ok((stream, _)) = self.socket.listener.accept() else {
             return std::thread::sleep(timeout); // Out of descriptors, most likely.
         };
         if self.connections.len() >= MAX_CONNECTIONS {
@@ -126,8 +187,8 @@ impl Server {
         }
     }
 
-    /// Detaches every client, and saves the jobs if there is a folder for that. One that cannot be
-    /// saved does not keep the others from it, and all are still there to be served.
+    /// Detaches every client, and saves the jobs. One that cannot be saved does not keep the others
+    /// from it, and all are still there to be served.
     pub fn stop(&mut self) -> Result<()> {
         for (stream, _) in &self.connections {
             let _ = stream.shutdown(Shutdown::Both);
@@ -137,12 +198,8 @@ impl Server {
         }
         let mut result = Ok(());
         for job in self.keeper.registry.jobs() {
-            if self.keeper.checkpoint_folder.is_none() {
-                note(format_args!(
-                    "job '{}' ends unsaved: there is no --checkpoint-dir",
-                    job.name
-                ));
-            } else if let Err(cause) = self.keeper.checkpoint(&job.name, None, &mut |_| Ok(())) {
+            let begin = |step| self.keeper.saves.begin(&job.name, step);
+            if let Err(cause) = self.keeper.save(&job.name, begin, &mut |_| Ok(())) {
                 note(format_args!(
                     "job '{}' could not be saved: {cause}",
                     job.name
@@ -154,7 +211,7 @@ impl Server {
     }
 }
 
-impl Drop for Server {
+impl Drop for Socket {
     fn drop(&mut self) {
         if std::fs::metadata(&self.path).is_ok_and(|found| found.ino() == self.inode) {
             let _ = std::fs::remove_file(&self.path);

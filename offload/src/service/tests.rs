@@ -1,5 +1,6 @@
 //! The decoder under seeded abuse, and a live service under clients that misbehave.
 
+use std::collections::HashMap;
 use std::io::{ErrorKind, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -8,25 +9,161 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use offramp_gpu::{Device, Event, Host};
+use offramp_simd::Dtype;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
-use super::protocol::{self, MAX_MESSAGE_BYTES, Request, Response};
-use super::wire::{self, Wire};
-use super::{Client, Control, Options, Server, socket};
-use crate::engine::{Engine, Norm};
-use crate::optim::Group;
+use super::protocol::{self, Loan, MAX_MESSAGE_BYTES, Request, Response, VERSION};
+use super::{Client, Control, Opening, Options, Server, socket};
+use crate::engine::{Engine, Milestone, Norm, Part};
+use crate::optim::{Field, Group, LossScale};
+use crate::plan::{Parameter, Settings};
 use crate::session::{Call, Operand, Session, Step, Transport};
 
-/// One of each request, as version 1 spells it. Never change a line: released clients send these.
-const VERSION_1: &str = include_str!("version_1.jsonl");
+fn opening(job: &str) -> Opening {
+    Opening {
+        job: job.to_owned(),
+        rank: 0,
+        ranks: 1,
+        outline: vec!["a line".to_owned()],
+        parameters: vec![Parameter::new("weight", 6, Dtype::Bf16)],
+        settings: Settings {
+            gradient_clipping: Some(1.0),
+            loss_scale: Some(LossScale {
+                initial: 8.0,
+                dynamic: true,
+                window: 1000,
+                hysteresis: 1,
+                consecutive_hysteresis: false,
+                minimum: 1.0,
+            }),
+            threads: Some(2),
+            ..Settings::default()
+        },
+    }
+}
 
+fn open(job: &str) -> Value {
+    json!(Request::Open(Box::new(opening(job))))
+}
+
+fn step(sum_of_squares: f64, first_non_finite: Option<usize>) -> Step {
+    Step {
+        norm: Norm {
+            sum_of_squares,
+            first_non_finite,
+            any_gradient: true,
+        },
+        clip: None,
+        groups: vec![Group::adamw(0.1)],
+        group_of: vec![Some(0)],
+    }
+}
+
+const PUSH: Call = Call::PushGradient {
+    parameter: 0,
+    dtype: Dtype::Bf16,
+    scale: 0.5,
+};
+
+fn memo() -> Value {
+    json!({"step": 1, "state": "{}", "tensors": [["mean", "F32", [1]]], "buffers": []})
+}
+
+fn description() -> Value {
+    let tensor = json!({
+        "name": "weight", "keys": ["weight"], "kind": "trained", "dtype": "BF16", "shape": [2, 3],
+        "order": [],
+    });
+    json!({
+        "model": {"tensors": [tensor], "without_frozen": false, "config": null},
+        "shards": [{"parameter": 0, "tensor": tensor, "start": 0, "with_gradient": false}],
+    })
+}
+
+fn loan(len_bytes: usize, on_device: bool) -> Loan {
+    Loan {
+        id: 3,
+        len_bytes,
+        on_device,
+    }
+}
+
+/// Requests to be damaged. None of them names a file.
 fn samples() -> Vec<Value> {
-    VERSION_1
-        .lines()
-        .map(|line| serde_json::from_str(line).unwrap())
-        .collect()
+    let (parameter, field, timeout_ms) = (0, Field::Master, 50);
+    let waits = [
+        Milestone::Weights(0),
+        Milestone::GradientsBelow(9),
+        Milestone::Fetched(0),
+        Milestone::Idle,
+    ];
+    let waits = waits.map(|milestone| Call::Wait {
+        milestone,
+        timeout_ms,
+    });
+    let bare = [
+        Call::ClearGradient(0),
+        Call::Norm,
+        Call::WeightsOffset(0),
+        Call::StepCount(0),
+        Call::SetStepCount {
+            parameter,
+            count: 4,
+        },
+        Call::Invitation,
+        Call::Join {
+            invitations: vec![(1, "{}".to_owned())],
+            timeout_seconds: 9,
+        },
+        Call::Fail("why".to_owned()),
+        Call::Stats,
+        Call::Restore {
+            shards: parse(description()["shards"].take()),
+            restore: parse(json!("weights")),
+        },
+    ];
+    let parts = vec![Part {
+        peer: None,
+        parameter,
+    }];
+    let on_device = [
+        PUSH,
+        Call::FetchGradient(0),
+        Call::Fetch { parameter, parts },
+        Call::AttachMirror(0),
+        Call::PullWeights(0),
+    ];
+    let in_ram = [
+        (Call::WriteWeights(0), 12),
+        (Call::NoteOverwrite(0), 12),
+        (Call::Read { parameter, field }, 24),
+        (Call::Write { parameter, field }, 24),
+    ];
+    let others = [
+        Request::List,
+        Request::Drop("job".to_owned()),
+        Request::Open(Box::new(opening("job"))),
+        Request::Stage(parse(memo()), loan(4, false)),
+        Request::Step(step(0.0, None)),
+        Request::Commit(parse(description())),
+        Request::Recall(loan(4, false)),
+        Request::Continue(true),
+    ];
+    (waits
+        .into_iter()
+        .chain(bare)
+        .map(|call| Request::Call(call, None)))
+    .chain(on_device.map(|call| Request::Call(call, Some(loan(12, true)))))
+    .chain(in_ram.map(|(call, bytes)| Request::Call(call, Some(loan(bytes, false)))))
+    .chain(others)
+    .map(|request| json!(request))
+    .collect()
+}
+
+fn parse<T: serde::de::DeserializeOwned>(value: Value) -> T {
+    serde_json::from_value(value).unwrap()
 }
 
 fn decode(bytes: &[u8]) -> std::io::Result<Request> {
@@ -66,31 +203,6 @@ fn odd_leaves() -> Vec<Value> {
         true
     ]);
     values.as_array().unwrap().clone()
-}
-
-#[test]
-fn every_request_of_version_1_decodes_to_itself() {
-    for sample in samples() {
-        let request = decode(&protocol::encode(&sample).unwrap()).expect("it decodes");
-        assert_eq!(serde_json::to_value(request).unwrap(), sample);
-    }
-}
-
-#[test]
-fn every_request_of_version_1_survives_the_engines_own_types() {
-    fn and_back<T: Wire>(sent: T) -> T {
-        T::from_own(sent.into_own())
-    }
-    for sample in samples() {
-        let request = match serde_json::from_value(sample.clone()).unwrap() {
-            Request::Open(opening) => Request::Open(Box::new(and_back(*opening))),
-            Request::Call(call, loan) => Request::Call(and_back(call), loan),
-            Request::Stage(memo, loan) => Request::Stage(and_back(memo), loan),
-            Request::Commit(description) => Request::Commit(Box::new(and_back(*description))),
-            other => other,
-        };
-        assert_eq!(serde_json::to_value(request).unwrap(), sample);
-    }
 }
 
 proptest! {
@@ -156,6 +268,7 @@ fn with_service(test: impl FnOnce(&Path)) {
     let (path, is_done): (PathBuf, _) = (folder.path().join("socket"), AtomicBool::new(false));
     let options = Options {
         host_memory_bytes: Some(256 << 20),
+        checkpoint_folder: Some(folder.path().join("saved")),
         ..Options::default()
     };
     let mut server = Server::bind(&path, options).unwrap();
@@ -169,25 +282,7 @@ fn with_service(test: impl FnOnce(&Path)) {
         is_done.store(true, Relaxed);
         result.unwrap();
     });
-    server.stop().unwrap();
-}
-
-fn sample(name: &str) -> Value {
-    let is_it =
-        |sample: &Value| sample.get(name).is_some() || sample["call"][0].get(name).is_some();
-    samples().into_iter().find(is_it).expect(name)
-}
-
-fn opening(job: &str) -> Value {
-    let mut request = sample("open");
-    request["open"]["job"] = job.into();
-    request
-}
-
-fn parse<T: Wire + serde::de::DeserializeOwned>(value: &Value) -> T::Own {
-    serde_json::from_value::<T>(value.clone())
-        .unwrap()
-        .into_own()
+    let _ = server.stop(); // A job that was described wrongly cannot be saved.
 }
 
 /// A job of one parameter, driven through the real client.
@@ -195,112 +290,41 @@ struct Trainer(Client);
 
 impl Trainer {
     fn open(path: &Path, job: &str) -> Self {
-        let trainer = Self(
-            Client::open(
-                path,
-                parse::<wire::Opening>(&opening(job)["open"]),
-                Arc::new(Host),
-            )
-            .unwrap(),
-        );
+        let trainer = Self(Client::open(path, opening(job), Arc::new(Host)).unwrap());
         trainer.stage();
-        trainer
-            .0
-            .commit_job(parse::<wire::Description>(&sample("settle")["settle"]))
-            .unwrap();
+        trainer.0.commit_job(parse(description())).unwrap();
         trainer
     }
 
     fn stage(&self) {
-        let memo = parse::<wire::Memo>(&sample("stage")["stage"][0]);
-        self.0.stage(memo, Host.allocate(4).unwrap()).unwrap();
-    }
-
-    fn call(&self, name: &str, operand: Operand) -> Value {
-        let call = parse::<wire::Call>(&sample(name)["call"][0]);
-        self.0.call(call, operand, &mut |_| Ok(())).unwrap()
+        self.0
+            .stage(parse(memo()), Host.allocate(4).unwrap())
+            .unwrap();
     }
 
     /// Returns the parameter's steps so far.
     fn step(&self) -> Value {
-        self.call("push_gradient", Operand::Device(Host.allocate(12).unwrap()));
+        let call = |call, operand| self.0.call(call, operand, &mut |_| Ok(())).unwrap();
+        call(PUSH, Operand::Device(Host.allocate(12).unwrap()));
         self.stage();
-        self.call("step", Operand::None);
-        self.call("step_count", Operand::None)
+        self.0.take_step(step(0.0, None), Event::done()).unwrap();
+        call(Call::StepCount(0), Operand::None)
     }
 }
 
 fn greeted(path: &Path) -> UnixStream {
     let stream = socket::connect(path).unwrap();
-    protocol::send(&stream, &sample("hello")).unwrap();
+    protocol::send(&stream, &json!({"hello": {"version": VERSION}})).unwrap();
     assert!(matches!(protocol::receive(&stream), Ok(Response::Done(..))));
     stream
 }
 
 #[test]
-fn results_keep_the_spelling_of_version_1() {
-    let keys = |value: &Value| {
-        let keys: Vec<_> = value.as_object().unwrap().keys().cloned().collect();
-        keys.join(" ")
-    };
-    with_service(|path| {
-        let stream = greeted(path);
-        let ask = |request: Value| {
-            protocol::send(&stream, &request).unwrap();
-            protocol::receive::<Value>(&stream).unwrap()["done"][0].take()
-        };
-        assert_eq!(ask(opening("raw")), Value::Null);
-        let _channels = socket::receive_descriptors(&stream).unwrap();
-        assert_eq!(
-            ask(json!({"call": ["norm", null]})),
-            json!({"sum_of_squares": 0, "first_non_finite": null, "any_gradient": false})
-        );
-
-        let trainer = Trainer::open(path, "job");
-        let call = |call| {
-            trainer
-                .0
-                .call(call, Operand::None, &mut |_| Ok(()))
-                .unwrap()
-        };
-        call(Call::TakeSpans);
-        trainer.step();
-        let stats = call(Call::Stats);
-        assert_eq!(
-            keys(&stats),
-            "disk_bytes disk_read_bytes disk_written_bytes host_bytes instruction_set \
-             journal_bytes keeps_weights_resident threads usage"
-        );
-        assert_eq!(stats["usage"][0][0], "disk");
-        assert_eq!(
-            keys(&stats["usage"][0][1]),
-            "busy_seconds bytes stalled_seconds"
-        );
-        assert_eq!(
-            keys(&call(Call::TakeSpans)[0]),
-            "end_seconds is_stall resource start_seconds"
-        );
-    });
-}
-
-#[test]
 fn a_step_reports_the_same_through_the_service_as_in_this_process() {
-    let mut request = opening("job");
-    request["open"]["settings"]["loss_scale"]["initial"] = 8.0.into();
-    request["open"]["settings"]["loss_scale"]["hysteresis"] = 1.into();
-    let opening = parse::<wire::Opening>(&request["open"]);
+    let opening = opening("job");
     let reports = |transport: &dyn Transport, stage: &dyn Fn()| {
         [(256.0, None), (f64::INFINITY, Some(0))].map(|(sum_of_squares, first_non_finite)| {
-            let step = Step {
-                norm: Norm {
-                    sum_of_squares,
-                    first_non_finite,
-                    any_gradient: true,
-                },
-                clip: None,
-                groups: vec![Group::adamw(0.1)],
-                group_of: vec![Some(0)],
-            };
+            let step = step(sum_of_squares, first_non_finite);
             stage();
             let report = transport.take_step(step, Event::done()).unwrap();
             (report.norm, report.culprit, report.loss_scale)
@@ -326,11 +350,7 @@ fn malformed_requests_harm_no_other_job() {
             Trainer::open(path, "bystander"),
             fastrand::Rng::with_seed(1),
         );
-        let touches_files = |sample: &Value| sample.to_string().contains("\"folder\"");
-        let samples: Vec<_> = samples()
-            .into_iter()
-            .filter(|s| !touches_files(s))
-            .collect();
+        let samples = samples();
         for round in 1..=150 {
             let mut odd = |request| {
                 with_leaf(
@@ -339,7 +359,7 @@ fn malformed_requests_harm_no_other_job() {
                     &random.choice(odd_leaves()).unwrap(),
                 )
             };
-            let (stream, open) = (greeted(path), opening(&format!("odd{round}")));
+            let (stream, open) = (greeted(path), open(&format!("odd{round}")));
             protocol::send(&stream, &if round % 3 == 0 { odd(open) } else { open }).unwrap();
             if let Ok(Response::Done(..)) = protocol::receive(&stream) {
                 drop(socket::receive_descriptors(&stream));
@@ -365,11 +385,14 @@ fn stalled_clients_harm_no_other_job_and_do_not_hold_up_the_end() {
         let (silent, mut halfway, copying) =
             (socket::connect(path).unwrap(), greeted(path), greeted(path));
         halfway.write_all(&[200, 0, 0, 0, b'{']).unwrap();
-        protocol::send(&copying, &opening("copying")).unwrap();
+        protocol::send(&copying, &open("copying")).unwrap();
         protocol::receive::<Response>(&copying).unwrap();
         let never_served = socket::receive_descriptors(&copying).unwrap();
-        for name in ["push_gradient", "stage"] {
-            protocol::send(&copying, &sample(name)).unwrap();
+        for request in [
+            Request::Call(PUSH, Some(loan(12, true))),
+            Request::Stage(parse(memo()), loan(4, false)),
+        ] {
+            protocol::send(&copying, &request).unwrap();
         }
         stalled.push((silent, halfway, copying, never_served));
 
@@ -377,6 +400,7 @@ fn stalled_clients_harm_no_other_job_and_do_not_hold_up_the_end() {
         assert_eq!([trainer.step(), trainer.step()], [1, 2]);
         let jobs = Control::connect(path)
             .unwrap()
+            .0
             .request(&Request::List, &mut |_| Ok(()));
         assert_eq!(jobs.unwrap().as_array().unwrap().len(), 2);
     });
@@ -389,10 +413,31 @@ fn another_version_and_bad_names_are_refused_by_name() {
             protocol::send(&stream, &request).unwrap();
             format!("{:?}", protocol::receive::<Response>(&stream).unwrap())
         };
-        let hello = json!({"hello": {"version": 2}});
-        assert!(refusal(socket::connect(path).unwrap(), hello).contains("speaks protocol 2"));
+        for version in [json!(1), json!("0.1.0"), json!("0.1.0+0")] {
+            let hello = json!({"hello": {"version": version}});
+            let message = refusal(socket::connect(path).unwrap(), hello);
+            assert!(message.contains(VERSION) && message.contains("Stop the service, which saves"));
+        }
         for name in ["", "..", "a/b", "a\nb", &"a".repeat(65)] {
-            assert!(refusal(greeted(path), opening(name)).contains("is not a job name"));
+            assert!(refusal(greeted(path), open(name)).contains("is not a job name"));
         }
     });
+}
+
+#[test]
+fn a_service_that_takes_its_version_for_a_number_is_told_apart() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("socket");
+    let listener = socket::listen(&path).unwrap();
+    let refusal = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            type Hello = HashMap<String, HashMap<String, u32>>;
+            let (stream, _) = listener.accept().unwrap();
+            let cause = protocol::receive::<Hello>(&stream).unwrap_err().to_string();
+            protocol::send(&stream, &json!({"failed": ["other", cause]})).unwrap();
+        });
+        Control::connect(&path).err().unwrap().to_string()
+    });
+    assert!(refusal.contains("an earlier version") && refusal.contains("Stop the service"));
+    assert!(refusal.contains("saves only with --checkpoint-dir"));
 }

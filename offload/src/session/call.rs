@@ -5,18 +5,18 @@ use std::sync::Arc;
 
 use offramp_gpu::{DeviceBuffer, Event};
 use offramp_simd::Dtype;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::base::{Arena, Error, OnProgress, Result};
 use crate::checkpoint::{Restore, Shard};
-use crate::engine::{Engine, Milestone, Norm, Part};
+use crate::engine::{Engine, Milestone, Norm, Part, as_bits};
 use crate::optim::{Field, Group};
 
 /// Each is the method of [`Engine`] with the same name. A bare number is a parameter's index.
 ///
-/// The Python package spells the rare ones in JSON. The service's protocol has its own spelling.
-#[derive(Clone, Debug, Deserialize)]
+/// The Python package spells the rare ones in JSON.
+#[derive(Clone, Debug, Deserialize, Serialize)]
 #[serde(rename_all = "snake_case")]
 #[expect(missing_docs, reason = "the engine's methods have them")]
 pub enum Call {
@@ -32,7 +32,6 @@ pub enum Call {
     FetchGradient(usize),
     ClearGradient(usize),
     Norm,
-    Step(Step),
     LossScale,
     Fetch {
         parameter: usize,
@@ -94,7 +93,7 @@ pub enum Call {
 }
 
 /// The arguments of a step.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Step {
     /// Over all ranks.
     pub norm: Norm,
@@ -127,9 +126,10 @@ impl Step {
 }
 
 /// What a step with gradients did, as a training loop wants to hear it.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize)]
 pub struct StepReport {
     /// The unscaled norm; after a skip, the sum of squares that was not finite.
+    #[serde(with = "as_bits")]
     pub norm: f64,
     /// The parameter whose gradient was not finite, if the step was skipped.
     pub culprit: Option<usize>,

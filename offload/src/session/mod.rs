@@ -19,8 +19,8 @@ use crate::base::{Arena, Error, OnProgress, Result};
 use crate::checkpoint::{
     Checkpoint, Restore, Shard, chunks, restore_shards, verify_shards, write_shards,
 };
-use crate::engine::{Engine, Norm, Outcome};
-use crate::optim::{Field, Group};
+use crate::engine::{Engine, Outcome};
+use crate::optim::Field;
 use crate::plan::in_bytes;
 
 /// An engine that takes calls.
@@ -202,21 +202,6 @@ impl Session {
                 "the call came with the wrong tensor".to_owned(),
             )),
         }
-    }
-
-    /// Returns the unscaled norm, or None if nothing was updated.
-    pub(crate) fn step(
-        &self,
-        norm: Norm,
-        groups: &[Group],
-        weights_free: Event,
-    ) -> Result<Option<f64>> {
-        Ok(
-            match self.engine.step_with_norm(norm, groups, weights_free)? {
-                Outcome::Applied { norm } => Some(norm),
-                Outcome::Skipped { .. } | Outcome::NoGradients => None,
-            },
-        )
     }
 
     fn verify(

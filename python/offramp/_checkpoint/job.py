@@ -1,15 +1,19 @@
 """What a job in the service keeps for its trainer, and gives back when one attaches.
 
-Buffers, counters, groups and the scheduler travel with each step, and are committed with it.
+What a checkpoint holds beside the engine's pages travels with each step, and is committed with it.
 """
 
+import atexit
 import json
 import math
 import os
+import sys
+import weakref
+from contextlib import suppress
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from offramp._base.log import logger, warn
@@ -22,20 +26,25 @@ from offramp._checkpoint.inventory import (
     outlines_of,
     take_inventory,
 )
-from offramp._checkpoint.loading import Wanted, load
-from offramp._checkpoint.saving import describe_model
-from offramp._checkpoint.trainers import calling_trainer
+from offramp._checkpoint.job_trainer import JobTrainer
+from offramp._checkpoint.loading import Wanted, load, open_saved
+from offramp._checkpoint.saving import _hand_over_edits, _own_state, describe_model
 from offramp._runtime import optimizer_state
 from offramp._runtime.managed import ManagedModel
 from offramp._runtime.state import TrainingState
+
+#: A larger frozen parameter that no engine can hold is a quantized weight, which never changes.
+_MOST_FROZEN_BYTES = 1 << 20
+_ATTACHED: "weakref.WeakSet[JobClient]" = weakref.WeakSet()
 
 
 class JobClient:
     def __init__(self, managed: ManagedModel, training: TrainingState, name: str) -> None:
         self._managed, self._training, self._name = managed, training, name
-        #: The step that it attached at, until a step or a load.
-        self._attached_at = 0
-        self._trainer = calling_trainer()
+        self._trainer = JobTrainer(training, name)
+        #: The last step that this trainer has asked for.
+        self._staged_step: int | None = None
+        _ATTACHED.add(self)
 
     def start(self) -> None:
         """Takes the job's state if it has one, and otherwise gives it this engine's."""
@@ -48,32 +57,51 @@ class JobClient:
         except BaseException:
             self._managed.destroy()
             raise
-        optimizer_state.show_loaded(self._managed.shown_state, self._managed.trained)
-        self._attached_at = self._training.global_steps
-        logger.info("attached to the job '%s' at step %d", self._name, self._attached_at)
+        logger.info("attached to the job '%s' at step %d", self._name, self._training.global_steps)
 
     def _begin(self) -> None:
         """From what an earlier service saved of this job, if it did."""
-        folder = self._managed.connection.native.checkpoint_folder()
-        root = folder and os.path.join(folder, self._name)
-        if not root or not os.path.exists(os.path.join(root, "latest")):
-            self._commit()
+        connection, training = self._managed.connection, self._training
+        folder, is_default = connection.native.saves()
+        if not os.path.exists(os.path.join(root := os.path.join(folder, self._name), "latest")):
+            self._commit_together()
             logger.info("started the job '%s' in the service", self._name)
             return
+        drop = f"drop it with `offramp serve --socket {self._socket} drop {self._name}`"
+        remedy = drop if is_default else f"move {root} away"
         try:
-            load(self._managed, self._training, root, None, Wanted(True, True, True, False))
+            saved = open_saved(root, None, connection.ranks.rank, connection.ranks.size)
+            assert saved is not None
+            state = saved.state(training, take_inventory(self._managed, training.module)[0])
+            if is_default:  # The user never asked for this save, and may not know of it.
+                connection.ranks.together(lambda: self._trainer.check_origin(state))
+            load(self._managed, training, root, None, Wanted(True, True, True, False))
         except ValueError as cause:
+            insist = f". If it is this run, start the service with --checkpoint-dir {folder}"
             raise ValueError(
                 f"the job '{self._name}' cannot go on from what the service saved of it. Choose "
-                f"another name, or move {root} away. The cause is: {cause}"
+                f"another name, or {remedy}. The cause is: {cause}{insist * is_default}"
             ) from cause
-        self._commit()
-        self._attached_at = self._training.global_steps
-        logger.info("resumed the job '%s' at step %d, from %s", self._name, self._attached_at, root)
+        self._trainer.take_over(state)
+        self._commit_together()
+        logger.warning(
+            "resumed the job '%s' at step %d, from %s. To begin it anew, %s",
+            *(
+                self._name,
+                training.global_steps,
+                root,
+                remedy if is_default else f"{drop} and {remedy}",
+            ),
+        )
+
+    @property
+    def _socket(self) -> str:
+        return str(self._managed.config.resolved["service"]["socket"])
 
     def after_load(self) -> None:
-        attached_at, self._attached_at = self._attached_at, 0
-        self._commit()
+        attached_at, self._staged_step = self._trainer.attached_at, None
+        self._trainer.begin_anew()
+        self._commit_together()
         if attached_at > self._training.global_steps:
             warn(
                 f"load_checkpoint took the job '{self._name}' back from step {attached_at} to step "
@@ -84,13 +112,7 @@ class JobClient:
         """Hands over the state as the coming step will leave it. The scheduler's step cannot be
         foreseen, so whoever restores the state takes it."""
         training, engines_own = self._training, self._training.window_end
-        if self._trainer and self._attached_at:
-            raise RuntimeError(
-                f"the job '{self._name}' is at step {self._attached_at}, but {self._trainer} would "
-                "start its data and its schedule anew. Resume from a checkpoint, or drop the job "
-                "with `offramp serve drop` and move away any folder that the service saved it in"
-            )
-        self._attached_at = 0
+        self._staged_step = training.global_steps + 1
         micro_steps, lr_kwargs = engines_own or (training.micro_steps, self._scripts_own_step())
         changes = {
             "counters": {
@@ -102,7 +124,28 @@ class JobClient:
             "scheduler_step": None if is_skipped and engines_own else lr_kwargs,
         }
         # Together, or a rank that fails here would leave the others waiting in the service.
-        self._managed.connection.ranks.together(lambda: len(self._stage(changes)))
+        self._managed.connection.ranks.together(lambda: self._stage_admitted(changes))
+
+    def leave(self) -> None:
+        """Gives the job what the script has done since its last step, if it ends there of its own
+        accord. Other ranks may be gone, so it meets none."""
+        managed, training = self._managed, self._training
+        if (
+            managed.connection.is_closed
+            or self._staged_step != training.global_steps
+            or sys.exc_info()[0] is not None
+            or training.window.position(training.micro_steps)
+            or any(slot.gradient.is_present for slot in managed.trained)
+        ):
+            return
+        with suppress(OSError, RuntimeError):  # The job has failed, or the service has stopped.
+            if managed.connection.ranks.size == 1:
+                _hand_over_edits(managed)
+            self._commit()
+
+    def _stage_admitted(self, changes: dict[str, Any]) -> None:
+        self._trainer.admit_step()
+        self._stage(changes)
 
     def _scripts_own_step(self) -> dict[str, Any] | None:
         """No arguments if the script has stepped the scheduler after every step; else None."""
@@ -111,28 +154,28 @@ class JobClient:
         is_in_step = taken == self._training.global_steps
         return {} if is_in_step and not isinstance(scheduler, ReduceLROnPlateau) else None
 
+    def _commit_together(self) -> None:
+        self._managed.connection.ranks.together(self._commit)
+
     def _commit(self) -> None:
         """Commits the state as it is, less an open window: no gradient outlives the trainer."""
-        training, connection = self._training, self._managed.connection
-
-        def commit() -> None:
-            counters = training_state.counters(training)
-            counters["micro_steps"] -= training.window.position(training.micro_steps)
-            items = self._stage({"counters": counters, "window_position": 0})
-            held = [item for item in items if item.slot is not None]
-            lacks_some = any(item.kind == "unmanaged" for item in items)
-            description = {
-                "model": describe_model(self._training.module, held, without_frozen=lacks_some),
-                "shards": [shard | {"with_gradient": False} for shard in describe_shards(held)],
-            }
-            connection.native.commit_job(json.dumps(description))
-
-        connection.ranks.together(commit)
+        training = self._training
+        counters = training_state.counters(training)
+        counters["micro_steps"] -= training.window.position(training.micro_steps)
+        items = self._stage({"counters": counters, "window_position": 0})
+        held = [item for item in items if item.slot is not None]
+        lacks_some = any(item.slot is None and not _travels(item) for item in items)
+        description = {
+            "model": describe_model(training.module, held, without_frozen=lacks_some),
+            "shards": [shard | {"with_gradient": False} for shard in describe_shards(held)],
+        }
+        self._managed.connection.native.commit_job(json.dumps(description))
 
     def _stage(self, changes: dict[str, Any]) -> list[Item]:
         items, extra_state = take_inventory(self._managed, self._training.module)
         state = training_state.capture(self._training, items, extra_state) | changes
-        buffers = [item for item in items if item.kind == "buffer"]
+        state |= _own_state(self._managed, items) | self._trainer.describe()
+        buffers = [item for item in items if _travels(item)]
         tensors = {item.name: item.tensor for item in buffers}
         encoded = plain_data.encode_each(state | {"client_state": {}}, tensors)
         outlines = outlines_of(tensors)
@@ -173,21 +216,27 @@ class JobClient:
         if for_model:
             self._training.module.load_state_dict(for_model, strict=False)
         training_state.restore(training, state, True, True)
-        self._warn_of_gaps(memo, state)
+        shown, own_keys = self._managed.shown_state, state.get("optimizer_state", {})
+        optimizer_state.show_loaded(shown, self._managed.trained)
+        for item in items:
+            optimizer_state.restore_own_keys(shown, item.tensor, own_keys.get(item.name, {}))
+        shown.update(state.get("loose_optimizer_state", {}))
+        self._trainer.take_over(state, memo["written_since"])
 
-    def _warn_of_gaps(self, memo: dict[str, Any], state: dict[str, Any]) -> None:
-        if memo.get("written_since"):
-            warn(
-                f"the last trainer of job '{self._name}' wrote to weights or optimizer state after "
-                f"step {memo['step']}, and those writes are kept. If it died with other weights "
-                "swapped in, load a checkpoint"
-            )
-        has_schedule = any("initial_lr" in group for group in state["groups"])
-        if has_schedule and state["scheduler"] is None and memo["step"] and not self._trainer:
-            warn(
-                f"the job '{self._name}' cannot restore a scheduler that initialize was not given, "
-                "so that starts anew. Pass it as lr_scheduler"
-            )
+
+@atexit.register
+def _leave_jobs() -> None:
+    if not hasattr(sys, "last_value"):  # No exception has ended the script.
+        for client in list(_ATTACHED):
+            client.leave()
+
+
+def _travels(item: Item) -> bool:
+    """Whether it is a buffer, or a parameter that no engine holds and the script may change."""
+    if item.kind != "unmanaged":
+        return item.kind == "buffer"
+    is_small = item.tensor.nbytes <= _MOST_FROZEN_BYTES
+    return type(item.tensor) is nn.Parameter and (item.tensor.requires_grad or is_small)
 
 
 def _packed(outlines: list[tuple[str, str, list[int]]]) -> tuple[Tensor, dict[str, Tensor]]:

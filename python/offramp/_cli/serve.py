@@ -1,6 +1,7 @@
 """Run the engine as a service, so that training state outlives the trainer.
 
-Without an action it serves until SIGTERM or Ctrl-C. With one, it asks the running service.
+Without an action it serves until SIGTERM or Ctrl-C, and then saves its jobs. With one, it asks the
+running service.
 """
 
 import argparse
@@ -31,7 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--checkpoint-dir",
         type=os.path.abspath,
         metavar="DIR",
-        help="stopping the service, or `checkpoint`, saves a job in DIR/JOB",
+        help="stopping the service, or `checkpoint`, saves a job in DIR/JOB (default for a stop: "
+        "under $XDG_STATE_HOME/offramp or ~/.local/state/offramp)",
     )
     add_json_flag(parser)
 
@@ -87,10 +89,10 @@ def _table(jobs: list[dict[str, Any]]) -> str:
         (
             job["job"],
             "-" if job["step"] is None else str(job["step"]),
-            str(job["ranks"]),
+            str(job["ranks"] or "-"),
             format_bytes(job["host_bytes"]),
             format_bytes(job["disk_bytes"]),
-            "attached" if job["attached"] else "detached",
+            "attached" if job["attached"] else "detached" if job["ranks"] else "saved",
         )
         for job in jobs
     ]
