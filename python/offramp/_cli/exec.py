@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 
+from offramp._cli._suspend import suspend_descendants_with_this_process
 from offramp._deepspeed import variables_for_children
 
 _CANNOT_RUN, _NOT_FOUND = 126, 127
@@ -23,6 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
     words = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
     if not words:
         raise ValueError("name the command to run")
+    suspend_descendants_with_this_process()
     # Python ignores these, and the command would inherit that.
     for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored, signal.SIG_DFL)

@@ -10,8 +10,9 @@ import re
 import socket
 import sys
 
-from offramp._base.network import choose_interface
+from offramp._base.network import LOOPBACK, choose_interface, host_store, keep_to_loopback
 from offramp._cli import _cores
+from offramp._cli._suspend import suspend_descendants_with_this_process
 from offramp._deepspeed import variables_for_children
 
 _ON_EACH_MACHINE = "run this command on each machine, with --num_nodes, --node_rank, --master_addr"
@@ -69,15 +70,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     job = [*_machines(arguments), *_program(arguments)]
     processes = _choose_gpus(arguments)
+    address, port = arguments.master_addr, arguments.master_port
     if arguments.num_nodes > 1:
-        choose_interface(arguments.master_addr)
+        choose_interface(address)
+        port = port or 29500
+    else:
+        keep_to_loopback()
+        try:
+            store = host_store(LOOPBACK, port or 0)  # torchrun takes it for its own.
+        except OSError as cause:
+            raise OSError(f"cannot listen: {cause.strerror}. Leave out --master_port") from None
+        address, port = LOOPBACK, store.port
     os.environ.update(
         variables_for_children(),
         LOCAL_SIZE=str(processes),
         CROSS_RANK=str(arguments.node_rank or 0),
         CROSS_SIZE=str(max(arguments.num_nodes, 1)),
     )
-    return _torchrun([f"--nproc-per-node={processes}", *job])
+    master = [f"--master-addr={address}", f"--master-port={port}"]
+    return _torchrun([f"--nproc-per-node={processes}", *master, *job])
 
 
 def _machines(arguments: argparse.Namespace) -> list[str]:
@@ -88,18 +99,7 @@ def _machines(arguments: argparse.Namespace) -> list[str]:
         raise ValueError(f"--node_rank is {arguments.node_rank}, but --num_nodes is {count}")
     if port is not None and not 0 < port < 65536:
         raise ValueError(f"--master_port is {port}, which is not a port")
-    return [
-        f"--nnodes={count}",
-        f"--node-rank={arguments.node_rank or 0}",
-        f"--master-addr={arguments.master_addr or '127.0.0.1'}",
-        f"--master-port={port or (_free_port() if count == 1 else 29500)}",
-    ]
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    return [f"--nnodes={count}", f"--node-rank={arguments.node_rank or 0}"]
 
 
 def _program(arguments: argparse.Namespace) -> list[str]:
@@ -170,6 +170,7 @@ def _torchrun(arguments: list[str]) -> int:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+    suspend_descendants_with_this_process()
     try:
         torchrun.run(torchrun.parse_args(arguments))
     except ChildFailedError as failed:

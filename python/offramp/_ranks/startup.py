@@ -6,7 +6,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from offramp._base.devices import choose_device
-from offramp._base.network import joining_ranks
+from offramp._base.network import joining_ranks, keep_to_loopback
 from offramp._ranks.group import default_timeout
 
 _MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
@@ -35,7 +35,8 @@ def init_distributed(
     timeout = timeout or default_timeout()
     if init_method is not None or world_size != -1 or "WORLD_SIZE" in os.environ:
         os.environ.setdefault("MASTER_PORT", str(distributed_port))
-        with joining_ranks(max(world_size, int(os.environ.get("WORLD_SIZE", 1)))):
+        size = max(world_size, int(os.environ.get("WORLD_SIZE", 1)))
+        with joining_ranks(size, init_method, rank):
             dist.init_process_group(backend, init_method, timeout, world_size, rank)
         return
     for name in _MPI_SIZES if auto_mpi_discovery else ():
@@ -44,5 +45,6 @@ def init_distributed(
                 f"{name} is set, but Offramp does not discover ranks through MPI. Use "
                 "`offramp run`, or set RANK, LOCAL_RANK, WORLD_SIZE and MASTER_ADDR"
             )
+    keep_to_loopback()
     store = dist.HashStore()  # type: ignore[attr-defined]
     dist.init_process_group(backend, timeout=timeout, world_size=1, rank=0, store=store)
