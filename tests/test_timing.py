@@ -1,6 +1,7 @@
 """Where the time goes. These check the bookkeeping, never a speed."""
 
 import json
+import os
 import re
 import time
 
@@ -65,3 +66,32 @@ def test_the_timeline_has_a_track_for_each_kind_of_work(device, tmp_path):
 def test_a_timeline_that_cannot_be_written_is_refused_first(tmp_path):
     with pytest.raises(OSError, match=r"offramp\.timeline: cannot write"):
         offramp.initialize(model=mlp(), config=config(offramp={"timeline": tmp_path}))
+
+
+def test_a_timeline_replaces_only_a_timeline(tmp_path):
+    def run(name):
+        settings = config(offramp={"timeline": tmp_path / name})
+        train(offramp.initialize(model=mlp(), config=settings)[0], 1)
+
+    others = {"notes.txt": "mine", "trace.json": '[{"ph": "M"}]', "__init__.py": ""}
+    for name, text in others.items():
+        (tmp_path / name).write_text(text)
+    (tmp_path / "link").symlink_to("own.json")
+    (tmp_path / "dangling").symlink_to("absent")
+    os.mkfifo(tmp_path / "pipe")
+    for _ in range(2):
+        run("own.json")
+        events = json.loads((tmp_path / "own.json").read_text())
+        assert sum(event["name"] == "backward" for event in events) == 1
+    for name in (*others, "link", "dangling", "pipe"):
+        with pytest.raises(OSError, match=f"{name} is there already, and is no timeline"):
+            run(name)
+    assert {name: (tmp_path / name).read_text() for name in others} == others
+    assert not (tmp_path / "absent").exists()
+
+
+def test_no_rank_s_timeline_replaces_another_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    (tmp_path / "time.rank1.json").write_text("mine")
+    with pytest.raises(OSError, match=r"time\.rank1\.json is there already"):
+        offramp._runtime.timing.check_timeline(str(tmp_path / "time.json"))

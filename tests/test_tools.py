@@ -230,6 +230,25 @@ def test_wandb_gets_them_too(tmp_path):
     run_script(script, tmp_path)
 
 
+def test_a_monitor_writes_nothing_outside_its_folder_or_to_another_s_file(tmp_path, caplog):
+    section = {"enabled": True, "output_path": str(tmp_path / "logs")}
+    for kind in ("csv_monitor", "tensorboard"):
+        with pytest.raises(ValueError, match=rf"{kind}\.job_name: .* inside output_path"):
+            start(**{kind: section | {"job_name": "../out"}})
+    assert not list(tmp_path.iterdir())
+    (mine := tmp_path / "mine").write_text("step,train_loss\n")
+    files = [tmp_path / "logs" / job / "Train_Samples_train_loss.csv" for job in ("link", "other")]
+    for file in files:
+        file.parent.mkdir(parents=True)
+    files[0].symlink_to(mine)
+    files[1].write_text("something else")
+    for job in ("link", "other", "own", "own"):
+        train(start(csv_monitor=section | {"job_name": job}), 1)
+    assert (mine.read_text(), files[1].read_text()) == ("step,train_loss\n", "something else")
+    assert caplog.text.count("the csv monitor has stopped") == 2
+    assert len((tmp_path / "logs/own" / files[0].name).read_text().splitlines()) == 3
+
+
 def test_a_monitor_that_fails_only_warns(tmp_path, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "wandb", None)
     section = {"enabled": True, "output_path": str(tmp_path), "job_name": "job"}
@@ -343,7 +362,8 @@ def test_gloo_gets_the_interface_that_leads_to_the_first_machine(monkeypatch):
     monkeypatch.setattr(os, "environ", {"MASTER_ADDR": "first", "LOCAL_WORLD_SIZE": "2"})
     monkeypatch.setattr(network, "interface_towards", {"first": "eth7"}.get)
     with network.joining_ranks(2):
-        assert "GLOO_SOCKET_IFNAME" not in os.environ
+        assert os.environ.pop("GLOO_SOCKET_IFNAME") == "lo"
+    os.environ["MASTER_ADDR"] = "first"
     with pytest.raises(RuntimeError, match=r"refused.* GLOO_SOCKET_IFNAME .*here it is eth7"):  # noqa: SIM117
         with network.joining_ranks(4):
             raise RuntimeError("refused")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from offramp._base.log import logger
+from offramp._runtime.timing import open_unless_link
 
 #: It gets the value of each series, and the number of samples that they belong to.
 _Writer = Callable[[dict[str, float], int], None]
@@ -40,9 +41,13 @@ def _open_csv(settings: dict[str, Any]) -> _Writer:
 
     def write(series: dict[str, float], samples: int) -> None:
         for name, value in series.items():
-            with (folder / f"{name.replace('/', '_')}.csv").open("a", newline="") as file:
-                header = [] if file.tell() else [("step", name.rpartition("/")[2])]
-                csv.writer(file).writerows([*header, (samples, value)])
+            path, column = folder / f"{name.replace('/', '_')}.csv", name.rpartition("/")[2]
+            with open(path, "a+", newline="", opener=open_unless_link) as file:
+                file.seek(0)
+                if (header := next(csv.reader(file), None)) not in (None, ["step", column]):
+                    raise FileExistsError(f"{path} holds something else; choose another job_name")
+                rows = [] if header else [("step", column)]
+                csv.writer(file).writerows([*rows, (samples, value)])
 
     return write
 

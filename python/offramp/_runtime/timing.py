@@ -2,14 +2,18 @@
 
 import json
 import os
+import stat
+import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from offramp._base.calls import ask
+from offramp._base.log import logger
 from offramp._params.connection import Connection
+from offramp._ranks.group import world_size
 
 #: Below this share of the time spent waiting, the model's own compute is the limit.
 _NEGLIGIBLE_STALL = 0.1
@@ -120,12 +124,9 @@ class _Timeline:
 
     def __init__(self, path: Path, connection: Connection) -> None:
         self._connection, self._rank, self._steps = connection, connection.ranks.rank, 0
-        self._path = path.with_stem(path.stem + f".rank{self._rank}" * (self._rank > 0)).absolute()
-        names = [
-            {"ph": "M", "name": "thread_name", "pid": self._rank, "tid": at, "args": {"name": name}}
-            for at, name in enumerate(_TRACKS, 1)
-        ]
-        self._path.write_text(json.dumps(names))
+        self._path = _file_of(path, self._rank).absolute()
+        with open(self._path, "w", opener=open_unless_link) as file:
+            file.write(f"{_heading(self._rank)}]")
         self._events: list[dict[str, Any]] = []
         ask(connection.native, "take_spans")
 
@@ -139,20 +140,57 @@ class _Timeline:
         for span in ask(self._connection.native, "take_spans"):
             track = "stalled" if span["is_stall"] else span["resource"]
             self.add(track, span["resource"], span["start_seconds"], span["end_seconds"])
-        with self._path.open("r+b") as file:
-            file.seek(-1, os.SEEK_END)
-            file.write("".join(f",\n{json.dumps(event)}" for event in self._events).encode() + b"]")
+        text = "".join(f",\n{json.dumps(event)}" for event in self._events)
+        try:
+            with open(self._path, "r+b", opener=open_unless_link) as file:
+                file.seek(-1, os.SEEK_END)
+                file.write(f"{text}]".encode())
+        except OSError as failure:  # It must not end the training.
+            logger.warning("the timeline has stopped: %s", failure)
+            return False
         self._events.clear()
         self._steps += steps
         return self._steps < _TIMELINE_STEPS
 
 
+def open_unless_link(path: str, flags: int) -> int:
+    """An opener for a file that a config names, where a link could lead anywhere."""
+    return os.open(path, flags | os.O_NOFOLLOW, 0o666)
+
+
 def check_timeline(path: str | None) -> None:
-    """Refuses a path that cannot be written, before the engine takes the model."""
+    """Refuses a path that cannot be written, or is another's, before the engine takes the model."""
     if path is None:
         return
     try:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).open("a").close()
+        tempfile.TemporaryFile(dir=Path(path).parent).close()
+        for rank in range(world_size()):  # All of them, so that the ranks refuse together.
+            with suppress(FileNotFoundError):
+                _check_replaceable(_file_of(Path(path), rank), rank)
     except OSError as cause:
         raise OSError(f"offramp.timeline: cannot write {path}: {cause.strerror}") from None
+
+
+def _check_replaceable(path: Path, rank: int) -> None:
+    if stat.S_ISREG(path.lstat().st_mode):
+        with path.open("r+b") as file:
+            start = file.read(len(heading := _heading(rank).encode()))
+        if start == heading or (not start and path.suffix == ".json"):
+            return
+    raise FileExistsError(
+        None, f"{path.name} is there already, and is no timeline. Name another file, or remove it"
+    )
+
+
+def _file_of(path: Path, rank: int) -> Path:
+    return path.with_stem(f"{path.stem}.rank{rank}") if rank else path
+
+
+def _heading(rank: int) -> str:
+    """What a timeline starts with, and is known by."""
+    names = [
+        {"ph": "M", "name": "thread_name", "pid": rank, "tid": at, "args": {"name": name}}
+        for at, name in enumerate(_TRACKS, 1)
+    ]
+    return json.dumps(names).removesuffix("]")
