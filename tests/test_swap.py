@@ -68,6 +68,44 @@ def test_a_drive_that_is_too_small_is_refused_before_any_large_allocation(tmp_pa
     assert 8 * elements <= needed < 8 * elements + 8192
 
 
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_save_elsewhere_is_whole_after_an_unfreeze_has_found_no_swap(stage, tmp_path):
+    def begin(seed, swap):
+        torch.manual_seed(seed)
+        model, gain = mlp(), nn.Parameter(torch.rand(3), requires_grad=False)
+        model[0].weight.requires_grad_(False)
+        settings = config(swap=swap)
+        if stage == 3:
+            settings["zero_optimization"] |= {"stage": 3, "offload_param": {"device": "cpu"}}
+        parameters = [*model.parameters(), gain]
+        engine, *_ = offramp.initialize(model=model, model_parameters=parameters, config=settings)
+        return engine, gain
+
+    def unfreeze(engine, gain):
+        engine.module[0].weight.requires_grad_(True)
+        gain.requires_grad_(True)
+
+    def step(engine, gain):
+        engine.backward(loss_of(engine, 2) * gain.sum())
+        engine.step()
+
+    failed, unbroken = begin(0, tmp_path / "swap"), begin(0, None)
+    for engine, gain in (failed, unbroken):
+        train(engine, 2)
+        unfreeze(engine, gain)
+    (tmp_path / "swap").rmdir()  # The open files have no names. No further one can be made.
+    (tmp_path / "swap").touch()
+    with pytest.raises(OSError, match=re.escape(KEY)):
+        step(*failed)
+    failed[0].save_checkpoint(tmp_path / "saved")
+    unfreeze(*(resumed := begin(1, None)))
+    resumed[0].load_checkpoint(tmp_path / "saved")
+    for job in (resumed, unbroken):
+        step(*job)
+    results = ((state_of(engine), gain.detach().clone()) for engine, gain in (resumed, unbroken))
+    assert_same_bits(*results)
+
+
 def test_a_damaged_page_is_caught_and_the_failure_latches(tmp_path):
     model = nn.Sequential(*mlp(), nn.Linear(3, 1))
     model.large = nn.Parameter(torch.ones(18 << 20))  # More pages than the ring holds.

@@ -53,6 +53,15 @@ def train_newcomers_early(managed: ManagedModel | None) -> None:
         _grow(managed, newcomers, successor)
 
 
+def train_newcomers_or_leave(managed: ManagedModel, needs_gradients: bool) -> dict[str, Tensor]:
+    """For a save, which must work even if the engine cannot grow. Returns those that it has left:
+    they have had no update, so their weights are all that there is of them."""
+    train_newcomers_early(managed)
+    if needs_gradients and any(p.grad is not None for p in _newcomers(managed).values()):
+        train_newcomers(managed)
+    return _newcomers(managed)
+
+
 def _is_converted(managed: ManagedModel) -> bool:
     return any(slot.weights.is_converted for slot in managed.trained)
 
