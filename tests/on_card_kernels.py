@@ -1,8 +1,11 @@
 """What reaches for a weight past PyTorch's operators, or from another stream."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import offramp
 import parity
@@ -127,6 +130,21 @@ def test_cudnn_finds_that_the_weights_of_an_rnn_are_not_in_one_buffer(kind, sect
     # As its C++ does, which no Python override sees. Too short a buffer makes it copy the weights.
     storage = torch.Tensor.untyped_storage(model.weight_ih_l0)
     assert len(torch.empty(0, device="cuda").set_(storage)) == model.weight_ih_l0.numel()
+    with torch.inference_mode():
+        assert model(torch.ones(2, 3, device="cuda"))[0].shape == (2, 4)
+
+
+def test_an_address_may_be_asked_for_inside_a_selective_checkpoint():
+    keeping = partial(create_selective_checkpoint_contexts, [torch.ops.aten.sum.dim_IntList])
+
+    def loss(model, seed):
+        def run():
+            model[0].weight.data_ptr()
+            return parity.loss_of(model, seed)[None].sum(0).square()
+
+        return checkpoint(run, use_reentrant=False, context_fn=keeping)
+
+    Twins(mlp(6000).cuda()).train(2, loss)
 
 
 def test_state_that_only_a_module_knows_of_moves_with_the_model():

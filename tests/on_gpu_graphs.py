@@ -42,6 +42,8 @@ def test_generate_with_a_static_cache(engines):
 
 def test_a_capture_by_hand_raises_and_training_goes_on(engines):
     (untouched, engine), rows = engines, torch.ones(1, 16, device="cuda")
+    for one in engines:  # The workers are still at the update as the capture begins.
+        step(one, one, 1)
     with pytest.raises(RuntimeError, match="CUDA graph"), torch.cuda.graph(torch.cuda.CUDAGraph()):
         engine.module.lm_head(rows * 2)
     for one in engines:

@@ -35,5 +35,5 @@ def test_a_recurrent_layer_trains_and_evaluates_as_in_pytorch(kind, device):
             twins.model.flatten_parameters()
         twins.backward(lambda layer, at: (output_of(layer.train(), at) - 1).square().mean(), seed)
         twins.step()
-        with torch.no_grad():
+        with torch.inference_mode() if seed % 2 else torch.no_grad():
             assert_near(*(output_of(layer.eval(), seed) for layer in twins.both), "the output")

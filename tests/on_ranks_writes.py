@@ -6,12 +6,12 @@ import torch.distributed as dist
 from torch import nn
 
 import offramp
-from parity import RANK, RANKS, Twins, config, mlp, train
+from parity import RANK, RANKS, Twins, config, loss_of, mlp, train
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_each_rank_s_rows_of_an_embedding_stay_normalized(dtype, device):
-    twins = Twins(nn.Embedding(2 * RANKS + 2, 9, max_norm=1), dtype)
+    twins = Twins(nn.Embedding(2 * RANKS + 2, 9, max_norm=0.1), dtype)
     twins.reference.shown = {master: p.detach().clone() for p, master in twins.reference.pairs()}
 
     def rows_of(rank, seed):
@@ -23,6 +23,17 @@ def test_each_rank_s_rows_of_an_embedding_stay_normalized(dtype, device):
             twins.plain(rows_of(rank, seed)[1:])
         twins.reference.adopt_writes()
         twins.step()
+
+
+def test_a_backward_that_one_rank_has_discarded_is_not_trained_on():
+    engine, *_ = offramp.initialize(model=mlp(), config=config(gradient_accumulation_steps=2))
+    engine.backward(loss_of(engine, 0, size=1000))
+    if RANK == 0:
+        engine.zero_grad()
+    engine.step()
+    with pytest.raises(RuntimeError, match="cleared on some ranks only"):
+        train(engine, 1)
+    assert engine.global_steps == 0
 
 
 def test_different_writes_to_one_element_raise_until_one_rank_is_chosen():

@@ -78,7 +78,13 @@ def test_what_comes_after_it_sees_clipped_gradients(then, folder):
     twins.reference.check(twins.engine)
 
 
-def test_the_script_s_limit_takes_the_place_of_the_default():
+def by_parts(parameters, limit):
+    norm = nn.utils.get_total_norm([p.grad for p in parameters])
+    nn.utils.clip_grads_with_norm_(parameters, max_norm=limit, total_norm=norm)
+
+
+@pytest.mark.parametrize("clip", ["clip_grad_norm_", "clip_grad_value_", by_parts])
+def test_the_script_s_limit_takes_the_place_of_the_default(clip):
     settings, reference = config(), Reference(mlp())
     del settings["gradient_clipping"]
     (model := mlp()).load_state_dict(reference.model.state_dict())
@@ -88,7 +94,7 @@ def test_the_script_s_limit_takes_the_place_of_the_default():
             loss_of(each, seed, size=100).backward()
         average_gradients(reference.model)
         for each in (model, reference.model):
-            nn.utils.clip_grad_norm_(each.parameters(), limit)
+            (clip if callable(clip) else getattr(nn.utils, clip))(list(each.parameters()), limit)
         reference.clip = default
         engine.step()
         reference.step()

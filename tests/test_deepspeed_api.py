@@ -117,7 +117,7 @@ def test_a_trainer_on_the_cpu_keeps_the_engine_off_the_gpu(monkeypatch):
         assert choose_device([]).type == "cpu"
 
 
-def test_the_batch_size_changes_between_windows():
+def test_the_batch_size_changes_between_windows(tmp_path):
     twins = Twins(mlp(), gradient_accumulation_steps=2)
     twins.train(2)
     twins.engine.set_train_batch_size(3)
@@ -129,6 +129,10 @@ def test_the_batch_size_changes_between_windows():
     loss_of(twins.model, 9).backward()
     twins.plain_backward(loss_of(twins.plain, 9))
     twins.step()
-    assert twins.engine.global_steps == 2
+    assert (twins.engine.global_steps, twins.engine.global_samples) == (2, 2 + 3)
+    twins.engine.save_checkpoint(tmp_path)
+    resumed = Twins(mlp(), gradient_accumulation_steps=2).engine
+    resumed.load_checkpoint(tmp_path)
+    assert resumed.global_samples == 2 + 3
     with pytest.raises(ValueError, match="no positive multiple of 1"):
         twins.engine.set_train_batch_size(0)

@@ -1,5 +1,6 @@
 """Every backward adds up, and `.grad` stands for the gradient on the host."""
 
+import copy
 import warnings
 import weakref
 
@@ -103,6 +104,29 @@ def test_an_overflow_of_that_scale_spares_a_parameter_of_the_script_s():
     twins.engine.step()
     assert twins.optimizer.overflow
     assert not prompt.grad.any()
+    for _ in range(10):  # With no step that would lower the engine's own scale.
+        prompt.grad = None
+        twins.model(prompt.half()).float().sum().backward()
+    (expected,) = torch.autograd.grad(twins.plain(prompt.half()).float().sum(), prompt)
+    assert_near(prompt.grad, expected, "its gradient")
+
+
+@pytest.mark.parametrize("purpose", ["a frozen engine", "evaluation", "inputs"])
+def test_a_backward_that_is_not_for_the_engine_has_no_scale(purpose):
+    settings = config(torch.float16, fp16={"enabled": True, "initial_scale_power": 30})
+    if purpose == "a frozen engine":
+        del settings["optimizer"]
+    plain, gradients = copy.deepcopy(model := mlp()).half(), []
+    engine, *_ = offramp.initialize(model=model, config=settings)
+    engine.train(purpose != "evaluation")
+    for each in (model, plain):
+        batch = torch.ones(7, dtype=torch.float16, requires_grad=True)
+        if purpose == "inputs":
+            each(batch).sum().backward(inputs=[batch])
+        else:
+            checkpoint(each, batch, use_reentrant=True).sum().backward()
+        gradients.append(batch.grad)
+    assert_same_bits(*gradients)
 
 
 def test_a_scaled_loss_stays_scaled_through_reentrant_checkpoints():

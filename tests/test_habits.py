@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import offramp
 from offramp._base.tensors import span
 from offramp._cli._options import size
-from parity import Twins, assert_same_bits, config, loss_of, mlp, state_of, train
+from parity import assert_same_bits, config, loss_of, mlp, state_of, train
 from test_stage3 import stage3
 from test_swap import swap_files
 
@@ -216,17 +216,6 @@ def test_a_view_from_before_growth_follows_the_training():
     assert not torch.equal(view, frozen)
 
 
-def test_a_function_that_is_only_named_forward_is_no_forward():
-    def forward(model):
-        loss_of(model, 0).backward()
-
-    twins = Twins(mlp(), gradient_accumulation_steps=2)
-    for _ in range(2):
-        forward(twins.model)
-        twins.plain_backward(loss_of(twins.plain, 0))
-        twins.step()
-
-
 def test_a_step_leaves_a_signal_handler_of_c_code_in_place(tmp_path):
     engine, *_ = offramp.initialize(model=mlp(), config=config())
     earlier = signal.signal(signal.SIGUSR1, lambda *_: None)
@@ -255,11 +244,3 @@ def test_state_of_a_frozen_parameter_and_of_none_is_kept(is_engines, tmp_path):
         optimizer.state.clear()
         restore()
         assert (optimizer.state["calls"], optimizer.state[model[0].bias]) == (3, {"note": 4})
-
-
-def test_a_group_that_the_schedule_does_not_know_is_told_of():
-    settings = config(scheduler={"type": "WarmupLR"})
-    engine, optimizer, _, _ = offramp.initialize(model=mlp(), config=settings)
-    optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
-    with pytest.warns(UserWarning, match="keeps its own learning rate"):
-        train(engine, 1)

@@ -1,6 +1,7 @@
 """The script's own tensors over the memory of a weight, a gradient or a moment."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -135,3 +136,27 @@ def test_a_write_before_the_engine_has_changed_its_copy_raises(write, tier, tmp_
     twins.train(1)
     with pytest.raises(RuntimeError, match="cannot follow"):
         values.sum()
+
+
+def test_what_else_shares_an_assigned_tensor_s_memory_follows_or_raises(tier, tmp_path):
+    twins, source = twins_on(tier, tmp_path), Tower()
+    vector = nn.utils.parameters_to_vector(source.layers[0].parameters()).detach()
+    nn.utils.vector_to_parameters(vector, twins.model.layers[0].parameters())
+    twins.model.layers[1].bias.data = source.layers[1].bias.data
+    twins.model.layers[2].bias.data = (written := torch.zeros(3))
+    twins.model.layers[2].bias.data.add_(1)
+    assert written.tolist() == [1] * 3
+    train(twins.engine, 1)
+    assert_same_bits(source.layers[1].bias.clone(), twins.model.layers[1].bias.clone())
+    with pytest.raises(RuntimeError, match="cannot follow"):
+        vector.sum()
+
+
+def test_an_array_from_before_initialize_keeps_its_memory(tier, tmp_path):
+    with torch.device("cpu"):
+        model = Tower()
+    array = model.layers[1].weight.detach().numpy()
+    memory, expected = weakref.ref(model.layers[1].weight.untyped_storage()), array.tolist()
+    twins_on(tier, tmp_path, model)
+    assert memory() is not None
+    assert array.tolist() == expected

@@ -317,3 +317,12 @@ def test_another_thread_evaluates_during_training(tier, device, tmp_path):
         is_over.set()
         thread.join()
     assert not failures
+
+
+def test_a_load_refuses_a_model_whose_other_tensors_were_converted_too(tier, folder):
+    (model := Tower()).register_buffer("mean", torch.zeros(1, dtype=torch.bfloat16))
+    twins = twins_on(tier, folder, model, torch.bfloat16)
+    twins.engine.save_checkpoint(folder / "saved")
+    model.float()
+    with pytest.raises(RuntimeError, match="Convert the model back"):
+        twins.engine.load_checkpoint(folder / "saved")

@@ -2,11 +2,13 @@
 
 import importlib
 import sys
+import types
 
 import pytest
 import torch
 
 from offramp._base import hook_internals, torch_internals
+from offramp._deepspeed.for_lightning import lead_to_our_strategy
 from offramp._deepspeed.libraries import adjustment
 
 MAPPING = "map_pytorch_optim_to_deepspeed"
@@ -29,7 +31,6 @@ def changed(renamed=None):
         ("transformers.trainer", "Trainer._prepare_for_training", changed, "take 'max_steps'"),
         ("transformers.trainer_utils", "get_last_checkpoint", changed, "take 'folder'"),
         (MODELS, "PreTrainedModel._get_resized_embeddings", changed, "take 'old_embeddings'"),
-        (LIGHTNING, "DeepSpeedStrategy.__init__", changed, "to use 'config'"),
         ("lightning.fabric.strategies.deepspeed", "DeepSpeedStrategy", None, "to exist"),
     ],
 )
@@ -44,6 +45,14 @@ def test_another_library(module, path, replacement, cause, monkeypatch):
         RuntimeError, match=f"{library} {sys.modules[library].__version__}.*{cause}"
     ):
         adjustment(module)(loaded)
+
+
+def test_lightning_s_strategy_is_checked_only_if_it_is_used():
+    strategies = types.ModuleType(LIGHTNING)
+    strategies.DeepSpeedStrategy = type("Old", (), {"__init__": changed, "__module__": LIGHTNING})
+    lead_to_our_strategy(strategies)
+    with pytest.raises(RuntimeError, match=r"lightning \d.*to use 'config'"):
+        strategies.DeepSpeedStrategy()
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ ALWAYS = [
     "on_ranks.py",
     "on_ranks_writes.py::test_each_rank_s_rows_of_an_embedding_stay_normalized[cpu-dtype0]",
     "on_ranks_writes.py::test_each_rank_s_rows_of_an_embedding_stay_normalized[cpu-dtype1]",
+    "on_ranks_writes.py::test_a_backward_that_one_rank_has_discarded_is_not_trained_on",
     "on_ranks_writes.py::test_different_writes_to_one_element_raise_until_one_rank_is_chosen",
     "test_clipping.py::test_what_comes_after_it_sees_clipped_gradients[cpu-backward]",
     "test_stage3.py::test_sizes_that_do_not_divide_by_the_ranks[streamed-False]",

@@ -5,19 +5,23 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from offramp._base import torch_internals as internals
+
 #: In words of 16 bits. A chunk's products take eight bytes for each, for a moment.
-_ROW_WORDS, _LEAST_CHUNK_ROWS, _MOST_CHUNKS = 4096, 32, 64
+_ROW_WORDS, _CHUNKS, _LEAST_CHUNK_ROWS, _MOST_CHUNK_ROWS = 4096, 8, 64, 4096
 
 
 def fingerprint(flat: Tensor) -> Tensor:
     """For each row of its bits, their sum under random factors, modulo 2^64. A change that was
     not made to measure keeps a row's sum with a chance of at most 2^-48."""
-    words, factors = flat.view(torch.int16), _factors(flat.device)
-    rest = len(words) % _ROW_WORDS
-    rows = words[rest:].view(-1, _ROW_WORDS)
-    chunks = rows.split(max(_LEAST_CHUNK_ROWS, len(rows) // _MOST_CHUNKS))
-    parts = (words[None, :rest], *chunks)
-    return torch.cat([(part * factors[: part.size(1)]).sum(1) for part in parts])
+    # A selective checkpoint would take these operators for the model's.
+    with internals.without_dispatch_modes():
+        words, factors = flat.view(torch.int16), _factors(flat.device)
+        rest = len(words) % _ROW_WORDS
+        rows = words[rest:].view(-1, _ROW_WORDS)
+        chunk_rows = min(max(_LEAST_CHUNK_ROWS, len(rows) // _CHUNKS), _MOST_CHUNK_ROWS)
+        parts = (words[None, :rest], *rows.split(chunk_rows))
+        return torch.cat([part.long().mul_(factors[: part.size(1)]).sum(1) for part in parts])
 
 
 @cache

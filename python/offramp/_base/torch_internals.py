@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch._prims_common import is_non_overlapping_and_dense_or_false
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 from torch.utils.hooks import RemovableHandle
 
@@ -29,6 +30,7 @@ _POINTER_OFFSET_BYTES = 16
 
 Operator = Any
 never_compiled: Callable[[Any], Any] = _disable_dynamo
+without_dispatch_modes: Callable[[], Any] = _disable_current_modes
 NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
 
 
@@ -156,7 +158,9 @@ def _bare_wrapper(cls: type[_T], form: Form, device: torch.device, storage_bytes
 def allow_storage_lookup(wrapper: Tensor) -> None:
     """Lets C++ put a tensor over the wrapper's storage. Writing through that still raises."""
     storage_bytes = Tensor.untyped_storage(wrapper).nbytes()
-    set_data(wrapper, _bare_wrapper(type(wrapper), form_of(wrapper), wrapper.device, storage_bytes))
+    with torch.inference_mode(False):
+        bare = _bare_wrapper(type(wrapper), form_of(wrapper), wrapper.device, storage_bytes)
+        set_data(wrapper, bare)
 
 
 def add_forward_pre_hook(module: torch.nn.Module, hook: Callable[..., None]) -> None:
@@ -364,9 +368,9 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 @cache
-def around_backwards(wrapper: Callable[[Any, Any, Callable[[Any], Any]], Any]) -> None:
+def around_backwards(wrapper: Callable[[Any, Any, Any, Callable[[Any], Any]], Any]) -> None:
     """From now on, `wrapper` starts each backward that adds to `.grad`. It gets the outputs, their
-    gradients, and what runs the backward from such gradients. PyTorch has no hook for that."""
+    gradients, any `inputs`, and what runs it from such gradients. PyTorch has no hook for that."""
     name = "_engine_run_backward"
     patches.target(torch.autograd, "backward", uses=[name])
     original = patches.target(torch.autograd, name)
@@ -376,7 +380,7 @@ def around_backwards(wrapper: Callable[[Any, Any, Callable[[Any], Any]], Any]) -
         if not kwargs.get("accumulate_grad"):
             return original(outputs, *args, **kwargs)
         return wrapper(
-            outputs, args[0], lambda given: original(outputs, given, *args[1:], **kwargs)
+            outputs, args[0], args[3], lambda given: original(outputs, given, *args[1:], **kwargs)
         )
 
     setattr(torch.autograd, name, run)
@@ -384,17 +388,24 @@ def around_backwards(wrapper: Callable[[Any, Any, Callable[[Any], Any]], Any]) -
 
 @cache
 def before_clipping(hook: Callable[[list[Tensor], float], None]) -> None:
-    """From now on, `clip_grad_norm_` shows `hook` its parameters and its limit."""
-    module, name = torch.nn.utils.clip_grad, "_clip_grads_with_norm_"
-    patches.target(module, "clip_grad_norm_", uses=[name])
-    original = patches.target(module, name, takes=["parameters", "max_norm"])
+    """From now on, `clip_grad_norm_` and its kin show `hook` their parameters and their limit."""
 
-    def clip(parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> None:
-        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        hook(parameters, max_norm)
-        original(parameters, max_norm, *args, **kwargs)
+    def watch(module: object, name: str, limit: str) -> None:
+        original = patches.target(module, name, takes=["parameters", limit])
 
-    setattr(module, name, clip)
+        @wraps(original)
+        def clip(parameters: Any, *args: Any, **kwargs: Any) -> None:
+            parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+            original(parameters, *args, **kwargs)
+            hook(parameters, float(args[0] if args else kwargs[limit]))
+
+        setattr(module, name, clip)
+
+    utils = torch.nn.utils
+    patches.target(utils.clip_grad, "clip_grad_norm_", uses=["_clip_grads_with_norm_"])
+    watch(utils.clip_grad, "_clip_grads_with_norm_", "max_norm")
+    watch(utils, "clip_grads_with_norm_", "max_norm")
+    watch(utils, "clip_grad_value_", "clip_value")
 
 
 def run_backward_under_modes(loss: Tensor) -> None:

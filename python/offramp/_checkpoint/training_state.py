@@ -25,6 +25,7 @@ def capture(
     scheduler = training.scheduler
     return {
         "counters": counters(training),
+        "added_samples": training.added_samples,
         "window_position": training.window.position(training.micro_steps),
         "groups": _groups_by_name(training, items),
         "scheduler": (type(scheduler).__name__, scheduler.state_dict())
@@ -79,6 +80,7 @@ def difference(
 def restore(training: TrainingState, state: dict[str, Any], groups: bool, scheduler: bool) -> None:
     for name in _COUNTERS:
         setattr(training, name, state["counters"][name])
+    training.added_samples = state.get("added_samples", 0)
     # Without its gradients, a window starts afresh.
     position = state.get("window_position", training.micro_steps % training.window.length)
     training.window.resume(training.micro_steps, position if groups else 0)

@@ -308,7 +308,7 @@ def _step(theirs: Theirs, optimizer: Any, closure: Callable[[], object] | None =
             closure()
     link.engine.set_gradient_accumulation_boundary(True)
     if link.has_own_scheduler:
-        link.engine._step_without_scheduler()
+        link.engine._step(scheduler_arguments=None)
     else:
         link.engine.step()
 

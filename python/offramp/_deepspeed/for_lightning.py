@@ -17,7 +17,6 @@ _LOSS_SCALE_KEYS = (
 def lead_to_our_strategy(strategies: ModuleType) -> None:
     """Lightning's strategy turns its arguments into a config, and ours runs with that."""
     theirs = patches.target(strategies, "DeepSpeedStrategy")
-    patches.target(theirs, "__init__", uses=["config", "_timeout", *_LOSS_SCALE_KEYS])
 
     def new(cls: type, *args: Any, **kwargs: Any) -> Any:
         from offramp.lightning import OfframpStrategy
@@ -27,6 +26,8 @@ def lead_to_our_strategy(strategies: ModuleType) -> None:
                 f"Offramp cannot run {cls.__name__}, a subclass of DeepSpeedStrategy. Derive it "
                 "from offramp.lightning.OfframpStrategy"
             )
+        kept = ["config", "_timeout", "exclude_frozen_parameters", *_LOSS_SCALE_KEYS]
+        patches.target(theirs, "__init__", uses=kept)
         asked: Any = object.__new__(theirs)
         asked.__init__(*args, **kwargs)
         loss_scale = {key: getattr(asked, key) for key in _LOSS_SCALE_KEYS}

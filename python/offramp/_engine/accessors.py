@@ -10,12 +10,11 @@ from torch import Tensor, nn
 from offramp._base.compiler_internals import without_cuda_graphs
 from offramp._base.config import Config
 from offramp._engine.optimizer import EngineOptimizer
-from offramp._engine.reports import StepReports
+from offramp._engine.reports import ThroughputTimer
 from offramp._gate.state_dict import copy_for_saving
 from offramp._runtime import vacate
 from offramp._runtime.managed import ManagedModel
 from offramp._runtime.state import TrainingState
-from offramp._runtime.timing import Timing
 
 
 class Accessors(nn.Module):
@@ -28,12 +27,11 @@ class Accessors(nn.Module):
     world_size: int
     #: The path or dict that `initialize` was given. The model's own is `engine.module.config`.
     config: Any
+    tput_timer: ThroughputTimer
     is_compiled = False
     _config: Config
     _managed: ManagedModel
     _training: TrainingState
-    _timing: Timing
-    _reports: StepReports
 
     @property
     def global_steps(self) -> int:
@@ -64,9 +62,9 @@ class Accessors(nn.Module):
 
     @property
     def global_samples(self) -> int | None:
-        """The steps so far times the batch size; None if the config gives no batch size."""
+        """Those of all steps so far; None if the config gives no batch size."""
         size = self._config.train_batch_size
-        return None if size is None else self.global_steps * size
+        return None if size is None else self._training.samples(size)
 
     @property
     def dp_world_size(self) -> int:
@@ -99,7 +97,8 @@ class Accessors(nn.Module):
                 "set_train_batch_size came inside an accumulation window, whose gradients are "
                 "divided by the old length. Call it after the step that ends one"
             )
-        config.train_batch_size = steps * samples
+        training.batch_growth += (steps - config.accumulation_steps) * samples
+        config.train_batch_size = self.tput_timer.batch_size = steps * samples
         config.accumulation_steps = self._managed.backward.accumulation_steps = steps
         training.window.length = steps if config.managed_accumulation else 1
         training.window.resume(self.micro_steps, 0)
@@ -172,18 +171,6 @@ class Accessors(nn.Module):
     def _leave_plain_backwards_whole(self) -> None:
         """For a trainer under which a script divides the loss of its own `loss.backward()`."""
         self._managed.backward.accumulation_steps = 1
-
-    def _step_without_scheduler(self) -> None:
-        """Ends the window, for a script that steps the engine's scheduler when it sees fit."""
-        assert self.optimizer is not None
-        training, before = self._training, self.global_steps
-        with self._timing.phase("step"):
-            self.optimizer.step()
-        training.micro_steps += 1
-        training.step_applied = self.global_steps > before and not training.overflow
-        if self.global_steps > before:
-            self._reports.report()
-        self._timing.flush(steps=1)
 
     def _zero3_consolidated_16bit_state_dict(
         self, exclude_frozen_parameters: bool = False

@@ -139,11 +139,20 @@ class Engine(Accessors):
 
         It returns once the gradient norm is known. Each weight is waited for when it is next used.
         """
+        # This one needs a metric, so without `lr_kwargs` the script steps it itself.
+        waits = isinstance(self.lr_scheduler, ReduceLROnPlateau) and not lr_kwargs
+        self._step(None if waits or self.lr_scheduler is None else lr_kwargs or {})
+
+    @dynamo.stays_eager
+    def _step(self, scheduler_arguments: dict[str, Any] | None) -> None:
+        """None leaves the scheduler to the script."""
         optimizer = self._require_optimizer("step")
         with handlers_deferred():
-            self._step(optimizer, lr_kwargs)
+            self._count_or_update(optimizer, scheduler_arguments)
 
-    def _step(self, optimizer: EngineOptimizer, lr_kwargs: dict[str, Any] | None) -> None:
+    def _count_or_update(
+        self, optimizer: EngineOptimizer, scheduler_arguments: dict[str, Any] | None
+    ) -> None:
         training = self._training
         training.step_applied, counted = False, training.micro_steps + 1
         if not self.is_gradient_accumulation_boundary():
@@ -153,10 +162,7 @@ class Engine(Accessors):
             training.micro_steps = counted
             self.tput_timer.stop()
             return
-        # This one needs a metric, so without `lr_kwargs` the script steps it itself.
-        waits = isinstance(training.scheduler, ReduceLROnPlateau) and not lr_kwargs
-        is_stepped = not waits and training.scheduler is not None
-        training.window_end = WindowEnd(counted, (lr_kwargs or {}) if is_stepped else None)
+        training.window_end = WindowEnd(counted, scheduler_arguments)
         try:
             with self._timing.phase("step"):
                 optimizer.step()  # With the user's hooks.

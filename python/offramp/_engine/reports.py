@@ -67,12 +67,11 @@ class StepReports:
 
     def _write_series(self) -> None:
         """DeepSpeed counts a step's loss at the samples before it, and the rest at those after."""
-        batch_size, steps = self._config.train_batch_size or 1, self._training.global_steps
+        batch_size = self._config.train_batch_size or 1
+        samples = self._training.samples(batch_size)
         loss, self._loss = self._loss, None
         if loss is not None:
-            self._monitors.write(
-                {"Train/Samples/train_loss": float(loss)}, (steps - 1) * batch_size
-            )
+            self._monitors.write({"Train/Samples/train_loss": float(loss)}, samples - batch_size)
         spent = self._timing.since_last("monitors")
         series = {"Train/Samples/lr": float(self._training.groups[0]["lr"])}
         if self._config.loss_scale is not None:
@@ -80,7 +79,7 @@ class StepReports:
         for phase, seconds in spent["phases"].items() if self._config.wall_clock_breakdown else ():
             series[f"Train/Samples/elapsed_time_ms_{phase}"] = seconds * 1e3
         series |= {f"Offramp/{key}": spent[key] for key in spent if key.endswith("seconds")}
-        self._monitors.write(series, steps * batch_size)
+        self._monitors.write(series, samples)
 
 
 class ThroughputTimer:

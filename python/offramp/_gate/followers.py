@@ -20,6 +20,9 @@ from offramp._base.torch_internals import Form, form_of
 from offramp._gate.lazy import LazyTensor, Link, Source, as_lazy, put_behind_gate
 from offramp._gate.model import is_waiting
 
+#: By a memory: what has values there, and their place.
+_Owners = dict[object, list[tuple[object, Form]]]
+
 
 class _Extent(NamedTuple):
     """The bytes of its memory that a tensor lies in."""
@@ -45,8 +48,9 @@ class Follower(NamedTuple):
     def follow(self, target: LazyTensor, is_current: Callable[[], bool], refusal: str) -> None:
         """If it cannot show `target`, it may still be read for as long as it `is_current`."""
         tensor, form = self.tensor, self._form_in(target)
-        if not internals.can_swap_contents(tensor):
-            return
+        if not isinstance(tensor, LazyTensor) and not tensor.untyped_storage().resizable():
+            # It may be all that keeps the memory of a NumPy array.
+            vars(tensor)["offramp_former_memory"] = tensor.untyped_storage()
         if form is None:
             own = as_lazy(tensor.detach())
             link, form = own.offramp_link, form_of(own)
@@ -83,8 +87,8 @@ class _LeftBehind(Source):
 
 def find_followers(parameters: Iterable[Tensor], but: Set[int]) -> dict[int, list[Follower]]:
     """By the id of each parameter, the other tensors over its memory, except those with the ids in
-    `but`. PyTorch keeps no list of them, so if it counts any, the collector's is searched."""
-    owners: defaultdict[object, list[tuple[Tensor, Form]]] = defaultdict(list)
+    `but`."""
+    owners: _Owners = defaultdict(list)
     for parameter in parameters:
         if not isinstance(parameter, LazyTensor):
             if internals.has_other_views(parameter):
@@ -94,12 +98,18 @@ def find_followers(parameters: Iterable[Tensor], but: Set[int]) -> dict[int, lis
             owners[parameter.offramp_link].append((parameter, form))
             for storage, start in parameter.offramp_link.source.exposed_memory():
                 owners[storage].append((parameter, form._replace(offset=start + form.offset)))
+    return _search(owners, but)
+
+
+def _search(owners: _Owners, but: Set[int] = frozenset()) -> dict[int, list[Follower]]:
+    """PyTorch keeps no list of a memory's tensors, so this goes through the collector's."""
     found = defaultdict(list)
     for tensor in gc.get_objects() if owners else ():
         if issubclass(type(tensor), Tensor) and id(tensor) not in but:
-            for parameter, form in owners.get(_memory_of(tensor), ()):
+            for owner, form in owners.get(_memory_of(tensor), ()):
                 if _Extent.of(form).overlaps(_Extent.of(form_of(tensor))):
-                    found[id(parameter)].append(Follower(tensor, form))
+                    found[id(owner)].append(Follower(tensor, form))
+                    break
     return found
 
 
@@ -138,16 +148,32 @@ class Assigned:
 
     def share(self, target: LazyTensor) -> None:
         """Hears that the engine's copy, which `target` shows, is changing."""
-        if self._before is None:
-            return
-        refusal = (
-            f"this tensor was assigned as {self._what}, which has changed since, and it cannot "
-            "follow that. Assign a .clone() of it"
-        )
         tensors, self._tensors = {id(one := ref()): one for ref in self._tensors}, []
-        for tensor in tensors.values():
+        for tensor in tensors.values() if self._before is not None else ():
             if tensor is not None and _memory_of(tensor) is self._storage():
-                Follower(tensor, self._form).follow(target, lambda: False, refusal)
+                self._lead(Follower(tensor, self._form), target)
+
+    @staticmethod
+    def share_with_all(targets: "dict[Assigned, LazyTensor]") -> None:
+        """`share`, also with the other tensors over their memory. None needs a check after it."""
+        owners: _Owners = defaultdict(list)
+        for assigned, target in targets.items():
+            assigned.share(target)
+        for assigned in targets:
+            if assigned._before is not None and (storage := assigned._storage()) is not None:
+                owners[storage].append((assigned, assigned._form))
+        found = _search(owners)
+        for assigned, target in targets.items():
+            for follower in found.get(id(assigned), ()):
+                assigned._lead(follower, target)
+
+    def _lead(self, follower: Follower, target: LazyTensor) -> None:
+        refusal = (
+            f"this tensor, or a part of it, was assigned as {self._what}, which has changed "
+            "since, and it cannot follow that. Assign a .clone() of it"
+        )
+        if internals.can_swap_contents(follower.tensor):
+            follower.follow(target, lambda: False, refusal)
 
     def _read_version(self) -> int | None:
         base = self._tensors[0]() if self._tensors else None

@@ -1,5 +1,7 @@
 """One engine's backward passes: their scale, their pace, and what must happen as each ends."""
 
+import math
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -30,7 +32,8 @@ class Backward:
         self.counted: Sequence[Reducible] = []
         #: Whether there has been a backward since the last step, of a micro-batch or a window.
         self.has_uncounted = False
-        self.parameter_ids: set[int] = set()
+        self.parameters = weakref.WeakValueDictionary[int, torch.Tensor]()
+        self.most_hidden_factor = math.inf
         self._watched_backward: int | None = None
         self._has_arrivals = False
         #: The latest arrivals, oldest first, with their bytes.

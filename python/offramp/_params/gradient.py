@@ -115,7 +115,7 @@ class Gradient(ParameterSource):
         self._loss_scale = 1.0
         #: A factor that the values count as having, although the host's do not.
         self.clip = 1.0
-        backward.parameter_ids.add(id(parameter))
+        backward.parameters[id(parameter)] = parameter
         self._edits, self._was_converted = 0, False
         self._arrival: _Arrival | None = None
         self._copy: _Copy | None = None
@@ -180,6 +180,9 @@ class Gradient(ParameterSource):
         self.holds, self._loss_scale = self.holds.after_arrival(), self._backward.loss_scale
         self.show_placeholder()
         self._share_with_assigned()
+
+    def note_edit(self) -> None:
+        self._edits += 1
 
     def clip_by(self, factor: float) -> None:
         if self.is_present and factor != 1:

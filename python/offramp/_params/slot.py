@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from offramp._base.tensors import Layout
+from offramp._gate.followers import Assigned
 from offramp._gate.lazy import LazyTensor
 from offramp._params.connection import Connection
 from offramp._params.gradient import Gradient
@@ -60,13 +61,15 @@ class TrainedSlot(Slot):
         for assigned in filter(None, (self.weights.assigned, self.gradient.assigned, *of_state)):
             assigned.check()
 
-    def share_with_assigned(self) -> None:
-        """Hears of an update, which in PyTorch would change the tensors that were assigned."""
-        if self.weights.assigned is not None and isinstance(self.parameter, LazyTensor):
-            self.weights.assigned.share(self.parameter)
+    def take_assigned(self) -> dict[Assigned, LazyTensor]:
+        """For an update, which in PyTorch would change them: each with what it must now show."""
+        parameter, taken = self.parameter, {}
+        if self.weights.assigned is not None and isinstance(parameter, LazyTensor):
+            taken[self.weights.assigned], self.weights.assigned = parameter, None
         for moment in self.moments.values():
             if moment.assigned is not None:
-                moment.assigned.share(moment.tensor())
+                taken[moment.assigned], moment.assigned = moment.tensor(), None
+        return taken
 
     def write_master(self, values: Tensor) -> None:
         """Only inside `ManagedModel.rewriting`."""

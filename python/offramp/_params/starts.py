@@ -5,6 +5,7 @@ scale. A plain `loss.backward()` gets the scale here, as it starts: later, small
 already become zero. Tensors that no engine trains then have their gradients scaled back.
 """
 
+import math
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -20,6 +21,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from offramp._base import torch_internals as internals
 from offramp._base.interrupts import handlers_deferred
+from offramp._base.log import logger
 
 #: In the metadata of the node that gives a loss its scale.
 SCALED_BY = "offramp_loss_scale"
@@ -32,6 +34,8 @@ class Forwards(Protocol):
 
     def is_running(self) -> bool: ...
 
+    def is_training(self) -> bool: ...
+
     def has_made(self, node: Any) -> bool: ...
 
 
@@ -40,9 +44,11 @@ class Receiver(Protocol):
 
     loss_scale: float
     accumulation_steps: int
-    #: Of the parameters whose gradients it takes.
-    parameter_ids: set[int]
+    #: Those whose gradients it takes, by their ids.
+    parameters: "weakref.WeakValueDictionary[int, Tensor]"
     forwards: Forwards
+    #: The most that a plain backward may be scaled by, after other tensors' gradients overflowed.
+    most_hidden_factor: float
 
 
 @dataclass(frozen=True)
@@ -89,9 +95,10 @@ def by_an_engine(loss_scale: float) -> Iterator[None]:
         vars(_ANNOUNCED).clear()
 
 
-def _start(outputs: Any, gradients: Any, run: Callable[[Any], Any]) -> Any:
+def _start(outputs: Any, gradients: Any, inputs: Any, run: Callable[[Any], Any]) -> Any:
     start: Start | None = vars(_ANNOUNCED).pop("start", None)
-    if not (receivers := list(_RECEIVERS)) or not all(map(_is_in_graph, outputs)):
+    receivers = [one for one in _RECEIVERS if one.parameters]
+    if not receivers or not all(map(_is_in_graph, outputs)):
         return run(gradients)
     roots = [(o if isinstance(o, GradientEdge) else get_gradient_edge(o)).node for o in outputs]
     strangers: list[Any] = []
@@ -102,18 +109,31 @@ def _start(outputs: Any, gradients: Any, run: Callable[[Any], Any]) -> Any:
         leaves = _strangers(_nodes_below(roots), receivers)
         strangers = [one for one in leaves if isinstance(one.variable, torch.nn.Parameter)]
     elif start.is_plain and start.factor == 1 and any(one.loss_scale != 1 for one in receivers):
-        start = _with_loss_scale(start, nodes := _nodes_below(roots), receivers)
+        start, strangers = _with_loss_scale(start, _nodes_below(roots), inputs, receivers)
         if start.is_hidden:
             gradients = tuple(one if one is None else one * start.factor for one in gradients)
-            strangers = _strangers(nodes, receivers)
     with handlers_deferred(), ExitStack() as undo:  # Or one might save half of this backward.
         for root in roots:
             undo.enter_context(root.register_prehook(partial(_note_running, start, undo)))
+        are_finite: list[Tensor] = []
         for leaf in strangers:
-            undo.enter_context(
-                leaf.register_prehook(partial(_unscale, leaf.variable, start.factor))
-            )
-        return run(gradients)
+            unscale = partial(_unscale, leaf.variable, start.factor, are_finite)
+            undo.enter_context(leaf.register_prehook(unscale))
+        result = run(gradients)
+    if not all(are_finite):
+        _back_off(start.factor, receivers)
+    return result
+
+
+def _back_off(factor: float, receivers: list[Receiver]) -> None:
+    """An engine's own scale falls only as its own steps overflow."""
+    logger.warning(
+        "a plain backward with the fp16 loss scale %g has overflowed in a tensor that no engine "
+        "trains, so the next has a lower one. torch.autograd.grad has no scale",
+        factor,
+    )
+    for one in receivers:
+        one.most_hidden_factor = min(one.most_hidden_factor, max(factor / 4, 1))
 
 
 def _is_in_graph(output: Any) -> bool:
@@ -126,19 +146,27 @@ def _note_running(start: Start, undo: ExitStack, _: object) -> None:
         undo.callback(_RUNNING.pop, running, None)
 
 
-def _with_loss_scale(start: Start, nodes: set[Any], receivers: list[Receiver]) -> Start:
+def _with_loss_scale(
+    start: Start, nodes: set[Any], inputs: Any, receivers: list[Receiver]
+) -> tuple[Start, list[Any]]:
+    """And the leaves that must not keep that scale."""
     if scales := [node.metadata[SCALED_BY] for node in nodes if SCALED_BY in node.metadata]:
-        return replace(start, factor=scales[0])
-    ids = {id(node.variable) for node in nodes if hasattr(node, "variable")}
+        return replace(start, factor=scales[0]), []
+    leaves = (node.variable for node in nodes if hasattr(node, "variable"))
+    ids, strangers = set(map(id, inputs or leaves)), _strangers(nodes, receivers)
     # A reentrant checkpoint shows its parameters only as its own backward begins.
-    opaque = [node for node in nodes if isinstance(node, BackwardCFunction)]
-    reached = [
-        one
+    opaque = [] if inputs else [node for node in nodes if isinstance(node, BackwardCFunction)]
+    factors = [
+        min(start.missing_factor(one), one.most_hidden_factor if strangers else math.inf)
         for one in receivers
-        if not ids.isdisjoint(one.parameter_ids) or any(map(one.forwards.has_made, opaque))
+        if one.loss_scale != 1
+        and (not ids.isdisjoint(one.parameters) or any(map(one.forwards.has_made, opaque)))
+        # In evaluation it is the other tensors' gradients that are wanted, as for saliency.
+        and (not strangers or one.forwards.is_training())
     ]
-    factors = [start.missing_factor(one) for one in reached if one.loss_scale != 1]
-    return replace(start, factor=min(factors), is_hidden=True) if factors else start
+    if not factors:
+        return start, []
+    return replace(start, factor=min(factors), is_hidden=True), strangers
 
 
 def _nodes_below(roots: Iterable[Any]) -> set[Any]:
@@ -158,15 +186,18 @@ def _strangers(nodes: set[Any], receivers: list[Receiver]) -> list[Any]:
         leaf
         for leaf in leaves
         if PASSES_ON not in vars(leaf.variable)
-        and not any(id(leaf.variable) in one.parameter_ids for one in receivers)
+        and not any(id(leaf.variable) in one.parameters for one in receivers)
     ]
 
 
 @internals.left_uncompiled
-def _unscale(leaf: Tensor, factor: float, gradients: tuple[Tensor | None]) -> tuple[Tensor] | None:
+def _unscale(
+    leaf: Tensor, factor: float, are_finite: list[Tensor], gradients: tuple[Tensor | None]
+) -> tuple[Tensor] | None:
     if (gradient := gradients[0]) is None:
         return None
-    if isinstance(leaf, torch.nn.Parameter) and gradient.layout == torch.strided:
-        # Its optimizer knows of no loss scale, and would not skip a step that has overflowed.
-        gradient = gradient.where(gradient.isfinite().all(), 0)
+    if gradient.layout == torch.strided and factor > 1:
+        are_finite.append(gradient.isfinite().all())
+        if isinstance(leaf, torch.nn.Parameter):  # Its optimizer would not skip this step.
+            gradient = gradient.where(are_finite[-1], 0)
     return (gradient / factor,)

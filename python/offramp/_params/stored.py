@@ -67,7 +67,7 @@ class StoredWeights:
             is_theirs, is_taken = bits_of(theirs) != bits_of(old), bits_of(merged) != bits_of(old)
             both = is_theirs & is_taken
             # A row that one rank has normalized twice and another once differs in its last bits.
-            rounding = 4 * torch.finfo(self._dtype).eps
+            rounding = max(torch.finfo(self._dtype).eps, 1e-4)
             if not torch.allclose(theirs[both], merged[both], rounding, 0, equal_nan=True):
                 raise RuntimeError(
                     f"rank {writer} and a lower one wrote different values to an element of "

@@ -21,7 +21,7 @@ from offramp._params.connection import Connection, ParameterSource
 from offramp._params.converted import converted
 from offramp._params.pool import Pool
 
-#: A smaller weight comes down sooner than its fingerprint is taken twice.
+#: A smaller weight, such as a norm's, takes nothing from the bus that is worth a fingerprint.
 _LEAST_FINGERPRINTED_BYTES = 64 << 10
 
 
@@ -113,6 +113,8 @@ class Weights(ParameterSource):
 
     def end_write(self, flat: Tensor) -> None:
         self._writer = card.stream_of(flat.device)
+        if self.assigned is not None and isinstance(parameter := self._parameter_ref(), LazyTensor):
+            self.assigned.share(parameter)
         previous, self._set.last_written = self._set.last_written, self
         if previous is not None and previous is not self:
             previous.commit()

@@ -45,6 +45,7 @@ class Passes:
         """`most_block_bytes` is None if the device keeps all weights."""
         outline = outline_of(model, most_block_bytes or 1 << 62)
         self.activations, self.repeats = activations, outline.repeats
+        self._model = weakref.ref(model)
         self._streams = most_block_bytes is not None
         self._blocks = weakref.WeakSet(outline.blocks)
         self._parents = weakref.WeakSet(
@@ -86,6 +87,9 @@ class Passes:
         """On this thread. Ctrl-C ends a pass without its last hook, so its call must be there."""
         entrance = self._thread.entrance
         return entrance is not None and entrance in enumerate(internals.called_modules()[::-1])
+
+    def is_training(self) -> bool:
+        return (model := self._model()) is None or model.training
 
     def has_made(self, node: Any) -> bool:
         """Whether a recent pass has added it to a graph, or has run as its forward."""

@@ -38,7 +38,12 @@ class Reducible(Protocol):
     @property
     def host(self) -> Sum: ...
 
+    @property
+    def is_present(self) -> bool: ...
+
     def reconcile(self) -> None: ...
+
+    def note_edit(self) -> None: ...
 
     def apply_clip(self) -> None: ...
 
@@ -100,10 +105,12 @@ class Reduction:
         # All buckets go before the agreement: another rank may be waiting for one of them.
         while self._sent < len(self._buckets):
             self._send_next()
-        flags = self._ranks.exchange(
-            [(gradient in self._used) + (gradient in self._late) for gradient in self._gradients]
-        )
-        anywhere = [max(column) for column in zip(*flags, strict=True)]
+        arrivals = [(one in self._used) + (one in self._late) for one in self._gradients]
+        columns = list(zip(*self._ranks.exchange([*arrivals, *self._had_sum]), strict=True))
+        anywhere, sums = list(map(max, columns[: len(arrivals)])), columns[len(arrivals) :]
+        for gradient, had_sum, column in zip(self._gradients, self._had_sum, sums, strict=True):
+            if had_sum and not all(column):  # Another rank has cleared it, so the step must refuse.
+                gradient.note_edit()
         late = [
             gradient for gradient, flag in zip(self._gradients, anywhere, strict=True) if flag == 2
         ]
@@ -119,6 +126,7 @@ class Reduction:
         for gradient in self._gradients:
             gradient.apply_clip()
             gradient.host.flush()
+        self._had_sum = [gradient.is_present for gradient in self._gradients]
         self._waiting: dict[Reducible, Tensor] = {}
         self._late: dict[Reducible, Tensor] = {}
         self._used: set[Reducible] = set()

@@ -6,6 +6,7 @@ import gc
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -95,7 +96,7 @@ class ManagedModel(HasClient):
             vars(slot.parameter)["offramp_manager"] = self
         named = self.model.named_parameters(remove_duplicate=False)
         self._members = {name: id(p) for name, p in named if self.trained_slot(p)}
-        self.has_refused_newcomers = False
+        self.has_refused_newcomers, self._rest = False, self._places_of_the_rest()
 
     def find_slot(self, parameter: Tensor) -> Slot | None:
         return self._by_id.get(id(parameter))
@@ -136,10 +137,17 @@ class ManagedModel(HasClient):
 
     def convert_back(self, slots: Iterable[Slot]) -> None:
         """For a load, which brings weights of the engine's own type. diffusers casts before one."""
-        for slot in slots:
-            for tensor in (slot.parameter, slot.parameter.grad) * slot.weights.is_converted:
+        converted = [slot for slot in slots if slot.weights.is_converted]
+        if converted and not self._rest.items() <= self._places_of_the_rest().items():
+            self.check_not_converted(converted)  # Only the script knows what else it has cast.
+        for slot in converted:
+            for tensor in (slot.parameter, slot.parameter.grad):
                 if tensor is not None:
                     tensor.data = tensor.data.to(self.connection.device, slot.weights.dtype)
+
+    def _places_of_the_rest(self) -> dict[str, tuple[torch.dtype, torch.device]]:
+        named = chain(self.model.named_parameters(), self.model.named_buffers())
+        return {name: (t.dtype, t.device) for name, t in named if not self.find_slot(t)}
 
     def zero_grad(self, parameters: Iterable[Tensor], set_to_none: bool) -> None:
         self.backward.conclude()
@@ -238,7 +246,7 @@ class ManagedModel(HasClient):
         """Lets go of the engine, and leaves the model as it is."""
         self.connection.close(is_job=self.config.job is not None)
         self.weights.leave_budget()
-        self.backward.parameter_ids.clear()
+        self.backward.parameters.clear()
 
     def prepare_for_change(self, slots: Sequence[Slot]) -> None:
         """Collects what was written past the gate, and gives copies their own values."""

@@ -30,7 +30,7 @@ class Watch:
                 hook = partial(_scale, weakref.ref(self), weakref.ref(parameter))
                 with internals.taking_hooks(parameter):
                     self._hooks[id(parameter)] = parameter.register_hook(hook)
-                self._backward.parameter_ids.add(id(parameter))
+                self._backward.parameters[id(parameter)] = parameter
 
     def remove(self, parameter: Tensor) -> bool:
         """Returns whether it was watched."""

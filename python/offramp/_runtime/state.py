@@ -75,6 +75,8 @@ class TrainingState(HasClient):
         #: The engine's, which must outlive their place in the model and in the groups.
         self.parameters: list[Tensor] = []
         self.global_steps = self.micro_steps = self.skipped_steps = 0
+        #: What the script has added to the config's batch size, and the samples of that so far.
+        self.batch_growth = self.added_samples = 0
         #: Of the last step.
         self.norm: float | None = None
         self.overflow = False
@@ -91,10 +93,15 @@ class TrainingState(HasClient):
     def scheduler(self, scheduler: Any) -> None:
         self._scheduler = weakly(scheduler)
 
+    def samples(self, batch_size: int) -> int:
+        """Of all steps so far, given the present batch size."""
+        return self.global_steps * (batch_size - self.batch_growth) + self.added_samples
+
     def count_step(self, norm: float, is_skipped: bool) -> None:
         self.norm, self.overflow = norm, is_skipped
         self.window.is_held_open = self.window.ends_by_hand is False
         self.global_steps += 1
+        self.added_samples += self.batch_growth
         self.skipped_steps += is_skipped
         if (end := self.window_end) is not None:
             self.micro_steps, self.step_applied = end.micro_steps, not is_skipped

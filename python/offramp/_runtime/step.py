@@ -9,6 +9,7 @@ import torch
 from offramp import _native
 from offramp._base.log import logger, warn
 from offramp._base.tensors import current_stream, outside_inference
+from offramp._gate.followers import Assigned
 from offramp._gate.lazy import Source
 from offramp._gate.lock import GATE_LOCK
 from offramp._ranks.group import Request
@@ -130,8 +131,8 @@ class Step:
         torch.autograd.graph.increment_version([slot.parameter for slot in updated])
         agreement.copy_between_machines(managed.connection, updated)
         managed.connection.ranks.barrier()  # Any rank may now read any shard of the state.
+        Assigned.share_with_all(dict(one for s in updated for one in s.take_assigned().items()))
         for slot in updated:
-            slot.share_with_assigned()
             if not slot.is_external:
                 optimizer_state.show(shown, slot, (slot.shown_steps or 0) + 1, is_reconciled=True)
             for moment in slot.state_tensors:

@@ -35,7 +35,7 @@ from offramp._ranks.group import Ranks
 from offramp._ranks.holders import Holders
 from offramp._ranks.reduction import Reduction
 from offramp._runtime.budget import Budget, readmit
-from offramp._runtime.checks import outline_of
+from offramp._runtime.checks import check_swappable, outline_of
 from offramp._runtime.newcomers import pass_gradients_on
 from offramp._runtime.unmanaged import place_rest
 
@@ -119,7 +119,10 @@ def _is_unchanged(weights_ref: "weakref.ref[Weights]") -> bool:
 
 def followers_of(parameters: Collection[Tensor], model: nn.Module) -> dict[int, list[Follower]]:
     own = set(map(id, chain(parameters, model.parameters(), model.buffers())))
-    return find_followers(parameters, but=own)
+    found = find_followers(parameters, but=own)
+    views = (follower.tensor for followers in found.values() for follower in followers)
+    check_swappable({f"view {at} of a parameter": view for at, view in enumerate(views)})
+    return found
 
 
 class _Planned(NamedTuple):
