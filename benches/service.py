@@ -89,6 +89,8 @@ def main() -> None:
             "serve",
             "--socket",
             socket := f"{short}/socket",
+            "--checkpoint-dir",
+            short,
         ]
         with subprocess.Popen(command) as service:
             try:

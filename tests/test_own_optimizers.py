@@ -21,7 +21,7 @@ import test_any_optimizer
 from marks import ON_CUDA
 from offramp._optim import entries
 from offramp.utils import safe_get_full_fp32_param
-from parity import DTYPES, assert_near, assert_same_bits, config, loss_of, train
+from parity import DTYPES, Twins, assert_near, assert_same_bits, config, loss_of, mlp, train
 from test_any_optimizer import start
 
 PLACES = [
@@ -372,3 +372,28 @@ def test_a_save_between_a_backward_and_its_step_trains_on_no_batch_twice(dtype, 
     for engine in (unbroken, resumed):
         train(engine, 9 - engine.micro_steps, start=engine.micro_steps)
     assert_same_bits(everything(resumed), everything(unbroken))
+
+
+class Tuning(torch.optim.SGD):
+    def mask(self):
+        for p in self.param_groups[0]["params"]:
+            p.register_hook(lambda gradient: gradient * 0)
+
+    def owns(self, parameters):
+        parameters = parameters.parameters() if isinstance(parameters, nn.Module) else parameters
+        return set(map(id, parameters)) == set(map(id, self.param_groups[0]["params"]))
+
+    def append(self, parameter):
+        self.param_groups.append(self.defaults | {"params": [parameter]})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_method_s_hooks_searches_and_groups_reach_the_parameters(dtype):
+    twins = Twins(mlp(), dtype, lambda named: Tuning(named.values(), lr=0.1))
+    assert twins.client.owns(twins.model)
+    assert twins.client.owns(twins.model.parameters())
+    twins.client.mask()
+    train(twins.engine, 1)
+    assert twins.engine.get_global_grad_norm() == 0
+    twins.client.append(added := nn.Parameter(torch.ones(1)))
+    assert twins.optimizer.param_groups[1]["params"][0] is added

@@ -25,6 +25,7 @@ from torch.optim import Optimizer
 from offramp import zero
 from offramp._base.config import Config
 from offramp._base.devices import on_device
+from offramp._base.network import joining_ranks
 from offramp._engine import sections
 from offramp._engine.engine import Engine
 from offramp._engine.floats import MixedPrecision
@@ -70,6 +71,14 @@ class OfframpStrategy(DDPStrategy):
         #: The config's `gradient_clipping`; None if it leaves that to the Trainer.
         self._limit: float | None = None
         self._is_started = self._engine_has_loaded = False
+
+    def setup_distributed(self) -> None:
+        assert self.cluster_environment is not None
+        self.set_world_ranks()
+        cluster = self.cluster_environment
+        os.environ.update(MASTER_ADDR=cluster.main_address, MASTER_PORT=str(cluster.main_port))
+        with joining_ranks(self.world_size, rank=self.global_rank):
+            super().setup_distributed()
 
     def setup_environment(self) -> None:
         super().setup_environment()

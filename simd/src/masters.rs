@@ -103,6 +103,41 @@ impl Masters for Split<'_> {
     }
 }
 
+/// [`Split`] weights, each with a copy that shows whether someone has written it since.
+pub struct Watched<'a> {
+    pub split: Split<'a>,
+    pub shadow: &'a mut [bf16],
+}
+
+impl Masters for Watched<'_> {
+    #[inline(always)]
+    fn into_blocks(self) -> (impl Iterator<Item = Self>, Self) {
+        let (split_blocks, split) = self.split.into_blocks();
+        let (shadow_blocks, shadow) = self.shadow.as_chunks_mut::<BLOCK>();
+        let blocks = zip(split_blocks, shadow_blocks).map(|(split, shadow)| Self { split, shadow });
+        (blocks, Self { split, shadow })
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, distance: usize) {
+        self.split.prefetch(distance);
+        prefetch(self.shadow, distance);
+    }
+
+    #[inline(always)]
+    fn load<S: Simd>(&self, simd: S, at: usize) -> S::Vector {
+        let weights = simd.load_high_bits(&self.split.weights[at..]);
+        let unwritten = simd.same_bits(weights, simd.load_high_bits(&self.shadow[at..]));
+        simd.select(unwritten, self.split.load(simd, at), weights)
+    }
+
+    #[inline(always)]
+    fn store<S: Simd>(&mut self, simd: S, at: usize, masters: S::Vector) {
+        self.split.store(simd, at, masters);
+        self.shadow[at..][..S::LANES].copy_from_slice(&self.split.weights[at..][..S::LANES]);
+    }
+}
+
 /// fp16 weights, each with a whole fp32 master.
 pub struct Shadowed<'a> {
     pub weights: &'a mut [f16],
@@ -162,6 +197,18 @@ macro_rules! with_masters {
                     weights,
                     remainders,
                 };
+                $body
+            }
+            $crate::Weights::WatchedBf16 {
+                weights,
+                remainders,
+                shadow,
+            } => {
+                let split = $crate::masters::Split {
+                    weights,
+                    remainders,
+                };
+                let $masters = $crate::masters::Watched { split, shadow };
                 $body
             }
             $crate::Weights::F16 { weights, masters } => {

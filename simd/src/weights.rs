@@ -23,6 +23,16 @@ pub enum Weights<'a> {
         /// The lower 16 bits of the masters, and 0 for a NaN.
         remainders: &'a mut [i16],
     },
+    /// The same, where someone may write the weights between updates. A remainder counts only
+    /// where its weight still has the bits of its shadow.
+    WatchedBf16 {
+        /// As for [`Bf16`](Self::Bf16).
+        weights: &'a mut [bf16],
+        /// As for [`Bf16`](Self::Bf16).
+        remainders: &'a mut [i16],
+        /// The weights as last stored.
+        shadow: &'a mut [bf16],
+    },
     /// A stored master counts only where it rounds to its weight's bits. Elsewhere someone has
     /// written the weight since, and the weight is the master.
     F16 {
@@ -54,6 +64,27 @@ impl<'a> Weights<'a> {
         }
     }
 
+    /// Gives bf16 weights a shadow.
+    ///
+    /// # Panics
+    ///
+    /// If they are of another type, or `shadow` is misaligned.
+    pub fn watched(self, shadow: &'a mut [u8]) -> Self {
+        let Self::Bf16 {
+            weights,
+            remainders,
+        } = self
+        else {
+            panic!("only bf16 weights have a shadow");
+        };
+        let shadow = view_mut(shadow);
+        Self::WatchedBf16 {
+            weights,
+            remainders,
+            shadow,
+        }
+    }
+
     /// Sets the masters, and the weights to their roundings.
     ///
     /// # Panics
@@ -78,6 +109,15 @@ impl<'a> Weights<'a> {
                 weights: &mut weights[range.clone()],
                 remainders: &mut remainders[range],
             },
+            Self::WatchedBf16 {
+                weights,
+                remainders,
+                shadow,
+            } => Weights::WatchedBf16 {
+                weights: &mut weights[range.clone()],
+                remainders: &mut remainders[range.clone()],
+                shadow: &mut shadow[range],
+            },
             Self::F16 { weights, masters } => Weights::F16 {
                 weights: &mut weights[range.clone()],
                 masters: &mut masters[range],
@@ -92,6 +132,14 @@ impl<'a> Weights<'a> {
                 weights,
                 remainders,
             } => (weights.len(), remainders.len()),
+            Self::WatchedBf16 {
+                weights,
+                remainders,
+                shadow,
+            } => {
+                assert_eq!(shadow.len(), expected, "wrong length of shadow");
+                (weights.len(), remainders.len())
+            }
             Self::F16 { weights, masters } => (weights.len(), masters.len()),
         };
         assert_eq!(weights, expected, "wrong length of weights");

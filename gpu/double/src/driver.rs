@@ -2,6 +2,7 @@
 
 #![allow(non_snake_case)]
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_char};
 
 use crate::WaitSite;
@@ -14,6 +15,11 @@ pub const STREAM_NON_BLOCKING: u32 = 1;
 const EVENT_BLOCKING_SYNC: u32 = 1;
 /// A device's context has this handle plus its ordinal.
 pub const FIRST_CONTEXT: usize = 0xc000;
+const CAPTURE_MODE_GLOBAL: u32 = 0;
+
+thread_local! {
+    static CAPTURE_MODE: Cell<u32> = const { Cell::new(CAPTURE_MODE_GLOBAL) };
+}
 
 /// An entry point that creates something, and stores it in `output`.
 pub unsafe fn create<T>(
@@ -25,6 +31,18 @@ pub unsafe fn create<T>(
         // SAFETY: the program passed a valid output.
         body(machine).map(|value| unsafe { output.write(value) })
     })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn cuThreadExchangeStreamCaptureMode(mode: *mut u32) -> u32 {
+    // SAFETY: the program passed a valid mode.
+    unsafe { mode.write(CAPTURE_MODE.replace(mode.read())) };
+    0
+}
+
+fn allow_wait(machine: &Machine) -> Outcome<()> {
+    let spoils = machine.is_capturing && CAPTURE_MODE.get() == CAPTURE_MODE_GLOBAL;
+    require(!spoils, "another thread is capturing a graph")
 }
 
 #[unsafe(no_mangle)]
@@ -174,6 +192,7 @@ pub extern "C" fn cuStreamWaitEvent(stream: usize, event: usize, flags: u32) -> 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuStreamSynchronize(stream: usize) -> u32 {
     enter("cuStreamSynchronize", |machine| {
+        allow_wait(machine)?;
         let stream = machine.current_stream(stream)?;
         let end = machine.mark(stream);
         if machine.honours_wait("cuStreamSynchronize", stream) {
@@ -217,6 +236,7 @@ pub extern "C" fn cuEventRecord(event: usize, stream: usize) -> u32 {
 #[unsafe(no_mangle)]
 pub extern "C" fn cuEventSynchronize(event: usize) -> u32 {
     enter("cuEventSynchronize", |machine| {
+        allow_wait(machine)?;
         machine.current_event(event)?;
         let mark = machine.recorded(event)?;
         if machine.honours_wait("cuEventSynchronize", mark.point.stream) {

@@ -78,6 +78,11 @@ impl Double {
         lock().failure_status = Some(status);
     }
 
+    /// From now on, acts as if another thread were capturing a graph in CUDA's global mode.
+    pub fn begin_capture(&self) {
+        lock().is_capturing = true;
+    }
+
     /// Cancels any failure that is still due.
     pub fn stop_failing(&self) {
         lock().failing_calls = 0..0;

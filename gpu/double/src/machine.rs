@@ -39,6 +39,7 @@ pub struct Machine {
     /// Whether it serves a whole process under `on-card`, and not one Rust test.
     pub is_preloaded: bool,
     pub is_initialized: bool,
+    pub is_capturing: bool,
     pub seed: u64,
     pub draws: u64,
     pub devices: Vec<Device>,

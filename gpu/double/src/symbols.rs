@@ -16,6 +16,7 @@ macro_rules! with_symbols {
             cuDevicePrimaryCtxRelease_v2(device: i32) -> u32;
             cuCtxPushCurrent_v2(context: usize) -> u32;
             cuCtxPopCurrent_v2(context: *mut usize) -> u32;
+            cuThreadExchangeStreamCaptureMode(mode: *mut u32) -> u32;
             cuStreamCreate(stream: *mut usize, flags: u32) -> u32;
             cuStreamDestroy_v2(stream: usize) -> u32;
             cuStreamWaitEvent(stream: usize, event: usize, flags: u32) -> u32;

@@ -1,9 +1,10 @@
 //! The primary context that we share with PyTorch.
 
+use std::ffi::c_uint;
 use std::sync::Arc;
 use std::{fmt, ptr};
 
-use cudarc::driver::sys::{CUcontext, CUdevice};
+use cudarc::driver::sys::{CUcontext, CUdevice, CUstreamCaptureMode};
 
 use super::library::Library;
 use crate::Error;
@@ -57,11 +58,22 @@ impl Context {
         // SAFETY: `self` keeps the context retained.
         let status = unsafe { (self.library.cuCtxPushCurrent_v2)(self.handle as CUcontext) };
         self.library.check("cuCtxPushCurrent_v2", status)?;
+        // In the default mode, a wait here would fail, and spoil a graph that any thread captures.
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED as c_uint;
+        self.exchange_capture_mode(&mut mode);
         let result = work();
+        self.exchange_capture_mode(&mut mode);
         // SAFETY: this undoes the push above, and the output is a temporary.
         let status = unsafe { (self.library.cuCtxPopCurrent_v2)(&mut ptr::null_mut()) };
         self.library.check("cuCtxPopCurrent_v2", status)?;
         Ok(result)
+    }
+
+    fn exchange_capture_mode(&self, mode: &mut c_uint) {
+        if let Some(exchange) = self.library.exchange_capture_mode {
+            // SAFETY: it only swaps a valid mode with this thread's, and fails only for others.
+            unsafe { exchange(mode) };
+        }
     }
 }
 

@@ -17,6 +17,7 @@ const FILE_NAME: &str = "libcuda.so.1";
 type Status = c_uint;
 type Register = unsafe extern "C" fn(*mut c_void, usize, c_uint) -> Status;
 type Unregister = unsafe extern "C" fn(*mut c_void) -> Status;
+type ExchangeMode = unsafe extern "C" fn(*mut c_uint) -> Status;
 
 macro_rules! functions {
     ($($name:ident($($parameter:ty),*);)*) => {
@@ -26,6 +27,8 @@ macro_rules! functions {
             $(pub $name: unsafe extern "C" fn($($parameter),*) -> Status,)*
             /// Only speed depends on these, so a stand-in for the driver may lack them.
             pub registration: Option<(Register, Unregister)>,
+            /// A stand-in that has no graphs may lack this too.
+            pub exchange_capture_mode: Option<ExchangeMode>,
             _loaded: libloading::Library,
         }
 
@@ -37,7 +40,9 @@ macro_rules! functions {
                     let loaded = libloading::Library::new(FILE_NAME)?;
                     let register = loaded.get("cuMemHostRegister_v2").map(|found| *found);
                     let unregister = loaded.get("cuMemHostUnregister").map(|found| *found);
+                    let exchange = loaded.get("cuThreadExchangeStreamCaptureMode");
                     Ok(Self {
+                        exchange_capture_mode: exchange.map(|found| *found).ok(),
                         registration: register.ok().zip(unregister.ok()),
                         $($name: *loaded.get(stringify!($name))?,)*
                         _loaded: loaded,

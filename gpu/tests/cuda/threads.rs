@@ -25,6 +25,15 @@ fn cuda_threads_share_even_the_smallest_ring() {
 }
 
 #[test]
+fn cuda_copies_go_on_while_another_thread_captures_a_graph() {
+    for_each_seed(|double| {
+        let cuda = Cuda::open(0, RING_BYTES).unwrap();
+        double.begin_capture();
+        assert_round_trip(double, &cuda, &LENGTHS, 0);
+    });
+}
+
+#[test]
 fn cuda_sink_may_wait_for_an_upload_on_another_thread() {
     for_each_seed(|double| {
         let cuda = Cuda::open(0, RING_BYTES).unwrap();

@@ -68,23 +68,12 @@ impl InPlaceOptimizer {
     }
 
     fn update(&self, step: &Step, run: InPlaceTensor<'_>) {
-        if let Some(shadow) = &run.shadow {
-            let pairs = shadow
-                .as_chunks::<2>()
-                .0
-                .iter()
-                .zip(run.weights.as_chunks().0);
-            for (remainder, (old, new)) in run.master_extra.as_chunks_mut().0.iter_mut().zip(pairs)
-            {
-                *remainder = if old == new { *remainder } else { [0; 2] };
-            }
+        let mut weights = Weights::from_bytes(run.dtype, run.weights, run.master_extra);
+        if let Some(shadow) = run.shadow {
+            weights = weights.watched(shadow);
         }
-        let weights = Weights::from_bytes(run.dtype, run.weights, run.master_extra);
         self.kernels
             .update(step, run.gradient, weights, run.exp_avg, run.exp_avg_sq);
-        if let Some(shadow) = run.shadow {
-            shadow.copy_from_slice(run.weights);
-        }
     }
 }
 

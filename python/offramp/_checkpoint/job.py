@@ -28,7 +28,7 @@ from offramp._checkpoint.inventory import (
 )
 from offramp._checkpoint.job_trainer import JobTrainer
 from offramp._checkpoint.loading import Wanted, load, open_saved
-from offramp._checkpoint.saving import _hand_over_edits, _own_state, describe_model
+from offramp._checkpoint.saving import describe_model, hand_over_edits, scripts_own_state
 from offramp._runtime import optimizer_state
 from offramp._runtime.managed import ManagedModel
 from offramp._runtime.state import TrainingState
@@ -140,7 +140,7 @@ class JobClient:
             return
         with suppress(OSError, RuntimeError):  # The job has failed, or the service has stopped.
             if managed.connection.ranks.size == 1:
-                _hand_over_edits(managed)
+                hand_over_edits(managed, training)
             self._commit()
 
     def _stage_admitted(self, changes: dict[str, Any]) -> None:
@@ -174,7 +174,7 @@ class JobClient:
     def _stage(self, changes: dict[str, Any]) -> list[Item]:
         items, extra_state = take_inventory(self._managed, self._training.module)
         state = training_state.capture(self._training, items, extra_state) | changes
-        state |= _own_state(self._managed, items) | self._trainer.describe()
+        state |= scripts_own_state(self._managed, items) | self._trainer.describe()
         buffers = [item for item in items if _travels(item)]
         tensors = {item.name: item.tensor for item in buffers}
         encoded = plain_data.encode_each(state | {"client_state": {}}, tensors)

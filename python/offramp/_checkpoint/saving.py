@@ -33,7 +33,7 @@ from offramp._params.moment import Moment
 from offramp._params.slot import TrainedSlot
 from offramp._ranks.group import Request
 from offramp._runtime import agreement
-from offramp._runtime.growth import train_newcomers
+from offramp._runtime.growth import train_newcomers_or_leave
 from offramp._runtime.managed import ManagedModel
 from offramp._runtime.optimizer_state import own_keys
 from offramp._runtime.state import TrainingState
@@ -51,12 +51,12 @@ def save(
     if not root:
         raise ValueError(f"save_dir must name a folder, not {root!r}")
     connection, ranks = managed.connection, managed.connection.ranks
-    _hand_over_edits(managed)
+    left = hand_over_edits(managed, training)
     rewinds = any(ranks.together(lambda: _is_window_mixed(managed, training)))
     if rewinds and ranks.rank == 0:
-        logger.info(
-            "this save comes inside a micro-batch, so it holds the job as it was at the start of "
-            "the accumulation window"
+        logger.warning(
+            "this save comes inside a micro-batch, so it holds none of the accumulation window's "
+            "gradients. Resume at the start of that window, which engine.micro_steps will give"
         )
     if len(set(tags := ranks.together(lambda: tag))) > 1:
         raise ValueError(f"the ranks must save under one tag, not {tags}")
@@ -76,8 +76,10 @@ def save(
 
         def write() -> Any:
             everything, extra_state = take_inventory(managed, training.module)
+            known = {id(item.tensor) for item in everything}
+            everything += [Item(name, p, None) for name, p in left.items() if id(p) not in known]
             items.extend(item for item in everything if not (without_frozen and item.is_frozen))
-            own_state = _own_state(managed, items)
+            own_state = scripts_own_state(managed, items)
             if managed.rule not in RULES:
                 own_state["external"], large = external.capture(managed, items)
                 items.extend(large)
@@ -155,7 +157,7 @@ def save_weights(managed: ManagedModel, model: nn.Module, path: str, without_fro
         os.replace(unfinished, path)
 
 
-def _own_state(managed: ManagedModel, items: list[Item]) -> dict[str, Any]:
+def scripts_own_state(managed: ManagedModel, items: list[Item]) -> dict[str, Any]:
     """What the script keeps in `optimizer.state`: by parameter, and under none."""
     shown, moments = managed.shown_state, managed.rule.moments
     found = {
@@ -170,12 +172,14 @@ def _own_state(managed: ManagedModel, items: list[Item]) -> dict[str, Any]:
     return {name: part for name, part in parts.items() if part}
 
 
-def _hand_over_edits(managed: ManagedModel) -> None:
-    """Gives the engine everything that the user has done to weights, gradients and state."""
+def hand_over_edits(managed: ManagedModel, training: TrainingState) -> dict[str, Tensor]:
+    """Gives the engine everything that the user has done to weights, gradients and state.
+    Returns the unfrozen parameters that it could not take."""
     managed.backward.conclude()
+    left = {}
     # A signal's handler may be saving from inside autograd, which has `.grad` to itself.
     if internals.backward_id() == -1:
-        train_newcomers(managed)
+        left = train_newcomers_or_leave(managed, training.window.is_held_open)
         for slot in managed.trained:
             slot.gradient.reconcile()
     managed.reconcile_state(managed.trained)
@@ -184,6 +188,7 @@ def _hand_over_edits(managed: ManagedModel) -> None:
     managed.connection.ranks.meet(Request.SAVE)
     managed.flush_edits()
     agreement.publish_writes(managed.connection, managed.slots)
+    return left
 
 
 def _is_window_mixed(managed: ManagedModel, training: TrainingState) -> bool:

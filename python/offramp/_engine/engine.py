@@ -259,6 +259,8 @@ class Engine(Accessors):
 
         In the service it only detaches, and the job lives on.
         """
+        if self._job is not None:
+            self._job.leave()
         self._managed.destroy()
 
     def stats(self) -> dict[str, Any]:

@@ -81,7 +81,7 @@ def take_over_optimizer(
 
 
 def _shown_master(managed: ManagedModel, parameter: Tensor) -> Tensor | None:
-    if (slot := managed.trained_slot(parameter)) is None:
+    if (slot := managed.trained_slot(parameter)) is None or slot.weights.dtype == torch.float32:
         return None
 
     def read() -> Tensor:
@@ -89,11 +89,8 @@ def _shown_master(managed: ManagedModel, parameter: Tensor) -> Tensor | None:
         return slot.read_master() if internals.backward_id() == -1 else parameter.detach()
 
     def write(values: Tensor) -> None:
-        if slot.weights.dtype == torch.float32:  # Its own master, which one rank alone may write.
-            parameter.copy_(values)
-        else:
-            managed.write_masters({slot: values})
-            torch.autograd.graph.increment_version(parameter)
+        managed.write_masters({slot: values})
+        torch.autograd.graph.increment_version(parameter)
 
     return ShownMaster.of(parameter, read, write)
 

@@ -39,6 +39,13 @@ def mapped(kind: type, change: Callable[[Any], Any], value: Any) -> Any:
     return _with_parts(value, lambda part: mapped(kind, change, part))
 
 
+def with_own_buffers(value: Any) -> Any:
+    """A copy that shares none of its generators and NumPy arrays."""
+    value = mapped(torch.Generator, torch.Generator.clone_state, value)
+    numpy = sys.modules.get("numpy")
+    return value if numpy is None else mapped(numpy.ndarray, copy.copy, value)
+
+
 def tensors_in(value: Any) -> list[Tensor]:
     return [part for part in _walk(value) if isinstance(part, Tensor)]
 

@@ -13,6 +13,7 @@ from functools import partial
 from types import GeneratorType
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -22,7 +23,7 @@ from offramp._optim.alone import changed_notes
 from offramp._optim.carrying import carried
 from offramp._optim.shown import ShownState
 
-#: Gives a parameter's `ShownMaster`, or None if no engine trains it.
+#: Gives a parameter's `ShownMaster`, or None if it is its own master.
 MasterOf = Callable[[Tensor], Tensor | None]
 
 
@@ -71,6 +72,10 @@ class _Twin:
         return optimizer
 
     def call(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = tuple(map(_listed, args)), {k: _listed(v) for k, v in kwargs.items()}
+        # It would look for a module's parameters in its groups, and find only their masters.
+        if any(isinstance(one, torch.nn.Module) for one in (*args, *kwargs.values())):
+            return method(self._optimizer, *args, **kwargs)
         result = self._run(lambda: method(self._twin, *self._shown(args), **self._shown(kwargs)))
         if isinstance(result, GeneratorType):
             return self._generated(result)
@@ -134,6 +139,8 @@ class _Twin:
             ShownState(optimizer.state, self._shown).update(entries)
         for versions in zip(optimizer.param_groups, groups, twin.param_groups, strict=False):
             self._update(*versions)
+        optimizer.param_groups[len(twin.param_groups) : len(groups)] = []
+        optimizer.param_groups.extend(self._real(twin.param_groups[len(groups) :]))
         left = {name: vars(twin)[name] for name in bare_attributes(twin)}
         self._noted.update(changed_notes(attributes, left))
         self._update(vars(optimizer), attributes, left)
@@ -158,6 +165,12 @@ class _Twin:
 
     def _real(self, value: Any) -> Any:
         return carried(value, self._parameters, copies_notes=False)
+
+
+def _listed(argument: Any) -> Any:
+    """What `parameters()` gives, as a list, in which masters can take their places."""
+    is_of_module = isinstance(argument, GeneratorType) and "parameters" in argument.__name__
+    return list(argument) if is_of_module else argument
 
 
 def _refill(container: Any, items: Any) -> None:

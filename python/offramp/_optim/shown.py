@@ -75,7 +75,7 @@ class ShownMaster(LazyTensor):
         parameter: Tensor, read: Callable[[], Tensor], write: Callable[[Tensor], object]
     ) -> Tensor:
         shown = _Copied(read, write, parameter, torch.float32, parameter.device).tensor(ShownMaster)
-        Tensor.requires_grad_(shown).register_post_accumulate_grad_hook(_pass_on)
+        Tensor.register_post_accumulate_grad_hook(Tensor.requires_grad_(shown), _pass_on)
         vars(shown)["offramp_parameter"] = parameter
         return shown
 
@@ -92,6 +92,12 @@ class ShownMaster(LazyTensor):
     def requires_grad_(self, mode: bool = True) -> Tensor:
         self.offramp_parameter.requires_grad_(mode)
         return self
+
+    def register_hook(self, hook: Any) -> Any:
+        return self.offramp_parameter.register_hook(hook)
+
+    def register_post_accumulate_grad_hook(self, hook: Any) -> Any:
+        return self.offramp_parameter.register_post_accumulate_grad_hook(hook)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("offramp_"):
@@ -148,6 +154,9 @@ class ShownEntry(MutableMapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._entry)
+
+    def copy(self) -> dict[str, Any]:
+        return dict(self)
 
 
 class ShownState(MutableMapping[Any, Any]):

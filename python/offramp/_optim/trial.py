@@ -39,6 +39,7 @@ _MOST_ELEMENTS, _CUT_LENGTH = 1 << 14, 32
 _SHORT_LENGTH = 8
 #: With no more groups, it costs little to show each parameter's turn all of them.
 _FEW_GROUPS = 8
+_MOST_HELD_BYTES = 1 << 20
 _TOLERANCE, _DEEPEST = 1e-5, 6
 _WITHOUT_NUMBERS = (type, FunctionType, MethodType, ModuleType, torch.nn.Module, torch.nn.Parameter)
 
@@ -94,6 +95,12 @@ def can_skip_groups(optimizer: Optimizer, device: torch.device, rank: int, ranks
     return False
 
 
+def is_cheap_to_try(optimizer: Optimizer) -> bool:
+    """A trial copies all that it holds beside its state."""
+    held = internals.leaves_of(list(alone.values_of(optimizer).values()))
+    return sum(one.nbytes for one in held if type(one) is Tensor) <= _MOST_HELD_BYTES
+
+
 def late_objection_to(
     optimizer: Optimizer, device: torch.device, rank: int, ranks: int
 ) -> str | None:
@@ -101,7 +108,7 @@ def late_objection_to(
     stops a job."""
     objection, members = None, _chosen(optimizer, 2)
     for seed in (rank, rank + ranks):
-        judge = partial(_judge, optimizer, device, seed, ranks)
+        judge = partial(_judge, optimizer, device, seed, ranks, is_late=True)
         if (objection := _short_trial(optimizer, judge, members)) is None:
             break
     return objection
@@ -119,7 +126,12 @@ def _short_trial(
 
 
 def _judge(
-    optimizer: Optimizer, device: torch.device, seed: int, ranks: int, plan: _Plan
+    optimizer: Optimizer,
+    device: torch.device,
+    seed: int,
+    ranks: int,
+    plan: _Plan,
+    is_late: bool = False,
 ) -> str | None:
     run = partial(_run, optimizer, device, seed, plan)
     together = run(is_together=True)
@@ -132,7 +144,8 @@ def _judge(
         )
     if ranks > 1 and entries.has_generator(together.entries):
         return "its state has a Generator, which ranks cannot share"
-    entries.admit_classes_in(together.entries)
+    if not is_late:  # A new process could not load what only a late trial has seen.
+        entries.admit_classes_in(together.entries)
     try:
         apart = run(is_together=False)
     except alone.Disagreement:
@@ -292,5 +305,5 @@ def _fitted(entry: dict[str, Any], parameter: Tensor, stand_in: Tensor) -> dict[
 
     return {
         key: entries.mapped(Tensor, Tensor.clone if key == "step" else fitted, value)
-        for key, value in entry.items()
+        for key, value in entries.with_own_buffers(entry).items()
     }

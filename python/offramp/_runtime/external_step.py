@@ -17,7 +17,7 @@ from offramp._base.heap import note_freed
 from offramp._base.log import warn
 from offramp._base.rules import MUON
 from offramp._optim import alone, entries
-from offramp._optim.trial import can_skip_groups, late_objection_to
+from offramp._optim.trial import can_skip_groups, is_cheap_to_try, late_objection_to
 from offramp._params.sharded import Sharded
 from offramp._params.slot import TrainedSlot
 from offramp._runtime import external_state, optimizer_state
@@ -68,7 +68,8 @@ def _try_again(managed: ManagedModel, optimizer: Optimizer) -> bool:
     trial = optimizer, managed.connection.device, ranks.rank, ranks.size
     if managed.rule is MUON or can_skip_groups(*trial):
         return True
-    if cause := late_objection_to(*trial):
+    is_due = is_cheap_to_try(optimizer) or managed.connection.epoch.bit_count() == 1
+    if is_due and (cause := late_objection_to(*trial)):
         raise RuntimeError(
             f"Offramp cannot run {type(optimizer).__name__} any further: {cause}. This step is not "
             "taken, so you can save a checkpoint, and go on with an optimizer that steps each "

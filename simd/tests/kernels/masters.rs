@@ -1,5 +1,7 @@
 //! Encoding and decoding masters, over every 16-bit weight.
 
+use std::array::from_fn;
+
 use offramp_simd::{Adam, Dtype, Floats, Rule, Step, Weights, bf16, f16, read_masters};
 
 use crate::backends;
@@ -165,5 +167,33 @@ fn the_split_layout_is_the_documented_one() {
             (weight, remainder),
             "{master:#x}"
         );
+    }
+}
+
+#[test]
+fn a_weight_that_differs_from_its_shadow_is_its_own_master() {
+    let step = Step::new(&Rule::Adam(ADAMW), 1, 1.0);
+    let is_written = |at: usize| at.is_multiple_of(3);
+    for kernels in backends() {
+        let update = |weights: Weights<'_>| {
+            let gradient = Floats::Bf16(&[bf16::ONE; 301]);
+            kernels.update(&step, gradient, weights, &mut [0.0; 301], &mut [0.0; 301]);
+        };
+        let mut shadow = [bf16::ONE; 301];
+        let mut weights: [_; 301] = from_fn(|at| if is_written(at) { bf16::PI } else { bf16::ONE });
+        let mut remainders = [9000; 301];
+        let mut expected: (_, [i16; 301]) =
+            (weights, from_fn(|at| if is_written(at) { 0 } else { 9000 }));
+        update(Weights::Bf16 {
+            weights: &mut expected.0,
+            remainders: &mut expected.1,
+        });
+        update(Weights::WatchedBf16 {
+            weights: &mut weights,
+            remainders: &mut remainders,
+            shadow: &mut shadow,
+        });
+        assert_eq!((weights, remainders), expected);
+        assert_eq!(shadow, weights);
     }
 }
