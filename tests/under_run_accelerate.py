@@ -312,3 +312,14 @@ def test_an_earlier_run_goes_on_as_it_would_have(maker):
     expected = json.loads((EARLIER_RUNS / maker / "ends.json").read_text())["accelerate"]
     found = earlier_loop(EARLIER_RUNS / maker / "accelerate", resumes=True)
     assert found == pytest.approx(expected, rel=2e-5)
+
+
+@pytest.mark.parametrize("then", ["scheduler", "save"])
+def test_a_script_that_never_steps_is_told_so(then, folder):
+    class NeverSteps(Loop):
+        def step(self):
+            self.optimizer.zero_grad = lambda: None
+            self.scheduler.step() if then == "scheduler" else self.accelerator.save_state(folder)
+
+    with pytest.raises(RuntimeError, match=r"2 accumulation windows and no optimizer\.step"):
+        NeverSteps(config())

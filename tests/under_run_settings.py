@@ -395,3 +395,16 @@ def test_one_rank_generates_and_trainable_tokens_start_from_their_rows(folder):
     if RANK == 0:
         assert torch.equal(model.generate(prompt, **greedy), expected)
     del args
+
+
+def test_a_group_without_decay_keeps_that_under_an_optimizer_whose_default_is_none(folder):
+    section = {"type": "SGD", "params": {"lr": "auto", "weight_decay": 0.5}}
+    assert_as_plain(folder, {"optimizer": section}, optim="sgd", weight_decay=0.5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [("cosine", "WarmupCosineLR"), ("constant_with_warmup", "WarmupLR")]
+)
+def test_a_section_that_leaves_all_to_the_script_has_its_schedule(kind, name, folder):
+    section = {"type": name, "params": {"warmup_num_steps": "auto"}}
+    assert_as_plain(folder, {"scheduler": section}, lr_scheduler_type=kind, warmup_steps=3)

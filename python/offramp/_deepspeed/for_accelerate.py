@@ -28,9 +28,11 @@ if TYPE_CHECKING:
     from offramp._engine.engine import Engine
 
 Theirs = Callable[..., Any]
+#: More backwards than a script adds up by hand for its first step.
+_MOST_UNSTEPPED = 2048
 
 
-@dataclass(frozen=True)
+@dataclass
 class Link:
     """What a prepared optimizer steps."""
 
@@ -39,6 +41,17 @@ class Link:
     limit: float | None
     #: Whether the engine holds a scheduler that is the script's, and not the config's.
     has_own_scheduler: bool
+    #: The windows that have ended; None once the script has stepped or cleared this optimizer.
+    unstepped: int | None = 0
+
+    def check_stepped(self, most_windows: int = 1) -> None:
+        """Some scripts leave the step out under DeepSpeed, and would now train nothing."""
+        if self.unstepped is not None and self.unstepped > most_windows:
+            raise RuntimeError(
+                f"the script has run {self.unstepped} accumulation windows and no "
+                "optimizer.step(), so nothing is trained. On Offramp, accelerator.backward makes "
+                "no update. Call optimizer.step() and zero_grad() as you would without DeepSpeed"
+            )
 
 
 def link_of(optimizer: object) -> Link | None:
@@ -57,7 +70,11 @@ def adjust(module: ModuleType) -> None:
     around(accelerator, "clip_grad_value_", _clip_value, ["parameters", "clip_value"])
     optimizer = patches.target(module, "DeepSpeedOptimizerWrapper")
     optimizer.zero_grad = patches.target(module.AcceleratedOptimizer, "zero_grad", ["set_to_none"])
+    around(optimizer, "zero_grad", _zero_grad)
     around(optimizer, "step", _step)
+    around(patches.target(module, "AcceleratedScheduler"), "step", _step_any_scheduler)
+    for name in ("save_state", "get_state_dict", "end_training"):
+        around(accelerator, name, _after_training)
     around(patches.target(module, "DeepSpeedSchedulerWrapper"), "step", _step_scheduler)
     shared_settings.adjust(module)
 
@@ -249,6 +266,9 @@ def _backward(
         return
     for link in links:  # So that a checkpoint holds the gradients of an open window.
         link.engine.set_gradient_accumulation_boundary(accelerator.sync_gradients)
+    if len(links) == 1 and links[0].unstepped is not None:  # One of several may begin late.
+        links[0].unstepped += accelerator.sync_gradients
+        links[0].check_stepped(_MOST_UNSTEPPED)
     if scale_wrt_gas and accelerator.gradient_accumulation_steps > 1:
         loss = loss / accelerator.gradient_accumulation_steps
     engine = links[0].engine  # Its backward gives any other engine its gradients too.
@@ -300,9 +320,28 @@ def _clip_value(theirs: Theirs, accelerator: Any, parameters: Any, clip_value: f
         theirs(accelerator, parameters, clip_value)
 
 
+def _after_training(theirs: Theirs, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    for link in _links(accelerator):
+        link.check_stepped()
+    return theirs(accelerator, *args, **kwargs)
+
+
+def _step_any_scheduler(theirs: Theirs, scheduler: Any, *args: Any, **kwargs: Any) -> None:
+    for link in filter(None, map(link_of, scheduler.optimizers)):
+        link.check_stepped()
+    theirs(scheduler, *args, **kwargs)
+
+
+def _zero_grad(theirs: Theirs, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    if link := link_of(optimizer):
+        link.unstepped = None
+    theirs(optimizer, *args, **kwargs)
+
+
 def _step(theirs: Theirs, optimizer: Any, closure: Callable[[], object] | None = None) -> None:
     if (link := link_of(optimizer)) is None or not optimizer.gradient_state.sync_gradients:
         return
+    link.unstepped = None
     if closure is not None:
         with torch.enable_grad():
             closure()
@@ -318,6 +357,7 @@ def _step_scheduler(theirs: Theirs, scheduler: Any, *args: Any, **kwargs: Any) -
     (optimizer,), inner = scheduler.optimizers, scheduler.scheduler
     if (link := link_of(optimizer)) is None:
         return
+    link.check_stepped()
     is_due = scheduler.gradient_state.sync_gradients and not optimizer.step_was_skipped
     if isinstance(inner, ReduceLROnPlateau) or (link.has_own_scheduler and is_due):
         inner.step(*args, **kwargs)

@@ -37,6 +37,8 @@ def _newest_whole(theirs: Theirs, folder: str | os.PathLike[str]) -> Any:
         if _is_whole(Path(folder, name)):
             logger.warning("%s is unfinished, so the newest whole checkpoint is %s", newest, name)
             return os.path.join(folder, name)
+    if any(Path(newest).glob("global_step*")):
+        logger.warning("%s is unfinished, and there is no whole checkpoint to resume", newest)
     return newest  # They may not be Trainer's, and None would have the script start anew.
 
 

@@ -60,6 +60,10 @@ def scheduler_of_config(trainer: Any, written: dict[str, Any], steps: int) -> An
         raise sections.refuse_second_scheduler(wanted, type(trainer.lr_scheduler).__name__)
     if is_chosen(args, "lr_scheduler_type") and _SAME_SHAPE.get(kind) != wanted["name"]:
         raise sections.refuse_second_scheduler(wanted, f'lr_scheduler_type="{kind}"')
+    # Transformers has compared these with its arguments, and the rest is left to the script.
+    shapes_it = any(params[key] for key in given.difference(keys))
+    if is_chosen(args, "lr_scheduler_type") and not shapes_it:
+        return trainer.lr_scheduler
     if args.lr_scheduler_kwargs:
         raise sections.refuse_second_scheduler(wanted, f"{args.lr_scheduler_kwargs}")
     if warmup and not keys:

@@ -131,7 +131,8 @@ class Engine(Accessors):
         returns their norm before that. All ranks must call it."""
         self._require_optimizer("clip_grad_norm_")
         with handlers_deferred():
-            return clip_gradients(self._managed, float(max_norm))
+            self._training.norm = clip_gradients(self._managed, float(max_norm))
+        return self._training.norm
 
     @dynamo.stays_eager
     def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
@@ -287,7 +288,7 @@ class Engine(Accessors):
         }
 
     def get_global_grad_norm(self) -> float | None:
-        """The last step's gradient norm before clipping; None before the first."""
+        """The norm that the last step or `clip_grad_norm_` found; None before the first."""
         return self._training.norm
 
     def is_gradient_accumulation_boundary(self) -> bool:

@@ -62,7 +62,7 @@ def apply_to_optimizer(wanted: Section, given: Iterable[str], optimizer: Optimiz
     signature = inspect.signature(type(optimizer)).parameters
     for key in sorted(options.keys() & set(given)):
         value, own = options[key], optimizer.defaults.get(key)
-        if own == value:
+        if own == value or any(group.get(key) == value for group in groups):
             continue
         if key != "lr" and (key not in signature or own == signature[key].default):
             for group in (group for group in groups if group.get(key) == own):

@@ -34,6 +34,7 @@ class Request(IntEnum):
     STEP = 3
     SAVE = 4
     LOAD = 5
+    CLIPPING = 6
 
     @property
     def occasion(self) -> str:

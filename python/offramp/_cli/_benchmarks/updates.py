@@ -15,8 +15,8 @@ Run = Callable[[], object]
 
 def build(name: str, dtype: torch.dtype, tensors: int, elements: int) -> Run:
     if name.startswith("memory"):
-        # A gradient, a weight, any remainder and two moments.
-        widths = [2, 2, 2, 4, 4] if dtype == torch.bfloat16 else [4, 4, 4, 4]
+        # A gradient, a weight, any remainder and copy of the weight, and two moments.
+        widths = [2, 2, 2, 2, 4, 4] if dtype == torch.bfloat16 else [4, 4, 4, 4]
         return memory_loop(widths, tensors * elements, side_by_side="side by side" in name)
     weights = [torch.empty(elements, dtype=dtype).uniform_(-1, 1) for _ in range(tensors)]
     for weight in weights:
