@@ -13,7 +13,7 @@ export PYO3_PYTHON := $(abspath $(BIN)/python)
 CARGO_TEST := cargo test --workspace --exclude offramp-python --locked
 SIDE_BY_SIDE := --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: build rust-tests demo demo-card test test-long oldest test-oldest lint wheel test-install test-avx512 test-neon bench bench-card gpu-bundle unpacked-bundle test-bundle rehearse-bundle
+.PHONY: build rust-tests demo demo-card test test-long oldest test-oldest test-private-names lint wheel test-install test-avx512 test-neon bench bench-card gpu-bundle unpacked-bundle test-bundle rehearse-bundle
 
 $(VENV)/.ready: GROUP := dev
 $(OLDEST)/.ready: GROUP := oldest
@@ -45,6 +45,13 @@ oldest: $(OLDEST)/.ready wheel
 
 test-oldest: oldest
 	$(OLDEST)/bin/pytest $(SIDE_BY_SIDE) $(ONLY)
+
+# The part of that which .ci/run takes.
+test-private-names: oldest
+	rm -rf target/coverage
+	$(OLDEST)/bin/coverage run -m pytest $(SIDE_BY_SIDE) @tests/private_names.txt
+	$(OLDEST)/bin/coverage combine --quiet
+	$(OLDEST)/bin/coverage report
 
 test-long: build test-bundle
 	OFFRAMP_SCHEDULES=10000 cargo test --locked -p offramp --lib fault_schedule -- --nocapture
