@@ -166,8 +166,17 @@ const DECISIVE: &str = "train_batch_size train_micro_batch_size_per_gpu gradient
     managed_gradient_accumulation gradient_clipping dataloader_drop_last optimizer scheduler fp16
     bf16 data_types torch_autocast offramp.moments offramp.auto offramp.service";
 
+/// Whether `key`, which resembles `meant`, would lose a setting that decides the training. Scripts
+/// keep keys of their own in a config: single words, and those for evaluation.
+pub fn is_slip(key: &str, meant: &str) -> bool {
+    let name = meant.rsplit('.').next().unwrap_or(meant);
+    let spelling = strsim::normalized_damerau_levenshtein(&key.to_lowercase(), name);
+    let is_more_than_a_part = key.contains(['_', '.']) || spelling >= 0.7;
+    is_more_than_a_part && !key.starts_with("eval_") && is_decisive(meant)
+}
+
 /// Whether `path` is such a key, lies in such a section, or is a section that holds one.
-pub fn is_decisive(path: &str) -> bool {
+fn is_decisive(path: &str) -> bool {
     let holds = |outer: &str, inner: &str| format!("{inner}.").starts_with(&format!("{outer}."));
     (DECISIVE.split_whitespace()).any(|key| holds(key, path) || holds(path, key))
 }

@@ -61,7 +61,12 @@ fn check_job_folder(survey: &Survey, section: &str) -> Result<(), ConfigError> {
         (Ok(place), Ok(root)) => !place.starts_with(root),
         _ => place.is_symlink(),
     };
-    if job.components().all(is_plain) && !job.ancestors().map(|at| root.join(at)).any(leads_out) {
+    // TensorBoard takes these for the marks of a URL.
+    let is_url = ["://", "::"].map(|mark| job.to_string_lossy().contains(mark)) != [false; 2];
+    if !is_url
+        && job.components().all(is_plain)
+        && !job.ancestors().map(|at| root.join(at)).any(leads_out)
+    {
         return Ok(());
     }
     Err(ConfigError::at(

@@ -177,15 +177,8 @@ fn gradient_clipping(survey: &Survey) -> Result<Option<f64>, ConfigError> {
 fn gradient_dtype(survey: &Survey, world_size: u64) -> Result<Option<Precision>, ConfigError> {
     let given = survey.read("data_types.grad_accum_dtype", dtype)?;
     let between_ranks = survey.entry("communication_data_type");
-    let exact = between_ranks.filter(|entry| world_size > 1 && dtype(entry) == Ok(Precision::Fp32));
-    match (exact, given) {
-        (None, _) => Ok(given),
-        (Some(_), None | Some(Precision::Fp32)) => Ok(Some(Precision::Fp32)),
-        (Some(entry), Some(_)) => Err(entry.error(
-            "fp32 contradicts data_types.grad_accum_dtype, in which the ranks add up their \
-             gradients; remove one",
-        )),
-    }
+    let is_exact = world_size > 1 && between_ranks.map(dtype) == Some(Ok(Precision::Fp32));
+    Ok(is_exact.then_some(Precision::Fp32).or(given))
 }
 
 fn dtype(entry: &Entry) -> Result<Precision, ConfigError> {

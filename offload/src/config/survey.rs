@@ -113,7 +113,9 @@ impl Survey {
     /// Where the config has the key that was meant as well, the unknown one is someone else's.
     pub fn refuse_slips(&self) -> Result<(), ConfigError> {
         let has = |key: &str| self.honoured.contains_key(key) || self.sections.contains_key(key);
-        let slip = self.slips.iter().find(|slip| !has(&slip.0));
+        let is_fp16 = self.flag("fp16.enabled", false) != Ok(false);
+        let is_idle = |key: &str| !is_fp16 && key.starts_with("fp16.") && key != "fp16.enabled";
+        let slip = (self.slips.iter()).find(|slip| !has(&slip.0) && !is_idle(&slip.0));
         slip.map_or(Ok(()), |slip| Err(slip.1.clone()))
     }
 
@@ -250,7 +252,9 @@ impl Survey {
         };
         if section == "optimizer.params" && !entry.is_null() {
             self.refusals.push((join(section, key), refusal()));
-        } else if let Some(meant) = meant.filter(|meant| keys::is_decisive(meant)) {
+        } else if let Some(meant) =
+            meant.filter(|meant| entry.is_set() && keys::is_slip(key, meant))
+        {
             self.slips.push((meant, refusal()));
         }
         if self.unknown_keys <= MAX_UNKNOWN_KEYS {

@@ -79,6 +79,25 @@ fn a_slip_that_could_change_the_training_is_refused() {
 }
 
 #[test]
+fn an_unknown_key_that_cannot_change_the_training_only_gets_a_warning() {
+    for config in [
+        json!({"bf16": {"enabled": true, "auto_cast": true}}),
+        json!({"bf16": {"enabled": true, "hysteresis": 2}}),
+        json!({"fp16": {"enabled": false, "min_scale": 1}}),
+        json!({"gradient_accumulation_steps": 4, "eval_batch_size": 8}),
+        json!({"train": true}),
+        json!({"dataloader": true}),
+        json!({"gradient_cliping": null}),
+    ] {
+        assert_eq!(notices(&read(config), Level::Warning).len(), 1);
+    }
+    assert_fails(
+        try_read(json!({"fp16": {"enabled": true, "min_scale": 1}})),
+        &["mean fp16.min_loss_scale?"],
+    );
+}
+
+#[test]
 fn a_monitor_s_job_name_cannot_leave_its_output_path() {
     let folder = tempfile::tempdir().unwrap();
     let root = folder.path().join("logs");
@@ -91,7 +110,11 @@ fn a_monitor_s_job_name_cannot_leave_its_output_path() {
             try_read(json!({section: {"enabled": true, "output_path": root, "job_name": job}}))
         };
         let absolute = folder.path().to_str().unwrap();
-        for job in ["..", "a/../../b", absolute, "out", "out/new", "dangling/a"] {
+        let links = ["out", "out/new", "dangling/a"];
+        for job in ["..", "a/../../b", absolute, "file:///a"]
+            .into_iter()
+            .chain(links)
+        {
             assert_fails(
                 with(job),
                 &[&format!("{section}.job_name: "), "inside output_path"],
@@ -179,11 +202,10 @@ fn ranks_that_are_to_add_up_in_fp32_do() {
         Config::from_json(&config.to_string(), ranks)
     };
     assert_eq!(with(1, None).unwrap().gradient_dtype, None);
-    assert_eq!(with(2, None).unwrap().gradient_dtype, Some(Precision::Fp32));
-    assert_fails(
-        with(2, Some("bf16")),
-        &["communication_data_type: ", "contradicts"],
-    );
+    for accumulated in [None, Some("bf16")] {
+        let config = with(2, accumulated).unwrap();
+        assert_eq!(config.gradient_dtype, Some(Precision::Fp32));
+    }
 }
 
 #[test]
