@@ -1,8 +1,10 @@
 """Jobs that outlive their trainers. The `served` device runs the parity tests through a service."""
 
 import contextlib
+import copy
 import json
 import os
+import shutil
 import signal
 import socket
 import stat
@@ -160,7 +162,8 @@ def test_a_job_keeps_the_scripts_own_state_as_a_checkpoint_does(service, tmp_pat
 def train_and_go_on(engine):
     train(engine, 2)
     note_in_own_state(engine)
-    engine.module[0].weight.data.clamp_(-0.1, 0.1)
+    with torch.no_grad():  # Reading is no write.
+        loss_of(engine, 0), engine.module.state_dict(), engine.optimizer.state_dict()
 
 
 @pytest.mark.parametrize("end", ["exit", "destroy"])
@@ -177,6 +180,46 @@ def test_a_script_that_ends_leaves_the_job_all_that_it_did_after_its_last_step(e
     for engine in (second, unbroken):
         train(engine, 1, 2)
     assert_same_bits(own_state_of(second), own_state_of(unbroken))
+
+
+ENDS_WITH_A_WRITE = """
+import sys
+import test_service as t
+
+engine = t.with_own_state(0, offramp={section})
+t.train(engine, 1)
+weight = engine.module[0].weight
+{written}.data.mul_(2)
+sys.exit(0)
+"""
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("written", ["weight", "engine.optimizer.state[weight]['exp_avg']"])
+def test_a_job_that_was_left_with_a_write_does_not_train_on(written, ranks, service, tmp_path):
+    section = service.section(f"merged-{len(written)}-{ranks}")
+    script = tmp_path / "script.py"
+    script.write_text(ENDS_WITH_A_WRITE.format(section=section, written=written))
+    command = [sys.executable, "-m", "offramp", "run", "--num_gpus", str(ranks), script]
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+    first, second = (
+        subprocess.run(command, capture_output=True, text=True, env=environment) for _ in range(2)
+    )
+    assert first.returncode == 0, first.stderr
+    assert second.returncode != 0
+    assert "RuntimeError: the last trainer of job" in second.stderr
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of")
+def test_a_scheduler_that_left_out_a_step_may_go_on_from_where_it_ended(service):
+    for _ in range(2):
+        engine = with_own_state(0, offramp=service.section("behind"))
+        scheduler = torch.optim.lr_scheduler.StepLR(engine.optimizer, 1)
+        scheduler.step()
+        train(engine, 2)
+        steps = engine.global_steps
+        engine.destroy()
+    assert steps == 4
 
 
 def test_a_scheduler_that_the_job_was_not_given_must_not_start_anew(service):
@@ -424,6 +467,31 @@ def test_ctrl_c_saves_to_a_default_folder_until_the_job_is_dropped(
         start(0, offramp=service.section("job")).destroy()
         service.ask({"drop": "job"})
         assert start(0, offramp=service.section("job")).global_steps == 0
+
+
+def test_a_killed_service_goes_on_from_the_newest_save_whoever_made_it(default_service, tmp_path):
+    own = tmp_path / "own"
+
+    def run(steps, saves=False, is_killed=False):
+        """The states with which it began and ended."""
+        with default_service() as service:
+            engine = start(0, offramp=service.section("job"))
+            began = copy.deepcopy(everything(engine))
+            train(engine, steps, engine.global_steps)
+            if saves:
+                engine.save_checkpoint(own)
+            ended = everything(engine)
+            if not is_killed:
+                stop(service)
+        return began, ended
+
+    run(1)
+    _, saved = run(2, saves=True, is_killed=True)
+    began, stopped = run(1)
+    assert_same_bits(began, saved)
+    assert_same_bits(run(1, saves=True, is_killed=True)[0], stopped)
+    shutil.rmtree(own)
+    assert_same_bits(run(0)[0], stopped)
 
 
 def test_another_run_is_not_resumed_from_the_default_folder(default_service, tmp_path, monkeypatch):

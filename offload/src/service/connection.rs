@@ -210,10 +210,10 @@ impl Trainer<'_> {
             Request::Step(step) => reply(self.step(step)),
             Request::Stage(memo, loan) => reply(self.stage(memo, loan)),
             Request::Commit(description) => {
-                self.seat.job.state.lock().ranks[self.seat.rank].description =
-                    Some(description.into());
-                let staged = self.staged.take();
-                self.commit(staged);
+                let rank = &mut self.seat.job.state.lock().ranks[self.seat.rank];
+                // Only a step, or a state that was set anew, makes up for earlier writes.
+                rank.written_since_memo &= rank.memo.is_some();
+                (rank.memo, rank.description) = (self.staged.take(), Some(description.into()));
                 Ok(Value::Null)
             }
             Request::Recall(loan) => {

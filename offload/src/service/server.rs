@@ -198,6 +198,7 @@ impl Server {
         }
         let mut result = Ok(());
         for job in self.keeper.registry.jobs() {
+            note(format_args!("saving job '{}'", job.name));
             let begin = |step| self.keeper.saves.begin(&job.name, step);
             if let Err(cause) = self.keeper.save(&job.name, begin, &mut |_| Ok(())) {
                 note(format_args!(

@@ -18,7 +18,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from offramp._base.log import logger, warn
 from offramp._base.tensors import span
-from offramp._checkpoint import plain_data, training_state
+from offramp._checkpoint import later_save, plain_data, training_state
 from offramp._checkpoint.inventory import (
     DTYPES_BY_NAME,
     Item,
@@ -30,6 +30,7 @@ from offramp._checkpoint.job_trainer import JobTrainer
 from offramp._checkpoint.loading import Wanted, load, open_saved
 from offramp._checkpoint.saving import describe_model, hand_over_edits, scripts_own_state
 from offramp._runtime import optimizer_state
+from offramp._runtime.agreement import has_unpublished_writes
 from offramp._runtime.managed import ManagedModel
 from offramp._runtime.state import TrainingState
 
@@ -62,20 +63,19 @@ class JobClient:
     def _begin(self) -> None:
         """From what an earlier service saved of this job, if it did."""
         connection, training = self._managed.connection, self._training
-        folder, is_default = connection.native.saves()
-        if not os.path.exists(os.path.join(root := os.path.join(folder, self._name), "latest")):
+        (folder, is_default), ranks = connection.native.saves(), connection.ranks
+        if not os.path.exists(os.path.join(root := self._saves, "latest")):
             self._commit_together()
             logger.info("started the job '%s' in the service", self._name)
             return
         drop = f"drop it with `offramp serve --socket {self._socket} drop {self._name}`"
         remedy = drop if is_default else f"move {root} away"
         try:
-            saved = open_saved(root, None, connection.ranks.rank, connection.ranks.size)
-            assert saved is not None
-            state = saved.state(training, take_inventory(self._managed, training.module)[0])
             if is_default:  # The user never asked for this save, and may not know of it.
-                connection.ranks.together(lambda: self._trainer.check_origin(state))
-            load(self._managed, training, root, None, Wanted(True, True, True, False))
+                ranks.together(lambda: self._trainer.check_origin(self._state_in(root, None)))
+            newest, tag = later_save.find(root) or (root, None)
+            loaded, _ = load(self._managed, training, newest, tag, Wanted(True, True, True, False))
+            state = self._state_in(newest, tag)
         except ValueError as cause:
             insist = f". If it is this run, start the service with --checkpoint-dir {folder}"
             raise ValueError(
@@ -89,14 +89,29 @@ class JobClient:
             *(
                 self._name,
                 training.global_steps,
-                root,
+                loaded,
                 remedy if is_default else f"{drop} and {remedy}",
             ),
         )
 
+    def _state_in(self, root: str, tag: str | None) -> dict[str, Any]:
+        training, ranks = self._training, self._managed.connection.ranks
+        saved = open_saved(root, tag, ranks.rank, ranks.size)
+        assert saved is not None
+        return saved.state(training, take_inventory(self._managed, training.module)[0])
+
+    @property
+    def _saves(self) -> str:
+        return os.path.join(self._managed.connection.native.saves()[0], self._name)
+
     @property
     def _socket(self) -> str:
         return str(self._managed.config.resolved["service"]["socket"])
+
+    def after_save(self, root: str | os.PathLike[str], tag: str) -> None:
+        ranks = self._managed.connection.ranks
+        is_noted = ranks.rank == 0 and not self._trainer.is_written
+        ranks.together(lambda: later_save.note(self._saves, root, tag) if is_noted else None)
 
     def after_load(self) -> None:
         attached_at, self._staged_step = self._trainer.attached_at, None
@@ -128,7 +143,8 @@ class JobClient:
 
     def leave(self) -> None:
         """Gives the job what the script has done since its last step, if it ends there of its own
-        accord. Other ranks may be gone, so it meets none."""
+        accord. Other ranks may be gone, so it meets none. Writes to weights and moments stay
+        marked, since a clamp cannot be told from the merging of an adapter."""
         managed, training = self._managed, self._training
         if (
             managed.connection.is_closed
@@ -141,6 +157,8 @@ class JobClient:
         with suppress(OSError, RuntimeError):  # The job has failed, or the service has stopped.
             if managed.connection.ranks.size == 1:
                 hand_over_edits(managed, training)
+            elif has_unpublished_writes(managed.slots, managed.trained):
+                self._trainer.is_written = True
             self._commit()
 
     def _stage_admitted(self, changes: dict[str, Any]) -> None:

@@ -29,14 +29,15 @@ class JobTrainer:
         """Forgets the last trainer, once a step or a load has made the job this one's."""
         #: The step that it took the job over at.
         self.attached_at = 0
-        self._is_written = False
+        #: Whether weights or moments may no longer be those of that step.
+        self.is_written = False
         self._least_position = 0
 
     def describe(self) -> dict[str, Any]:
         """Its part of the job's state."""
         position = self._least_position or (self._has_stepped and self._position()) or 0
         notes = {"origin": self._origin, "schedule_position": position}
-        return {"trainer": notes} | ({"written_since": True} if self._is_written else {})
+        return {"trainer": notes} | ({"written_since": True} if self.is_written else {})
 
     def check_origin(self, state: dict[str, Any]) -> None:
         if (origin := state.get("trainer", {}).get("origin")) != self._origin:
@@ -44,11 +45,12 @@ class JobTrainer:
 
     def take_over(self, state: dict[str, Any], is_written: bool = False) -> None:
         self.attached_at = self._training.global_steps
-        self._is_written = is_written or "written_since" in state
+        self.is_written = is_written or "written_since" in state
         position = state.get("trainer", {}).get("schedule_position", 0)
         # A scheduler that had followed every step had yet to follow the last.
-        self._least_position = position + (position == self.attached_at - 1)
-        if self._is_written:
+        is_of_a_step = "scheduler_step" in state
+        self._least_position = position + (is_of_a_step and position == self.attached_at - 1)
+        if self.is_written:
             warn(self._tell_of_writes())
 
     def admit_step(self) -> None:
@@ -60,7 +62,7 @@ class JobTrainer:
                 "from a checkpoint, or drop the job with `offramp serve drop` and move away any "
                 "--checkpoint-dir that the service saved it in"
             )
-        if self._is_written:
+        if self.is_written:
             raise RuntimeError(self._tell_of_writes())
         position = self._position()
         if position is not None and position < self._least_position:
@@ -75,9 +77,9 @@ class JobTrainer:
     def _tell_of_writes(self) -> str:
         return (
             f"the last trainer of job '{self._job}' wrote to weights or optimizer state after step "
-            f"{self.attached_at} and then died, perhaps halfway or with other weights swapped in. "
-            "Load a checkpoint before you train. To go on with the job as it is, save one and load "
-            "that"
+            f"{self.attached_at}, so the job may hold half of a write, a merged adapter or weights "
+            "that were swapped in. Load a checkpoint before you train. To go on with the job as it "
+            "is, save one and load that"
         )
 
     def _position(self) -> int | None:

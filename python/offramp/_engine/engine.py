@@ -208,6 +208,8 @@ class Engine(Accessors):
                 save_latest,
                 exclude_frozen_parameters,
             )
+            if self._job is not None:
+                self._job.after_save(_folder(save_dir), name)
         return True
 
     def load_checkpoint(

@@ -68,6 +68,10 @@ class Sharded:
             self._scalings.append((method, own))
         return self._ranks.size > 1
 
+    @property
+    def has_edits(self) -> bool:
+        return self._replacement is not None or bool(self._scalings)
+
     def flush(self) -> None:
         """Gives the engine this rank's part of its edits. The ranks have met, and will again before
         any reads."""

@@ -37,6 +37,15 @@ def publish_writes(
         connection.ranks.barrier()
 
 
+def has_unpublished_writes(slots: Sequence[Slot], trained: Sequence[TrainedSlot]) -> bool:
+    """Whether this rank holds writes to weights or moments that wait for the ranks to meet."""
+    for slot in slots:
+        slot.weights.commit()
+    streamed = (slot.weights for slot in slots if isinstance(slot.weights, StreamedWeights))
+    moments = (moment.stored for slot in trained for moment in slot.state_tensors)
+    return any(one.is_written for one in streamed) or any(one.has_edits for one in moments)
+
+
 def copy_between_machines(connection: Connection, slots: Sequence[Slot]) -> None:
     """Sends this machine's changed shards to the others, and takes theirs."""
     if len(connection.ranks.mates) == connection.ranks.size:
