@@ -51,7 +51,7 @@ test-private-names: oldest
 	rm -rf target/coverage
 	$(OLDEST)/bin/coverage run -m pytest $(SIDE_BY_SIDE) @tests/private_names.txt
 	$(OLDEST)/bin/coverage combine --quiet
-	$(OLDEST)/bin/coverage report
+	$(OLDEST)/bin/python tests/private_names.py
 
 test-long: build test-bundle
 	OFFRAMP_SCHEDULES=10000 cargo test --locked -p offramp --lib fault_schedule -- --nocapture

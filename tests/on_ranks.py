@@ -217,11 +217,13 @@ def test_a_slow_rank_is_named_and_waited_for(monkeypatch):
     monkeypatch.setattr(offramp._ranks.waits, "PATIENCE_SECONDS", 0.5)
     twins, aside = Twins(mlp()), dist.group.WORLD.get_group_store().clone()
     twins.backward(loss_of, 0)
-    # The last rank comes only once the first has missed it.
+    # The last rank comes only once it alone has been missed. Another may be late at first.
     monkeypatch.setattr(
         offramp._ranks.waits.logger, "warning", lambda text, *parts: aside.set("said", text % parts)
     )
-    while RANK == RANKS - 1 and not aside.check(["said"]):
+    told, deadline = f"at a step for rank {RANKS - 1}.", time.monotonic() + 60
+    while RANK == RANKS - 1 and told not in aside.get("said").decode():
+        assert time.monotonic() < deadline
         time.sleep(0.1)
     twins.step()
-    assert f"at a step for rank {RANKS - 1}." in aside.get("said").decode()
+    assert told in aside.get("said").decode()

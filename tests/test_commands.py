@@ -32,10 +32,10 @@ def test_check_plan_and_doctor_import_no_pytorch():
 
 def test_check_prints_the_resolved_settings_or_the_cause(command, tmp_path):
     path = tmp_path / "config.yaml"
-    path.write_text("train_batch_size: 8\ntrain_micro_batch_size_per_gpu: 2\ngradient_cliping: 3")
+    path.write_text("train_batch_size: 8\ntrain_micro_batch_size_per_gpu: 2\nsteps_per_prnt: 3")
     code, resolved = command("check", path, "--ranks", 2, "--json")
     assert (code, resolved["batch"]["accumulation_steps"]) == (0, 2)
-    assert "gradient_clipping" in command("check", path)[1].partition("warning:")[2]
+    assert "steps_per_print" in command("check", path)[1].partition("warning:")[2]
     code, output = command("check", path, "--ranks", 3)
     assert code == 2
     assert f"{path}: train_batch_size" in output

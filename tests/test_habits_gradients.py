@@ -4,6 +4,7 @@ import itertools
 import signal
 import sys
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import pytest
 import torch
@@ -20,18 +21,18 @@ class TiledLoss(torch.autograd.Function):
     """Runs the head's backward a tile at a time, inside its own forward."""
 
     @staticmethod
-    def forward(ctx, hidden, head):
+    def forward(ctx, hidden, head, backward=torch.Tensor.backward):
         hidden, total = hidden.detach().requires_grad_(), 0
         with torch.enable_grad():
             for tile in hidden.split(2):
-                (loss := (head(tile) - 1).square().sum()).backward()
+                backward(loss := (head(tile) - 1).square().sum())
                 total += loss.detach()
         ctx.gradient = hidden.grad
         return total
 
     @staticmethod
     def backward(ctx, upstream):
-        return ctx.gradient * upstream, None
+        return ctx.gradient * upstream, None, None
 
 
 class Tiled(Tower):
@@ -48,6 +49,19 @@ def test_a_backward_inside_the_model_s_forward_is_not_divided(tier, tmp_path):
     for seed in range(8):
         twins.engine.backward(twins.model(seed), scale_wrt_gas=False)
         twins.plain(seed).backward()
+        twins.step()
+
+
+def test_a_tiled_loss_outside_the_model_may_ask_not_to_be_divided(tier, tmp_path):
+    def loss(model, seed, backward):
+        hidden = model.layers[0](torch.arange(35.0).view(5, 7).add(seed).sin())
+        return TiledLoss.apply(hidden, model.layers[1], backward)
+
+    twins = twins_on(tier, tmp_path, Tower(2), gradient_accumulation_steps=4)
+    summed = partial(twins.engine.backward, scale_wrt_gas=False)
+    for seed in range(8):
+        summed(loss(twins.model, seed, summed))
+        loss(twins.plain, seed, torch.Tensor.backward).backward()
         twins.step()
 
 

@@ -10,6 +10,7 @@ import torch
 from offramp._base import hook_internals, torch_internals
 from offramp._deepspeed.for_lightning import lead_to_our_strategy
 from offramp._deepspeed.libraries import adjustment
+from parity import run_script
 
 MAPPING = "map_pytorch_optim_to_deepspeed"
 MODELS = "transformers.modeling_utils"
@@ -67,3 +68,16 @@ def test_pytorch(path, patch, monkeypatch):
     with pytest.raises(RuntimeError, match="cannot work with torch") as raised:
         patch(changed)
     assert torch.__version__ in str(raised.value)
+
+
+def test_a_conversion_is_seen_at_each_module_before_it_changes_anything():
+    run_script("""
+        import torch
+        from offramp._base.torch_internals import before_conversions
+
+        model, seen = torch.nn.Sequential(torch.nn.Linear(1, 1)), []
+        before_conversions(lambda module, _: seen.append((module, model[0].weight.dtype)))
+        model.double()
+        assert seen == [(model, torch.float32), (model[0], torch.float32)]
+        assert model[0].weight.dtype == torch.float64
+    """)

@@ -40,19 +40,22 @@ ALWAYS = [
     "test_checkpoints.py::test_a_resumed_run_is_the_unbroken_one[cpu-disk-ram-dtype1]",
     "test_moving_over.py::test_three_steps_there_and_three_here_are_six_unbroken_ones"
     "[stage3_three_ranks]",
+    "test_any_optimizer.py::test_it_matches_pytorch_on_every_tier[Muon-cpu-nvme]",
+    "test_habits_weights.py::test_an_entry_keeps_the_old_weights_when_others_are_assigned"
+    "[write-cpu-ram]",
+    "test_tools.py::test_local_state_is_an_equal_padded_share",
+    "test_checkpoints.py::test_a_full_disk_keeps_the_earlier_checkpoint_and_training_goes_on",
+]
+OWN_OPTIMIZERS = [
     *(
         f"test_any_optimizer.py::test_it_matches_pytorch_on_every_tier[{case}]"
-        for case in ("Muon-cpu-nvme", "Adafactor-cpu-ram", "SGD-streamed-disk", "NAdam-cpu-ram")
+        for case in ("Adafactor-cpu-ram", "SGD-streamed-disk", "NAdam-cpu-ram")
     ),
     "test_any_optimizer.py::test_a_resumed_run_is_the_unbroken_one[nvme-ram-Counting]",
     "test_own_optimizers.py::test_a_schedule_free_one_switches_as_in_pytorch[dtype0-cpu-ram]",
     "test_own_optimizers.py::test_a_schedule_free_one_switches_as_in_pytorch[dtype1-cpu-ram]",
     "test_own_optimizers.py::test_a_run_that_was_saved_in_eval_mode_goes_on",
     "test_own_optimizers.py::test_galore_resumes_as_if_never_stopped[std-dtype1-cpu-ram]",
-    "test_habits_weights.py::test_an_entry_keeps_the_old_weights_when_others_are_assigned"
-    "[write-cpu-ram]",
-    "test_tools.py::test_local_state_is_an_equal_padded_share",
-    "test_checkpoints.py::test_a_full_disk_keeps_the_earlier_checkpoint_and_training_goes_on",
 ]
 HABITS = [
     "test_habits_gradients.py::test_clipping_by_hand_and_looking_again[True-cpu-nvme]",
@@ -98,7 +101,7 @@ if os.environ.get("OFFRAMP_LONG"):
             "-k",
             "not (cuda or served)",
         ],
-        "habits": HABITS[:-1],
+        "habits": [*HABITS[:-1], *OWN_OPTIMIZERS],
         "fp32": [*LONG_IN_FP32, "-k", f"dtype0 and {ON_THE_CPU}"],
     }
 
@@ -151,10 +154,8 @@ def test_parity_on_several_ranks(selection, ranks_on_machines, tmp_path):
 @pytest.mark.timeout(7200)
 def test_habits_and_random_sequences_on_two_ranks(tmp_path):
     script = "import sys, pytest; sys.exit(pytest.main(sys.argv[1:]))"
-    with on_ranks(2, script, *HABITS, "-x", "-p", "no:cacheprovider", folder=tmp_path) as (
-        ranks,
-        output,
-    ):
+    arguments = [*HABITS, *OWN_OPTIMIZERS, "-x", "-p", "no:cacheprovider"]
+    with on_ranks(2, script, *arguments, folder=tmp_path) as (ranks, output):
         assert [rank.wait() for rank in ranks] == [0, 0], output(0) + output(1)
 
 

@@ -19,7 +19,7 @@ OFFRAMP_RUN = [sys.executable, "-m", "offramp", "run"]
 ON_ONE_RANK_ONLY = (
     "names or best or bf16 or refused_and_not or contradicts or 16_bits or other_ways"
 )
-SAMPLE = "(gpt2-3 or do_not_divide or (accelerate_loop and 2) or checkpoints_resume)"
+SAMPLE = "gpt2-3 or do_not_divide or (accelerate_loop and 2) or checkpoints_resume or leads_to"
 
 
 @pytest.mark.parametrize(

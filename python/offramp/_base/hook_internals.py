@@ -58,7 +58,7 @@ def is_checkpointing() -> bool:
 
 
 @cache
-def let_selective_checkpoints_use_ours() -> None:
+def let_selective_checkpoints_use_ours() -> None:  # pragma: no cover
     """Newer releases refuse a selective checkpoint under hooks, until the script says whether what
     it keeps goes through them. From now on the answer is yes for Offramp's, which it never set."""
     if not hasattr(_CHECKPOINT, "_current_user_saved_tensors_hooks"):

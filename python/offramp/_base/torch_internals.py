@@ -219,7 +219,7 @@ def set_data(tensor: Tensor, other: Tensor) -> None:
 def exchange_memory(first: Tensor, second: Tensor) -> None:
     """Every view of each gets the memory of the other, which has the same size, on the CPU."""
     storages: list[Any] = [first.untyped_storage(), second.untyped_storage()]
-    if hasattr(storages[0], "_swap_data_ptr_"):
+    if hasattr(storages[0], "_swap_data_ptr_"):  # pragma: no cover
         storages[0]._swap_data_ptr_(storages[1])
         return
     # Only older releases come here, whose layout can no longer change.

@@ -75,7 +75,8 @@ class ShownMaster(LazyTensor):
         parameter: Tensor, read: Callable[[], Tensor], write: Callable[[Tensor], object]
     ) -> Tensor:
         shown = _Copied(read, write, parameter, torch.float32, parameter.device).tensor(ShownMaster)
-        Tensor.register_post_accumulate_grad_hook(Tensor.requires_grad_(shown), _pass_on)
+        plain: Any = Tensor
+        plain.register_post_accumulate_grad_hook(Tensor.requires_grad_(shown), _pass_on)
         vars(shown)["offramp_parameter"] = parameter
         return shown
 
