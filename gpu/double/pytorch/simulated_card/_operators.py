@@ -22,7 +22,7 @@ _REAL = {
 _TAKE_CPU_TENSORS = {
     *("index", "_index_put_impl_", "index_put", "index_put_", "_ctc_loss", "_ctc_loss_backward"),
     *("_foreach_addcdiv", "_foreach_addcdiv_", "_foreach_addcmul", "_foreach_addcmul_"),
-    "_foreach_copy_",
+    *("_foreach_copy_", "_foreach_add_.Scalar"),
 }
 #: These have no entry of their own for CUDA.
 _UNLISTED = {
@@ -101,7 +101,7 @@ def _reroute(operator: str, is_sparse: bool) -> None:
     traits = _Traits(
         product=_PRODUCTS.get(name, _Product.NONE),
         is_sparse=is_sparse,
-        takes_cpu_tensors=name in _TAKE_CPU_TENSORS,
+        takes_cpu_tensors=bool({name, operator} & _TAKE_CPU_TENSORS),
         # Indexing has the tag for the sake of masks, but does not wait for integers.
         waits_for_result=bool(depends_on_data) and name != "index",
         is_random=torch.Tag.nondeterministic_seeded in tags and name not in _PRODUCTS,

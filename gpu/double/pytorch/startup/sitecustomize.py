@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from types import ModuleType
 
 #: The parts of `simulated_card` that are installed as these modules are imported.
-_PARTS = {"torch": "_operators", "triton": "_libdevice"}
+_PARTS = {"torch": "_operators", "triton": "_interpreter"}
 
 
 class _Finder:

@@ -1,4 +1,5 @@
-"""Gives Triton's interpreter the functions of CUDA's math library that losses and norms use."""
+"""Gives Triton's interpreter what the kernels of losses and norms need: functions of CUDA's math
+library, and loops whose bounds are arguments."""
 
 import importlib
 import math
@@ -20,6 +21,14 @@ def install() -> None:
     for place in ("libdevice", "cuda.libdevice"):
         module = importlib.import_module(f"triton.language.extra.{place}")
         vars(module).update({name: partial(_apply, one) for name, one in _FUNCTIONS.items()})
+    interpreter: Any = importlib.import_module("triton.runtime.interpreter")
+    interpreter._patch_lang_tensor = partial(_patch_tensor, interpreter._patch_lang_tensor)
+
+
+def _patch_tensor(theirs: Callable[[Any, Any], None], tensor: Any, scope: Any) -> None:
+    theirs(tensor, scope)
+    # Triton 3.6 calls `int` on an array of one element, which NumPy 2.4 refuses.
+    scope.set_attr(tensor, "__index__", lambda scalar: int(scalar.handle.data.item()))
 
 
 def _apply(function: Callable[[Any], Any], block: Any) -> Any:
