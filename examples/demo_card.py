@@ -18,7 +18,7 @@ def train(output: Path, *extra: str) -> dict[str, Any]:
     """Returns the final metrics. The swap folder is made beside `output`."""
     script = f"""
         --freeze_embedding --length 64 --max_steps {STEPS} --learning_rate 1e-4
-        --per_device_train_batch_size 1 --per_device_eval_batch_size 1 --activation_checkpointing
+        --per_device_train_batch_size 1 --per_device_eval_batch_size 1 --gradient_checkpointing
         --eval_on_start --logging_steps 2 --save_steps {STEPS // 2} --disable_tqdm true
     """
     command: list[str | Path] = [ROOT / "gpu/double/on-card", "--mib", str(CARD_MIB)]

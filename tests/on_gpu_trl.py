@@ -1,6 +1,7 @@
-"""TRL on a GPU that is smaller than the model. It runs under `offramp run` or `offramp exec`.
+"""TRL on a GPU that is smaller than the model. It runs under `offramp exec`.
 
-Its losses are Triton kernels, which the simulated card runs in Triton's interpreter.
+As a rank, the twin on the CPU would leave a Gloo group to the runs on the GPU.
+TRL's losses are Triton kernels, which the simulated card runs in Triton's interpreter.
 """
 
 import pytest

@@ -10,6 +10,7 @@ from bundle.machine import Machine, Mode
 _MOST_SUITE_PROCESSES = 8
 #: cuBLAS's usual workspaces would take much of the 96 MiB that some tests allow themselves.
 _SMALL_WORKSPACES = {"CUBLAS_WORKSPACE_CONFIG": ":16:8", "CUBLASLT_WORKSPACE_SIZE": "128"}
+_WITHOUT_RANKS = ["offramp", "exec", sys.executable, "-m"]
 
 
 @dataclass(frozen=True)
@@ -17,15 +18,18 @@ class Part:
     name: str
     #: For pytest.
     arguments: list[str]
-    #: Under `offramp run`, if there are any.
-    ranks: int = 0
+    #: What follows `python -m` and precedes `pytest`.
+    launcher: list[str] = field(default_factory=list)
     #: The processes among which its cases are shared out.
     shares: int = 1
     variables: dict[str, str] = field(default_factory=dict)
 
     def command(self) -> list[str]:
-        launcher = ["offramp", "run", "--no_local_rank", f"--num_gpus={self.ranks}", "--module"]
-        return [sys.executable, "-m", *(launcher if self.ranks else []), "pytest", *self.arguments]
+        return [sys.executable, "-m", *self.launcher, "pytest", *self.arguments]
+
+
+def _on_ranks(count: int) -> list[str]:
+    return ["offramp", "run", "--no_local_rank", f"--num_gpus={count}", "--module"]
 
 
 def parts_for(machine: Machine) -> list[Part]:
@@ -36,13 +40,13 @@ def parts_for(machine: Machine) -> list[Part]:
     special = [
         Part("triton", ["tests/on_gpu_triton.py", *cases]),
         Part("recurrent", ["tests/on_gpu_recurrent.py", *cases]),
-        Part("trainer", ["tests/on_gpu_trainer.py", *cases], ranks=1),
+        Part("trainer", ["tests/on_gpu_trainer.py", *cases], _on_ranks(1)),
         Part(
             "nccl",
             ["tests/on_gpu_nccl.py", "--noconftest", *cases],
-            ranks=1 if len(machine.cards) == 1 else 2,
+            _on_ranks(1 if len(machine.cards) == 1 else 2),
         ),
-        Part("trl", ["tests/on_gpu_trl.py"], ranks=1, variables=_SMALL_WORKSPACES),
+        Part("trl", ["tests/on_gpu_trl.py"], _WITHOUT_RANKS, variables=_SMALL_WORKSPACES),
     ]
     plain = [
         Part(file.removeprefix("tests/on_gpu_").removesuffix(".py"), [file, *every_case])
