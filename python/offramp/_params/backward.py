@@ -87,7 +87,8 @@ class Backward:
         ):
             del recent[oldest := next(iter(recent))]
             oldest.send_back()
-        if is_again and has_sum:
+        # The engine scales in fp32, where some of PyTorch's kernels round the factor first.
+        if is_again and has_sum and factor <= torch.finfo(host.dtype).max:
             with suppress(torch.OutOfMemoryError):
                 return host.add_on_device(dense, factor)
         return host.add(dense, factor)
