@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 import offramp
 from offramp._gate.shelf import is_shelved
 from parity import RANK, RANKS, assert_near, assert_same_bits, mlp
+from regression import arguments as training_arguments
 from regression import forget_the_last_run
 from test_transformers import build
 
@@ -75,24 +76,16 @@ def sentences(count, seed):
 
 def make_trainer(source, output, adapters=False, **options):
     """A user's script. Each epoch has two whole accumulation windows and a short one."""
-    forget_the_last_run()
     defaults = {
-        "use_cpu": True,
-        "per_device_train_batch_size": 2,
-        "gradient_accumulation_steps": 2,
-        "num_train_epochs": 2,
         "learning_rate": 1e-2,
         "warmup_steps": 1,
         "adam_beta2": 0.95,
         "adam_epsilon": 1e-5,
         "weight_decay": 0.1,
         "max_grad_norm": 0.1,
-        "logging_steps": 1,
         "eval_strategy": "epoch",
-        "save_strategy": "no",
-        "disable_tqdm": True,
     }
-    arguments = transformers.TrainingArguments(str(output), **defaults | options)
+    arguments = training_arguments(output, **defaults | options)
     model = transformers.AutoModelForCausalLM.from_pretrained(source)
     if adapters:
         import peft  # A machine that runs the GPU bundle may lack it.
