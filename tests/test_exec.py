@@ -49,14 +49,14 @@ def test_accelerate_launch_with_an_unchanged_yaml(tmp_path):
     script = """
         import os, pathlib, offramp, pytest, torch
         from under_run_trainer import logged, make_trainer, pretrained
-        import under_run_trainer
+        import regression, under_run_trainer
 
         launcher = {key: os.environ.pop(key) for key in list(os.environ) if "ACCELERATE" in key}
         torch.distributed.init_process_group("gloo")
         plain = make_trainer(source := pretrained(pathlib.Path()), "plain")
         plain.train()
-        under_run_trainer.forget_the_last_run()
-        under_run_trainer.forget_the_last_run = lambda: None
+        regression.forget_the_last_run()
+        regression.forget_the_last_run = lambda: None
         os.environ.update(launcher)
         ours = make_trainer(source, "ours")
         ours.train()
