@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from bundle import ROOT
 from bundle.machine import Machine, Mode
@@ -38,18 +39,20 @@ def parts_for(machine: Machine) -> list[Part]:
     cases = ["-k", "not cuda" if is_smoke else "cuda"]
     every_case = cases if is_smoke else []
     special = [
-        Part("triton", ["tests/on_gpu_triton.py", *cases]),
-        Part("recurrent", ["tests/on_gpu_recurrent.py", *cases]),
-        Part("trainer", ["tests/on_gpu_trainer.py", *cases], _on_ranks(1)),
+        Part("triton", ["tests/gate/on_gpu_triton.py", *cases]),
+        Part("recurrent", ["tests/gate/on_gpu_recurrent.py", *cases]),
+        Part("trainer", ["tests/as_deepspeed/on_gpu_trainer.py", *cases], _on_ranks(1)),
         Part(
             "nccl",
-            ["tests/on_gpu_nccl.py", "--noconftest", *cases],
+            ["tests/ranks/on_gpu_nccl.py", "--noconftest", *cases],
             _on_ranks(1 if len(machine.cards) == 1 else 2),
         ),
-        Part("trl", ["tests/on_gpu_trl.py"], _WITHOUT_RANKS, variables=_SMALL_WORKSPACES),
+        Part(
+            "trl", ["tests/as_deepspeed/on_gpu_trl.py"], _WITHOUT_RANKS, variables=_SMALL_WORKSPACES
+        ),
     ]
     plain = [
-        Part(file.removeprefix("tests/on_gpu_").removesuffix(".py"), [file, *every_case])
+        Part(Path(file).stem.removeprefix("on_gpu_"), [file, *every_case])
         for file in _files("on_gpu_*.py")
         if not any(file in part.arguments for part in special)
     ]
@@ -63,4 +66,4 @@ def parts_for(machine: Machine) -> list[Part]:
 
 
 def _files(pattern: str) -> list[str]:
-    return sorted(f"tests/{path.name}" for path in ROOT.glob(f"tests/{pattern}"))
+    return sorted(str(path.relative_to(ROOT)) for path in ROOT.glob(f"tests/*/{pattern}"))

@@ -28,14 +28,14 @@ SAMPLE = "gpt2-3 or do_not_divide or (accelerate_loop and 2) or checkpoints_resu
     ids=["1 rank", "2 ranks"],
 )
 def test_trainer_accelerate_and_lightning(ranks, selected, tmp_path):
-    files = [f"under_run_{name}.py" for name in ("lightning", "names", "trainer")]
+    files = [f"as_deepspeed/under_run_{name}.py" for name in ("lightning", "names", "trainer")]
     assert_pass_under_run(files, ranks, selected, tmp_path)
 
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(("ranks", "selected"), [(1, ""), (2, "DPO or GRPO or qlora or resumes")])
 def test_trl_qlora_and_compact_optimizers(ranks, selected, tmp_path):
-    assert_pass_under_run(["under_run_tools.py"], ranks, selected, tmp_path)
+    assert_pass_under_run(["as_deepspeed/under_run_tools.py"], ranks, selected, tmp_path)
 
 
 def assert_pass_under_run(files, ranks, selected, tmp_path):

@@ -1,13 +1,12 @@
 """`offramp check`, `doctor` and `bench`."""
 
-from pathlib import Path
-
 import pytest
 
 from offramp._cli import main
 from parity import run_script
+from paths import ROOT
 
-CONFIGS = Path(__file__).parent.parent / "configs"
+CONFIGS = ROOT / "configs"
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import json
 import math
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,10 +14,11 @@ from offramp._params.sharded import HostGradient
 from offramp.schedulers import WarmupDecayLR
 from offramp.utils import safe_get_full_fp32_param
 from parity import RANKS, assert_near
+from paths import TESTS
 from regression import ADAMW, DECAY, Model, config, earlier_loop, make_accelerator, rows
 from under_run_trainer import _as_in_a_new_process  # noqa: F401
 
-EARLIER_RUNS = Path(__file__).parent / "earlier_runs"
+EARLIER_RUNS = TESTS / "earlier_runs"
 #: A round one makes masters that lie halfway between two bf16 values, where roundings differ.
 RATE = 0.0173
 #: A plain model's gradients add up in fp32.

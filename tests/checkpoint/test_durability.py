@@ -17,18 +17,24 @@ import offramp
 import resume_anywhere
 from offramp._cli import main
 from parity import assert_same_bits, config, mlp, run_script, state_of, train
+from paths import TESTS, with_test_modules
 from test_stage3 import stage3
 from test_swap import swap_files
 
-TESTS = Path(__file__).parent
 KILLS = 200 if os.environ.get("OFFRAMP_LONG") else 12
 
 
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_killed_save_leaves_the_old_or_the_new_checkpoint(ranks, tmp_path):
-    command = [sys.executable, TESTS / "killed_saves.py", tmp_path, str(ranks), str(KILLS)]
-    subprocess.run(command, check=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    command = [
+        sys.executable,
+        TESTS / "checkpoint/killed_saves.py",
+        tmp_path,
+        str(ranks),
+        str(KILLS),
+    ]
+    subprocess.run(command, check=True, env=with_test_modules() | {"GLOO_SOCKET_IFNAME": "lo"})
 
 
 def test_the_committed_version_1_checkpoint_opens_whole():

@@ -13,79 +13,79 @@ import pytest
 
 import resume_anywhere
 from parity import assert_same_bits
+from paths import TESTS, with_test_modules
 
-TESTS = Path(__file__).parent
 # By id, since one that names no test is an error of pytest's, where a word would match nothing.
 ALWAYS = [
-    "on_ranks.py",
-    "on_ranks_writes.py::test_each_rank_s_rows_of_an_embedding_stay_normalized[cpu-dtype0]",
-    "on_ranks_writes.py::test_each_rank_s_rows_of_an_embedding_stay_normalized[cpu-dtype1]",
-    "on_ranks_writes.py::test_a_backward_that_one_rank_has_discarded_is_not_trained_on",
-    "on_ranks_writes.py::test_different_writes_to_one_element_raise_until_one_rank_is_chosen",
-    "test_clipping.py::test_what_comes_after_it_sees_clipped_gradients[cpu-backward]",
-    "test_stage3.py::test_sizes_that_do_not_divide_by_the_ranks[streamed-False]",
-    "test_stage3.py::test_sizes_that_do_not_divide_by_the_ranks[streamed-True]",
-    "test_stage3.py::test_tied_weights_train_alike_at_every_stage[streamed-1]",
-    "test_stage3.py::test_a_weight_used_outside_its_module[streamed]",
-    "test_stage3.py::test_the_founding_gan_loop_runs_unchanged[streamed]",
-    "test_stage3.py::test_adapters_on_a_frozen_base_under_checkpointing[streamed-True]",
-    "test_stage3.py::test_ranks_route_to_different_experts[streamed-engine-True]",
-    "test_stage3.py::test_only_rank_0_looks_at_weights_gradients_and_state[streamed]",
-    "test_stage3.py::test_an_infinity_on_the_last_rank_skips_the_step_on_all[streamed]",
-    "test_stage3.py::test_ranks_start_from_the_weights_and_buffers_of_rank_0[streamed]",
+    "ranks/on_ranks.py",
+    "ranks/on_ranks_writes.py::test_each_rank_s_rows_of_an_embedding_stay_normalized[cpu-dtype0]",
+    "ranks/on_ranks_writes.py::test_each_rank_s_rows_of_an_embedding_stay_normalized[cpu-dtype1]",
+    "ranks/on_ranks_writes.py::test_a_backward_that_one_rank_has_discarded_is_not_trained_on",
+    "ranks/on_ranks_writes.py::test_different_writes_to_one_element_raise_until_one_rank_is_chosen",
+    "runtime/test_clipping.py::test_what_comes_after_it_sees_clipped_gradients[cpu-backward]",
+    "params/test_stage3.py::test_sizes_that_do_not_divide_by_the_ranks[streamed-False]",
+    "params/test_stage3.py::test_sizes_that_do_not_divide_by_the_ranks[streamed-True]",
+    "params/test_stage3.py::test_tied_weights_train_alike_at_every_stage[streamed-1]",
+    "params/test_stage3.py::test_a_weight_used_outside_its_module[streamed]",
+    "params/test_stage3.py::test_the_founding_gan_loop_runs_unchanged[streamed]",
+    "params/test_stage3.py::test_adapters_on_a_frozen_base_under_checkpointing[streamed-True]",
+    "params/test_stage3.py::test_ranks_route_to_different_experts[streamed-engine-True]",
+    "params/test_stage3.py::test_only_rank_0_looks_at_weights_gradients_and_state[streamed]",
+    "params/test_stage3.py::test_an_infinity_on_the_last_rank_skips_the_step_on_all[streamed]",
+    "params/test_stage3.py::test_ranks_start_from_the_weights_and_buffers_of_rank_0[streamed]",
     *(
-        f"test_stage3.py::test_gathered_parameters_take_the_modifiers_values[streamed-{when}]"
+        f"params/test_stage3.py::test_gathered_parameters_take_the_modifiers_values[streamed-{when}]"
         for when in ("before initialize", "after initialize")
     ),
-    "test_checkpoints.py::test_a_resumed_run_is_the_unbroken_one[cpu-disk-ram-dtype1]",
-    "test_moving_over.py::test_three_steps_there_and_three_here_are_six_unbroken_ones"
+    "checkpoint/test_checkpoints.py::test_a_resumed_run_is_the_unbroken_one[cpu-disk-ram-dtype1]",
+    "checkpoint/test_moving_over.py::test_three_steps_there_and_three_here_are_six_unbroken_ones"
     "[stage3_three_ranks]",
-    "test_any_optimizer.py::test_it_matches_pytorch_on_every_tier[Muon-cpu-nvme]",
-    "test_habits_weights.py::test_an_entry_keeps_the_old_weights_when_others_are_assigned"
+    "optim/test_any_optimizer.py::test_it_matches_pytorch_on_every_tier[Muon-cpu-nvme]",
+    "gate/test_habits_weights.py::test_an_entry_keeps_the_old_weights_when_others_are_assigned"
     "[write-cpu-ram]",
-    "test_tools.py::test_local_state_is_an_equal_padded_share",
-    "test_checkpoints.py::test_a_full_disk_keeps_the_earlier_checkpoint_and_training_goes_on",
+    "engine/test_tools.py::test_local_state_is_an_equal_padded_share",
+    "checkpoint/test_checkpoints.py::test_a_full_disk_keeps_the_earlier_checkpoint_and_training_goes_on",
 ]
 OWN_OPTIMIZERS = [
     *(
-        f"test_any_optimizer.py::test_it_matches_pytorch_on_every_tier[{case}]"
+        f"optim/test_any_optimizer.py::test_it_matches_pytorch_on_every_tier[{case}]"
         for case in ("Adafactor-cpu-ram", "SGD-streamed-disk", "NAdam-cpu-ram")
     ),
-    "test_any_optimizer.py::test_a_resumed_run_is_the_unbroken_one[nvme-ram-Counting]",
-    "test_own_optimizers.py::test_a_schedule_free_one_switches_as_in_pytorch[dtype0-cpu-ram]",
-    "test_own_optimizers.py::test_a_schedule_free_one_switches_as_in_pytorch[dtype1-cpu-ram]",
-    "test_own_optimizers.py::test_a_run_that_was_saved_in_eval_mode_goes_on",
-    "test_own_optimizers.py::test_galore_resumes_as_if_never_stopped[std-dtype1-cpu-ram]",
+    "optim/test_any_optimizer.py::test_a_resumed_run_is_the_unbroken_one[nvme-ram-Counting]",
+    "optim/test_own_optimizers.py::test_a_schedule_free_one_switches_as_in_pytorch[dtype0-cpu-ram]",
+    "optim/test_own_optimizers.py::test_a_schedule_free_one_switches_as_in_pytorch[dtype1-cpu-ram]",
+    "optim/test_own_optimizers.py::test_a_run_that_was_saved_in_eval_mode_goes_on",
+    "optim/test_own_optimizers.py::test_galore_resumes_as_if_never_stopped[std-dtype1-cpu-ram]",
 ]
 HABITS = [
-    "test_habits_gradients.py::test_clipping_by_hand_and_looking_again[True-cpu-nvme]",
-    "test_habits_optimizer.py::test_edits_to_the_state_are_trained_on[dtype0-cpu-ram]",
-    "test_habits_optimizer.py::test_the_first_gradients_of_an_unfrozen_layer_are_like_all_others"
+    "params/test_habits_gradients.py::test_clipping_by_hand_and_looking_again[True-cpu-nvme]",
+    "optim/test_habits_optimizer.py::test_edits_to_the_state_are_trained_on[dtype0-cpu-ram]",
+    "optim/test_habits_optimizer.py::test_the_first_gradients_of_an_unfrozen_layer_are_like_all_others"
     "[dtype0-cpu-ram]",
-    "test_habits_optimizer.py::test_a_head_that_is_unfrozen_under_a_tiled_loss[cpu-ram]",
-    "test_habits_optimizer.py::test_gradual_unfreezing[engine-dtype0-streamed-disk]",
-    "test_sequences.py::test_no_sequence_differs_from_pytorch",
+    "optim/test_habits_optimizer.py::test_a_head_that_is_unfrozen_under_a_tiled_loss[cpu-ram]",
+    "optim/test_habits_optimizer.py::test_gradual_unfreezing[engine-dtype0-streamed-disk]",
+    "engine/test_sequences.py::test_no_sequence_differs_from_pytorch",
 ]
 # The other tests whose reference holds for any number of ranks.
 LONG = [
-    "test_random_models.py",
-    "test_checkpoints.py",
-    "test_gradients.py::test_any_backward_call_trains",
-    "test_gradients.py::test_zero_grad_before_each_micro_batch_keeps_the_window",
-    "test_gradients.py::test_zero_grad_after_a_backward_in_mid_window_clears_the_window",
-    "test_gradients.py::test_a_kept_gradient_keeps_its_values_after_the_step",
-    "test_gradients.py::test_boundaries_by_hand_with_a_short_last_window",
-    "test_gradients.py::test_without_scale_wrt_gas_micro_batches_are_summed",
-    "test_gate.py::test_every_reader_sees_the_finished_update",
-    "test_gate.py::test_a_kept_view_or_state_dict_follows_the_weights",
-    "test_gate.py::test_weights_loaded_after_initialize_stay_at_rate_zero",
-    "test_gate.py::test_a_set_master_reaches_the_model",
-    "test_gate.py::test_weights_swapped_out_through_data_come_back",
+    "params/test_random_models.py",
+    "checkpoint/test_checkpoints.py",
+    "params/test_gradients.py::test_any_backward_call_trains",
+    "params/test_gradients.py::test_zero_grad_before_each_micro_batch_keeps_the_window",
+    "params/test_gradients.py::test_zero_grad_after_a_backward_in_mid_window_clears_the_window",
+    "params/test_gradients.py::test_a_kept_gradient_keeps_its_values_after_the_step",
+    "params/test_gradients.py::test_boundaries_by_hand_with_a_short_last_window",
+    "params/test_gradients.py::test_without_scale_wrt_gas_micro_batches_are_summed",
+    "gate/test_gate.py::test_every_reader_sees_the_finished_update",
+    "gate/test_gate.py::test_a_kept_view_or_state_dict_follows_the_weights",
+    "gate/test_gate.py::test_weights_loaded_after_initialize_stay_at_rate_zero",
+    "gate/test_gate.py::test_a_set_master_reaches_the_model",
+    "gate/test_gate.py::test_weights_swapped_out_through_data_come_back",
 ]
 LONG_IN_FP32 = [
-    "test_gradients.py::test_edits_reach_the_norm_and_the_update",
-    "test_gradients.py::test_four_micro_batches_with_a_large_third",
-    "test_gate.py::test_written_weights_are_trained_on_and_others_keep_their_masters",
+    "params/test_gradients.py::test_edits_reach_the_norm_and_the_update",
+    "params/test_gradients.py::test_four_micro_batches_with_a_large_third",
+    "gate/test_gate.py::test_written_weights_are_trained_on_and_others_keep_their_masters",
 ]
 # The words choose among values of the `device` fixture and of `dtype`, never among tests.
 ON_THE_CPU = "not (cuda or served or mirrored or streamed)"
@@ -93,11 +93,11 @@ SELECTIONS, LAYOUTS = {"always": ALWAYS}, [[2], [2, 1]]
 if os.environ.get("OFFRAMP_LONG"):
     LAYOUTS += [[3]]
     SELECTIONS |= {
-        "streamed": ["test_stage3.py", "-k", "streamed and not cuda"],
+        "streamed": ["params/test_stage3.py", "-k", "streamed and not cuda"],
         "long": [*LONG, "-k", ON_THE_CPU],
         "optimizers": [
-            "test_any_optimizer.py",
-            "test_refused_optimizers.py",
+            "optim/test_any_optimizer.py",
+            "optim/test_refused_optimizers.py",
             "-k",
             "not (cuda or served)",
         ],
@@ -123,7 +123,7 @@ def started(commands, folder, environments=None):
             with logs[at].open("w") as log:
                 processes.append(
                     subprocess.Popen(
-                        command, cwd=TESTS, env=os.environ | extra, stdout=log, stderr=log
+                        command, cwd=TESTS, env=with_test_modules() | extra, stdout=log, stderr=log
                     )
                 )
         yield processes, lambda at: logs[at].read_text()

@@ -10,7 +10,8 @@ import venv
 import pytest
 
 from offramp._cli import main
-from test_ranks import TESTS, free_port
+from paths import with_test_modules
+from test_ranks import free_port
 
 #: As `accelerate config` writes it.
 LAUNCHER_FILE = """
@@ -40,7 +41,7 @@ use_cpu: false
 
 def under_exec(folder, *command):
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-    environment = os.environ | {"PATH": path, "PYTHONPATH": str(TESTS), "CUDA_VISIBLE_DEVICES": ""}
+    environment = with_test_modules() | {"PATH": path, "CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, "-m", "offramp", "exec", *command]
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
 

@@ -2,8 +2,8 @@
 
 Run under Offramp 0.1.0, or under DeepSpeed, this saves the runs that `earlier_runs` holds:
 
-offramp run regression.py earlier_runs/offramp
-DS_ACCELERATOR=cpu torchrun --nproc-per-node 1 regression.py earlier_runs/deepspeed
+offramp run support/regression.py earlier_runs/offramp
+DS_ACCELERATOR=cpu torchrun --nproc-per-node 1 support/regression.py earlier_runs/deepspeed
 """
 
 import json

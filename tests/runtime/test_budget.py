@@ -15,11 +15,13 @@ import large_model
 import offramp
 from large_model import MIB, WEIGHT_BYTES, ram_growth, start, streaming, tower
 from parity import Twins, assert_same_bits, config, loss_of, mlp, state_of, train
+from paths import with_test_modules
 
 
 def run_trainer_saves(folder, *cases):
     script = Path(__file__).with_name("trainer_saves.py")
-    done = subprocess.run([sys.executable, script, folder, *cases], capture_output=True, text=True)
+    command = [sys.executable, script, folder, *cases]
+    done = subprocess.run(command, env=with_test_modules(), capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
 
 

@@ -15,7 +15,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-SOURCE = Path(__file__).parent.parent / "benches/gpu"
+from paths import ROOT
+
+SOURCE = ROOT / "benches/gpu"
 sys.path.append(str(SOURCE))
 
 from bundle import machine, parts, processes, race, summary, untimed  # noqa: E402
@@ -43,7 +45,7 @@ def root(tmp_path, monkeypatch):
     subprocess.run(["tar", "xzf", "bundle.tar.gz"], cwd=tmp_path, check=True)
     root = tmp_path / "offramp-gpu-bundle"
     shutil.rmtree(root / "tests")
-    (root / "tests").mkdir()
+    (root / "tests/part").mkdir(parents=True)
     for module in (machine, parts, processes):
         monkeypatch.setattr(module, "ROOT", root)
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
@@ -52,7 +54,7 @@ def root(tmp_path, monkeypatch):
 
 def write(root, **files):
     for name, text in files.items():
-        (root / f"tests/{name}.py").write_text(textwrap.dedent(text))
+        (root / f"tests/part/{name}.py").write_text(textwrap.dedent(text))
 
 
 def smoke(root, *words):
@@ -119,7 +121,7 @@ def test_a_part_that_runs_out_of_time_keeps_its_evidence(root, tmp_path, monkeyp
     write(root, on_gpu_slow=FAILS_AND_HANGS.format("pathlib.Path('late').touch()"))
     clock = types.SimpleNamespace(monotonic=lambda: (root / "late").exists(), sleep=time.sleep)
     monkeypatch.setattr(processes, "time", clock)
-    two = [parts.Part(name, ["tests/on_gpu_slow.py"]) for name in ("slow", "next")]
+    two = [parts.Part(name, ["tests/part/on_gpu_slow.py"]) for name in ("slow", "next")]
     slow, never_started = untimed.run(two, 1, tmp_path, deadline=1)
     assert [(case.name.rpartition("::")[2], case.outcome, case.reason) for case in slow.cases] == [
         ("test_fails", Outcome.FAILED, "AssertionError: the sum is wrong"),
@@ -149,7 +151,7 @@ def test_parts_run_side_by_side(root, tmp_path):
     """
     os.mkfifo(root / "pipe")  # Neither end opens without the other.
     write(root, reads=meets.format("RDONLY"), writes=meets.format("WRONLY"))
-    both = [parts.Part(name, [f"tests/{name}.py"]) for name in ("reads", "writes")]
+    both = [parts.Part(name, [f"tests/part/{name}.py"]) for name in ("reads", "writes")]
     assert is_green(untimed.run(both, 2, tmp_path, time.monotonic() + 120))
 
 
@@ -162,11 +164,11 @@ def test_bad_arguments_and_no_time(root):
 
 
 def test_each_file_for_a_gpu_is_in_one_part(monkeypatch):
-    monkeypatch.setattr(parts, "ROOT", checkout := SOURCE.parent.parent)
+    monkeypatch.setattr(parts, "ROOT", ROOT)
     found = parts.parts_for(Machine(Mode.REAL, ["a card"], 16))
     files = [word for part in found for word in part.arguments if word.endswith(".py")]
-    expected = [*checkout.glob("tests/on_gpu_*.py"), *checkout.glob("tests/on_card_*.py")]
-    assert sorted(checkout / file for file in files) == sorted(expected)
+    expected = [*ROOT.glob("tests/**/on_gpu_*.py"), *ROOT.glob("tests/**/on_card_*.py")]
+    assert sorted(ROOT / file for file in files) == sorted(expected)
 
 
 def test_the_summary_is_short_however_much_goes_wrong():

@@ -26,6 +26,7 @@ from offramp._base.host_memory import HostMemory
 from offramp._base.vault import Vault
 from offramp._cli import main
 from parity import config, mlp, run_script
+from paths import with_test_modules
 from test_swap import refusal, swap_files
 
 MIB, LEFT_TO_WINDOWS_MIB = 1 << 20, 2048
@@ -53,11 +54,10 @@ def with_mounts(case: str, folder: Path, mounts: str, **environment: str) -> Non
         pytest.skip(f"this user cannot mount: {tried.stderr.decode().strip()}")
     script = f"import test_file_systems as t; t.{case}(t.Path.cwd())"
     command = [*PRIVATE_MOUNTS, "sh", "-ec", f'{mounts}; exec "$@"', "sh", sys.executable]
-    environment |= {"PYTHONPATH": str(Path(__file__).parent)}
     result = subprocess.run(
         [*command, "-c", script],
         cwd=folder,
-        env=os.environ | environment,
+        env=with_test_modules() | environment,
         capture_output=True,
         text=True,
         timeout=180,

@@ -20,6 +20,7 @@ from torch import nn
 import offramp
 from offramp._cli import main
 from parity import assert_same_bits, config, loss_of, mlp, run_script, state_of, train
+from paths import with_test_modules
 from serving import Service
 from test_checkpoints import everything, start
 from test_stage3 import stage3
@@ -33,7 +34,7 @@ KILLS = 100 if os.environ.get("OFFRAMP_LONG") else 4
 def test_a_killed_trainer_ends_as_an_unbroken_one(tier, ranks, service, tmp_path):
     script = Path(__file__).with_name("killed_trainers.py")
     command = [sys.executable, script, tmp_path, service.socket, tier, str(ranks), str(KILLS)]
-    subprocess.run(command, check=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    subprocess.run(command, check=True, env=with_test_modules() | {"GLOO_SOCKET_IFNAME": "lo"})
 
 
 def test_attaching_drops_an_unfinished_window_and_says_so(service, caplog):
@@ -201,7 +202,7 @@ def test_a_job_that_was_left_with_a_write_does_not_train_on(written, ranks, serv
     script = tmp_path / "script.py"
     script.write_text(ENDS_WITH_A_WRITE.format(section=section, written=written))
     command = [sys.executable, "-m", "offramp", "run", "--num_gpus", str(ranks), script]
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+    environment = with_test_modules()
     first, second = (
         subprocess.run(command, capture_output=True, text=True, env=environment) for _ in range(2)
     )
@@ -381,7 +382,7 @@ print(worker, flush=True)
 os.kill(os.getpid(), signal.SIGKILL)
 """
     command = [sys.executable, "-c", script]
-    with subprocess.Popen(command, cwd=Path(__file__).parent, stdout=subprocess.PIPE) as trainer:
+    with subprocess.Popen(command, env=with_test_modules(), stdout=subprocess.PIPE) as trainer:
         worker = int(trainer.stdout.readline())
     try:
         assert start(1, offramp=service.section("orphaned")).global_steps == 1

@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -13,6 +12,7 @@ from torch import nn
 
 import offramp
 from offramp.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
+from paths import FOLDERS
 
 ADAMW = {"lr": 1e-2, "betas": (0.9, 0.99), "eps": 1e-6, "weight_decay": 0.1}
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -194,8 +194,8 @@ class Twins:
 
 
 def run_script(script, *arguments):
-    """Runs `script` in a new interpreter that can import this module, and expects success."""
-    prelude = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\n"
+    """Runs `script` in a new interpreter that can import test modules, and expects success."""
+    prelude = f"import sys; sys.path[:0] = {FOLDERS!r}\n"
     command = [sys.executable, "-c", prelude + textwrap.dedent(script), *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=180)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -14,8 +14,8 @@ import transformers
 from safetensors.torch import load_file
 
 from parity import assert_same_bits
+from paths import ROOT
 
-ROOT = Path(__file__).parent.parent
 MODEL = "distilbert/distilgpt2"
 
 

@@ -1,6 +1,6 @@
 """A run that DeepSpeed began. With the real DeepSpeed, this makes `deepspeed_checkpoints`:
 
-DS_ACCELERATOR=cpu torchrun --nproc-per-node 2 moving_over.py CASE ...
+DS_ACCELERATOR=cpu torchrun --nproc-per-node 2 support/moving_over.py CASE ...
 
 The cases are those of `CASES`, and "trainer" and "trainer_lora", which each need their own run.
 """
@@ -16,7 +16,7 @@ import numpy
 import torch
 from torch import nn
 
-FIXTURES = Path(os.path.relpath(Path(__file__).parent / "deepspeed_checkpoints"))
+FIXTURES = Path(os.path.relpath(Path(__file__).parents[1] / "deepspeed_checkpoints"))
 ADAMW = {"lr": 1e-2, "betas": (0.9, 0.99), "eps": 1e-6, "weight_decay": 0.1}
 SCHEDULE = {
     "total_num_steps": 8,

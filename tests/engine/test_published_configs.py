@@ -3,7 +3,6 @@
 import copy
 import logging
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,8 +10,9 @@ import torch
 import offramp
 from offramp.schedulers import WarmupDecayLR
 from parity import Reference, assert_same_bits, loss_of, mlp, state_of
+from paths import ROOT
 
-FOLDER = Path(__file__).parents[2] / "shared" / "configs"
+FOLDER = ROOT.parent / "shared" / "configs"
 REFUSED = {
     "DeepSpeedExamples__bert_lamb.json": '"Lamb"',
     "DeepSpeedExamples__bert_onebitadam.json": '"OneBitAdam"',

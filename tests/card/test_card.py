@@ -7,55 +7,57 @@ import sys
 
 import pytest
 
-from test_ranks import TESTS, free_port, started
+from paths import ROOT, TESTS
+from test_ranks import free_port, started
 
-ON_CARD = TESTS.parent / "gpu/double/on-card"
+ON_CARD = ROOT / "gpu/double/on-card"
 DOES_NOT_FIT = 77
 PYTEST = ["-m", "pytest", "-q", "-rsfE", "--tb=short", "-p", "no:cacheprovider"]
 
 ON_ONE_CARD = [
-    "test_any_optimizer.py::test_it_matches_pytorch_on_every_tier[NAdam-cuda-streamed-nvme]",
-    "test_any_optimizer.py::test_muon_in_a_config_leaves_the_rest_to_adamw[cuda]",
-    "test_checkpointing.py::test_a_checkpoint_replays_both_kinds_of_random_numbers[cuda-streamed]",
-    "test_checkpoints.py::test_a_resumed_run_is_the_unbroken_one[cuda-disk-ram-dtype1]",
-    "test_checkpoints.py::test_a_resumed_run_is_the_unbroken_one[cuda-streamed-ram-disk-dtype2]",
-    "test_gate.py::test_every_reader_sees_the_finished_update[cuda]",
-    "test_gate.py::test_every_reader_sees_the_finished_update[cuda-streamed]",
-    "test_gate.py::test_overlapped_and_synchronous_runs_have_the_same_bits[cuda-1]",
-    "test_gate.py::test_stock_layers_train_and_evaluate[cuda-streamed]",
-    "test_gradients.py::test_a_gradient_leaves_its_parameter_during_backward[cuda]",
-    "test_gradients.py::test_any_backward_call_trains[cuda-plain-True-2]",
-    "test_gradients.py::test_any_backward_call_trains[cuda-streamed-engine-False-2]",
-    "test_optim.py::test_it_matches_pytorch_on_fp32_masters[AdamW-dtype1-cuda]",
-    "test_overflow.py::test_the_dynamic_loss_scale_follows_deepspeed[cuda-2-False]",
-    "test_stage3.py::test_adapters_on_a_frozen_base_under_checkpointing[cuda-streamed-True]",
-    "test_stage3.py::test_the_cache_is_bounded_and_filled_ahead[cuda]",
-    "test_stage3.py::test_the_founding_gan_loop_runs_unchanged[cuda-served]",
-    "test_training.py::test_memory_formats_and_sparse_gradients[cuda]",
-    "test_transformers.py::test_it_matches_and_generates_between_steps[cuda-gpt2-False]",
-    "test_transformers.py::test_it_matches_and_generates_between_steps[cuda-streamed-llama-True]",
+    "optim/test_any_optimizer.py::test_it_matches_pytorch_on_every_tier[NAdam-cuda-streamed-nvme]",
+    "optim/test_any_optimizer.py::test_muon_in_a_config_leaves_the_rest_to_adamw[cuda]",
+    "as_deepspeed/test_checkpointing.py::test_a_checkpoint_replays_both_kinds_of_random_numbers[cuda-streamed]",
+    "checkpoint/test_checkpoints.py::test_a_resumed_run_is_the_unbroken_one[cuda-disk-ram-dtype1]",
+    "checkpoint/test_checkpoints.py::test_a_resumed_run_is_the_unbroken_one[cuda-streamed-ram-disk-dtype2]",
+    "gate/test_gate.py::test_every_reader_sees_the_finished_update[cuda]",
+    "gate/test_gate.py::test_every_reader_sees_the_finished_update[cuda-streamed]",
+    "gate/test_gate.py::test_overlapped_and_synchronous_runs_have_the_same_bits[cuda-1]",
+    "gate/test_gate.py::test_stock_layers_train_and_evaluate[cuda-streamed]",
+    "params/test_gradients.py::test_a_gradient_leaves_its_parameter_during_backward[cuda]",
+    "params/test_gradients.py::test_any_backward_call_trains[cuda-plain-True-2]",
+    "params/test_gradients.py::test_any_backward_call_trains[cuda-streamed-engine-False-2]",
+    "optim/test_optim.py::test_it_matches_pytorch_on_fp32_masters[AdamW-dtype1-cuda]",
+    "runtime/test_overflow.py::test_the_dynamic_loss_scale_follows_deepspeed[cuda-2-False]",
+    "params/test_stage3.py::test_adapters_on_a_frozen_base_under_checkpointing[cuda-streamed-True]",
+    "params/test_stage3.py::test_the_cache_is_bounded_and_filled_ahead[cuda]",
+    "params/test_stage3.py::test_the_founding_gan_loop_runs_unchanged[cuda-served]",
+    "engine/test_training.py::test_memory_formats_and_sparse_gradients[cuda]",
+    "params/test_transformers.py::test_it_matches_and_generates_between_steps[cuda-gpt2-False]",
+    "params/test_transformers.py::test_it_matches_and_generates_between_steps[cuda-streamed-llama-True]",
 ]
 ON_TWO_CARDS = [
-    "test_any_optimizer.py::test_it_matches_pytorch_on_every_tier[Muon-cuda-streamed-nvme]",
-    "test_checkpoints.py::test_a_resumed_run_is_the_unbroken_one[cuda-disk-ram-dtype1]",
-    "test_habits_gradients.py::test_clipping_by_hand_and_looking_again[True-cuda-ram]",
-    "test_habits_optimizer.py::test_gradual_unfreezing[engine-dtype0-cuda-streamed-ram]",
-    "test_habits_weights.py::test_an_entry_keeps_the_old_weights_when_others_are_assigned"
+    "optim/test_any_optimizer.py::test_it_matches_pytorch_on_every_tier[Muon-cuda-streamed-nvme]",
+    "checkpoint/test_checkpoints.py::test_a_resumed_run_is_the_unbroken_one[cuda-disk-ram-dtype1]",
+    "params/test_habits_gradients.py::test_clipping_by_hand_and_looking_again[True-cuda-ram]",
+    "optim/test_habits_optimizer.py::test_gradual_unfreezing[engine-dtype0-cuda-streamed-ram]",
+    "gate/test_habits_weights.py::test_an_entry_keeps_the_old_weights_when_others_are_assigned"
     "[address-cuda-ram]",
-    "test_stage3.py::test_an_infinity_on_the_last_rank_skips_the_step_on_all[cuda]",
-    "test_stage3.py::test_gathered_parameters_take_the_modifiers_values[cuda-after initialize]",
-    "test_stage3.py::test_only_rank_0_looks_at_weights_gradients_and_state[cuda]",
-    "test_stage3.py::test_ranks_route_to_different_experts[cuda-streamed-engine-True]",
-    "test_stage3.py::test_ranks_start_from_the_weights_and_buffers_of_rank_0[cuda]",
-    "test_stage3.py::test_sizes_that_do_not_divide_by_the_ranks[cuda-True]",
-    "test_stage3.py::test_tied_weights_train_alike_at_every_stage[cuda-2]",
-    "test_stage3.py::test_tied_weights_train_alike_at_every_stage[cuda-streamed-3]",
+    "params/test_stage3.py::test_an_infinity_on_the_last_rank_skips_the_step_on_all[cuda]",
+    "params/test_stage3.py::test_gathered_parameters_take_the_modifiers_values"
+    "[cuda-after initialize]",
+    "params/test_stage3.py::test_only_rank_0_looks_at_weights_gradients_and_state[cuda]",
+    "params/test_stage3.py::test_ranks_route_to_different_experts[cuda-streamed-engine-True]",
+    "params/test_stage3.py::test_ranks_start_from_the_weights_and_buffers_of_rank_0[cuda]",
+    "params/test_stage3.py::test_sizes_that_do_not_divide_by_the_ranks[cuda-True]",
+    "params/test_stage3.py::test_tied_weights_train_alike_at_every_stage[cuda-2]",
+    "params/test_stage3.py::test_tied_weights_train_alike_at_every_stage[cuda-streamed-3]",
 ]
 PLANNED_JOBS = ["llama:128", "gpt2:512", "llama:512", "gpt2:128", "qwen3:128", "qwen3:512"]
 
 
 def files(pattern):
-    found = sorted(path.name for path in TESTS.glob(pattern))
+    found = sorted(str(path.relative_to(TESTS)) for path in TESTS.glob(f"*/{pattern}"))
     assert found, pattern
     return found
 
@@ -97,7 +99,7 @@ def assert_all_pass(cards, selection, folder, launcher=()):
     assert "no CUDA device" not in output, output
 
 
-@pytest.mark.parametrize("name", files("on_card_*.py"))
+@pytest.mark.parametrize("name", files("on_card_*.py"), ids=os.path.basename)
 def test_on_one_card(name, tmp_path):
     assert_all_pass(1, [name], tmp_path)
 
@@ -115,17 +117,21 @@ def test_habits_on_one_card(tmp_path):
 
 
 def test_trl_on_one_card(tmp_path):
-    assert_all_pass(1, ["on_gpu_trl.py"], tmp_path, [sys.executable, "-m", "offramp", "exec"])
+    assert_all_pass(
+        1, ["as_deepspeed/on_gpu_trl.py"], tmp_path, [sys.executable, "-m", "offramp", "exec"]
+    )
 
 
 def test_the_script_s_own_collectives_over_nccl(tmp_path):
-    assert_all_pass(2, ["--noconftest", "on_gpu_nccl.py", "-k", "cuda and collectives"], tmp_path)
+    assert_all_pass(
+        2, ["--noconftest", "ranks/on_gpu_nccl.py", "-k", "cuda and collectives"], tmp_path
+    )
 
 
 @pytest.mark.parametrize("job", PLANNED_JOBS[: None if os.environ.get("OFFRAMP_LONG") else 1])
 def test_a_planned_job_runs_in_the_memory_that_was_predicted(job, tmp_path, monkeypatch):
     monkeypatch.delenv("DS_ACCELERATOR")
-    bench = [sys.executable, TESTS.parent / "benches/planner.py", "--untimed", "--path", tmp_path]
+    bench = [sys.executable, ROOT / "benches/planner.py", "--untimed", "--path", tmp_path]
     result = launch("--mib", "192", *bench, job, MALLOC_MMAP_THRESHOLD_="1048576")
     assert result.returncode == 0, result.stderr
     ratios = [float(one) for one in re.findall(r"ratio (\S+)", result.stdout)]
