@@ -5,7 +5,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::Event;
+use crate::{Error, Event};
 
 /// An address, a length, their owner, and the event that must precede any access.
 #[derive(Clone)]
@@ -13,6 +13,8 @@ pub struct DeviceBuffer {
     pub(crate) address: usize,
     len_bytes: usize,
     pub(crate) ready: Event,
+    /// The address of the flag of [`unless`](Self::unless).
+    veto: Option<usize>,
     owner: Arc<dyn Any + Send + Sync>,
 }
 
@@ -36,6 +38,7 @@ impl DeviceBuffer {
             address,
             len_bytes,
             ready,
+            veto: None,
             owner,
         }
     }
@@ -77,6 +80,29 @@ impl DeviceBuffer {
     #[must_use]
     pub fn after(self, ready: Event) -> Self {
         Self { ready, ..self }
+    }
+
+    /// The same memory, which a GPU's uploads leave alone if `flag` is set once it is ready. So the
+    /// GPU's own work decides whether it may be overwritten, and the caller need not wait for that.
+    ///
+    /// # Safety
+    ///
+    /// The owner must keep the byte at `flag` alive in host memory, and once the event has
+    /// completed, nothing may write it until the uploads have ended.
+    #[doc(hidden)]
+    #[must_use]
+    pub unsafe fn unless(self, flag: usize) -> Self {
+        let veto = Some(flag);
+        Self { veto, ..self }
+    }
+
+    pub(crate) fn is_vetoed(&self) -> Result<bool, Error> {
+        let Some(flag) = self.veto else {
+            return Ok(false);
+        };
+        self.ready.wait()?;
+        // SAFETY: the contract of `unless`, and the event has completed.
+        Ok(unsafe { std::ptr::with_exposed_provenance::<u8>(flag).read() } != 0)
     }
 
     /// Whether any other buffer refers to the same owner.

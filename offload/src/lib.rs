@@ -62,9 +62,11 @@ pub mod binding {
     pub use crate::config::launcher::read_any;
     pub use crate::config::resolve::{LIVE_PARAMETERS, PREFETCH_PARAMETERS};
     pub use crate::config::scheduler::scheduler_minimum;
-    pub use crate::engine::Part;
+    pub use crate::engine::{Part, Placed};
     pub use crate::optim::{InPlaceOptimizer, InPlaceTensor, check_hyperparameter};
-    pub use crate::plan::{Budget, Ram};
+    pub use crate::plan::{
+        Budget, DevicePlan, DeviceRequest, Gauge, ModelBytes, Move, Ram, Schedule, Share, Visit,
+    };
     pub use crate::service::{Client, Control, Opening, Options, Saves, Server};
     pub use crate::session::{Call, Operand, Session, Step, StepReport, Transport};
     pub use crate::store::disk::model_drive;

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use offramp::binding::{Call, Operand, Part, Saves, Step, StepReport};
+use offramp::binding::{Call, Operand, Part, Placed, Saves, Step, StepReport};
 use offramp::{Error, Field, Milestone, Norm, Result};
 use pyo3::prelude::*;
 use serde::de::DeserializeOwned;
@@ -18,6 +18,10 @@ enum With {
     Device(Span),
     Host(Span),
 }
+
+/// A parameter, its shards, and the range of bytes that they go to. A shard is a peer, or None
+/// for this engine, and the parameter there.
+type Place = (usize, Vec<(Option<usize>, usize)>, usize, usize);
 
 /// The fields of [`StepReport`].
 #[pyclass(frozen, get_all, module = "offramp._native")]
@@ -226,19 +230,21 @@ impl Engine {
         self.call(py, Call::LossScale, With::Nothing)
     }
 
-    /// Each part is a peer, or None for this engine, and the parameter there.
     fn fetch(
         &self,
         py: Python<'_>,
         parameter: usize,
-        parts: Vec<(Option<usize>, usize)>,
+        tensors: Vec<Place>,
         target: Span,
     ) -> PyResult<()> {
-        let parts = parts
-            .into_iter()
-            .map(|(peer, parameter)| Part { peer, parameter })
-            .collect();
-        self.call(py, Call::Fetch { parameter, parts }, With::Device(target))
+        let part = |(peer, parameter)| Part { peer, parameter };
+        let placed = |(parameter, parts, start, end): Place| Placed {
+            parameter,
+            parts: parts.into_iter().map(part).collect(),
+            bytes: start..end,
+        };
+        let tensors = tensors.into_iter().map(placed).collect();
+        self.call(py, Call::Fetch { parameter, tensors }, With::Device(target))
     }
 
     fn invitation(&self, py: Python<'_>) -> PyResult<String> {

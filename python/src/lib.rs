@@ -3,6 +3,7 @@
 //! Tensors cross as addresses, which only the package can vouch for; see [`memory`].
 
 mod calls;
+mod card;
 mod checkpoint;
 mod commands;
 mod config;
@@ -20,8 +21,8 @@ use pyo3::prelude::*;
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     notices::install();
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
-    module.add("LIVE_PARAMETERS", binding::LIVE_PARAMETERS)?;
     module.add("PREFETCH_PARAMETERS", binding::PREFETCH_PARAMETERS)?;
+    module.add_class::<card::Schedule>()?;
     module.add_class::<checkpoint::Checkpoint>()?;
     module.add_class::<checkpoint::Save>()?;
     module.add_class::<checkpoint::TensorWriter>()?;
@@ -33,6 +34,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<memory::Arena>()?;
     module.add_class::<memory::Scratch>()?;
     module.add_class::<shelf::Shelf>()?;
+    module.add_function(wrap_pyfunction!(card::plan_device, module)?)?;
     module.add_function(wrap_pyfunction!(commands::ask_service, module)?)?;
     module.add_function(wrap_pyfunction!(commands::format_bytes, module)?)?;
     module.add_function(wrap_pyfunction!(commands::free_bytes, module)?)?;

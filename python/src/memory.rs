@@ -28,6 +28,10 @@ pub struct Span {
     stream: usize,
     #[pyo3(item(4))]
     tensor: Py<PyAny>,
+    /// The address of a byte in RAM that `tensor` keeps alive. If the work on its stream sets that,
+    /// uploads leave it alone.
+    #[pyo3(item(5))]
+    veto: Option<usize>,
 }
 
 impl Span {
@@ -37,7 +41,12 @@ impl Span {
         let (ready, owner) = (record(device, self.stream)?, Arc::new(self.tensor));
         // SAFETY: the buffer holds the tensor, and so its memory, which is on this device. If a
         // worker drops it, PyO3 defers the release to the next thread that has the GIL.
-        Ok(unsafe { DeviceBuffer::new(self.address, self.len_bytes, ready, owner) })
+        let buffer = unsafe { DeviceBuffer::new(self.address, self.len_bytes, ready, owner) };
+        Ok(match self.veto {
+            // SAFETY: the package writes the flag only before the event, or after the fetch.
+            Some(flag) => unsafe { buffer.unless(flag) },
+            None => buffer,
+        })
     }
 
     /// A CPU tensor, whatever the engine's device.

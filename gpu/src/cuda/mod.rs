@@ -109,10 +109,12 @@ impl Device for Cuda {
 
     fn upload(&self, pieces: &[(DeviceBuffer, &[u8])]) -> Result<(), Error> {
         check_lengths(pieces)?;
-        pieces
-            .iter()
-            .try_for_each(|(target, _)| self.check_home("upload", target))?;
-        self.in_place.upload(&self.ring.up, pieces)
+        let mut allowed = Vec::with_capacity(pieces.len());
+        for piece in pieces {
+            self.check_home("upload", &piece.0)?;
+            allowed.extend((!piece.0.is_vetoed()?).then(|| piece.clone()));
+        }
+        self.in_place.upload(&self.ring.up, &allowed)
     }
 
     unsafe fn pin_in_place(&self, bytes: *const [u8]) -> Option<PinnedInPlace> {

@@ -1,5 +1,6 @@
 //! Streams weights to a device that holds only some of them at a time.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
@@ -30,13 +31,31 @@ pub struct Part {
     pub parameter: usize,
 }
 
+/// A tensor's place in the target of a fetch.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub struct Placed {
+    /// Its index in this engine.
+    pub parameter: usize,
+    /// Its consecutive shards.
+    pub parts: Vec<Part>,
+    /// Where they go, back to back.
+    pub bytes: Range<usize>,
+}
+
+/// Weights that follow each other both where they are and where they go.
+struct Stretch {
+    peer: Option<usize>,
+    /// In the holder's engine. Several, like several runs, only if they are in this engine's RAM.
+    parameters: Vec<usize>,
+    runs: Vec<Run>,
+    target: Range<usize>,
+}
+
 /// One copy.
 struct Fetch {
     /// The parameter whose [`Milestone::Fetched`] this counts towards.
     ticket: usize,
-    part: Part,
-    /// Several only if they are in this engine's RAM.
-    runs: Vec<Run>,
+    stretch: Stretch,
     /// The update that the weights must have had.
     pass: u64,
     target: DeviceBuffer,
@@ -81,49 +100,44 @@ impl Fetchers {
         joined.map_err(|_| Error::Invalid("peers are joined once".to_owned()))
     }
 
-    /// Queues the copies of `parts`, back to back, to the `target` of the parameter called `name`.
+    /// Queues the copies of `tensors` to `target`, which count towards `ticket`.
     pub fn fetch(
         &self,
-        parameter: usize,
-        name: &str,
-        parts: &[Part],
+        plan: &Plan,
+        ticket: usize,
+        tensors: &[Placed],
         target: &DeviceBuffer,
     ) -> Result<()> {
-        let mut copies = Vec::new();
-        for &part in parts {
-            copies.extend(
-                self.sources
-                    .copies_of(part)?
-                    .into_iter()
-                    .map(|runs| (part, runs)),
-            );
+        let mut stretches = Vec::new();
+        for tensor in tensors {
+            let mut end = tensor.bytes.start;
+            for &part in &tensor.parts {
+                end = self.sources.extend(plan, &mut stretches, part, end)?;
+            }
+            if end != tensor.bytes.end || end > target.len_bytes() {
+                let (name, held) = (
+                    &plan.parameters[tensor.parameter].name,
+                    end - tensor.bytes.start,
+                );
+                let room = tensor.bytes.len().min(target.len_bytes());
+                return Err(Error::Invalid(format!(
+                    "'{name}' has {held} bytes of weights, not {room}"
+                )));
+            }
         }
-        let held: usize = copies.iter().map(|(_, runs)| len_bytes(runs)).sum();
-        let room = target.len_bytes();
-        if held != room {
-            return Err(Error::Invalid(format!(
-                "'{name}' has {held} bytes of weights, not {room}"
-            )));
+        let sources = &self.sources;
+        if (stretches.iter()).any(|stretch| sources.is_in_arena(stretch.peer, &stretch.runs[0])) {
+            sources.weights.pin();
         }
-        let weights = &self.sources.weights;
-        let is_in_arena = |(part, runs): &(Part, Vec<Run>)| {
-            part.peer.is_none() && weights.store().is_resident(runs[0].page)
-        };
-        if copies.iter().any(is_in_arena) {
-            weights.pin();
-        }
-        self.sources.tracker.fetch_started(parameter, copies.len());
-        let (pass, mut start) = (self.sources.tracker.passes(), 0);
-        for (part, runs) in copies {
-            let target = target.slice(start..start + len_bytes(&runs));
-            start += target.len_bytes();
+        sources.tracker.fetch_started(ticket, stretches.len());
+        let pass = sources.tracker.passes();
+        for stretch in stretches {
             let worker = &self.workers[self.next.fetch_add(1, Relaxed) % self.workers.len()];
             worker.send(Fetch {
-                ticket: parameter,
-                part,
-                runs,
+                ticket,
+                target: target.slice(stretch.target.clone()),
+                stretch,
                 pass,
-                target,
             });
         }
         Ok(())
@@ -140,21 +154,49 @@ struct Sources {
 }
 
 impl Sources {
-    /// The runs of each copy that a part takes.
-    fn copies_of(&self, part: Part) -> Result<Vec<Vec<Run>>> {
-        let runs = match part.peer {
-            None => self.weights.runs_of(part.parameter)?,
-            Some(peer) => self.peer(peer)?.runs_of(part.parameter)?,
+    /// Adds the copies of a part that goes to `start`, and returns where it ends.
+    fn extend(
+        &self,
+        plan: &Plan,
+        stretches: &mut Vec<Stretch>,
+        Part { peer, parameter }: Part,
+        mut start: usize,
+    ) -> Result<usize> {
+        let runs = match peer {
+            None => self.weights.runs_of(parameter)?,
+            Some(peer) => self.peer(peer)?.runs_of(parameter)?,
         };
-        let mut copies: Vec<Vec<Run>> = Vec::new();
+        let in_arena = |run: &Run, at: usize| plan.weights.extents[run.page].start + at;
         for run in runs {
-            let may_join = part.peer.is_none() && self.weights.store().is_resident(run.page);
-            match copies.last_mut() {
-                Some(last) if may_join && len_bytes(last) < MAX_COPY_BYTES => last.push(run),
-                _ => copies.push(vec![run]),
+            let target = start..start.saturating_add(run.bytes.len());
+            start = target.end;
+            let goes_on = |last: &&mut Stretch| {
+                let before = &last.runs[last.runs.len() - 1];
+                (last.peer, last.target.end) == (None, target.start)
+                    && last.target.len() < MAX_COPY_BYTES
+                    && self.is_in_arena(peer, &run)
+                    && in_arena(before, before.bytes.end) == in_arena(&run, run.bytes.start)
+            };
+            match stretches.last_mut().filter(goes_on) {
+                Some(last) => {
+                    last.parameters.push(parameter);
+                    last.parameters.dedup();
+                    last.runs.push(run);
+                    last.target.end = target.end;
+                }
+                None => stretches.push(Stretch {
+                    peer,
+                    parameters: vec![parameter],
+                    runs: vec![run],
+                    target,
+                }),
             }
         }
-        Ok(copies)
+        Ok(start)
+    }
+
+    fn is_in_arena(&self, peer: Option<usize>, run: &Run) -> bool {
+        peer.is_none() && self.weights.store().is_resident(run.page)
     }
 
     fn peer(&self, index: usize) -> Result<&Peer> {
@@ -165,27 +207,23 @@ impl Sources {
     fn run(&self, fetch: Fetch) {
         let Fetch {
             ticket,
-            part,
-            runs,
+            stretch,
             pass,
             target,
         } = fetch;
         // A failure is latched for whoever waits.
-        let _ = self.tracker.guard(|| match part.peer {
+        let _ = self.tracker.guard(|| match stretch.peer {
             Some(peer) => {
                 let upload = |bytes: &[u8]| self.bus.upload(&[(target, bytes)]);
-                self.peer(peer)?
-                    .read(part.parameter, &runs[0], pass, upload)
+                (self.peer(peer)?).read(stretch.parameters[0], &stretch.runs[0], pass, upload)
             }
             None => {
-                self.tracker.wait(Milestone::Weights(part.parameter))?;
-                self.weights.upload(&runs, target)
+                for &parameter in &stretch.parameters {
+                    self.tracker.wait(Milestone::Weights(parameter))?;
+                }
+                self.weights.upload(&stretch.runs, target)
             }
         });
         self.tracker.run_fetched(ticket);
     }
-}
-
-fn len_bytes(runs: &[Run]) -> usize {
-    runs.iter().map(|run| run.bytes.len()).sum()
 }

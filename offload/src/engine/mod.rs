@@ -44,7 +44,7 @@ mod worker;
 
 pub use api::Engine;
 pub(crate) use board::Board;
-pub use fetch::Part;
+pub use fetch::{Part, Placed};
 pub(crate) use ledger::as_bits;
 pub use ledger::{Norm, Outcome};
 pub use tracker::Milestone;

@@ -7,6 +7,7 @@
 //! Sizes and budgets belong here. Nothing here allocates them, or opens a file.
 
 mod budget;
+mod card;
 mod journal;
 mod layout;
 mod placement;
@@ -15,6 +16,7 @@ mod settings;
 mod tests;
 
 pub use budget::{Budget, Ram};
+pub use card::{DevicePlan, DeviceRequest, Gauge, ModelBytes, Move, Schedule, Share, Visit};
 pub(crate) use journal::{JOURNAL_STEPS, JournalPlan};
 pub(crate) use layout::{DiskPage, Layout};
 pub use placement::Plan;

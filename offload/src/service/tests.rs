@@ -131,7 +131,7 @@ fn samples() -> Vec<Value> {
     let on_device = [
         PUSH,
         Call::FetchGradient(0),
-        Call::Fetch { parameter, parts },
+        Call::Fetch { parameter, tensors },
         Call::AttachMirror(0),
         Call::PullWeights(0),
     ];

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::base::{Arena, Error, OnProgress, Result};
 use crate::checkpoint::{Restore, Shard};
-use crate::engine::{Engine, Milestone, Norm, Part, as_bits};
+use crate::engine::{Engine, Milestone, Norm, Placed, as_bits};
 use crate::optim::{Field, Group};
 
 /// Each is the method of [`Engine`] with the same name. A bare number is a parameter's index.
@@ -35,7 +35,7 @@ pub enum Call {
     LossScale,
     Fetch {
         parameter: usize,
-        parts: Vec<Part>,
+        tensors: Vec<Placed>,
     },
     AttachMirror(usize),
     DetachMirrors,

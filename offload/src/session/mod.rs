@@ -103,8 +103,8 @@ impl Session {
             (Call::ClearGradient(p), _) => reply(engine.clear_gradient(p)),
             (Call::Norm, _) => reply(engine.norm()),
             (Call::LossScale, _) => reply(Ok(engine.loss_scale())),
-            (Call::Fetch { parameter, parts }, OnDevice(target)) => {
-                reply(engine.fetch_parts(parameter, &parts, &target))
+            (Call::Fetch { parameter, tensors }, OnDevice(target)) => {
+                reply(engine.fetch_block(parameter, &tensors, &target))
             }
             (Call::AttachMirror(p), OnDevice(mirror)) => reply(engine.attach_mirror(p, mirror)),
             (Call::DetachMirrors, _) => reply(engine.detach_mirrors()),

@@ -48,7 +48,9 @@ class Span(NamedTuple):
     #: None for the CPU.
     cuda_ordinal: int | None
     stream: int
-    tensor: Tensor
+    tensor: object
+    #: The address of a flag in RAM that forbids an upload, once the stream has come this far.
+    veto: int | None = None
 
 
 def span(dense: Tensor) -> Span:

@@ -1,117 +1,126 @@
 """Memory whose address was handed out, as to a Triton kernel, which may or may not write to it.
 
-The device keeps the memory for a while, and a copy beside it. Comparing the two there shows a write
-without moving a byte across the bus.
+A loan lasts until the next forward or step, and for as long as a tensor or an array lies over it.
+One that a module asked for of its own weights, or a node of a backward, may end as that returns.
 """
 
 import sys
-from collections import deque
-from collections.abc import Callable
+import weakref
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from weakref import WeakMethod
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from offramp import _native
 from offramp._base import card
 from offramp._base import torch_internals as internals
-from offramp._base.tensors import same_bits
+from offramp._base.fingerprint import Watch
 from offramp._gate.lock import GATE_LOCK
 
-#: More than one kernel has arguments, so that no address goes stale before its launch. On a card
-#: that is short of room, a loan also ends once the call that asked for it has returned.
-_KEPT = 16
+
+class Place:
+    """Memory with a storage of its own, which can tell whether anyone else refers to it."""
+
+    def __init__(self, flat: Tensor, shaped: Tensor | None = None) -> None:
+        self.flat, self.shaped = flat, flat if shaped is None else shaped
+        self._storage = flat.untyped_storage()
+        self.storage_id = internals.storage_id(flat)
+        self._own = 0
+        self._own = self.holders()
+
+    def holders(self) -> int:
+        return internals.users_of(self.storage_id) + sys.getrefcount(self._storage) - self._own
 
 
-@dataclass(eq=False)
 class Loan:
-    flat: Tensor
-    #: None if there was no room for it.
-    before: Tensor | None
-    #: Called as the loan ends. Weak, so that it keeps no engine alive.
-    on_end: "WeakMethod[Callable[[Loan], None]]"
-    stream: torch.cuda.Stream | None = None
-    #: From `internals.running_calls`; None if the script itself asked.
-    asker: int | None = None
+    def __init__(self, place: Place) -> None:
+        self.place, self.stream = place, card.stream_of(place.flat.device)
+        #: None until the memory has been filled.
+        self.watch: Watch | None = None
+        #: Whether the values have changed elsewhere since.
+        self.is_stale = True
+        #: The calls that have asked for it; None stands for the script.
+        self.askers: set[int | None] = set()
+        self.is_for_good = False
 
-    @property
-    def size_bytes(self) -> int:
-        return self.flat.nbytes * (1 if self.before is None else 2)
+    def note_values(self) -> None:
+        """Hears that it has the newest values, and that their owner knows them."""
+        self.watch, self.is_stale = Watch(self.place.flat), False
 
-    def take_write(self, read_unwritten: Callable[[], Tensor]) -> bool:
+    def take_write(self) -> bool:
         """Whether a kernel has changed the memory since the last call."""
         card.follow(self.stream)
-        if same_bits(self.flat, read_unwritten() if self.before is None else self.before):
+        if self.watch is None or not self.watch.is_written():
             return False
-        if self.before is not None:
-            self.before.copy_(self.flat)
+        self.watch = Watch(self.place.flat)
+        if self.is_stale:
+            raise RuntimeError(
+                "a weight was written through an address from before its last update. Ask for "
+                "data_ptr() again after each step"
+            )
         return True
 
 
-class Loans:
-    """The latest loans on one device, oldest first."""
+class Lender(Protocol):
+    loan: Loan | None
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._open: deque[Loan] = deque()
-        self._capacity_bytes = card.capacity_bytes(device) if device.type == "cuda" else sys.maxsize
-
-    def lend(
-        self, loan: Loan | None, read: Callable[[], Tensor], on_end: Callable[[Loan], None]
-    ) -> Loan:
-        """Renews `loan`, or makes one of what `read` gives."""
-        with GATE_LOCK:
-            if loan is not None and loan in self._open:
-                self._open.remove(loan)
-            self._end_old_ones()
-            if loan is None:
-                with torch.inference_mode(False):  # Both may be written after the block.
-                    flat = read()
-                    has_room = self._size_bytes() + 2 * flat.nbytes <= self._capacity_bytes // 4
-                    loan = Loan(flat, flat.clone() if has_room else None, WeakMethod(on_end))
-            card.follow(loan.stream)
-            loan.stream = card.stream_of(self._device)
-            loan.asker = next(internals.running_calls(), None)
-            self._open.append(loan)
-            return loan
-
-    def end_all(self) -> None:
-        while self._open:
-            self._end(self._open[0])
-
-    def _end_old_ones(self) -> None:
-        while len(self._open) >= _KEPT:
-            self._end(self._open[0])
-        if self._size_bytes() > self._capacity_bytes // 16:
-            running = {None, *internals.running_calls()}
-            for loan in [loan for loan in self._open if loan.asker not in running]:
-                self._end(loan)
-        if self._size_bytes() > self._capacity_bytes // 2:
-            for loan in self._open:
-                loan.before = None
-
-    def _end(self, loan: Loan) -> None:
-        self._open.remove(loan)
-        # An owner that fails keeps its loan, and meets the failure itself. No other engine must.
-        with suppress(OSError, RuntimeError):
-            if (on_end := loan.on_end()) is not None:
-                on_end(loan)
-
-    def _size_bytes(self) -> int:
-        return sum(loan.size_bytes for loan in self._open)
+    def end_loan(self) -> None: ...
 
 
-_BY_DEVICE: dict[torch.device, Loans] = {}
+_LENDERS: "weakref.WeakKeyDictionary[Lender, torch.device]" = weakref.WeakKeyDictionary()
 
 
-def loans_on(device: torch.device) -> Loans:
-    return _BY_DEVICE.get(device) or _BY_DEVICE.setdefault(device, Loans(device))
+def asker_of(source: object) -> int | None:
+    """The running call that an address of these values is for."""
+    modules = internals.running_modules()
+    for parameter in modules[0].parameters() if len(modules) > 1 else ():
+        if getattr(vars(parameter).get("offramp_link"), "source", None) is source:
+            return id(modules[0])
+    return internals.running_operation()
+
+
+def admit(lender: Lender, device: torch.device, size_bytes: int) -> None:
+    """Makes room for a new loan, or raises."""
+    is_gpu = device.type == "cuda"
+    capacity_bytes = card.capacity_bytes(device) if is_gpu else _native.usable_ram_bytes() // 2
+    if _lent_bytes(device) > capacity_bytes // 16:
+        running = {None, internals.running_operation(), *map(id, internals.running_modules())}
+        for other, loan in _loans(device):
+            if running.isdisjoint(loan.askers):
+                _end(other)
+    if (lent_bytes := _lent_bytes(device)) and lent_bytes + size_bytes > capacity_bytes * 3 // 4:
+        raise RuntimeError(
+            f"the addresses of {_native.format_bytes(lent_bytes)} of weights have been asked for "
+            f"outside their modules, and no more fit on {device}. Each must hold until the next "
+            "forward or step. Call engine.empty_partition_cache() whenever the kernels so far have "
+            "been launched, or use PyTorch's operators"
+        )
+    _LENDERS[lender] = device
 
 
 def end_loans(device: torch.device) -> None:
     """For a moment at which no launch can be under way."""
     with GATE_LOCK:
-        if device in _BY_DEVICE:
-            _BY_DEVICE[device].end_all()
-            del _BY_DEVICE[device]
+        for lender, loan in _loans(device):
+            if not loan.is_for_good:
+                _end(lender)
+
+
+def _loans(device: torch.device) -> Iterator[tuple[Lender, Loan]]:
+    for lender, home in list(_LENDERS.items()):
+        if lender.loan is None:
+            del _LENDERS[lender]
+        elif home == device:
+            yield lender, lender.loan
+
+
+def _lent_bytes(device: torch.device) -> int:
+    return sum(loan.place.flat.nbytes for _, loan in _loans(device))
+
+
+def _end(lender: Lender) -> None:
+    # An owner that fails keeps its loan, and meets the failure itself. No other engine must.
+    with suppress(OSError, RuntimeError):
+        lender.end_loan()

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 
 use super::board::Board;
 use super::bus::{Bus, Lookout};
-use super::fetch::{Fetchers, Part};
+use super::fetch::{Fetchers, Part, Placed};
 use super::gradients::{Arrival, Gradients};
 use super::landing::LandingQueue;
 use super::ledger::Ledger;
@@ -208,8 +208,17 @@ impl Engine {
     /// Starts copying a parameter's weights to `target` as soon as its update is finished, and
     /// returns. Wait for [`Milestone::Fetched`] before using them.
     pub fn fetch(&self, parameter: usize, target: &DeviceBuffer) -> Result<()> {
-        let peer = None;
-        self.fetch_parts(parameter, &[Part { peer, parameter }], target)
+        let (peer, bytes) = (None, 0..target.len_bytes());
+        let parts = vec![Part { peer, parameter }];
+        self.fetch_block(
+            parameter,
+            &[Placed {
+                parameter,
+                parts,
+                bytes,
+            }],
+            target,
+        )
     }
 
     /// Keeps `mirror`, which already holds the parameter's weights, up to date after each step.
@@ -334,16 +343,20 @@ impl Engine {
         self.tracker.guard(|| Err(Error::Rank(message)))
     }
 
-    /// [`fetch`](Self::fetch) of a tensor whose consecutive shards several ranks hold.
-    pub(crate) fn fetch_parts(
+    /// [`fetch`](Self::fetch) of several tensors, all of which count as fetches of `parameter`.
+    pub(crate) fn fetch_block(
         &self,
         parameter: usize,
-        parts: &[Part],
+        tensors: &[Placed],
         target: &DeviceBuffer,
     ) -> Result<()> {
         self.tracker.guard(|| {
-            let name = &self.plan.parameter(parameter)?.name;
-            self.fetchers.fetch(parameter, name, parts, target)
+            self.plan.parameter(parameter)?;
+            for tensor in tensors {
+                self.plan.parameter(tensor.parameter)?;
+                self.ledger.lock().use_order.note_use(tensor.parameter);
+            }
+            self.fetchers.fetch(&self.plan, parameter, tensors, target)
         })
     }
 

@@ -1,0 +1,14 @@
+//! What the device holds: its budget, and which blocks of weights are in its cache.
+//!
+//! The caller owns the device's allocator, so it allocates and frees. These types only decide.
+
+mod budget;
+mod order;
+mod room;
+mod schedule;
+#[cfg(test)]
+mod tests;
+
+pub use budget::{DevicePlan, DeviceRequest, ModelBytes};
+pub use room::Gauge;
+pub use schedule::{Move, Schedule, Share, Visit};

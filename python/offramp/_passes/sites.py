@@ -1,0 +1,343 @@
+"""A module's calls, during which its managed parameters are real tensors.
+
+Each parameter gives its place in the module to a *stand-in*: an ordinary tensor over the weight's
+memory on the device, whose gradient flows to the parameter. What autograd saves of streamed weights
+is put aside without their memory, so that they can leave the device until backward asks for them.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from offramp._base import hook_internals
+from offramp._base import torch_internals as internals
+from offramp._base.tensors import outside_inference, refuse_capture
+from offramp._gate.lazy import LazyTensor, Link, over
+from offramp._gate.lock import GATE_LOCK
+from offramp._params.streamed import Group, StreamedWeights
+from offramp._params.weights import Weights
+from offramp._passes.saved import Kept, offloads, written_since_saved
+
+
+def _of_parameter(name: str, closes: bool = False) -> Any:
+    def get(self: Any) -> Any:
+        if closes:
+            close_openings(internals.base_of(self))
+        return getattr(internals.base_of(self), name)
+
+    return property(get, lambda self, value: setattr(internals.base_of(self), name, value))
+
+
+class StandIn(nn.Parameter):
+    """Operators take it for any tensor. What belongs to the parameter as such is passed on."""
+
+    grad, grad_fn, is_leaf = map(_of_parameter, ("grad", "grad_fn", "is_leaf"))
+    register_hook, retain_grad = map(_of_parameter, ("register_hook", "retain_grad"))
+    register_post_accumulate_grad_hook = _of_parameter("register_post_accumulate_grad_hook")
+    __deepcopy__, __reduce_ex__ = map(_of_parameter, ("__deepcopy__", "__reduce_ex__"))
+    requires_grad_ = _of_parameter("requires_grad_", closes=True)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return nn.Parameter(*args, **kwargs)  # Libraries copy one with `type(p)(values)`.
+
+    def __hash__(self) -> int:
+        return id(internals.base_of(self))
+
+    def __eq__(self, other: object) -> Any:
+        """So that a dict finds it under its parameter."""
+        return other is internals.base_of(self) or Tensor.__eq__(self, other)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("data", "requires_grad"):
+            return object.__setattr__(self, name, value)
+        parameter: Any = internals.base_of(self)
+        is_tensor = type(value) in (Tensor, StandIn)
+        if not (internals.is_same_view(value, self) if is_tensor else value is self.requires_grad):
+            close_openings(parameter)
+            setattr(parameter, name, value)
+            internals.set_data(self, parameter.exposed(raw=True))
+        return None
+
+
+def parameter_of(tensor: Tensor) -> Tensor:
+    return internals.base_of(tensor) if type(tensor) is StandIn else tensor
+
+
+class _Member(NamedTuple):
+    parameter: LazyTensor
+    weights: Weights
+    #: The modules' tables that have it, each with its name there.
+    places: list[tuple[dict[str, Any], str]]
+
+
+class Site:
+    """The managed parameters of some modules, which are called as one."""
+
+    def __init__(
+        self,
+        modules: Iterable[nn.Module],
+        weights_by_id: Mapping[int, Weights],
+        kind: type,
+        gated_kinds: set[type],
+    ) -> None:
+        """The sites of a model share `gated_kinds`, the classes that keep their weights."""
+        members: dict[int, _Member] = {}
+        every: dict[Weights, None] = {}
+        for module in (modules := list(modules)):
+            for name, parameter in (table := internals.parameter_table(module)).items():
+                if (weights := weights_by_id.get(id(parameter))) is None:
+                    continue
+                every[weights] = None
+                # An RNN keeps a list of its own, and a subclass has methods of its own.
+                if parameter.plain_class is nn.Parameter and not isinstance(module, nn.RNNBase):
+                    member = members.setdefault(id(parameter), _Member(parameter, weights, []))
+                    member.places.append((table, name))
+        self.members, self.kind, self.gated_kinds = list(members.values()), kind, gated_kinds
+        streamed = [weights for weights in every if isinstance(weights, StreamedWeights)]
+        self.group = Group(streamed) if streamed else None
+        self.is_cuda = any(member.parameter.is_cuda for member in self.members)
+        # A backward that saves no weight may still run a part of the module again.
+        self._may_recompute = len(modules) > 1 and not any(
+            isinstance(module, nn.Embedding) for module in modules
+        )
+        #: The calls on threads that leave the weights behind the gate.
+        self.visitors = 0
+
+    @property
+    def is_gated(self) -> bool:
+        return self.kind in self.gated_kinds
+
+    @internals.left_uncompiled
+    def run(
+        self, module: nn.Module, call: Any, args: Any, kwargs: Any, is_compiled: bool = False
+    ) -> Any:
+        has_gradients, is_backward = torch.is_grad_enabled(), internals.backward_id() != -1
+        # What another thread put in the model's tables would surprise the script's own.
+        is_own = has_gradients or is_backward or threading.current_thread() is _MAIN_THREAD
+        if not is_compiled and (not is_own or internals.is_transforming()):
+            return self._visit(call, args, kwargs)
+        if is_backward and not any(one.site is self for one in _IN_BACKWARD):
+            close_backward()
+        is_checkpointed = has_gradients and hook_internals.is_checkpointing()
+        saves = has_gradients and not is_checkpointed and not checkpoints_itself(module)
+        first = args[0] if args else next(iter(kwargs.values()), None)
+        opening = Opening(self, first.numel() if isinstance(first, Tensor) else 0)
+        start = internals.operations_so_far()
+        try:
+            opening.put_in_place(is_compiled, spares_casts=saves and not is_compiled)
+            result = opening.call(call, args, kwargs, has_gradients, is_compiled)
+        except BaseException:
+            opening.close()
+            raise
+        if is_backward:
+            opening.take_away()
+            _IN_BACKWARD.append(opening)
+            return result
+        opening.close(hands_over=True)
+        if self._may_recompute and has_gradients and not (is_checkpointed or is_compiled):
+            self._open_before_backward(result, start, spares_casts=saves)
+        return result
+
+    def open_for_backward(self) -> "Opening":
+        if not _IN_BACKWARD or _IN_BACKWARD[-1].site is not self:
+            close_backward()
+            _IN_BACKWARD.append(Opening(self))
+        return _IN_BACKWARD[-1]
+
+    def _visit(self, call: Any, args: Any, kwargs: Any) -> Any:
+        self.visitors += 1
+        try:
+            return call(*args, **kwargs)
+        finally:
+            self.visitors -= 1
+
+    def _open_before_backward(self, result: Any, start: int, spares_casts: bool) -> None:
+        """Transformers recomputes a layer without calling its module."""
+        hook = partial(_before_backward, weakref.ref(self), spares_casts and _autocast_type(self))
+        for output in (result,) if type(result) is Tensor else internals.leaves_of(result):
+            node = output.grad_fn if isinstance(output, Tensor) else None
+            if node is not None and internals.operation_of(node) >= start:
+                node.register_prehook(hook)
+
+
+@internals.left_uncompiled
+def _before_backward(site_ref: "weakref.ref[Site]", casts: object, _: object) -> None:
+    if (site := site_ref()) is not None and not internals.is_transforming():
+        opening = site.open_for_backward()
+        if not casts:
+            opening.put_in_place(False, False)
+
+
+class Opening:
+    """From when a site's weights are on the device for a call, or for its backward, until then."""
+
+    def __init__(self, site: Site, input_elements: int = 0) -> None:
+        if site.is_cuda:
+            refuse_capture()
+        self.site, self._holders = site, 0
+        self._placed: list[tuple[_Member, Tensor]] = []
+        self._by_storage: dict[int, LazyTensor] | None = None
+        self._addresses: list[int] = []
+        if site.group is not None:
+            self._holders = site.group.open(input_elements)
+        _OPEN.append(self)
+
+    def put_in_place(self, is_compiled: bool, spares_casts: bool) -> None:
+        """Autograd would keep autocast's copy of a stand-in, where the gate makes it anew."""
+        if self._placed or self.site.is_gated:
+            return
+        cast_to = spares_casts and _autocast_type(self.site)
+        members = [
+            member
+            for member in self.site.members
+            if member.places[0][0].get(member.places[0][1]) is member.parameter
+            and member.parameter.offramp_link.source is member.weights
+            and not (cast_to and is_cast(member.parameter, cast_to))
+        ]
+        with GATE_LOCK, internals.without_dispatch_modes():
+            pairs = outside_inference(_with_real_values, members, is_compiled)
+            stand_ins = internals.make_stand_ins(
+                [(member.parameter, real) for member, real in pairs], None if is_compiled else StandIn
+            )
+            for (member, _), stand_in in zip(pairs, stand_ins, strict=True):
+                self._placed.append((member, stand_in))
+                if is_compiled:
+                    vars(stand_in).update(member.parameter.user_attributes())
+                    self._addresses.append(stand_in.data_ptr())
+                for table, name in member.places:
+                    if table.get(name) is member.parameter:
+                        table[name] = stand_in
+
+    def call(self, call: Any, args: Any, kwargs: Any, saves: bool, is_compiled: bool) -> Any:
+        # A compiled block's stand-ins do not have their parameters' versions.
+        if not saves or not (is_compiled or (self.site.group and self._placed)):
+            return call(*args, **kwargs)
+        with self.saving_lazily():
+            return call(*args, **kwargs)
+
+    def saving_lazily(self) -> torch.autograd.graph.saved_tensors_hooks:
+        hooks = _Saving(self, hook_internals.saved_tensors_hooks())
+        return torch.autograd.graph.saved_tensors_hooks(hooks.pack, hooks.unpack)
+
+    def parameter_under(self, tensor: Tensor) -> LazyTensor | None:
+        if self._by_storage is None:
+            placed = self._placed
+            self._by_storage = {internals.storage_id(real): one.parameter for one, real in placed}
+        if not internals.is_in_memory(tensor):
+            return None
+        return self._by_storage.get(internals.storage_id(tensor))
+
+    def take_away(self) -> None:
+        placed, addresses = self._placed, self._addresses
+        for member, stand_in in placed:
+            for table, name in member.places:
+                if table.get(name) is stand_in:
+                    table[name] = member.parameter
+        self._placed, self._by_storage, self._addresses = [], None, []
+        moved = [one for one, at in zip(placed, addresses, strict=False) if one[1].data_ptr() != at]
+        for member, stand_in in moved:  # Compiled code has assigned its `.data`.
+            member.parameter.data = stand_in.detach()
+
+    def close(self, hands_over: bool = False) -> None:
+        """If it `hands_over`, whatever still refers to the weights' memory is to follow them."""
+        with GATE_LOCK:
+            if self not in _OPEN:
+                return
+            site = self.site
+            try:
+                self.take_away()
+            finally:
+                _OPEN.remove(self)
+                holders = self._holders if hands_over and not site.visitors else None
+                if site.group is not None and site.group.close(holders):
+                    site.gated_kinds.add(site.kind)
+
+
+def _with_real_values(members: list[_Member], is_needed: bool) -> list[tuple[_Member, Tensor]]:
+    return [(one, real) for one in members if (real := one.weights.real(is_needed)) is not None]
+
+
+class _SavedWeight(NamedTuple):
+    link: Link
+    form: internals.Form
+    parameter: LazyTensor
+    #: None under hooks that may recompute it, or do anything else.
+    version: int | None
+    packed: Any
+
+
+class _Saving:
+    """Hooks on saved tensors, over any that are in force. A graph keeps them, but not the site."""
+
+    def __init__(self, opening: Opening, outer: tuple[Callable[..., Any], ...] | None) -> None:
+        self._opening, self._site = weakref.ref(opening), weakref.ref(opening.site)
+        self._pack, self._unpack = outer or (Kept, Kept.unpack)
+        self._is_foreign = not (hook_internals.is_ours(self._pack) or offloads(self._pack))
+
+    @internals.left_uncompiled
+    def pack(self, tensor: Tensor) -> Any:
+        opening = self._opening()
+        if opening is None or (parameter := opening.parameter_under(tensor)) is None:
+            return self._pack(tensor)
+        link, form = parameter.offramp_link, internals.form_of(tensor)
+        if self._is_foreign:
+            return _SavedWeight(link, form, parameter, None, self._pack(link.view(form)))
+        return _SavedWeight(link, form, parameter, internals.version_of(parameter), None)
+
+    @internals.left_uncompiled
+    def unpack(self, saved: Any) -> Any:
+        if type(saved) is not _SavedWeight:
+            return self._unpack(saved)
+        link, form = saved.link, saved.form
+        if saved.version is None:
+            if not isinstance(tensor := self._unpack(saved.packed), LazyTensor):
+                return tensor
+            link, form = tensor.offramp_link, internals.form_of(tensor)
+        elif saved.version != internals.version_of(saved.parameter):
+            raise written_since_saved(tuple(form.shape))
+        # A graph of the gradients would keep the memory.
+        if (site := self._site()) is None or torch.is_grad_enabled():
+            return link.view(form)
+        if not isinstance(link.source, Weights) or internals.backward_id() == -1:
+            return link.view(form)
+        site.open_for_backward()
+        with internals.without_dispatch_modes():
+            return over(link.source.expose(raw=True), link.dtype, form)
+
+
+def checkpoints_itself(module: nn.Module) -> bool:
+    """As a layer of Transformers does."""
+    return bool(vars(module).get("gradient_checkpointing")) and module.training
+
+
+def _autocast_type(site: Site) -> torch.dtype | None:
+    kind = "cuda" if site.is_cuda else "cpu"
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
+def is_cast(parameter: Tensor, dtype: torch.dtype) -> bool:
+    return parameter.dtype != dtype and parameter.dim() > 1
+
+
+def close_backward() -> None:
+    while _IN_BACKWARD:
+        _IN_BACKWARD.pop().close()
+
+
+def close_openings(parameter: Tensor | None = None, among: Iterable[Site] = ()) -> None:
+    """Those that have `parameter`, and those of these sites. Calls go on behind the gate."""
+    for opening in list(_OPEN):
+        if opening.site in among or any(m.parameter is parameter for m in opening.site.members):
+            opening.close(hands_over=True)
+    _IN_BACKWARD[:] = [opening for opening in _IN_BACKWARD if opening in _OPEN]
+
+
+_MAIN_THREAD = threading.main_thread()
+_OPEN: list[Opening] = []
+#: Those that stay open until another site's backward begins, or the backward ends.
+_IN_BACKWARD: list[Opening] = []
