@@ -6,10 +6,10 @@ import types
 
 import pytest
 import torch
-
-from offramp._base import hook_internals, torch_internals
 from offramp._deepspeed.for_lightning import lead_to_our_strategy
 from offramp._deepspeed.libraries import adjustment
+
+from offramp._base import hook_internals, torch_internals
 from parity import run_script
 
 MAPPING = "map_pytorch_optim_to_deepspeed"

@@ -107,6 +107,24 @@ def test_memory_ends_at_the_cards_size_or_at_the_processs_fraction():
     assert torch.cuda.memory_stats()["num_ooms"] == refusals + 2
 
 
+def test_wsl_s_driver_spills_where_another_refuses():
+    free_bytes = torch.cuda.mem_get_info()[0]
+    simulated_card.spill(True)
+    try:
+        held = card_bytes(60 * MIB)
+        assert simulated_card.spilled_bytes() == 0
+        assert card_bytes(40 * MIB).fill_(7)[-1].item() == 7
+        assert torch.cuda.mem_get_info() == (0, 96 * MIB)
+        torch.cuda.empty_cache()
+        assert torch.cuda.mem_get_info()[0] == free_bytes - held.nbytes
+        assert simulated_card.spilled_bytes() == 100 * MIB - free_bytes
+    finally:
+        simulated_card.spill(False)
+    assert simulated_card.spilled_bytes() == 0
+    with pytest.raises(torch.OutOfMemoryError):
+        card_bytes(40 * MIB)
+
+
 def test_device_memory_is_resident_from_its_first_use_until_it_is_freed():
     def resident():
         pages = int(Path("/proc/self/statm").read_text().split()[1])

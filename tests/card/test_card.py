@@ -175,7 +175,17 @@ def test_another_build_of_pytorch_is_declined_with_the_reason(cuda, reason, tmp_
     assert f"PyTorch 2.11.0 {reason}" in result.stderr
 
 
-@pytest.mark.parametrize("arguments", ["", "--mib 0 true", "--mib true", "--size 1 true"])
+def test_the_cards_can_start_with_wsl_s_driver():
+    script = (
+        "import simulated_card, torch\n"
+        "torch.empty(20 << 20, dtype=torch.uint8, device='cuda')\n"
+        "print(simulated_card.spilled_bytes() >> 20)"
+    )
+    result = launch("--wsl", "--mib", "8", sys.executable, "-c", script)
+    assert (result.returncode, result.stdout) == (0, "12\n"), result.stderr
+
+
+@pytest.mark.parametrize("arguments", ["", "--wsl", "--mib 0 true", "--mib true", "--size 1 true"])
 def test_bad_arguments_get_the_usage(arguments):
     result = launch(*arguments.split())
     assert (result.returncode, result.stderr.split()[0]) == (2, "usage:")

@@ -102,12 +102,22 @@ unsafe extern "C" fn card_lacks(function: *const c_char) -> u32 {
 
 #[unsafe(no_mangle)]
 extern "C" fn card_size_bytes() -> usize {
-    lock().memory.card_bytes
+    lock().memory.card_bytes()
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn card_resize(bytes: usize) {
-    lock().memory.card_bytes = bytes;
+    lock().memory.resize_cards(bytes);
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn card_spill(enabled: bool) {
+    lock().memory.spill(enabled);
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn card_spilled_bytes() -> usize {
+    lock().memory.spilled_bytes()
 }
 
 #[unsafe(no_mangle)]

@@ -60,6 +60,26 @@ impl Double {
         lock().memory.pin_limit_bytes = bytes;
     }
 
+    /// Sets the size of every card. What is allocated stays, even if it no longer fits.
+    pub fn resize(&self, bytes: usize) {
+        lock().memory.resize_cards(bytes);
+    }
+
+    /// Switches WSL2's driver on or off. It puts in RAM what does not fit a card.
+    pub fn spill(&self, enabled: bool) {
+        lock().memory.spill(enabled);
+    }
+
+    /// The most that has lain beyond any one card since the last [`Self::spill`].
+    pub fn spilled_bytes(&self) -> usize {
+        lock().memory.spilled_bytes()
+    }
+
+    /// What the driver reports as free on `device`.
+    pub fn free_bytes(&self, device: usize) -> usize {
+        lock().memory.free_bytes(Place::Device(device))
+    }
+
     /// Lets `countdown` more calls through, then fails one.
     pub fn fail_call(&self, countdown: usize) {
         let mut machine = lock();

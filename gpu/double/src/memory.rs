@@ -32,7 +32,10 @@ impl Span {
 pub struct Memory {
     blocks: BTreeMap<usize, Block>,
     live_bytes: BTreeMap<Place, usize>,
-    pub card_bytes: usize,
+    card_bytes: usize,
+    /// Whether a full card takes more, as under WSL2's driver, which puts the rest in RAM.
+    spills: bool,
+    spilled_bytes: usize,
     pub pin_limit_bytes: usize,
     /// Whether fresh blocks hold garbage and freed ones stay, poisoned, so that late use is
     /// harmless and seen. A model of real size cannot afford either.
@@ -53,6 +56,8 @@ impl Default for Memory {
             blocks: BTreeMap::new(),
             live_bytes: BTreeMap::new(),
             card_bytes: 12 << 30,
+            spills: false,
+            spilled_bytes: 0,
             pin_limit_bytes: usize::MAX,
             poisons: true,
         }
@@ -101,13 +106,15 @@ impl Memory {
 
     fn require_room(&self, place: Place, len: usize) -> Outcome {
         require(len > 0, "an allocation of no bytes")?;
-        (len <= self.free_bytes(place))
+        let may_spill = self.spills && place != Place::Pinned;
+        (may_spill || len <= self.free_bytes(place))
             .then_some(())
             .ok_or(OUT_OF_MEMORY)
     }
 
     fn insert(&mut self, place: Place, Span { start, len }: Span, backing: Option<Backing>) {
         *self.live_bytes.entry(place).or_default() += len;
+        self.note_spill();
         self.blocks.insert(
             start,
             Block {
@@ -154,6 +161,33 @@ impl Memory {
             Place::Pinned => self.pin_limit_bytes,
         };
         limit.saturating_sub(self.live_bytes(place))
+    }
+
+    pub fn card_bytes(&self) -> usize {
+        self.card_bytes
+    }
+
+    pub fn resize_cards(&mut self, bytes: usize) {
+        self.card_bytes = bytes;
+        self.note_spill();
+    }
+
+    /// Switches WSL2's driver on or off, and starts [`Self::spilled_bytes`] anew.
+    pub fn spill(&mut self, enabled: bool) {
+        (self.spills, self.spilled_bytes) = (enabled, 0);
+        self.note_spill();
+    }
+
+    /// The most that has lain beyond any one card since the last [`Self::spill`].
+    pub fn spilled_bytes(&self) -> usize {
+        self.spilled_bytes
+    }
+
+    fn note_spill(&mut self) {
+        for (_, bytes) in self.live_bytes.range(..Place::Pinned) {
+            let beyond_bytes = bytes.saturating_sub(self.card_bytes);
+            self.spilled_bytes = self.spilled_bytes.max(beyond_bytes);
+        }
     }
 
     /// The host's RAM that stands for device memory.

@@ -31,7 +31,9 @@ pub fn first_machine() -> Machine {
         devices: visible.into_iter().map(Device::new).collect(),
         ..Machine::default()
     };
-    machine.memory.card_bytes = mib << 20;
+    machine.memory.resize_cards(mib << 20);
+    let is_wsl = number("SIMULATED_CARD_WSL") == Some(1);
+    machine.memory.spill(is_wsl);
     machine.memory.poisons = false;
     // SAFETY: both handlers are functions of a library that is never unloaded.
     unsafe {

@@ -4,6 +4,7 @@ mod collectives;
 mod failures;
 mod loading;
 mod pinning;
+mod spilling;
 mod strictness;
 mod support;
 mod threads;

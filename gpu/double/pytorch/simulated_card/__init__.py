@@ -43,6 +43,17 @@ def resize(mib: int) -> None:
     _machine.resize(mib << 20)
 
 
+def spill(enabled: bool) -> None:
+    """Switches WSL2's driver on or off. It refuses no allocation on a card, but puts in RAM what
+    does not fit, and then reports 0 bytes free."""
+    _machine.spill(enabled)
+
+
+def spilled_bytes() -> int:
+    """The most that has lain beyond any one card since the last call of `spill`."""
+    return int(_machine.spilled_bytes())
+
+
 def limit_pinning(mib: int) -> None:
     """Makes the driver refuse to pin more than that in all, as WSL2's does."""
     if mib < 0:

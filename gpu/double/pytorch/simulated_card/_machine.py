@@ -19,6 +19,8 @@ def _function(name: str, result: Any, *parameters: Any) -> Any:
 
 
 resize = _function("resize", None, c_size_t)
+spill = _function("spill", None, c_bool)
+spilled_bytes = _function("spilled_bytes", c_size_t)
 limit_pinning = _function("limit_pinning", None, c_size_t)
 resident_bytes = _function("resident_bytes", c_size_t)
 set_bus = _function("set_bus", None, c_double, c_double)

@@ -28,7 +28,7 @@ unsafe extern "C" fn cudaMemGetInfo(free_bytes: *mut usize, total_bytes: *mut us
         // SAFETY: the program passed valid outputs.
         unsafe {
             free_bytes.write(machine.memory.free_bytes(Place::Device(device)));
-            total_bytes.write(machine.memory.card_bytes);
+            total_bytes.write(machine.memory.card_bytes());
         }
         Ok(())
     })
