@@ -29,6 +29,8 @@ mod event;
 mod host;
 
 pub use buffer::DeviceBuffer;
+#[doc(hidden)]
+pub use collective::buckets;
 pub use collective::{Collective, Dtype, Nccl, NcclId, Reducer, shard_range};
 pub use cuda::Cuda;
 #[doc(hidden)]

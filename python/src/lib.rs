@@ -2,6 +2,7 @@
 //!
 //! Tensors cross as addresses, which only the package can vouch for; see [`memory`].
 
+mod buckets;
 mod calls;
 mod checkpoint;
 mod commands;
@@ -33,6 +34,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<memory::Arena>()?;
     module.add_class::<memory::Scratch>()?;
     module.add_class::<shelf::Shelf>()?;
+    module.add_function(wrap_pyfunction!(buckets::plan_buckets, module)?)?;
+    module.add_function(wrap_pyfunction!(buckets::shard_range, module)?)?;
     module.add_function(wrap_pyfunction!(commands::ask_service, module)?)?;
     module.add_function(wrap_pyfunction!(commands::format_bytes, module)?)?;
     module.add_function(wrap_pyfunction!(commands::free_bytes, module)?)?;

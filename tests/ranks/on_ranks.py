@@ -3,6 +3,7 @@
 import copy
 import os
 import time
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from torch import nn
 import offramp
 import test_lion_adagrad
 import test_moments
+from offramp._ranks.group import Ranks
+from offramp._ranks.reduction import Reduction
 from parity import RANK, RANKS, Twins, assert_same_bits, config, loss_of, mlp, train
 from test_stage3 import stage3
 
@@ -40,6 +43,24 @@ def test_sharded_lion_and_adagrad_match_pytorch(name, tmp_path):
 
 def test_sharded_int8_moments_resume_with_the_same_bits():
     test_moments.test_a_state_dict_resumes_with_the_same_bits("AdamW", "int8")
+
+
+@pytest.mark.parametrize(("blocks", "sent"), [(None, [0, 0, 1, 2]), ([0, 0, 1, 1], [0, 1, 1, 2])])
+def test_a_block_s_gradients_are_reduced_as_soon_as_all_of_them_are_in(blocks, sent):
+    ranks = Ranks(torch.device("cpu"))
+    ranks.start_reduce_scatter = Mock(wraps=ranks.start_reduce_scatter)
+    gradients = [Mock(host=Mock(elements=7, dtype=torch.float32), is_present=False) for _ in sent]
+    # A bucket has room for three.
+    reduction = Reduction(ranks, torch.device("cpu"), gradients, 4 * 3 * 28, blocks)
+    reduction.begin()
+    for at, gradient in enumerate(reversed(gradients)):
+        reduction.take(gradient, torch.arange(7.0) + at, RANKS)
+        assert ranks.start_reduce_scatter.call_count == sent[at]
+    reduction.finish()
+    for at, gradient in enumerate(reversed(gradients)):
+        (shard,) = gradient.host.add.call_args.args
+        assert_same_bits(shard, RANKS * (torch.arange(7.0) + at)[ranks.shard(7)])
+    ranks.close(waits_for_readers=False)
 
 
 def test_a_write_on_rank_0_alone_reaches_all_at_the_next_step(tmp_path):

@@ -1,20 +1,20 @@
 //! Combines the gradients of several ranks, for Rust callers.
 //!
-//! PyTorch programs reduce through `torch.distributed` instead, and use only [`shard_range`].
+//! PyTorch programs reduce through `torch.distributed` instead, and use only [`buckets`].
 
+pub mod buckets;
 mod library;
 mod nccl;
 mod reducer;
 
-use std::ops::Range;
-
+pub use buckets::shard_range;
 pub use nccl::{Nccl, NcclId};
 pub use reducer::Reducer;
 
 use crate::{DeviceBuffer, Error, Event};
 
 /// The element type of a gradient.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Dtype {
     /// IEEE single precision.
     F32,
@@ -56,15 +56,4 @@ pub trait Collective: Send {
 
     /// Replaces each value with its sum over all ranks, such as the squares of a global norm.
     fn all_reduce(&mut self, values: &mut [f64]) -> Result<(), Error>;
-}
-
-/// The elements of a tensor that `rank` owns. The last shards may be short or empty.
-///
-/// ```
-/// let shards = [0, 1, 2].map(|rank| offramp_gpu::shard_range(4, rank, 3));
-/// assert_eq!(shards, [0..2, 2..4, 4..4]);
-/// ```
-pub fn shard_range(elements: usize, rank: usize, world_size: usize) -> Range<usize> {
-    let full_shard = elements.div_ceil(world_size);
-    elements.min(rank * full_shard)..elements.min((rank + 1) * full_shard)
 }

@@ -1,15 +1,15 @@
 //! Packs gradients into bounded buckets and reduce-scatters them.
 //!
-//! Picture a table with one row for each rank, holding that rank's shard of every gradient, each
-//! padded to the length of the gradient's first shard. A bucket is a range of the table's columns.
-//! Reduce-scattering the buckets in turn leaves each rank with its own row in one piece, however
-//! many buckets a gradient spans. Padding is never read, so it is never cleared.
+//! A bucket is a range of the columns of a [`Table`]. Reduce-scattering the buckets in turn leaves
+//! each rank with its own row in one piece, however many buckets a gradient spans. Padding is never
+//! read, so it is never cleared.
 
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::buckets::{Entry, Table};
 use crate::cuda::{InFlight, OwnStream};
-use crate::{Collective, Cuda, Device, DeviceBuffer, Dtype, Error, shard_range};
+use crate::{Collective, Cuda, Device, DeviceBuffer, Dtype, Error};
 
 /// NCCL is fastest when each rank's part of a bucket starts on a vector boundary.
 const ROW_ALIGN_BYTES: usize = 16;
@@ -47,7 +47,8 @@ impl<C: Collective> Reducer<C> {
         &mut self.collective
     }
 
-    /// This rank's [`shard_range`] of each gradient's mean, ready for [`Device::download`].
+    /// This rank's [shard](crate::shard_range) of each gradient's mean, ready for
+    /// [`Device::download`].
     ///
     /// Every rank must pass gradients of the same lengths in the same order. They are dropped
     /// before this returns, while the last collective may still be running. The shards share one
@@ -57,40 +58,46 @@ impl<C: Collective> Reducer<C> {
         dtype: Dtype,
         gradients: Vec<DeviceBuffer>,
     ) -> Result<Vec<DeviceBuffer>, Error> {
-        for gradient in &gradients {
+        let element_bytes = dtype.size_bytes();
+        for (index, gradient) in gradients.iter().enumerate() {
             self.cuda.check_home("reduce", gradient)?;
+            if !gradient.len_bytes().is_multiple_of(element_bytes) {
+                let cause = format!("gradient {index} is not made of whole {dtype:?} elements");
+                return Err(Error::misuse("reduce", cause));
+            }
         }
         let (rank, world_size) = (self.collective.rank(), self.collective.world_size());
-        let table = Table::new(dtype, &gradients, world_size)?;
-        let row = self.spare_row(table.row_bytes)?;
-        let width_bytes = self.bucket.len_bytes() / world_size;
+        let lengths = gradients.iter().map(|one| one.len_bytes() / element_bytes);
+        let table = Table::new(lengths, world_size);
+        let row_bytes = (table.width() * element_bytes).next_multiple_of(ROW_ALIGN_BYTES);
+        let row = self.spare_row(row_bytes)?;
+        let width = self.bucket.len_bytes() / world_size / element_bytes;
         let mut packing = InFlight::new(&self.stream, (gradients, self.bucket.clone()));
         let mut reduced = Vec::new();
-        for start in (0..table.row_bytes).step_by(width_bytes) {
-            let columns = start..table.row_bytes.min(start + width_bytes);
-            let input = self.pack(&table, &columns, &mut packing)?;
-            let done = self
-                .collective
-                .reduce_scatter(dtype, &input, &row.slice(columns))?;
+        for columns in table.cut(width, ROW_ALIGN_BYTES / element_bytes) {
+            let input = self.fill(dtype, &table, &columns, &mut packing)?;
+            let output = part(&row, dtype, columns);
+            let done = self.collective.reduce_scatter(dtype, &input, &output)?;
             self.bucket.ready = done.clone();
             reduced.push(done);
         }
         packing.wait()?;
         let shard = |entry: &Entry| {
-            let end = entry.columns.start + table.shard_bytes(entry, rank).len();
-            let shard = row.slice(entry.columns.start..end);
-            match shard.len_bytes() {
-                0 => shard,
+            let columns = table.shard_columns(entry, rank);
+            let shard = part(&row, dtype, columns.clone());
+            match columns.last() {
+                None => shard,
                 // Each bucket waits for the one before, so the last one stands for them all.
-                _ => shard.after(reduced[(end - 1) / width_bytes].clone()),
+                Some(last) => shard.after(reduced[last / width].clone()),
             }
         };
-        Ok(table.entries.iter().map(shard).collect())
+        Ok(table.entries().iter().map(shard).collect())
     }
 
     /// Queues the copies that fill the bucket with `columns` of every row.
-    fn pack(
+    fn fill(
         &self,
+        dtype: Dtype,
         table: &Table,
         columns: &Range<usize>,
         packing: &mut InFlight<(Vec<DeviceBuffer>, DeviceBuffer)>,
@@ -99,22 +106,15 @@ impl<C: Collective> Reducer<C> {
         for (index, entry) in table.entries_in(columns) {
             let gradient = &packing.held().0[index];
             self.stream.wait_for(gradient)?;
-            for rank in 0..table.world_size {
-                let shard = gradient.slice(table.shard_bytes(entry, rank));
-                let origin = entry.columns.start;
-                let start = columns.start.max(origin);
-                let end = columns.end.min(origin + shard.len_bytes());
-                if start < end {
-                    let source = shard.slice(start - origin..end - origin);
-                    let place = rank * columns.len() + start - columns.start;
-                    let target = self.bucket.slice(place..place + source.len_bytes());
-                    // SAFETY: `packing` holds the gradient and the bucket.
-                    unsafe { self.stream.copy_on_device(&source, &target) }?;
-                }
+            for piece in table.pieces(entry, columns) {
+                let source = part(gradient, dtype, piece.source);
+                let target = part(&self.bucket, dtype, piece.target);
+                // SAFETY: `packing` holds the gradient and the bucket.
+                unsafe { self.stream.copy_on_device(&source, &target) }?;
             }
         }
-        let input = self.bucket.slice(0..table.world_size * columns.len());
-        Ok(input.after(packing.seal()?))
+        let elements = self.collective.world_size() * columns.len();
+        Ok(part(&self.bucket, dtype, 0..elements).after(packing.seal()?))
     }
 
     /// A row that no shard and no collective refers to any more.
@@ -135,59 +135,6 @@ impl<C: Collective> Reducer<C> {
     }
 }
 
-/// Where each gradient lies in a row. Columns are counted in bytes.
-struct Table {
-    entries: Vec<Entry>,
-    row_bytes: usize,
-    element_bytes: usize,
-    world_size: usize,
-}
-
-struct Entry {
-    elements: usize,
-    columns: Range<usize>,
-}
-
-impl Table {
-    fn new(dtype: Dtype, gradients: &[DeviceBuffer], world_size: usize) -> Result<Self, Error> {
-        let element_bytes = dtype.size_bytes();
-        let mut entries = Vec::new();
-        let mut start = 0;
-        for (index, gradient) in gradients.iter().enumerate() {
-            if !gradient.len_bytes().is_multiple_of(element_bytes) {
-                let cause = format!("gradient {index} is not made of whole {dtype:?} elements");
-                return Err(Error::misuse("reduce", cause));
-            }
-            let elements = gradient.len_bytes() / element_bytes;
-            let end = start + shard_range(elements, 0, world_size).len() * element_bytes;
-            entries.push(Entry {
-                elements,
-                columns: start..end,
-            });
-            start = end;
-        }
-        let row_bytes = start.next_multiple_of(ROW_ALIGN_BYTES);
-        Ok(Self {
-            entries,
-            row_bytes,
-            element_bytes,
-            world_size,
-        })
-    }
-
-    fn entries_in(&self, columns: &Range<usize>) -> impl Iterator<Item = (usize, &Entry)> {
-        let first = self
-            .entries
-            .partition_point(|entry| entry.columns.end <= columns.start);
-        let end = self
-            .entries
-            .partition_point(|entry| entry.columns.start < columns.end);
-        (first..end).map(|index| (index, &self.entries[index]))
-    }
-
-    /// The bytes of the gradient that `rank` owns.
-    fn shard_bytes(&self, entry: &Entry, rank: usize) -> Range<usize> {
-        let shard = shard_range(entry.elements, rank, self.world_size);
-        shard.start * self.element_bytes..shard.end * self.element_bytes
-    }
+fn part(buffer: &DeviceBuffer, dtype: Dtype, elements: Range<usize>) -> DeviceBuffer {
+    buffer.slice(elements.start * dtype.size_bytes()..elements.end * dtype.size_bytes())
 }

@@ -115,15 +115,14 @@ class Ranks:
 
     def shard_elements(self, elements: int) -> int:
         """The length of a full shard. The last ones are shorter, or empty."""
-        return -(-elements // self.size)
+        return _native.shard_range(elements, 0, self.size)[1]
 
     def shard(self, elements: int, rank: int | None = None) -> slice:
-        full = self.shard_elements(elements)
-        start = full * (self.rank if rank is None else rank)
-        return slice(min(start, elements), min(start + full, elements))
+        return slice(*_native.shard_range(elements, self.rank if rank is None else rank, self.size))
 
     def shard_length(self, elements: int, rank: int | None = None) -> int:
-        return len(range(elements)[self.shard(elements, rank)])
+        start, end = _native.shard_range(elements, self.rank if rank is None else rank, self.size)
+        return end - start
 
     def together(self, work: Callable[[], _T]) -> list[_T]:
         """Every rank's result of `work`. If it raises on one, it raises on all."""

@@ -7,12 +7,14 @@ waiting would hold too much device memory. Those that come after that go in an a
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from offramp import _native
 from offramp._base import torch_internals as internals
+from offramp._base.tensors import DTYPE_NAMES
 from offramp._ranks.group import Ranks, Request
 
 #: On a small GPU, both shrink with the room for gradients in flight.
@@ -50,22 +52,35 @@ class Reducible(Protocol):
     def end_round(self, used: bool) -> None: ...
 
 
-Bucket = list[Reducible]
+class Bucket(NamedTuple):
+    """One row for each rank, holding that rank's shard of every gradient."""
+
+    dtype: torch.dtype
+    width: int
+    #: Each gradient's first column, its columns, and how many of them this rank's shard fills.
+    places: dict[Reducible, tuple[int, int, int]]
 
 
 class Reduction:
     """A *round* is one backward on every rank."""
 
     def __init__(
-        self, ranks: Ranks, device: torch.device, gradients: Sequence[Reducible], room_bytes: int
+        self,
+        ranks: Ranks,
+        device: torch.device,
+        gradients: Sequence[Reducible],
+        room_bytes: int,
+        blocks: Sequence[int | None] | None = None,
     ) -> None:
-        """`room_bytes` is the same on all ranks."""
+        """`blocks` has each gradient's block, if it is in one, and buckets are cut between blocks
+        where they can be. It and `room_bytes` are the same on all ranks."""
         self._ranks, self._device, self._gradients = ranks, device, gradients
         self._bucket_bytes = min(BUCKET_BYTES, room_bytes // 4)
         self._waiting_limit_bytes = min(WAITING_BYTES, room_bytes)
-        self._buckets = _pack(gradients, self._bucket_bytes)
+        self._block_of = {} if blocks is None else dict(zip(gradients, blocks, strict=True))
+        self._buckets = self._plan(gradients)
         self._bucket_of = {
-            gradient: at for at, bucket in enumerate(self._buckets) for gradient in bucket
+            gradient: at for at, bucket in enumerate(self._buckets) for gradient in bucket.places
         }
         self._in_flight: deque[tuple[Bucket, Callable[[], Tensor]]] = deque()
         self.is_open = False
@@ -114,13 +129,27 @@ class Reduction:
         late = [
             gradient for gradient, flag in zip(self._gradients, anywhere, strict=True) if flag == 2
         ]
-        for bucket in _pack(late, self._bucket_bytes):
+        for bucket in self._plan(late):
             self._send(bucket, self._late)
         while self._in_flight:
             self._land_oldest()
         for gradient, flag in zip(self._gradients, anywhere, strict=True):
             gradient.end_round(used=flag > 0)
         self._ranks.barrier()  # Any rank may now read any shard.
+
+    def _plan(self, gradients: Sequence[Reducible]) -> list[Bucket]:
+        shapes = [
+            (one.host.elements, DTYPE_NAMES[one.host.dtype], self._block_of.get(one))
+            for one in gradients
+        ]
+        planned = _native.plan_buckets(
+            shapes, self._bucket_bytes, self._ranks.rank, self._ranks.size
+        )
+        buckets = []
+        for width, members in planned:
+            places = {gradients[member[0]]: member[1:] for member in members}
+            buckets.append(Bucket(next(iter(places)).host.dtype, width, places))
+        return buckets
 
     def _open(self) -> None:
         for gradient in self._gradients:
@@ -130,7 +159,7 @@ class Reduction:
         self._waiting: dict[Reducible, Tensor] = {}
         self._late: dict[Reducible, Tensor] = {}
         self._used: set[Reducible] = set()
-        self._missing = [len(bucket) for bucket in self._buckets]
+        self._missing = [len(bucket.places) for bucket in self._buckets]
         self._sent = self._waiting_bytes = 0
         self._factor = 1.0
         self.is_open = True
@@ -157,23 +186,21 @@ class Reduction:
     def _send_next(self) -> None:
         bucket = self._buckets[self._sent]
         self._sent += 1
-        self._waiting_bytes -= sum(self._waiting[g].nbytes for g in bucket if g in self._waiting)
+        self._waiting_bytes -= sum(
+            self._waiting[g].nbytes for g in bucket.places if g in self._waiting
+        )
         self._send(bucket, self._waiting)
 
     def _send(self, bucket: Bucket, flats: dict[Reducible, Tensor]) -> None:
-        # One row for each rank, holding that rank's shard of every gradient.
-        widths = [self._ranks.shard_elements(gradient.host.elements) for gradient in bucket]
         rows = torch.zeros(
-            self._ranks.size, max(sum(widths), 1), dtype=bucket[0].host.dtype, device=self._device
+            self._ranks.size, max(bucket.width, 1), dtype=bucket.dtype, device=self._device
         )
-        start = 0
-        for gradient, width in zip(bucket, widths, strict=True):
+        for gradient, (start, width, _) in bucket.places.items():
             if (flat := flats.pop(gradient, None)) is not None and width:
                 columns, (full, rest) = rows[:, start : start + width], divmod(flat.numel(), width)
                 columns[:full].copy_(flat[: full * width].view(full, width))
                 if rest:
                     columns[full, :rest].copy_(flat[full * width :])
-            start += width
         # Divided before the sum, which could otherwise overflow fp16.
         rows.mul_(self._factor / self._ranks.size)
         self._in_flight.append((bucket, self._ranks.start_reduce_scatter(rows)))
@@ -182,27 +209,6 @@ class Reduction:
 
     def _land_oldest(self) -> None:
         bucket, finish = self._in_flight.popleft()
-        row, start = finish(), 0
-        for gradient in bucket:
-            gradient.host.add(row[start : start + self._ranks.shard_length(gradient.host.elements)])
-            start += self._ranks.shard_elements(gradient.host.elements)
-
-
-def _pack(gradients: Sequence[Reducible], bucket_bytes: int) -> list[Bucket]:
-    """Buckets of one dtype each, in the order that backward tends to fill them."""
-    buckets: list[Bucket] = []
-    latest: dict[torch.dtype, tuple[Bucket, int]] = {}
-    for gradient in reversed(gradients):
-        size_bytes = gradient.host.elements * gradient.host.dtype.itemsize
-        bucket, held_bytes = latest.get(gradient.host.dtype, ([], 0))
-        # Another dtype's buckets wait behind this one, so it may not stay open for long either.
-        if (
-            not bucket
-            or held_bytes + size_bytes > bucket_bytes
-            or not any(bucket is b for b in buckets[-2:])
-        ):
-            buckets.append(bucket := [])
-            held_bytes = 0
-        bucket.append(gradient)
-        latest[gradient.host.dtype] = bucket, held_bytes + size_bytes
-    return buckets
+        row = finish()
+        for gradient, (start, _, length) in bucket.places.items():
+            gradient.host.add(row[start : start + length])
