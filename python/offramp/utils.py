@@ -117,7 +117,7 @@ def _own_part(param: Tensor, whole: Tensor | None) -> Tensor | None:
 def _joined(param: Tensor, part: Tensor) -> Tensor:
     managed, slot = _slot_for(param, param)
     ranks = managed.connection.ranks
-    ranks.meet(Request.WRITE, slot.index)
+    managed.connection.meet(Request.WRITE, slot.index)
 
     def check() -> None:
         if part.numel() != (elements := ranks.shard_elements(param.numel())):

@@ -70,7 +70,7 @@ def load(
 ) -> tuple[str, dict[Any, Any]] | tuple[None, None]:
     ranks, checkpoints, loads = managed.connection.ranks, [], []
     managed.backward.conclude()
-    ranks.meet(Request.LOAD)
+    managed.connection.meet(Request.LOAD)
 
     def find() -> bool:
         if checkpoint := open_saved(root, tag, ranks.rank, ranks.size):

@@ -185,7 +185,7 @@ def hand_over_edits(managed: ManagedModel, training: TrainingState) -> dict[str,
     managed.reconcile_state(managed.trained)
     for managed_slot in managed.slots:
         managed_slot.weights.take_back_converted()
-    managed.connection.ranks.meet(Request.SAVE)
+    managed.connection.meet(Request.SAVE)
     managed.flush_edits()
     agreement.publish_writes(managed.connection, managed.slots)
     return left

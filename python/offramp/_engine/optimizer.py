@@ -247,7 +247,7 @@ class EngineOptimizer(Optimizer):
             stepped |= saved.keys() & managed.external_ids()
             train_newcomers(managed, stepped)
             if managed.external_ids():  # No rank may be reading the state that is about to go.
-                managed.connection.ranks.meet(Request.LOAD)
+                managed.connection.meet(Request.LOAD)
             entries = {slot: dict(saved.get(id(slot.parameter), {})) for slot in managed.trained}
             masters = {slot: own.pop("master") for slot, own in entries.items() if "master" in own}
             restore_groups(self.param_groups, state_dict)

@@ -26,8 +26,6 @@ class Backward:
         self._bytes_in_flight = bytes_in_flight
         #: The engine decides it, and tells it with each step's outcome.
         self.loss_scale = connection.native.loss_scale()
-        #: Set if there are several ranks.
-        self.reduction: Reduction | None = None
         #: The gradients that hold counted micro-batches.
         self.counted: Sequence[Reducible] = []
         #: Whether there has been a backward since the last step, of a micro-batch or a window.
@@ -42,6 +40,10 @@ class Backward:
         self.on_error: Callable[[BaseException], None] = lambda _: None
         #: Has the engine take in parameters that have begun to train.
         self.admit_newcomers: Callable[[], None] = lambda: None
+
+    @property
+    def reduction(self) -> Reduction | None:
+        return self.connection.reduction
 
     def receive_from(self, forwards: starts.Forwards) -> None:
         self.forwards = forwards

@@ -8,13 +8,16 @@ import torch
 from offramp import _native
 from offramp._base.tensors import Layout
 from offramp._gate.lazy import Link, Source
-from offramp._ranks.group import Ranks
+from offramp._ranks.group import Ranks, Request
+from offramp._ranks.reduction import Reduction
 
 
 class Connection:
     def __init__(self, native: _native.Engine, device: torch.device, ranks: Ranks) -> None:
         self._native: _native.Engine | None = native
         self.device, self.ranks = device, ranks
+        #: Set while there are several ranks.
+        self.reduction: Reduction | None = None
         #: Whether the engine is a job of the service that had its weights already.
         self.is_resumed = native.resumed() is not None
         #: Changes whenever an update may have started. A weight is waited for once in each.
@@ -35,6 +38,11 @@ class Connection:
     def is_closed(self) -> bool:
         return self._native is None
 
+    def meet(self, request: Request, index: int = 0) -> None:
+        """Returns when every rank is ready for the collectives of `request`."""
+        if self.reduction is not None:
+            self.reduction.meet(request, index)
+
     def move_to(self, native: _native.Engine) -> None:
         """Goes on with an engine that has taken over from this one."""
         self._native = native
@@ -43,7 +51,7 @@ class Connection:
         self.ranks.serve_from(native)
 
     def close(self, is_job: bool) -> None:
-        native, self._native = self.native, None
+        native, self._native, self.reduction = self.native, None, None
         self.ranks.close(waits_for_readers=is_job)  # Nothing reaches a job that is detached.
         native.detach()
 

@@ -72,8 +72,6 @@ class Ranks:
         self.rank: int = dist.get_rank() if self.size > 1 else 0
         #: The ranks on this machine, this one included, and how many of them share its cores.
         self.mates, self.ranks_on_cores = [self.rank], 1
-        #: The reduction's. It joins another rank's backward, and ends its own.
-        self.join_backward = self.before_meeting = self.before_read = _nothing
         self._native: _native.Engine | None = None
         self._reader: Reader | None = None
         #: What reads this rank's shard of each tensor that is kept outside the engine.
@@ -143,30 +141,21 @@ class Ranks:
                 raise RuntimeError(f"rank {rank} failed: {message}")
         return [result for result, _ in outcomes]
 
-    def meet(self, request: Request, index: int = 0) -> None:
-        """Returns when every rank is ready for the collectives of `request`.
-
-        Ranks that took different paths meet here first, so a mismatch is served or refused by
-        name, and never pairs one collective with another.
-        """
-        if self.size == 1:
-            return
-        self.before_meeting()
+    def try_to_meet(self, request: Request, index: int) -> bool:
+        """Whether every rank has come for `request`. If not, another has come for a backward,
+        which this one must join first. Any other mismatch raises."""
         self._occasion = request.occasion
         if self._reader is not None:
             self._reader.has_just_read = False
-        while True:
-            asked = [(Request(int(kind)), int(at)) for kind, at in self.exchange([request, index])]
-            kind, at = min(asked)
-            if kind is not Request.BACKWARD and len(set(asked)) > 1:
-                doing = ", ".join(f"rank {r} at {one.occasion}" for r, (one, _) in enumerate(asked))
-                raise RuntimeError(
-                    f"the ranks are out of step ({doing}); "
-                    "all must make this call, with the same parameter"
-                )
-            if (kind, at) == (request, index):
-                return
-            self.join_backward()
+        asked = [(Request(int(kind)), int(at)) for kind, at in self.exchange([request, index])]
+        kind, at = min(asked)
+        if kind is not Request.BACKWARD and len(set(asked)) > 1:
+            doing = ", ".join(f"rank {r} at {one.occasion}" for r, (one, _) in enumerate(asked))
+            raise RuntimeError(
+                f"the ranks are out of step ({doing}); "
+                "all must make this call, with the same parameter"
+            )
+        return (kind, at) == (request, index)
 
     def exchange(self, numbers: list[float]) -> list[list[float]]:
         """Every rank's `numbers`. It is a barrier too."""
@@ -226,7 +215,6 @@ class Ranks:
 
     def leave(self) -> None:
         """This rank makes no more calls. Its engine lives on for as long as others may read it."""
-        self.join_backward = self.before_meeting = self.before_read = _nothing
         self._native = None
         if self._reader is not None:
             self._reader.leave()
@@ -254,10 +242,6 @@ class Ranks:
             if self._native is not None:
                 self._native.fail(message)
             raise RuntimeError(message) from cause
-
-
-def _nothing() -> None:
-    pass
 
 
 def _machine_identity() -> tuple[object, ...]:

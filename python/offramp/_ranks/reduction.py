@@ -84,12 +84,24 @@ class Reduction:
         }
         self._in_flight: deque[tuple[Bucket, Callable[[], Tensor]]] = deque()
         self.is_open = False
-        ranks.join_backward, ranks.before_read = self._join, self._end_abandoned_round
-        ranks.before_meeting = self._reconcile
+
+    def meet(self, request: Request, index: int = 0) -> None:
+        """Returns when every rank is ready for the collectives of `request`.
+
+        Ranks that took different paths meet here first, so a mismatch is served or refused by
+        name, and never pairs one collective with another.
+        """
+        self.end_abandoned_round()
+        # It may read other ranks' shards, which they are free to change once all have met.
+        for gradient in self._gradients:
+            gradient.reconcile()
+        while not self._ranks.try_to_meet(request, index):
+            self._open()  # Adds zeros to a backward that only other ranks ran.
+            self.finish()
 
     def begin(self) -> None:
         if not self.is_open:
-            self._ranks.meet(Request.BACKWARD)
+            self.meet(Request.BACKWARD)
             self._open()
 
     def take(self, gradient: Reducible, flat: Tensor, factor: float) -> None:
@@ -137,6 +149,14 @@ class Reduction:
             gradient.end_round(used=flag > 0)
         self._ranks.barrier()  # Any rank may now read any shard.
 
+    def end_abandoned_round(self) -> None:
+        """Ends a round whose backward raised."""
+        if self.is_open and internals.backward_id() != -1:
+            raise RuntimeError(
+                "with several ranks, gradients and optimizer state cannot be read during backward"
+            )
+        self.finish()
+
     def _plan(self, gradients: Sequence[Reducible]) -> list[Bucket]:
         shapes = [
             (one.host.elements, DTYPE_NAMES[one.host.dtype], self._block_of.get(one))
@@ -163,25 +183,6 @@ class Reduction:
         self._sent = self._waiting_bytes = 0
         self._factor = 1.0
         self.is_open = True
-
-    def _join(self) -> None:
-        """Adds zeros to a backward that only other ranks ran."""
-        self._open()
-        self.finish()
-
-    def _reconcile(self) -> None:
-        """It may read other ranks' shards, which they are free to change once all have met."""
-        self._end_abandoned_round()
-        for gradient in self._gradients:
-            gradient.reconcile()
-
-    def _end_abandoned_round(self) -> None:
-        """Ends a round whose backward raised."""
-        if self.is_open and internals.backward_id() != -1:
-            raise RuntimeError(
-                "with several ranks, gradients and optimizer state cannot be read during backward"
-            )
-        self.finish()
 
     def _send_next(self) -> None:
         bucket = self._buckets[self._sent]

@@ -49,7 +49,7 @@ def clip_gradients(managed: ManagedModel, max_norm: float) -> float:
     train_newcomers(managed)
     for slot in managed.trained:
         slot.gradient.reconcile()
-    managed.connection.ranks.meet(Request.CLIPPING)
+    managed.connection.meet(Request.CLIPPING)
     measured = measure(managed, flush_keeping_clip(managed))
     if measured.stored.culprit is None:
         for slot in managed.trained:

@@ -75,7 +75,7 @@ def _newcomers(managed: ManagedModel, also: Set[int] = frozenset()) -> dict[str,
 def _prepare(managed: ManagedModel, newcomers: dict[str, Tensor]) -> _native.Engine:
     """All that can be refused. It returns the larger engine, which is still empty."""
     ranks, ids = managed.connection.ranks, set(map(id, newcomers.values()))
-    ranks.meet(Request.NEW_PARAMETER, len(newcomers))
+    managed.connection.meet(Request.NEW_PARAMETER, len(newcomers))
     ranks.together(lambda: _check(managed, newcomers))
     if len({tuple(names) for names in ranks.together(lambda: list(newcomers))}) > 1:
         raise RuntimeError("the ranks have unfrozen different parameters; all must train the same")

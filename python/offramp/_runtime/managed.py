@@ -179,7 +179,7 @@ class ManagedModel(HasClient):
 
     def share_writes(self, slots: Sequence[Slot], only_from: int | None = None) -> None:
         """Gives every rank the writes to these weights now, instead of at the next step."""
-        self.connection.ranks.meet(Request.WRITE, slots[0].index)
+        self.connection.meet(Request.WRITE, slots[0].index)
         agreement.publish_writes(self.connection, slots, only_from)
         refresh_aliases(slots)
 
@@ -291,7 +291,7 @@ def _is_trained(parameter: Tensor) -> bool:
 
 def _untangle(weights: WeightSet, backward: Backward) -> None:
     """Cuts the circles that would keep the engine. Views of its weights may still be read."""
-    weights.last_written, backward.counted, backward.reduction = None, [], None
+    weights.last_written, backward.counted, weights.connection.reduction = None, [], None
     weights.connection.ranks.leave()
 
 

@@ -38,7 +38,7 @@ class Step:
         present = [slot for slot in managed.trained if slot.gradient.is_present]
         managed.check_not_converted(present)
         managed.prepare_for_change(present)
-        connection.ranks.meet(Request.STEP)
+        connection.meet(Request.STEP)
         clip = clipping.flush_keeping_clip(managed)
         agreement.publish_writes(connection, managed.slots)
         self._measured = clipping.measure(managed, clip)

@@ -106,7 +106,7 @@ class TakenOver:
             gradients = [slot.gradient for slot in self.slots if isinstance(slot, TrainedSlot)]
             in_flight_bytes = self.weights.plan.gradient_bytes_in_flight
             room_bytes = in_flight_bytes if device.type == "cuda" else sys.maxsize
-            self.backward.reduction = Reduction(ranks, device, gradients, room_bytes)
+            self.backward.connection.reduction = Reduction(ranks, device, gradients, room_bytes)
         ranks.barrier()
         add_state_dict_hooks(model, {id(slot.parameter) for slot in self.slots})
         if device.type == "cuda":
