@@ -3,7 +3,7 @@
 import gc
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -26,6 +26,7 @@ from offramp._gate.model import can_gate, can_stream, dtype_after_cast, is_packe
 from offramp._gate.shelf import Shelf
 from offramp._gate.waiting import keep_off_the_gpu
 from offramp._params.slot import Slot
+from offramp._patches.pytorch import register_copy_hook
 from offramp._ranks.first_values import share_values
 from offramp._ranks.group import connect, world_size
 from offramp._runtime.managed import ManagedModel, manager_of
@@ -213,28 +214,12 @@ def _alike_on_all_ranks() -> Iterator[None]:
             register_module_parameter_registration_hook,
             register_module_buffer_registration_hook,
             register_module_module_registration_hook,
-            _register_copy_hook,
+            register_copy_hook,
         ):
             hooks.enter_context(register(lambda module, *_: made.setdefault(module)))
         yield
     gc.collect()  # Or a model that was thrown away might be left on some ranks only.
     _share_first_ranks(list(made))
-
-
-@contextmanager
-def _register_copy_hook(hook: Callable[[nn.Module], None]) -> Iterator[None]:
-    """A deep copy of a module registers nothing."""
-    restore: Any = nn.Module.__setstate__
-
-    def restore_and_tell(module: nn.Module, state: Any) -> None:
-        restore(module, state)
-        hook(module)
-
-    nn.Module.__setstate__ = restore_and_tell  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        nn.Module.__setstate__ = restore  # type: ignore[method-assign]
 
 
 def _share_first_ranks(models: list[nn.Module]) -> None:

@@ -6,10 +6,10 @@ import types
 
 import pytest
 import torch
-from offramp._deepspeed.for_lightning import lead_to_our_strategy
-from offramp._deepspeed.libraries import adjustment
 
-from offramp._base import hook_internals, torch_internals
+from offramp._patches import pytorch
+from offramp._patches.libraries import adjustment
+from offramp._patches.lightning import lead_to_our_strategy
 from parity import run_script
 
 MAPPING = "map_pytorch_optim_to_deepspeed"
@@ -41,7 +41,7 @@ def test_another_library(module, path, replacement, cause, monkeypatch):
     monkeypatch.setattr(f"accelerate.accelerator.{MAPPING}", lambda optimizer: None, raising=False)
     monkeypatch.setattr(f"{module}.{path}", replacement)
     # The patches before the one that fails would stay in this process.
-    monkeypatch.setattr("offramp._deepspeed.libraries.setattr", lambda *_: None, raising=False)
+    monkeypatch.setattr("offramp._patches.checked.setattr", lambda *_: None, raising=False)
     with pytest.raises(
         RuntimeError, match=f"{library} {sys.modules[library].__version__}.*{cause}"
     ):
@@ -59,8 +59,8 @@ def test_lightning_s_strategy_is_checked_only_if_it_is_used():
 @pytest.mark.parametrize(
     ("path", "patch"),
     [
-        ("torch.nn.Module._apply", torch_internals.before_conversions),
-        ("torch.autograd.graph.disable_saved_tensors_hooks", hook_internals.let_transforms_suspend),
+        ("torch.nn.Module._apply", pytorch.before_conversions),
+        ("torch.autograd.graph.disable_saved_tensors_hooks", pytorch.let_transforms_suspend),
     ],
 )
 def test_pytorch(path, patch, monkeypatch):
@@ -73,7 +73,7 @@ def test_pytorch(path, patch, monkeypatch):
 def test_a_conversion_is_seen_at_each_module_before_it_changes_anything():
     run_script("""
         import torch
-        from offramp._base.torch_internals import before_conversions
+        from offramp._patches.pytorch import before_conversions
 
         model, seen = torch.nn.Sequential(torch.nn.Linear(1, 1)), []
         before_conversions(lambda module, _: seen.append((module, model[0].weight.dtype)))

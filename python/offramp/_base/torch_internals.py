@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cache, wraps
+from functools import cache
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,8 +18,6 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 from torch.utils.hooks import RemovableHandle
-
-from offramp._base import patches
 
 _C: Any = torch._C
 _T = TypeVar("_T", bound=Tensor)
@@ -310,19 +308,6 @@ def convert_tensors(model: torch.nn.Module, convert: Callable[[Tensor], Tensor])
     model._apply(convert)
 
 
-@cache
-def before_conversions(hook: Callable[[torch.nn.Module, Callable[[Tensor], Tensor]], None]) -> None:
-    """From now on, calls `hook` as `.to()` and its kin reach a module. PyTorch has no such hook."""
-    original = patches.target(torch.nn.Module, "_apply", takes=["fn"])
-
-    @wraps(original)
-    def apply(module: torch.nn.Module, fn: Any, *args: Any, **kwargs: Any) -> Any:
-        hook(module, fn)
-        return original(module, fn, *args, **kwargs)
-
-    torch.nn.Module._apply = apply  # type: ignore[method-assign, assignment]
-
-
 def offset_in_checkpoint(tensor: Tensor) -> int:
     """The byte at which its storage begins in the file, if `torch.load` mapped it to "meta"."""
     storage: Any = tensor.untyped_storage()
@@ -365,47 +350,6 @@ def after_backward(callback: Callable[[], None]) -> None:
 
     engine: Any = torch.autograd.Variable._execution_engine
     engine.queue_callback(when_this_one_ends)
-
-
-@cache
-def around_backwards(wrapper: Callable[[Any, Any, Any, Callable[[Any], Any]], Any]) -> None:
-    """From now on, `wrapper` starts each backward that adds to `.grad`. It gets the outputs, their
-    gradients, any `inputs`, and what runs it from such gradients. PyTorch has no hook for that."""
-    name = "_engine_run_backward"
-    patches.target(torch.autograd, "backward", uses=[name])
-    original = patches.target(torch.autograd, name)
-
-    @left_uncompiled
-    def run(outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs.get("accumulate_grad"):
-            return original(outputs, *args, **kwargs)
-        return wrapper(
-            outputs, args[0], args[3], lambda given: original(outputs, given, *args[1:], **kwargs)
-        )
-
-    setattr(torch.autograd, name, run)
-
-
-@cache
-def before_clipping(hook: Callable[[list[Tensor], float], None]) -> None:
-    """From now on, `clip_grad_norm_` and its kin show `hook` their parameters and their limit."""
-
-    def watch(module: object, name: str, limit: str) -> None:
-        original = patches.target(module, name, takes=["parameters", limit])
-
-        @wraps(original)
-        def clip(parameters: Any, *args: Any, **kwargs: Any) -> None:
-            parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-            original(parameters, *args, **kwargs)
-            hook(parameters, float(args[0] if args else kwargs[limit]))
-
-        setattr(module, name, clip)
-
-    utils = torch.nn.utils
-    patches.target(utils.clip_grad, "clip_grad_norm_", uses=["_clip_grads_with_norm_"])
-    watch(utils.clip_grad, "_clip_grads_with_norm_", "max_norm")
-    watch(utils, "clip_grads_with_norm_", "max_norm")
-    watch(utils, "clip_grad_value_", "clip_value")
 
 
 def run_backward_under_modes(loss: Tensor) -> None:

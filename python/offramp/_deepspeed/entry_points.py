@@ -9,9 +9,9 @@ import torch
 from offramp import zero
 from offramp._base.devices import on_device
 from offramp._deepspeed import stage3
-from offramp._deepspeed.for_accelerate import is_under_accelerate, mix_precision
 from offramp._deepspeed.loader import add_workers
 from offramp._engine import initialize as _initialize
+from offramp._patches.accelerate.accelerator import is_under_accelerate, mix_precision
 from offramp._ranks.group import world_size
 from offramp._ranks.startup import init_distributed
 

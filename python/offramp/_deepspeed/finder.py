@@ -9,8 +9,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
 
-from offramp._deepspeed.libraries import VERSION, adjustment
 from offramp._deepspeed.missing import explain, missing
+from offramp._patches.libraries import VERSION, adjustment
 
 
 class Finder(importlib.metadata.DistributionFinder, Loader):

@@ -18,9 +18,9 @@ from offramp._deepspeed import (
     zero_to_fp32,
 )
 from offramp._deepspeed.accelerator import Accelerator
-from offramp._deepspeed.libraries import VERSION
 from offramp._engine.arguments import add_config_arguments
 from offramp._engine.engine import Engine
+from offramp._patches.libraries import VERSION
 from offramp._ranks.startup import init_distributed
 from offramp.ops import adam
 

@@ -20,6 +20,7 @@ from offramp._engine.accessors import Accessors
 from offramp._engine.optimizer import EngineOptimizer
 from offramp._engine.reports import StepReports, ThroughputTimer
 from offramp._params.stash import Stash
+from offramp._patches.pytorch import before_clipping
 from offramp._runtime.clipping import clip_gradients, note_clipping
 from offramp._runtime.growth import train_newcomers, train_newcomers_early
 from offramp._runtime.managed import ManagedModel
@@ -61,7 +62,7 @@ class Engine(Accessors):
         self._reports = StepReports(managed, training, self._timing)
         self.tput_timer = ThroughputTimer(config.train_batch_size or 1)
         if config.clips_by_default:
-            internals.before_clipping(note_clipping)
+            before_clipping(note_clipping)
         if job is not None:
             job.start()
 

@@ -18,6 +18,7 @@ from offramp._gate.lazy import LazyTensor, Snapshot
 from offramp._gate.model import can_stream, is_waiting, open_to_cudnn
 from offramp._gate.off_device import is_parked, park_parameter, unpark
 from offramp._gate.state_dict import add_state_dict_hooks
+from offramp._patches.pytorch import before_conversions
 
 #: On the module, where a deep copy keeps it: the `sizes` of its whole model.
 _MARK = "offramp_waits"
@@ -27,7 +28,7 @@ def keep_off_the_gpu(module: nn.Module, sizes: dict[object, int]) -> None:
     """`sizes` has, or will have, the bytes of every parameter that is built along with these."""
     if torch.cuda.is_available():
         vars(module)[_MARK] = sizes
-        internals.before_conversions(_park_what_would_move)
+        before_conversions(_park_what_would_move)
 
 
 def stop_waiting(model: nn.Module) -> None:

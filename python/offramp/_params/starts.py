@@ -22,6 +22,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from offramp._base import torch_internals as internals
 from offramp._base.interrupts import handlers_deferred
 from offramp._base.log import logger
+from offramp._patches.pytorch import around_backwards
 
 #: In the metadata of the node that gives a loss its scale.
 SCALED_BY = "offramp_loss_scale"
@@ -78,7 +79,7 @@ _ANNOUNCED = threading.local()
 
 def add_receiver(receiver: Receiver) -> None:
     _RECEIVERS.add(receiver)
-    internals.around_backwards(_start)
+    around_backwards(_start)
 
 
 def current() -> Start:

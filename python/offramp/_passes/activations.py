@@ -13,13 +13,14 @@ from itertools import count
 import torch
 from torch import Tensor
 
-from offramp._base import card, hook_internals
+from offramp._base import card
 from offramp._base import torch_internals as internals
 from offramp._base.device_plan import ACTIVATION_WINDOW_SHARE
 from offramp._base.host_memory import HostMemory
 from offramp._base.vault import Place
 from offramp._passes.host_copy import Carrier, Transfer
 from offramp._passes.saved import Kept, written_since_saved
+from offramp._patches.pytorch import let_selective_checkpoints_use_ours, let_transforms_suspend
 
 #: A piece of pinned memory, and the smallest tensor that moves, as parts of the card.
 _PIECE_SHARE, _LEAST_SHARE = 512, 1 << 14
@@ -112,8 +113,8 @@ class Activations:
         self._number_of: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         #: What has left the device so far.
         self.sent_bytes = 0
-        hook_internals.let_transforms_suspend(Activations.pack)
-        hook_internals.let_selective_checkpoints_use_ours()
+        let_transforms_suspend(Activations.pack)
+        let_selective_checkpoints_use_ours()
 
     def hooks(self) -> torch.autograd.graph.saved_tensors_hooks:
         return torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack)

@@ -21,6 +21,7 @@ from offramp._base import torch_internals as internals
 from offramp._base.log import warn
 from offramp._gate.lazy import LazyTensor, values_of_lazy
 from offramp._passes.saved import Kept
+from offramp._patches.pytorch import let_selective_checkpoints_use_ours
 
 Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
 #: PyTorch's own limit for one function. A block that knows its index needs that many for itself.
@@ -34,7 +35,7 @@ class Compiler:
     def __init__(self, compile: Compile, blocks: int) -> None:
         self._compile, self._most_graphs = compile, _GRAPHS_A_BLOCK * max(blocks, 1)
         self._compiled: dict[type, Callable[..., Any]] = {}
-        hook_internals.let_selective_checkpoints_use_ours()
+        let_selective_checkpoints_use_ours()
 
     @internals.left_uncompiled
     def run(self, block: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:

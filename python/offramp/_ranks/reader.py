@@ -16,10 +16,9 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, wraps
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, Listener, wait
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,6 +26,7 @@ from torch import Tensor
 from offramp import _native
 from offramp._base.interrupts import uninterrupted
 from offramp._base.tensors import span
+from offramp._patches.stdlib import before_bare_exits
 
 _FIELDS = ("gradient", "master", "exp_avg", "exp_avg_sq", "stash")
 #: The field, the parameter, and the bytes of the shard.
@@ -73,7 +73,7 @@ class Reader:
                 target=self._serve, args=(listener, size - 1), name="offramp-reader", daemon=True
             )
             _SERVING.add(self)
-            _linger_before_bare_exits()
+            before_bare_exits(_let_others_finish)
             self._thread.start()
             return (listener.address if is_one_machine else (public, listener.address[1])), key
 
@@ -181,22 +181,6 @@ def _let_others_finish() -> None:
         reader.leave()
     for reader in () if hasattr(sys, "last_value") else readers:  # Not after an uncaught error.
         reader.linger(now)
-
-
-@cache
-def _linger_before_bare_exits() -> None:
-    """A rank that `multiprocessing` has forked ends with `os._exit`, which skips `atexit`."""
-    bare_exit = os._exit
-
-    @wraps(bare_exit)
-    def exit_after_others(status: int) -> NoReturn:
-        try:
-            if status == 0:
-                _let_others_finish()
-        finally:
-            bare_exit(status)
-
-    os._exit = exit_after_others
 
 
 def _close_in_child() -> None:

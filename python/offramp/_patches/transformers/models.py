@@ -1,11 +1,10 @@
-"""Takes Transformers' and PEFT's models off the detours that they make for stage 3."""
+"""Takes Transformers' models off the detours that they make for stage 3."""
 
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from offramp._base import patches
-from offramp._deepspeed.libraries import around
+from offramp._patches.checked import around
 
 _IS_STAGE_3 = "is_deepspeed_zero3_enabled"
 
@@ -15,13 +14,6 @@ def let_ranks_differ(module: ModuleType) -> None:
     `generate` waits for every rank. Here a rank reads any weight by itself."""
     if _IS_STAGE_3 in vars(module):
         vars(module)[_IS_STAGE_3] = lambda: False
-
-
-def read_tokens_directly(module: ModuleType) -> None:
-    """PEFT's detour for trainable tokens broadcasts them, and needs the weights on a GPU."""
-    name = "check_deepspeed_zero3_enabled"
-    patches.target(module.TrainableTokensLayer, "update_layer", uses=[name])
-    vars(module)[name] = lambda: False
 
 
 def resize_as_in_place(module: ModuleType) -> None:

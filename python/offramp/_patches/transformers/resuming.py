@@ -9,15 +9,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from offramp._base import patches
-from offramp._deepspeed.libraries import around
+from offramp._patches.checked import around, target
 
 Theirs = Callable[..., Any]
 
 
 def adjust(module: ModuleType) -> None:
     trainer = module.Trainer
-    patches.target(trainer, "train", uses=["get_last_checkpoint"])
+    target(trainer, "train", uses=["get_last_checkpoint"])
     around(trainer, "_save_rng_state", _save_generators, ["output_dir"])
     around(trainer, "_load_optimizer_and_scheduler", _load_scheduler, ["checkpoint"])
     around(trainer, "_load_best_model", _load_best, uses=["deepspeed_load_checkpoint"])

@@ -13,8 +13,7 @@ from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
-from offramp._base import patches
-from offramp._deepspeed.libraries import around
+from offramp._patches.checked import around, target
 
 Theirs = Callable[..., Any]
 ACCUMULATION, CLIPPING = "gradient_accumulation_steps", "gradient_clipping"
@@ -28,8 +27,8 @@ _PRECISIONS = ("fp16", "bf16")
 
 
 def adjust(module: ModuleType) -> None:
-    plugin = patches.target(module, "DeepSpeedPlugin")
-    reader = patches.target(sys.modules["accelerate.utils.deepspeed"], "HfDeepSpeedConfig")
+    plugin = target(module, "DeepSpeedPlugin")
+    reader = target(sys.modules["accelerate.utils.deepspeed"], "HfDeepSpeedConfig")
     around(reader, "__init__", _read_config, ["config_file_or_dict"], ["config"])
     around(plugin, "__post_init__", _make_plugin, uses=[ACCUMULATION, CLIPPING])
     around(plugin, "set_mixed_precision", _set_precision, ["mixed_precision"])

@@ -3,7 +3,7 @@
 from types import ModuleType
 from typing import Any, NoReturn
 
-from offramp._base import patches
+from offramp._patches.checked import target
 
 _LOSS_SCALE_KEYS = (
     "loss_scale",
@@ -16,7 +16,7 @@ _LOSS_SCALE_KEYS = (
 
 def lead_to_our_strategy(strategies: ModuleType) -> None:
     """Lightning's strategy turns its arguments into a config, and ours runs with that."""
-    theirs = patches.target(strategies, "DeepSpeedStrategy")
+    theirs = target(strategies, "DeepSpeedStrategy")
 
     def new(cls: type, *args: Any, **kwargs: Any) -> Any:
         from offramp.lightning import OfframpStrategy
@@ -27,7 +27,7 @@ def lead_to_our_strategy(strategies: ModuleType) -> None:
                 "from offramp.lightning.OfframpStrategy"
             )
         kept = ["config", "_timeout", "exclude_frozen_parameters", *_LOSS_SCALE_KEYS]
-        patches.target(theirs, "__init__", uses=kept)
+        target(theirs, "__init__", uses=kept)
         asked: Any = object.__new__(theirs)
         asked.__init__(*args, **kwargs)
         loss_scale = {key: getattr(asked, key) for key in _LOSS_SCALE_KEYS}
@@ -52,4 +52,4 @@ def refuse_their_strategy(strategies: ModuleType) -> None:
             "lightning.pytorch"
         )
 
-    patches.target(strategies, "DeepSpeedStrategy").__new__ = staticmethod(new)
+    target(strategies, "DeepSpeedStrategy").__new__ = staticmethod(new)

@@ -7,8 +7,8 @@ from typing import Any
 from torch.optim import Optimizer
 
 from offramp._base.config import Config
-from offramp._deepspeed.shared_settings import SCHEDULE_KEYS, params_of
 from offramp._engine import sections
+from offramp._patches.accelerate.shared_settings import SCHEDULE_KEYS, params_of
 
 #: The config's schedulers that have the shape of each of Trainer's.
 _SAME_SHAPE = {

@@ -20,9 +20,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.utils.data import DataLoader
 
-from offramp._base import patches
-from offramp._deepspeed import shared_settings
-from offramp._deepspeed.libraries import around
+from offramp._patches.accelerate import shared_settings
+from offramp._patches.checked import around, target
 
 if TYPE_CHECKING:
     from offramp._engine.engine import Engine
@@ -59,23 +58,23 @@ def link_of(optimizer: object) -> Link | None:
 
 
 def adjust(module: ModuleType) -> None:
-    accelerator, mapping = patches.target(module, "Accelerator"), "map_pytorch_optim_to_deepspeed"
+    accelerator, mapping = target(module, "Accelerator"), "map_pytorch_optim_to_deepspeed"
     # With offload, it swaps any optimizer for Adam, even SGD.
-    patches.target(module, mapping, takes=["optimizer"])
-    patches.target(accelerator, "_prepare_deepspeed", uses=[mapping, "deepspeed_engine_wrapped"])
+    target(module, mapping, takes=["optimizer"])
+    target(accelerator, "_prepare_deepspeed", uses=[mapping, "deepspeed_engine_wrapped"])
     vars(module)[mapping] = lambda optimizer: optimizer
     around(accelerator, "prepare", _prepare, ["device_placement"], ["_prepare_deepspeed"])
     around(accelerator, "backward", _backward, ["loss"], ["deepspeed_engine_wrapped"])
     around(accelerator, "clip_grad_norm_", _clip_norm, ["parameters", "max_norm", "norm_type"])
     around(accelerator, "clip_grad_value_", _clip_value, ["parameters", "clip_value"])
-    optimizer = patches.target(module, "DeepSpeedOptimizerWrapper")
-    optimizer.zero_grad = patches.target(module.AcceleratedOptimizer, "zero_grad", ["set_to_none"])
+    optimizer = target(module, "DeepSpeedOptimizerWrapper")
+    optimizer.zero_grad = target(module.AcceleratedOptimizer, "zero_grad", ["set_to_none"])
     around(optimizer, "zero_grad", _zero_grad)
     around(optimizer, "step", _step)
-    around(patches.target(module, "AcceleratedScheduler"), "step", _step_any_scheduler)
+    around(target(module, "AcceleratedScheduler"), "step", _step_any_scheduler)
     for name in ("save_state", "get_state_dict", "end_training"):
         around(accelerator, name, _after_training)
-    around(patches.target(module, "DeepSpeedSchedulerWrapper"), "step", _step_scheduler)
+    around(target(module, "DeepSpeedSchedulerWrapper"), "step", _step_scheduler)
     shared_settings.adjust(module)
 
 

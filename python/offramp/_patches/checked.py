@@ -3,9 +3,10 @@
 A patch that misses its target would change nothing, and the job might train wrongly in silence.
 """
 
+import functools
 import inspect
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 
@@ -21,6 +22,23 @@ def target(owner: Any, name: str, takes: Iterable[str] = (), uses: Iterable[str]
         if used not in inspect.unwrap(found).__code__.co_names:
             raise _misfit(owner, name, f"use '{used}'")
     return found
+
+
+def around(
+    owner: Any,
+    name: str,
+    ours: Callable[..., Any],
+    takes: Iterable[str] = (),
+    uses: Iterable[str] = (),
+) -> None:
+    """Replaces a function of a module or a class with `ours`, which gets it as first argument."""
+    theirs = target(owner, name, takes, uses)
+
+    @functools.wraps(theirs)
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return ours(theirs, *args, **kwargs)
+
+    setattr(owner, name, replacement)
 
 
 def _misfit(owner: Any, name: str, expectation: str) -> RuntimeError:

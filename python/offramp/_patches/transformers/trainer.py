@@ -11,11 +11,10 @@ from typing import Any
 
 import torch
 
-from offramp._base import patches
-from offramp._deepspeed import for_resuming
-from offramp._deepspeed.for_accelerate import link_of
-from offramp._deepspeed.libraries import around
-from offramp._deepspeed.shared_settings import ACCUMULATION, CLIPPING
+from offramp._patches.accelerate.accelerator import link_of
+from offramp._patches.accelerate.shared_settings import ACCUMULATION, CLIPPING
+from offramp._patches.checked import around, target
+from offramp._patches.transformers import resuming
 
 Theirs = Callable[..., Any]
 #: A comment in the config, with each key that was "auto" and the value that Trainer gave it.
@@ -28,8 +27,8 @@ _FILLABLE = (
 
 
 def adjust(module: ModuleType) -> None:
-    trainer = patches.target(module, "Trainer")
-    patches.target(trainer, "evaluation_loop", uses=["deepspeed_init"])
+    trainer = target(module, "Trainer")
+    target(trainer, "evaluation_loop", uses=["deepspeed_init"])
     around(module, "deepspeed_init", _begin, ["trainer", "num_training_steps", "inference"])
     around(trainer, "create_accelerator_and_postprocess", _make_accelerator)
     around(trainer, "_inner_training_loop", _train, uses=["free_memory"])
@@ -37,17 +36,17 @@ def adjust(module: ModuleType) -> None:
     around(trainer, "_prepare_for_training", _prepare, ["max_steps"], made)
     around(trainer, "_prepare_input", _prepare_input, ["data"], ["is_deepspeed_enabled"])
     around(trainer, "save_model", _save_model, uses=["is_deepspeed_enabled", "deepspeed"])
-    for_resuming.adjust(module)
+    resuming.adjust(module)
 
 
 def adjust_config(module: ModuleType) -> None:
-    reader = patches.target(module, "HfTrainerDeepSpeedConfig")
+    reader = target(module, "HfTrainerDeepSpeedConfig")
     around(reader, "trainer_config_process", _fill, ["args"], ["fill_match"])
 
 
 def _fill(theirs: Theirs, reader: Any, args: Any, *more: Any, **kwargs: Any) -> None:
     """Notes what it fills, since the arguments may change, and serve another run."""
-    from offramp._deepspeed.trainer_sections import is_chosen
+    from offramp._patches.transformers.trainer_sections import is_chosen
 
     if reader.config.get(CLIPPING, "auto") is None:  # It means no clipping.
         reader.config[CLIPPING] = 0.0
@@ -138,7 +137,7 @@ def _train(theirs: Theirs, trainer: Any, *args: Any, **kwargs: Any) -> Any:
 def _prepare(theirs: Theirs, trainer: Any, max_steps: int, *args: Any, **kwargs: Any) -> Any:
     if not trainer.is_deepspeed_enabled:
         return theirs(trainer, max_steps, *args, **kwargs)
-    from offramp._deepspeed.trainer_sections import merged_optimizer, scheduler_of_config
+    from offramp._patches.transformers.trainer_sections import merged_optimizer, scheduler_of_config
 
     make_optimizer, make_scheduler = trainer.create_optimizer, trainer.create_scheduler
 

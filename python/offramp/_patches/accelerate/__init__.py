@@ -1,0 +1,1 @@
+"""Takes Accelerate off its DeepSpeed path."""

@@ -1,0 +1,131 @@
+"""The hooks that PyTorch lacks, and the refusals of its that Offramp's own hooks would meet."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, wraps
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+
+from offramp._base.hook_internals import saved_tensors_hooks
+from offramp._base.torch_internals import left_uncompiled
+from offramp._patches.checked import target
+
+_C: Any = torch._C
+_CHECKPOINT: Any = torch.utils.checkpoint
+_RESPECTS = "respect_saved_tensors_hooks"
+
+
+@cache
+def before_conversions(hook: Callable[[torch.nn.Module, Callable[[Tensor], Tensor]], None]) -> None:
+    """From now on, calls `hook` as `.to()` and its kin reach a module. PyTorch has no such hook."""
+    original = target(torch.nn.Module, "_apply", takes=["fn"])
+
+    @wraps(original)
+    def apply(module: torch.nn.Module, fn: Any, *args: Any, **kwargs: Any) -> Any:
+        hook(module, fn)
+        return original(module, fn, *args, **kwargs)
+
+    torch.nn.Module._apply = apply  # type: ignore[method-assign, assignment]
+
+
+@contextmanager
+def register_copy_hook(hook: Callable[[nn.Module], None]) -> Iterator[None]:
+    """In this block, calls `hook` with each deep copy of a module, which registers nothing."""
+    restore: Any = nn.Module.__setstate__
+
+    def restore_and_tell(module: nn.Module, state: Any) -> None:
+        restore(module, state)
+        hook(module)
+
+    nn.Module.__setstate__ = restore_and_tell  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        nn.Module.__setstate__ = restore  # type: ignore[method-assign]
+
+
+@cache
+def around_backwards(wrapper: Callable[[Any, Any, Any, Callable[[Any], Any]], Any]) -> None:
+    """From now on, `wrapper` starts each backward that adds to `.grad`. It gets the outputs, their
+    gradients, any `inputs`, and what runs it from such gradients. PyTorch has no hook for that."""
+    name = "_engine_run_backward"
+    target(torch.autograd, "backward", uses=[name])
+    original = target(torch.autograd, name)
+
+    @left_uncompiled
+    def run(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs.get("accumulate_grad"):
+            return original(outputs, *args, **kwargs)
+        return wrapper(
+            outputs, args[0], args[3], lambda given: original(outputs, given, *args[1:], **kwargs)
+        )
+
+    setattr(torch.autograd, name, run)
+
+
+@cache
+def before_clipping(hook: Callable[[list[Tensor], float], None]) -> None:
+    """From now on, `clip_grad_norm_` and its kin show `hook` their parameters and their limit."""
+
+    def watch(module: object, name: str, limit: str) -> None:
+        original = target(module, name, takes=["parameters", limit])
+
+        @wraps(original)
+        def clip(parameters: Any, *args: Any, **kwargs: Any) -> None:
+            parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+            original(parameters, *args, **kwargs)
+            hook(parameters, float(args[0] if args else kwargs[limit]))
+
+        setattr(module, name, clip)
+
+    utils = torch.nn.utils
+    target(utils.clip_grad, "clip_grad_norm_", uses=["_clip_grads_with_norm_"])
+    watch(utils.clip_grad, "_clip_grads_with_norm_", "max_norm")
+    watch(utils, "clip_grads_with_norm_", "max_norm")
+    watch(utils, "clip_grad_value_", "clip_value")
+
+
+@cache
+def let_transforms_suspend(pack: Callable[..., Any]) -> None:
+    """`torch.func` refuses to run under hooks on saved tensors, and Liger's chunked losses use it.
+    From now on it sets those aside whose first hook is this method, until it is done."""
+    autograd, aside = _C._autograd, threading.local()
+    names = ("_saved_tensors_hooks_disable", "_saved_tensors_hooks_enable")
+    target(torch.autograd.graph, "disable_saved_tensors_hooks", uses=names)
+    disable, enable = (target(autograd, name) for name in names)
+
+    def set_aside_and_disable(*args: Any, **kwargs: Any) -> None:
+        hooks = saved_tensors_hooks()
+        if hooks is not None and getattr(hooks[0], "__func__", None) is pack:
+            aside.hooks = hooks
+            autograd._pop_saved_tensors_default_hooks()
+        disable(*args, **kwargs)
+
+    def enable_and_put_back() -> None:
+        enable()
+        if hooks := vars(aside).pop("hooks", None):
+            autograd._push_saved_tensors_default_hooks(*hooks)
+
+    autograd._saved_tensors_hooks_disable = set_aside_and_disable
+    autograd._saved_tensors_hooks_enable = enable_and_put_back
+
+
+@cache
+def let_selective_checkpoints_use_ours() -> None:  # pragma: no cover
+    """Newer releases refuse a selective checkpoint under hooks, until the script says whether what
+    it keeps goes through them. From now on the answer is yes for Offramp's, which it never set."""
+    if not hasattr(_CHECKPOINT, "_current_user_saved_tensors_hooks"):
+        return
+
+    def respects(mode: object) -> bool | None:
+        said, hooks = vars(mode)[_RESPECTS], _CHECKPOINT._current_user_saved_tensors_hooks()
+        is_ours = hooks and getattr(hooks[0], "__module__", "").startswith("offramp.")
+        return True if said is None and is_ours else said
+
+    mode = target(_CHECKPOINT, "_CachingTorchDispatchMode")
+    target(mode, "__init__", uses=[_RESPECTS])
+    setattr(mode, _RESPECTS, property(respects, lambda m, said: vars(m).update({_RESPECTS: said})))

@@ -1,0 +1,1 @@
+"""Takes Transformers off its DeepSpeed path."""
