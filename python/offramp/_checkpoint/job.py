@@ -10,6 +10,7 @@ import os
 import sys
 import weakref
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import torch
@@ -64,18 +65,19 @@ class JobClient:
         """From what an earlier service saved of this job, if it did."""
         connection, training = self._managed.connection, self._training
         (folder, is_default), ranks = connection.native.saves(), connection.ranks
-        if not os.path.exists(os.path.join(root := self._saves, "latest")):
+        if not os.path.exists(os.path.join(root := os.path.join(folder, self._name), "latest")):
             self._commit_together()
             logger.info("started the job '%s' in the service", self._name)
             return
         drop = f"drop it with `offramp serve --socket {self._socket} drop {self._name}`"
         remedy = drop if is_default else f"move {root} away"
+        state_in = cache(self._state_in)
         try:
             if is_default:  # The user never asked for this save, and may not know of it.
-                ranks.together(lambda: self._trainer.check_origin(self._state_in(root, None)))
+                ranks.together(lambda: self._trainer.check_origin(state_in(root, None)))
             newest, tag = later_save.find(root) or (root, None)
             loaded, _ = load(self._managed, training, newest, tag, Wanted(True, True, True, False))
-            state = self._state_in(newest, tag)
+            state = state_in(newest, tag)
         except ValueError as cause:
             insist = f". If it is this run, start the service with --checkpoint-dir {folder}"
             raise ValueError(
