@@ -10,34 +10,33 @@ use super::{ConfigError, Monitor};
 pub fn read(survey: &mut Survey) -> Result<Vec<Monitor>, ConfigError> {
     let mut monitors = Vec::new();
     for section in ["csv_monitor", "tensorboard", "wandb"] {
-        match read_section(survey, section) {
-            Ok(monitor) => {
-                if let Some(Monitor::Csv { .. } | Monitor::Tensorboard { .. }) = monitor {
-                    check_job_folder(survey, section)?;
+        match survey.flag(&format!("{section}.enabled"), false) {
+            Ok(false) => {}
+            Ok(true) if section == "wandb" => monitors.push(wandb(survey)),
+            Ok(true) => match root_and_job(survey, section) {
+                Ok((root, job)) => {
+                    check_job_folder(section, &root, &job)?;
+                    let folder = root.join(job);
+                    monitors.push(match section {
+                        "csv_monitor" => Monitor::Csv { folder },
+                        _ => Monitor::Tensorboard { folder },
+                    });
                 }
-                monitors.extend(monitor);
-            }
+                Err(fault) => survey.warn_of_monitor(&fault),
+            },
             Err(fault) => survey.warn_of_monitor(&fault),
         }
     }
     Ok(monitors)
 }
 
-fn read_section(survey: &Survey, section: &str) -> Result<Option<Monitor>, ConfigError> {
-    if !survey.flag(&format!("{section}.enabled"), false)? {
-        return Ok(None);
+fn wandb(survey: &Survey) -> Monitor {
+    let name = |key| given(survey, "wandb", key).map(Entry::name);
+    Monitor::Wandb {
+        project: name("project").unwrap_or_else(|| "deepspeed".to_owned()),
+        group: name("group"),
+        team: name("team"),
     }
-    let name = |key| given(survey, section, key).map(Entry::name);
-    let folder = || root_and_job(survey, section).map(|(root, job)| root.join(job));
-    Ok(Some(match section {
-        "csv_monitor" => Monitor::Csv { folder: folder()? },
-        "tensorboard" => Monitor::Tensorboard { folder: folder()? },
-        _ => Monitor::Wandb {
-            project: name("project").unwrap_or_else(|| "deepspeed".to_owned()),
-            group: name("group"),
-            team: name("team"),
-        },
-    }))
 }
 
 fn given<'a>(survey: &'a Survey, section: &str, key: &str) -> Option<&'a Entry> {
@@ -53,8 +52,7 @@ fn root_and_job(survey: &Survey, section: &str) -> Result<(PathBuf, PathBuf), Co
 }
 
 /// Neither its name nor a link may take the job's folder out of `output_path`.
-fn check_job_folder(survey: &Survey, section: &str) -> Result<(), ConfigError> {
-    let (root, job) = root_and_job(survey, section)?;
+fn check_job_folder(section: &str, root: &Path, job: &Path) -> Result<(), ConfigError> {
     let root = Path::new(".").join(root);
     let is_plain = |part| matches!(part, Component::Normal(_) | Component::CurDir);
     let leads_out = |place: PathBuf| match (place.canonicalize(), root.canonicalize()) {
