@@ -7,18 +7,20 @@
 //! Sizes and budgets belong here. Nothing here allocates them, or opens a file.
 
 mod budget;
+mod checks;
 mod journal;
 mod layout;
+mod pages;
 mod placement;
 mod settings;
 #[cfg(test)]
 mod tests;
+mod tiers;
 
 pub use budget::{Budget, Ram};
 pub(crate) use journal::{JOURNAL_STEPS, JournalPlan};
 pub(crate) use layout::{DiskPage, Layout};
+pub(crate) use pages::{BLOCK_ELEMENTS, Piece, Segment, in_bytes};
 pub use placement::Plan;
-pub(crate) use placement::{
-    BLOCK_ELEMENTS, MAX_RING_SLOTS, Piece, SECTOR_BYTES, Segment, in_bytes,
-};
+pub(crate) use placement::{MAX_RING_SLOTS, SECTOR_BYTES};
 pub use settings::{Parameter, Settings, SwapFolder};

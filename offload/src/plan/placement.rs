@@ -1,23 +1,18 @@
-//! Cuts parameters into pages, and gives each page its tier.
+//! The plan itself: the size of its pages and rings, and what it takes.
 
 use std::ops::Range;
 
 use offramp_simd::{Dtype, MomentFormat};
 
 use super::journal::state_traffic;
-use super::{Budget, JournalPlan, Layout, Parameter, Settings};
-use crate::base::{Bytes, Error, Result};
-use crate::optim::{Field, Group, Optimizer};
+use super::{BLOCK_ELEMENTS, Budget, JournalPlan, Layout, Parameter, Segment, Settings};
+use crate::base::{Error, Result};
+use crate::optim::{Field, Optimizer};
 
-/// Squares are summed over blocks of this length, counted from the start of their parameter.
-/// Segments never split a block, so the page size cannot change the norm.
-pub(crate) const BLOCK_ELEMENTS: usize = 16 << 10;
 /// `O_DIRECT` needs offsets, lengths and buffers on this boundary.
 pub(crate) const SECTOR_BYTES: usize = 4096;
 
 const MAX_PAGE_ELEMENTS: usize = 512 << 10;
-/// Bounds what is rewritten when one small tensor of a page on disk changes.
-const MAX_PAGE_SEGMENTS: usize = 256;
 /// Half as many left the drive idle for another twentieth of the time.
 pub(crate) const MAX_RING_SLOTS: usize = 32;
 /// Small pages cost more than few slots do, so a cap leaves only this many before pages shrink.
@@ -31,43 +26,6 @@ const MAX_ELEMENT_BYTES: usize = 18;
 /// Far beyond any machine, and small enough that no size computed from it overflows.
 const MAX_TOTAL_ELEMENTS: usize = 1 << 40;
 const MAX_PAGES: usize = MAX_TOTAL_ELEMENTS / MAX_PAGE_ELEMENTS;
-
-/// A run of one parameter's elements, with its byte ranges inside its page's three extents.
-#[derive(Clone, Debug)]
-pub(crate) struct Segment {
-    pub parameter: usize,
-    pub page: usize,
-    pub elements: Range<usize>,
-    pub weights: Range<usize>,
-    pub gradients: Range<usize>,
-    /// What the fp32 master needs beyond the weight: nothing, a remainder, or all of it.
-    pub master_extra: Range<usize>,
-    /// A moment that the optimizer does not keep is empty.
-    pub exp_avg: Range<usize>,
-    pub exp_avg_sq: Range<usize>,
-}
-
-/// The part of a segment that a range of its parameter covers.
-pub(crate) struct Piece<'a> {
-    pub index: usize,
-    pub segment: &'a Segment,
-    /// Elements, counted from the segment's start.
-    pub in_segment: Range<usize>,
-    /// The same elements, counted from the range's start.
-    pub in_range: Range<usize>,
-}
-
-impl Piece<'_> {
-    /// Narrows one of the segment's byte ranges to this piece. Not for moments, which have blocks.
-    pub fn narrow(&self, field: &Range<usize>) -> Range<usize> {
-        let bytes = in_bytes(&self.in_segment, field.len() / self.segment.elements.len());
-        field.start + bytes.start..field.start + bytes.end
-    }
-}
-
-pub(crate) fn in_bytes(elements: &Range<usize>, element_bytes: usize) -> Range<usize> {
-    elements.start * element_bytes..elements.end * element_bytes
-}
 
 /// The place of every parameter's weights, gradient and optimizer state.
 #[derive(Clone, Debug, Default)]
@@ -84,10 +42,10 @@ pub struct Plan {
     pub(crate) moment_format: MomentFormat,
     /// What a moment holds before the first step.
     pub(crate) fresh_moment: f32,
-    segments_of: Vec<Range<usize>>,
+    pub(super) segments_of: Vec<Range<usize>>,
     gradient_dtype: Option<Dtype>,
-    overhead_bytes: usize,
-    has_card: bool,
+    pub(super) overhead_bytes: usize,
+    pub(super) has_card: bool,
 }
 
 impl Plan {
@@ -224,120 +182,6 @@ impl Plan {
         self.parameters.iter().map(bytes).sum::<usize>() as u64
     }
 
-    pub(crate) fn segments_of(&self, parameter: usize) -> &[Segment] {
-        &self.segments[self.segments_of[parameter].clone()]
-    }
-
-    pub(crate) fn segments_in(&self, page: usize) -> &[Segment] {
-        &self.segments[self.pages[page].clone()]
-    }
-
-    /// The pieces that make up `len` elements of a parameter from `start` on.
-    pub(crate) fn pieces(
-        &self,
-        parameter: usize,
-        start: usize,
-        len: usize,
-    ) -> impl Iterator<Item = Piece<'_>> {
-        let all = self.segments_of[parameter].clone();
-        let before = self
-            .segments_of(parameter)
-            .partition_point(|s| s.elements.end <= start);
-        (all.start + before..all.end).map_while(move |index| {
-            let segment = &self.segments[index];
-            let origin = segment.elements.start;
-            let (from, to) = (origin.max(start), segment.elements.end.min(start + len));
-            (from < to).then(|| Piece {
-                index,
-                segment,
-                in_segment: from - origin..to - origin,
-                in_range: from - start..to - start,
-            })
-        })
-    }
-
-    pub(crate) fn check_groups(&self, groups: &[Group]) -> Result<()> {
-        let (given, wanted) = (groups.len(), self.parameters().len());
-        if given != wanted {
-            return Err(Error::Invalid(format!(
-                "{given} groups for {wanted} parameters"
-            )));
-        }
-        let planned = self.optimizer;
-        for (group, parameter) in groups.iter().zip(self.parameters()) {
-            if parameter.trainable && group.optimizer() != planned {
-                return Err(Error::Invalid(format!(
-                    "the group of '{}' is for {}, but Settings::optimizer is {planned}",
-                    parameter.name,
-                    group.optimizer()
-                )));
-            }
-        }
-        groups.iter().try_for_each(Group::check)
-    }
-
-    pub(crate) fn parameter(&self, index: usize) -> Result<&Parameter> {
-        let all = self.parameters();
-        all.get(index)
-            .ok_or_else(|| Error::Invalid(format!("no parameter {index}: there are {}", all.len())))
-    }
-
-    pub(crate) fn check_trainable(&self, parameter: usize) -> Result<()> {
-        match self.parameter(parameter)? {
-            Parameter {
-                trainable: true, ..
-            } => Ok(()),
-            Parameter { name, .. } => Err(Error::Invalid(format!("'{name}' is frozen"))),
-        }
-    }
-
-    pub(crate) fn check_whole(
-        &self,
-        parameter: usize,
-        len_bytes: usize,
-        dtype: Dtype,
-    ) -> Result<()> {
-        let Parameter { name, elements, .. } = self.parameter(parameter)?;
-        if len_bytes == elements * dtype.size_bytes() {
-            return Ok(());
-        }
-        Err(Error::Invalid(format!(
-            "'{name}' has {elements} elements, which are not {len_bytes} bytes of {dtype}"
-        )))
-    }
-
-    pub(crate) fn check_kept(&self, parameter: usize, field: Field) -> Result<()> {
-        self.check_trainable(parameter)?;
-        let moments = self.moments_of(self.parameter(parameter)?);
-        if field == Field::Master || moments.contains(&field) {
-            return Ok(());
-        }
-        Err(Error::Invalid(format!(
-            "{} keeps no {field:?}",
-            self.optimizer
-        )))
-    }
-
-    /// Puts every page on disk, to test the disk.
-    pub(crate) fn swap_everything(&mut self, ring_slots: usize) {
-        for layout in self.layouts_mut() {
-            layout.swap_out(ring_slots);
-        }
-        self.journal = JournalPlan::new(self);
-    }
-
-    /// None if no page would gain, or if its rings would push weights or gradients out of RAM.
-    fn with_journal(&self, settings: &Settings, ring_slots: usize) -> Option<Self> {
-        let rings_bytes = JournalPlan::new(self)?.ram_bytes();
-        let mut plan = self.clone();
-        plan.overhead_bytes += rings_bytes;
-        plan.choose_tiers(settings, ring_slots).ok()?;
-        plan.journal = JournalPlan::new(&plan);
-        let spills = |plan: &Self| [&plan.weights, &plan.gradients].map(|l| l.disk_bytes() > 0);
-        let fits = plan.journal.as_ref()?.ram_bytes() <= rings_bytes;
-        (fits && spills(&plan) == spills(self)).then_some(plan)
-    }
-
     fn spilled_bytes(&self) -> u64 {
         self.weights.disk_bytes() + self.gradients.disk_bytes()
     }
@@ -346,169 +190,7 @@ impl Plan {
         [&self.state, &self.gradients, &self.weights].into_iter()
     }
 
-    fn cut_pages(&mut self, page_elements: usize) {
-        let mut room = 0;
-        for parameter in 0..self.parameters.len() {
-            let (first_segment, elements) =
-                (self.segments.len(), self.parameters[parameter].elements);
-            let mut start = 0;
-            while start < elements {
-                let left = elements - start;
-                let len = if left <= room {
-                    left
-                } else {
-                    room - room % BLOCK_ELEMENTS
-                };
-                if len == 0
-                    || self
-                        .pages
-                        .last()
-                        .is_some_and(|page| page.len() == MAX_PAGE_SEGMENTS)
-                {
-                    self.open_page();
-                    room = page_elements;
-                    continue;
-                }
-                self.append_segment(parameter, start..start + len);
-                (start, room) = (start + len, room - len);
-            }
-            self.segments_of.push(first_segment..self.segments.len());
-        }
-    }
-
-    fn open_page(&mut self) {
-        self.pages.push(self.segments.len()..self.segments.len());
-        for layout in self.layouts_mut() {
-            layout.open_page();
-        }
-    }
-
-    fn append_segment(&mut self, parameter: usize, elements: Range<usize>) {
-        let (len, dtype) = (elements.len(), self.parameters[parameter].dtype);
-        let trained = if self.parameters[parameter].trainable {
-            len
-        } else {
-            0
-        };
-        let gradient_bytes = trained * self.gradient_dtype(parameter).size_bytes();
-        let moments = self.moments_of(&self.parameters[parameter]);
-        let [exp_avg_bytes, exp_avg_sq_bytes] =
-            [Field::ExpAvg, Field::ExpAvgSq].map(|field| match moments.contains(&field) {
-                true => self.moment_format.size_bytes(trained),
-                false => 0,
-            });
-        let page = self.pages.len() - 1;
-        self.pages[page].end += 1;
-        self.segments.push(Segment {
-            parameter,
-            page,
-            elements,
-            weights: self.weights.append(len * dtype.size_bytes()),
-            gradients: self.gradients.append(gradient_bytes),
-            master_extra: self.state.append(trained * dtype.master_extra_bytes()),
-            exp_avg: self.state.append(exp_avg_bytes),
-            exp_avg_sq: self.state.append(exp_avg_sq_bytes),
-        });
-    }
-
-    fn choose_tiers(&mut self, settings: &Settings, ring_slots: usize) -> Result<()> {
-        let asked_on_disk = [
-            settings.weights_folder.is_some(),
-            false,
-            settings.swap_folder.is_some(),
-        ];
-        for (layout, on_disk) in self.layouts_mut().into_iter().zip(asked_on_disk) {
-            match on_disk {
-                true => layout.swap_out(ring_slots),
-                false => layout.keep_resident(),
-            }
-        }
-        let can_spill = settings.folder_for_state().is_some();
-        let Some(cap_bytes) = Budget::of(settings).cap_bytes() else {
-            let exceeded = Budget::of(settings).default_budget_bytes();
-            let exceeded = exceeded.filter(|&budget| can_spill && budget < self.host_bytes());
-            if let Some(budget_bytes) = exceeded {
-                self.spill(budget_bytes, [0; 2], asked_on_disk, ring_slots);
-            }
-            return Ok(());
-        };
-        if can_spill {
-            let budget = Budget::of(settings);
-            self.spill(
-                cap_bytes,
-                [budget.headroom_bytes(), budget.activation_bytes()],
-                [false; 3],
-                ring_slots,
-            );
-        }
-        match self.host_bytes() <= cap_bytes {
-            true => Ok(()),
-            false => Err(self.refusal(settings, cap_bytes)),
-        }
-    }
-
-    /// Keeps in RAM what `budget_bytes` allow of the layouts that need not `stay_on_disk`. Optimizer
-    /// state, and any layout that has to spill anyway, leaves `headroom_bytes` unspent. State that
-    /// has to spill leaves `activation_bytes` too, as those would cross the drive more often.
-    fn spill(
-        &mut self,
-        budget_bytes: u64,
-        [headroom_bytes, activation_bytes]: [u64; 2],
-        stay_on_disk: [bool; 3],
-        ring_slots: usize,
-    ) {
-        for (layout, stays) in self.layouts_mut().into_iter().zip(stay_on_disk) {
-            layout.swap_out(ring_slots);
-            if !stays {
-                layout.grow(0); // One no larger than its ring gains nothing on disk.
-            }
-        }
-        // Gradients on disk are rewritten for each micro-batch. Weights are rewritten once a step,
-        // and not read while a card keeps them. The CPU, though, computes on the weights in RAM.
-        let claims = if self.has_card { [1, 0, 2] } else { [0, 1, 2] };
-        for claim in claims.into_iter().filter(|&claim| !stay_on_disk[claim]) {
-            let spare_bytes = budget_bytes.saturating_sub(self.host_bytes()) as usize;
-            let is_state = claim == stay_on_disk.len() - 1;
-            let layout = &mut self.layouts_mut()[claim];
-            let allowed_bytes = spare_bytes.saturating_sub(headroom_bytes as usize);
-            match is_state {
-                false if layout.fits_in_ram_with(spare_bytes) => layout.keep_resident(),
-                true if !layout.fits_in_ram_with(allowed_bytes) => {
-                    layout.grow(allowed_bytes.saturating_sub(activation_bytes as usize));
-                }
-                _ => layout.grow(allowed_bytes),
-            }
-        }
-    }
-
-    fn refusal(&self, settings: &Settings, cap_bytes: u64) -> Error {
-        let share = match settings.peers {
-            0 => String::new(),
-            peers => format!(" for each of this machine's {} ranks", peers + 1),
-        };
-        let others = match settings.ram.held_under_cap_bytes {
-            0 => String::new(),
-            held => format!(
-                " beside the {} of this process's other engines",
-                Bytes(held)
-            ),
-        };
-        let remedy = match settings.folder_for_state() {
-            Some(_) => "Raise it",
-            None => "Raise it, or set zero_optimization.offload_optimizer.device to \"nvme\"",
-        };
-        Error::Invalid(format!(
-            "offramp.host_memory allows {}{share}{others}, but this job needs {}: {} for weights, \
-             {} for gradients and {} for optimizer state. {remedy}",
-            Bytes(cap_bytes),
-            Bytes(self.host_bytes()),
-            Bytes(self.weights.ram_bytes() as u64),
-            Bytes(self.gradients.ram_bytes() as u64),
-            Bytes(self.state.ram_bytes() as u64),
-        ))
-    }
-
-    fn layouts_mut(&mut self) -> [&mut Layout; 3] {
+    pub(super) fn layouts_mut(&mut self) -> [&mut Layout; 3] {
         [&mut self.weights, &mut self.gradients, &mut self.state]
     }
 }
