@@ -72,8 +72,6 @@ class Ranks:
         self.rank: int = dist.get_rank() if self.size > 1 else 0
         #: The ranks on this machine, this one included, and how many of them share its cores.
         self.mates, self.ranks_on_cores = [self.rank], 1
-        #: The reduction's. It joins another rank's backward, and ends its own.
-        self.join_backward = self.before_meeting = self.before_read = _nothing
         self._native: _native.Engine | None = None
         self._reader: Reader | None = None
         #: What reads this rank's shard of each tensor that is kept outside the engine.
@@ -115,15 +113,14 @@ class Ranks:
 
     def shard_elements(self, elements: int) -> int:
         """The length of a full shard. The last ones are shorter, or empty."""
-        return -(-elements // self.size)
+        return _native.shard_range(elements, 0, self.size)[1]
 
     def shard(self, elements: int, rank: int | None = None) -> slice:
-        full = self.shard_elements(elements)
-        start = full * (self.rank if rank is None else rank)
-        return slice(min(start, elements), min(start + full, elements))
+        return slice(*_native.shard_range(elements, self.rank if rank is None else rank, self.size))
 
     def shard_length(self, elements: int, rank: int | None = None) -> int:
-        return len(range(elements)[self.shard(elements, rank)])
+        start, end = _native.shard_range(elements, self.rank if rank is None else rank, self.size)
+        return end - start
 
     def together(self, work: Callable[[], _T]) -> list[_T]:
         """Every rank's result of `work`. If it raises on one, it raises on all."""
@@ -144,30 +141,21 @@ class Ranks:
                 raise RuntimeError(f"rank {rank} failed: {message}")
         return [result for result, _ in outcomes]
 
-    def meet(self, request: Request, index: int = 0) -> None:
-        """Returns when every rank is ready for the collectives of `request`.
-
-        Ranks that took different paths meet here first, so a mismatch is served or refused by
-        name, and never pairs one collective with another.
-        """
-        if self.size == 1:
-            return
-        self.before_meeting()
+    def try_to_meet(self, request: Request, index: int) -> bool:
+        """Whether every rank has come for `request`. If not, another has come for a backward,
+        which this one must join first. Any other mismatch raises."""
         self._occasion = request.occasion
         if self._reader is not None:
             self._reader.has_just_read = False
-        while True:
-            asked = [(Request(int(kind)), int(at)) for kind, at in self.exchange([request, index])]
-            kind, at = min(asked)
-            if kind is not Request.BACKWARD and len(set(asked)) > 1:
-                doing = ", ".join(f"rank {r} at {one.occasion}" for r, (one, _) in enumerate(asked))
-                raise RuntimeError(
-                    f"the ranks are out of step ({doing}); "
-                    "all must make this call, with the same parameter"
-                )
-            if (kind, at) == (request, index):
-                return
-            self.join_backward()
+        asked = [(Request(int(kind)), int(at)) for kind, at in self.exchange([request, index])]
+        kind, at = min(asked)
+        if kind is not Request.BACKWARD and len(set(asked)) > 1:
+            doing = ", ".join(f"rank {r} at {one.occasion}" for r, (one, _) in enumerate(asked))
+            raise RuntimeError(
+                f"the ranks are out of step ({doing}); "
+                "all must make this call, with the same parameter"
+            )
+        return (kind, at) == (request, index)
 
     def exchange(self, numbers: list[float]) -> list[list[float]]:
         """Every rank's `numbers`. It is a barrier too."""
@@ -227,7 +215,6 @@ class Ranks:
 
     def leave(self) -> None:
         """This rank makes no more calls. Its engine lives on for as long as others may read it."""
-        self.join_backward = self.before_meeting = self.before_read = _nothing
         self._native = None
         if self._reader is not None:
             self._reader.leave()
@@ -255,10 +242,6 @@ class Ranks:
             if self._native is not None:
                 self._native.fail(message)
             raise RuntimeError(message) from cause
-
-
-def _nothing() -> None:
-    pass
 
 
 def _machine_identity() -> tuple[object, ...]:
