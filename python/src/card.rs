@@ -65,8 +65,8 @@ impl Schedule {
         self.run(|schedule| schedule.note_absent(block))
     }
 
-    fn note_stale(&mut self, block: usize) -> PyResult<()> {
-        self.run(|schedule| schedule.note_stale(block))
+    fn note_stale(&mut self, block: usize, is_worthless: bool) -> PyResult<()> {
+        self.run(|schedule| schedule.note_stale(block, is_worthless))
     }
 
     fn restart(&mut self) {

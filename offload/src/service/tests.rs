@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 
 use super::protocol::{self, Loan, MAX_MESSAGE_BYTES, Request, Response, VERSION};
 use super::{Client, Control, Opening, Options, Server, socket};
-use crate::engine::{Engine, Milestone, Norm, Part};
+use crate::engine::{Engine, Milestone, Norm, Part, Placed};
 use crate::optim::{Field, Group, LossScale};
 use crate::plan::{Parameter, Settings};
 use crate::session::{Call, Operand, Session, Step, Transport};
@@ -127,6 +127,12 @@ fn samples() -> Vec<Value> {
     let parts = vec![Part {
         peer: None,
         parameter,
+    }];
+    let bytes = 0..12;
+    let tensors = vec![Placed {
+        parameter,
+        parts,
+        bytes,
     }];
     let on_device = [
         PUSH,

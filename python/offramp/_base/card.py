@@ -1,7 +1,6 @@
 """A GPU's memory and streams, as PyTorch accounts for them."""
 
 import ctypes
-from collections.abc import Callable
 from functools import cache
 from typing import NamedTuple
 
@@ -10,13 +9,10 @@ from torch import Tensor
 
 
 class Counts(NamedTuple):
-    """The state of PyTorch's allocator. All but `held_bytes` only ever grow."""
+    """The state of PyTorch's allocator."""
 
+    reserved_bytes: int = 0
     held_bytes: int = 0
-    allocated_bytes: int = 0
-    #: What it has taken from the driver, and what it has given back.
-    taken_bytes: int = 0
-    returned_bytes: int = 0
 
 
 def counts(device: torch.device) -> Counts:
@@ -24,13 +20,7 @@ def counts(device: torch.device) -> Counts:
     if not has_caching_allocator(device):
         return Counts()
     stats = torch.cuda.memory_stats_as_nested_dict(device)
-    allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
-    return Counts(
-        allocated["current"],
-        allocated["allocated"],
-        reserved["allocated"],
-        reserved["freed"],
-    )
+    return Counts(*(stats[key]["all"]["current"] for key in ("reserved_bytes", "allocated_bytes")))
 
 
 def has_caching_allocator(device: torch.device) -> bool:
@@ -82,11 +72,13 @@ def new_stream(device: torch.device) -> torch.cuda.Stream:
 _stream_apart = cache(new_stream)
 
 
-def allocate_apart(device: torch.device, allocate: Callable[[], Tensor]) -> Tensor:
-    """In a block that PyTorch, once it is freed, can give back whole but cannot cut up for others.
-    One small activation in it would otherwise keep all of it from the next such tensor."""
+def allocate_bytes(size_bytes: int, device: torch.device, is_apart: bool) -> Tensor:
+    """Memory that lies apart is in a block that PyTorch, once it is freed, can give back whole but
+    cannot cut up for others. One small activation in it would otherwise keep all of it."""
+    if not is_apart:
+        return torch.empty(size_bytes, dtype=torch.uint8, device=device)
     with torch.cuda.stream(home := _stream_apart(device)):
-        flat = allocate()
+        flat = torch.empty(size_bytes, dtype=torch.uint8, device=device)
     use_here(flat, home)
     follow(home)  # `torch.empty` fills its result when algorithms must be deterministic.
     return flat

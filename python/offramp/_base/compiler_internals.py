@@ -92,4 +92,18 @@ def uncompiled(module: nn.Module) -> nn.Module:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
+    return bool(module._compiled_call_impl) or "_orig_mod" in module._modules
+
+
+def call_of(module: nn.Module) -> Callable[..., Any]:
+    """Its hooks and its forward."""
+    return module._call_impl
+
+
+def replace_call(module: nn.Module, call: Callable[..., Any]) -> None:
+    vars(module)["_compiled_call_impl"] = call
+
+
+def restore_call(module: nn.Module, call: Callable[..., Any]) -> None:
+    if module._compiled_call_impl is call:
+        del module._compiled_call_impl

@@ -7,6 +7,7 @@ columns too. A change is missed only if it cancels within every column that it t
 
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cache
 from itertools import count
 
@@ -67,6 +68,7 @@ class Watch:
     def judge(watches: Iterable["Watch"]) -> None:
         """Answers the next `is_written` of each with a single wait."""
         if on_gpu := [watch for watch in watches if watch._flat.is_cuda]:
-            verdicts = torch.stack([watch.differs() for watch in on_gpu]).tolist()
-            for watch, verdict in zip(on_gpu, verdicts, strict=True):
-                watch._verdict = verdict
+            with suppress(torch.OutOfMemoryError):
+                verdicts = torch.stack([watch.differs() for watch in on_gpu]).tolist()
+                for watch, verdict in zip(on_gpu, verdicts, strict=True):
+                    watch._verdict = verdict

@@ -23,3 +23,7 @@ def is_checkpointing() -> bool:
     """Whether the caller is inside a checkpoint that is not reentrant."""
     hooks = saved_tensors_hooks()
     return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
+def is_ours(hook: Callable[..., Any]) -> bool:
+    return getattr(hook, "__module__", "").startswith("offramp.")

@@ -4,7 +4,7 @@ import ctypes
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -28,7 +28,11 @@ _POINTER_OFFSET_BYTES = 16
 
 Operator = Any
 never_compiled: Callable[[Any], Any] = _disable_dynamo
-without_dispatch_modes: Callable[[], Any] = _disable_current_modes
+users_of: Callable[[int], int] = _C._storage_Use_Count
+storage_id: Callable[[Tensor], int] = _C._storage_id
+_AS_IT_IS = nullcontext()
+#: Of a node that autograd runs as soon as it can.
+_FIRST_IN_TURN = 1 << 62
 NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
 
 
@@ -38,6 +42,15 @@ def left_uncompiled(function: _F) -> _F:
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
+
+
+def without_dispatch_modes() -> AbstractContextManager[Any]:
+    return _disable_current_modes() if _C._len_torch_dispatch_stack() else _AS_IT_IS
+
+
+def is_transforming() -> bool:
+    """Under `torch.func` or a tracer, which wrap or record every tensor that they meet."""
+    return bool(_C._are_functorch_transforms_active() or _C._is_tracing())
 
 
 @dataclass(frozen=True)
@@ -151,6 +164,22 @@ def _bare_wrapper(cls: type[_T], form: Form, device: torch.device, storage_bytes
     return Tensor._make_wrapper_subclass(
         cls, shape, strides, offset, dtype=dtype, device=device, storage_size=storage_bytes
     )
+
+
+def make_stand_ins(pairs: list[tuple[Tensor, Tensor]], cls: type[Tensor] | None) -> list[Tensor]:
+    """For each wrapper and its values, a tensor over those whose gradient goes to the wrapper. One
+    of `cls` is its view, with its version and its attributes. Dynamo would look at a view's base."""
+    stand_ins, set_data = [], _C.TensorBase.data.__set__
+    with _C._InferenceMode(False), _C._DisableTorchDispatch(), _C.DisableTorchFunction():
+        for wrapper, real in pairs:
+            stand_in = wrapper[...] if cls else torch.ops.aten._unsafe_view(wrapper, wrapper.shape)
+            set_data(stand_in, real)
+            if (node := stand_in.grad_fn) is not None:  # Or the gradient would wait on the device.
+                node._set_sequence_nr(_FIRST_IN_TURN)
+            if cls is not None:
+                stand_in.__dict__, stand_in.__class__ = wrapper.__dict__, cls
+            stand_ins.append(stand_in)
+    return stand_ins
 
 
 def allow_storage_lookup(wrapper: Tensor) -> None:
@@ -269,6 +298,12 @@ def has_storage(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not is_special and bool(_C._has_storage(tensor))
 
 
+def is_in_memory(tensor: Tensor) -> bool:
+    """Like `is_as_stored`, for any class that leaves operators to PyTorch."""
+    is_plain = not (tensor._python_dispatch or tensor.is_neg() or tensor.is_conj())
+    return is_plain and tensor.layout is torch.strided and bool(_C._has_storage(tensor))
+
+
 def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
@@ -319,7 +354,7 @@ def version_of(tensor: Tensor) -> int:
 
 
 def storage_users(tensor: Tensor) -> int:
-    return int(_C._storage_Use_Count(tensor.untyped_storage()._cdata))
+    return users_of(tensor.untyped_storage()._cdata)
 
 
 def has_other_views(tensor: Tensor) -> bool:
@@ -368,13 +403,6 @@ def backward_id() -> int:
     return int(_C._current_graph_task_id())
 
 
-def running_calls() -> Iterator[int]:
-    """A number for each module that is being called, innermost first, and for autograd's node."""
-    yield from called_modules()
-    if (operation := running_operation()) is not None:
-        yield operation
-
-
 def running_operation() -> int | None:
     """In backward, what `operations_so_far` was when the running node was made."""
     node = _C._current_autograd_node()
@@ -385,19 +413,15 @@ def operation_of(node: Any) -> int:
     return int(node._sequence_nr())
 
 
-def called_modules() -> list[int]:
-    """The ids of the modules that this thread is calling, innermost first."""
+def running_modules() -> list[torch.nn.Module]:
+    """Those that this thread is calling, innermost first."""
     frame: FrameType | None = sys._getframe()
-    ids = []
+    modules = []
     while frame is not None:
         if frame.f_code is _MODULE_CALL:
-            ids.append(id(frame.f_locals["self"]))
+            modules.append(frame.f_locals["self"])
         frame = frame.f_back
-    return ids
-
-
-def storage_id(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
+    return modules
 
 
 def parameter_table(module: torch.nn.Module) -> dict[str, Any]:

@@ -184,7 +184,7 @@ class LazyTensor(Tensor):
         """This view of the real values."""
         if self.dtype is self.offramp_link.dtype:
             return flat.as_strided(self.shape, self.stride(), self.storage_offset())
-        return _over(flat, self.offramp_link.dtype, form_of(self))
+        return over(flat, self.offramp_link.dtype, form_of(self))
 
     def is_whole(self) -> bool:
         """Whether it shows each of the real values once."""
@@ -352,7 +352,7 @@ def values_of_lazy(lazy: LazyTensor) -> Tensor:
     return lazy.over(outside_inference(lazy.offramp_link.source.read))
 
 
-def _over(flat: Tensor, link_dtype: torch.dtype, form: Form) -> Tensor:
+def over(flat: Tensor, link_dtype: torch.dtype, form: Form) -> Tensor:
     dtype, shape, strides, offset = form
     if dtype != link_dtype:
         flat = flat[: flat.numel() - flat.nbytes % dtype.itemsize // flat.itemsize].view(dtype)
@@ -380,7 +380,7 @@ def _view(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 def _forms(
     operator: Operator, elements: int, dtype: torch.dtype, base: Form, /, *args: Any, **kwargs: Any
 ) -> Form | list[Form]:
-    meta = _over(torch.empty(elements, dtype=dtype, device="meta"), dtype, base)
+    meta = over(torch.empty(elements, dtype=dtype, device="meta"), dtype, base)
     views = operator(meta, *args, **kwargs)
     return form_of(views) if isinstance(views, Tensor) else [form_of(view) for view in views]
 

@@ -36,7 +36,7 @@ class Place:
 
 class Loan:
     def __init__(self, place: Place) -> None:
-        self.place, self.stream = place, card.stream_of(place.flat.device)
+        self.place, self._stream = place, card.stream_of(place.flat.device)
         #: None until the memory has been filled.
         self.watch: Watch | None = None
         #: Whether the values have changed elsewhere since.
@@ -45,13 +45,18 @@ class Loan:
         self.askers: set[int | None] = set()
         self.is_for_good = False
 
+    def use_here(self) -> None:
+        if card.use_here(self.place.flat, self._stream):
+            card.follow(self._stream)
+            self._stream = card.stream_of(self.place.flat.device)
+
     def note_values(self) -> None:
         """Hears that it has the newest values, and that their owner knows them."""
         self.watch, self.is_stale = Watch(self.place.flat), False
 
     def take_write(self) -> bool:
         """Whether a kernel has changed the memory since the last call."""
-        card.follow(self.stream)
+        card.follow(self._stream)
         if self.watch is None or not self.watch.is_written():
             return False
         self.watch = Watch(self.place.flat)

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from offramp._base import card
 from offramp._base.host_memory import HostMemory
 from offramp._base.tensors import Layout
 from offramp._gate.lazy import LazyTensor, Link, Snapshot, Source, put_behind_gate, take_from_gate
-from offramp._gate.loans import Loan, loans_on
+from offramp._gate.loans import Loan, Place, admit, asker_of
+from offramp._gate.lock import GATE_LOCK
 
 
 class OffDevice(Source):
@@ -19,7 +19,7 @@ class OffDevice(Source):
 
     device: torch.device
     memory: HostMemory
-    _loan: Loan | None = None
+    loan: Loan | None = None
     _casts: "weakref.WeakSet[_Cast] | None" = None
 
     def cast(self, dtype: torch.dtype) -> Source:
@@ -34,38 +34,44 @@ class OffDevice(Source):
             cast.detach()
         self._casts = None
 
-    def _read_unlent(self) -> Tensor:
-        """The values without what a kernel may have written to a loan, in other memory."""
+    def take_raw_write(self, flat: Tensor) -> None:
         raise NotImplementedError
 
-    def _take_raw_write(self, flat: Tensor) -> None:
+    def end_loan(self) -> None:
+        """Unless something still refers to its memory."""
+        self._collect_raw_write()
+        if self.loan is not None and not self.loan.place.holders():
+            self.loan = None
+
+    def _copy_newest(self, flat: Tensor) -> None:
+        """The values without what a kernel may have written to a loan."""
         raise NotImplementedError
 
-    def _lend(self) -> Tensor:
-        self._loan = loans_on(self.device).lend(self._loan, self.read, self._end_loan)
-        return self._loan.flat
+    def _new_place(self) -> Place:
+        raise NotImplementedError
+
+    def _lend(self, asker: int | None, size_bytes: int) -> Loan:
+        with GATE_LOCK:
+            if self.loan is None:
+                admit(self, self.device, size_bytes)
+                self.loan = Loan(self._new_place())
+            self.loan.askers.add(asker)
+            self._read_loan()
+            return self.loan
 
     def _read_loan(self) -> Tensor | None:
-        if self._loan is None:
+        if (loan := self.loan) is None:
             return None
-        if card.use_here(self._loan.flat, self._loan.stream):
-            card.follow(self._loan.stream)
-        return self._loan.flat
-
-    def _begin_gated_write(self) -> Tensor:
-        self.detach_casts()
-        if self._loan is not None:
-            self._loan.before = None  # It is about to be out of date.
-        return self.read()
+        loan.use_here()
+        if loan.is_stale:
+            loan.take_write()
+            self._copy_newest(loan.place.flat)
+            loan.note_values()
+        return loan.place.flat
 
     def _collect_raw_write(self) -> None:
-        if self._loan is not None and self._loan.take_write(self._read_unlent):
-            self._take_raw_write(self._loan.flat)
-
-    def _end_loan(self, loan: Loan) -> None:
-        if loan is self._loan:
-            self._collect_raw_write()
-            self._loan = None
+        if self.loan is not None and self.loan.take_write():
+            self.take_raw_write(self.loan.place.flat)
 
 
 class _Cast(Source):
@@ -100,13 +106,12 @@ class Parked(OffDevice):
 
     def read(self) -> Tensor:
         lent = self._read_loan()
-        return self._read_unlent() if lent is None else lent
+        return self.host.read().to(self.device) if lent is None else lent
 
     def expose(self, raw: bool = False) -> Tensor:
         if raw:
-            return self._lend()
-        if self._loan is not None:
-            self._end_loan(self._loan)
+            return self._lend(asker_of(self), self.host.read().nbytes).place.flat
+        self.end_loan()
         self.detach_casts()
         return self.host.expose()
 
@@ -114,10 +119,13 @@ class Parked(OffDevice):
         return self.host.exposed_memory()
 
     def begin_write(self, only_scales: bool) -> Tensor:
-        return self._begin_gated_write()
+        self.detach_casts()
+        return self.read()
 
     def end_write(self, flat: Tensor) -> None:
         self.host.end_write(self.host.begin_write(False).copy_(flat))
+        if self.loan is not None:
+            self.loan.note_values()
 
     def stands_for(self, tensor: LazyTensor) -> bool:
         return isinstance(tensor, torch.nn.Parameter)
@@ -129,11 +137,14 @@ class Parked(OffDevice):
     def adopt(self, copy: Tensor) -> Tensor:
         return park_copy(copy, self.host.stash(copy, self.memory), self.memory)
 
-    def _read_unlent(self) -> Tensor:
-        return self.host.read().to(self.device)
-
-    def _take_raw_write(self, flat: Tensor) -> None:
+    def take_raw_write(self, flat: Tensor) -> None:
         self.end_write(flat)
+
+    def _copy_newest(self, flat: Tensor) -> None:
+        flat.copy_(self.host.read())
+
+    def _new_place(self) -> Place:
+        return Place(torch.empty_like(self.host.read(), device=self.device))
 
 
 def shown_on(host: Source, device: torch.device, memory: HostMemory) -> Source:

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from offramp._base import card
-from offramp._gate.loans import Place
+from offramp._gate.loans import Loan, Place
 from offramp._params.cache_slot import CacheSlot, Shape, byte_ranges
 from offramp._params.stored import StoredWeights
 
@@ -30,14 +30,17 @@ class Member(Protocol):
     """A streamed parameter's weights."""
 
     stored: StoredWeights
-    #: Where a small one lies whenever its block is open, so that its address is always the same.
-    home: Place | None
+    loan: Loan | None
 
     @property
     def is_apart(self) -> bool:
         """Whether it has newer values than the stored ones, or may get them unseen."""
 
     def take_raw_write(self, flat: Tensor) -> None: ...
+
+    def lend_place(self, place: Place) -> None: ...
+
+    def end_loan(self) -> None: ...
 
 
 class Stage(Enum):
@@ -48,15 +51,17 @@ class Stage(Enum):
 
 
 class Block:
+    #: In the schedule.
+    number: int
     _slot: CacheSlot
 
     def __init__(self, members: Sequence[Member]) -> None:
         self.members, self.stage = members, Stage.ABSENT
         self.shape: Shape = tuple(member.stored.form for member in members)
         self.size_bytes = sum(member.stored.size_bytes for member in members)
-        self._ranges = byte_ranges(self.shape)
+        self.find_parts()
         self._first = members[0].stored
-        self._small = [at for at, member in enumerate(members) if member.home is not None]
+        self._small = [at for at, member in enumerate(members) if member.stored.is_small]
         self._openings = 0
         #: By their place among the members.
         self.stale: set[int] = set()
@@ -68,18 +73,27 @@ class Block:
         self._former: weakref.ref[Block] | None = None
         self._stream: torch.cuda.Stream | None = None
 
+    def find_parts(self) -> None:
+        """Where the engines of this machine have the weights, which changes as they grow."""
+        pairs = zip(self.members, byte_ranges(self.shape), strict=True)
+        self._tensors = [member.stored.placed(target) for member, target in pairs]
+
+    def holders(self) -> int:
+        loans = (self.members[at].loan for at in self.stale)
+        return sum(map(Place.holders, [*self.places, *(one.place for one in loans if one)]))
+
     def needs_filling(self) -> bool:
         if self.stage is Stage.OPEN:
             return False
         return self.stage is Stage.ABSENT or any(not self.members[at].is_apart for at in self.stale)
 
     def fill(self, slot: CacheSlot, former: "Block | None") -> None:
-        """Starts the fetch, into a slot that `former` has just vacated."""
+        """Starts the fetch, into a slot that is new, or as `former` has left it."""
         self.settle()
         is_unjudged = former is not None and former._unjudged is slot
         self._former = weakref.ref(former) if former is not None and is_unjudged else None
         self._slot, self.places = slot, slot.places
-        self._fetch(is_unjudged)
+        self._fetch(is_unjudged, self.stale if former is self else None)
 
     def arrive(self) -> None:
         if self.stage is Stage.ARRIVING:
@@ -144,17 +158,17 @@ class Block:
                 self._first.wait_fetched()
                 self._judge_former()
         slot, self.stage, self.places = vars(self).pop("_slot"), Stage.ABSENT, []
-        if for_reuse and not slot.has_holders():
+        if for_reuse and not any(map(Place.holders, slot.places)):
             return slot  # type: ignore[no-any-return]
         with suppress(OSError, RuntimeError):
             self.settle()
         self._unjudged = None
         return None
 
-    def _fetch(self, is_unjudged: bool) -> None:
-        self.stale = {at for at, member in enumerate(self.members) if member.is_apart}
-        wanted = enumerate(zip(self.members, self._ranges, strict=True))
-        tensors = [one.stored.placed(to) for at, (one, to) in wanted if at not in self.stale]
+    def _fetch(self, is_unjudged: bool, only: set[int] | None = None) -> None:
+        lacking = range(len(self.members)) if only is None else sorted(only)
+        self.stale = {at for at in lacking if self.members[at].is_apart}
+        tensors = [self._tensors[at] for at in lacking if at not in self.stale]
         self.stage = Stage.ARRIVING
         self._first.start_fetch(tensors, self._slot.target(is_unjudged))
 
@@ -177,10 +191,10 @@ class Block:
     def _copy_homes(self, inwards: bool) -> None:
         self.places, homes, in_slot = list(self._slot.places), [], []
         for at in self._small:
-            if at not in self.stale and (home := self.members[at].home) is not None:
+            if at not in self.stale:
                 in_slot.append(self.places[at].flat)
-                homes.append(home.flat)
-                self.places[at] = home
+                self.places[at] = self.members[at].stored.home()
+                homes.append(self.places[at].flat)
         if homes:
             torch._foreach_copy_(*((homes, in_slot) if inwards else (in_slot, homes)))
         self._stream = card.stream_of(self._first.device)

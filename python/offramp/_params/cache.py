@@ -3,9 +3,9 @@
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
-from torch import Tensor
 
 from offramp import _native
 from offramp._base import card
@@ -18,6 +18,7 @@ from offramp._params.block import Block, Stage
 from offramp._params.cache_slot import CacheSlot, Shape
 from offramp._params.connection import Connection
 
+_T = TypeVar("_T")
 #: The driver is asked for the card's size only now and then.
 _VISITS_A_MEASURE = 64
 
@@ -73,21 +74,28 @@ class Cache:
         self._schedule.forget_passes()
         self._divide()
 
-    def add(self, block: Block, tenant: Tenant) -> int:
-        """Returns the block's number."""
+    def add(self, block: Block, tenant: Tenant) -> None:
         shape = self._shapes.setdefault(block.shape, len(self._shapes))
         number = self._schedule.add(tenant.share, block.size_bytes, shape)
         self._blocks[number] = block
         weakref.finalize(block, self._schedule.remove, number).atexit = False
-        self.note_tier(number)
-        return number
+        block.number = number
 
-    def note_tier(self, number: int) -> None:
-        members = self._blocks[number].members
-        self._schedule.set_on_disk(number, any(one.stored.is_on_disk for one in members))
+    def note_tier(self, block: Block) -> None:
+        is_on_disk = any(member.stored.is_on_disk() for member in block.members)
+        self._schedule.set_on_disk(block.number, is_on_disk)
 
-    def note_stale(self, number: int) -> None:
-        self._schedule.note_stale(number)
+    def note_stale(self, block: Block, at: int) -> None:
+        """Hears that a member has changed elsewhere."""
+        block.stale.add(at)
+        if block.stage is not Stage.ABSENT:
+            stale_bytes = sum(block.members[one].stored.size_bytes for one in block.stale)
+            self._schedule.note_stale(block.number, 2 * stale_bytes > block.size_bytes)
+
+    def give_up(self, block: Block) -> None:
+        """Leaves its slot to those who hold it."""
+        self._evict(block.number)
+        self._schedule.note_absent(block.number)
 
     def enter(self, tenant: Tenant, numbers: list[int], input_elements: int = 0) -> None:
         """Has these blocks on the device until `leave`. The caller holds the gate's lock."""
@@ -112,7 +120,7 @@ class Cache:
         for number in self._schedule.leave(numbers):
             self._evict(number)
 
-    def allocate(self, allocate: Callable[[], Tensor]) -> Tensor:
+    def allocate(self, allocate: Callable[[], _T]) -> _T:
         """Empties the cache, if the device has no other room."""
         try:
             return allocate()
@@ -166,15 +174,16 @@ class Cache:
     def _fill(self, block: Block, former: Block | None, is_apart: bool, is_needed: bool) -> None:
         if former is block:
             block.settle()
-        slot = None if former is None else former.vacate(for_reuse=True)
+        if former is not None and (slot := former.vacate(for_reuse=True)) is not None:
+            return block.fill(slot, former)
         try:
-            slot = slot or outside_inference(CacheSlot, block.shape, self._device, is_apart)
+            slot = outside_inference(CacheSlot, block.shape, self._device, is_apart)
         except torch.OutOfMemoryError:
             if not is_needed:
                 raise
             self.empty()
             slot = outside_inference(CacheSlot, block.shape, self._device, self._has_gauge)
-        block.fill(slot, former)
+        return block.fill(slot, None)
 
     def _evict(self, number: int) -> None:
         if (block := self._blocks.get(number)) is not None and block.stage is not Stage.OPEN:

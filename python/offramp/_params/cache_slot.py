@@ -50,9 +50,6 @@ class CacheSlot:
         self._checked: torch.cuda.Event | None = None
         self._is_written = False
 
-    def has_holders(self) -> bool:
-        return any(map(Place.holders, self.places))
-
     def use_here(self) -> None:
         """Makes the current stream the slot's."""
         if (stream := self._stream) and (current := card.stream_of(stream.device)) != stream:

@@ -1,56 +1,73 @@
 """The copy of a streamed parameter's weights that the engines of a machine hold between them."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
-from offramp._base import card
-from offramp._base.tensors import bits_of, outside_inference, same_bits, span
+from offramp._base.tensors import Layout, Span, bits_of, outside_inference, same_bits, span
+from offramp._base.torch_internals import Form
+from offramp._gate.loans import Place
 from offramp._params.connection import Connection
-from offramp._params.pool import Pool
 from offramp._ranks.holders import Holders
+
+#: Of a vector, such as a norm's, that keeps its address on the device.
+_SMALL_BYTES = 64 << 10
+
+#: A parameter, the shards that it is made of, and the range of bytes that they go to.
+Placed = tuple[int, list[tuple[int | None, int]], int, int]
 
 
 class StoredWeights:
     def __init__(
         self,
         connection: Connection,
-        pool: Pool,
         holders: Holders,
         index: int,
-        elements: int,
+        layout: Layout,
         dtype: torch.dtype,
     ) -> None:
-        self._connection, self._ranks, self._copied = connection, connection.ranks, holders.copied
-        self._index, self._elements, self._dtype = index, elements, dtype
-        self._pool, self._holders = pool, holders
-        self.find_parts()
-        self.size_bytes = elements * dtype.itemsize
+        self._connection, self._ranks, self._holders = connection, connection.ranks, holders
+        self._index, self._elements, self._dtype = index, layout.elements, dtype
+        self.device, self.form = connection.device, Form(dtype, layout.shape, layout.strides, 0)
+        self.size_bytes = layout.elements * dtype.itemsize
+        self.is_small = len(layout.shape) < 2 and self.size_bytes <= _SMALL_BYTES
+        self._home: Place | None = None
 
-    def find_parts(self) -> None:
-        self._parts = self._holders.parts(self._index)
-        self.is_on_disk = self._connection.native.weights_offset(self._index) is None
+    def is_on_disk(self) -> bool:
+        return self._connection.native.weights_offset(self._index) is None
 
-    def allocate(self, elements: int | None = None, is_needed: bool = True) -> Tensor:
-        """Room on the device; by default, for all of them. If it `is_needed`, caches give way."""
+    def allocate(self, elements: int | None = None) -> Tensor:
+        """Room on the device; by default, for all of them."""
         elements = self._elements if elements is None else elements
-        empty = partial(torch.empty, elements, dtype=self._dtype, device=self._connection.device)
-        if self._pool.has_no_room_for_two(elements * self._dtype.itemsize):
-            empty = partial(card.allocate_apart, self._connection.device, empty)
-        return (
-            outside_inference(self._pool.allocate, empty) if is_needed else outside_inference(empty)
+        return outside_inference(
+            lambda: torch.empty(elements, dtype=self._dtype, device=self.device)
         )
 
-    def start_fetch(self, flat: Tensor) -> None:
-        self._connection.native.fetch(self._index, self._parts, span(flat))
+    def new_place(self) -> Place:
+        flat = self.allocate()
+        return Place(flat, flat.as_strided(self.form.shape, self.form.strides))
+
+    def home(self) -> Place:
+        """Where a small weight lies whenever anything may take its address."""
+        self._home = self._home or self.new_place()
+        return self._home
+
+    def leave_home(self) -> None:
+        self._home = None
+
+    def placed(self, target: range) -> Placed:
+        return self._index, self._holders.parts(self._index), target.start, target.stop
+
+    def start_fetch(self, tensors: list[Placed], target: Span) -> None:
+        """Of these weights and any others, which all count as these."""
+        self._connection.native.fetch(self._index, tensors, target)
 
     def wait_fetched(self) -> None:
         self._connection.native.wait_fetched(self._index)
 
     def fetch(self, flat: Tensor | None = None) -> Tensor:
         """Without a place in the cache, or in its record of the order."""
-        self.start_fetch(flat := self.allocate() if flat is None else flat)
+        flat = self.allocate() if flat is None else flat
+        self.start_fetch([self.placed(range(self.size_bytes))], span(flat))
         self.wait_fetched()
         return flat
 
@@ -86,18 +103,18 @@ class StoredWeights:
 
     def store(self, flat: Tensor) -> None:
         """Takes this machine's part of weights that are the same on all ranks."""
-        for rank in (self._ranks.rank, *self._copied):
+        for rank in (self._ranks.rank, *self._holders.copied):
             self._store_shard(flat, rank)
 
     def copy_between_machines(self) -> None:
         """Brings this machine's copies of other machines' shards up to date. All ranks call it."""
         own = self.allocate(self._ranks.shard_length(self._elements))
-        self._connection.native.fetch(self._index, [(None, self._index)], span(own))
+        self.start_fetch([(self._index, [(None, self._index)], 0, own.nbytes)], span(own))
         self.wait_fetched()
         flat = self._ranks.gather(own, self._elements)
-        for rank in self._copied:
+        for rank in self._holders.copied:
             self._store_shard(flat, rank)
 
     def _store_shard(self, flat: Tensor, rank: int) -> None:
         shard = flat[self._ranks.shard(self._elements, rank)].cpu()
-        self._connection.native.write_weights(self._parts[rank][1], span(shard))
+        self._connection.native.write_weights(self._holders.parts(self._index)[rank][1], span(shard))

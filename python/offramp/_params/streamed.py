@@ -7,26 +7,27 @@ A streamed weight's state is where its newest values are, which `Newest` says:
               read of `state_dict()` or of the optimizer's state
     publish   the ranks merge their writes                         any -> STORED
 
-Only STORED weights are cached or fetched ahead, and every write drops them from the cache. A loan
-of raw memory is newer still until it ends, and is then a write or nothing. Beside that, `Entry`
-says what the ordinary tensor is that `state_dict()` handed out. Its holder writes unseen: into the
-stored weights themselves if it is LIVE. So while it is held, reads come from it and not from the
-cache, and a commit compares its values.
+Only STORED weights are fetched with their block. A loan of raw memory is newer still until it ends,
+and is then a write or nothing. Beside that, `Entry` says what the ordinary tensor is that
+`state_dict()` handed out. Its holder writes unseen: into the stored weights themselves if it is
+LIVE. So while it is held, reads come from it and not from the cache, and a commit compares its values.
 """
 
-import weakref
+from collections.abc import Callable
 from enum import Enum, auto
 
 import torch
 from torch import Tensor
 
 from offramp._base import card
+from offramp._base import torch_internals as internals
 from offramp._base.tensors import Layout, outside_inference, same_bits
 from offramp._gate.aliases import Alias, ArenaAlias
 from offramp._gate.lazy import Snapshot, Source
+from offramp._gate.loans import Loan, Place, admit, asker_of
 from offramp._gate.lock import GATE_LOCK
 from offramp._gate.off_device import OffDevice, park, park_copy
-from offramp._params.cache import WeightCache
+from offramp._params.block import Block, Stage
 from offramp._params.stored import StoredWeights
 from offramp._params.weights import Weights, WeightSet
 from offramp._ranks.holders import Holders
@@ -54,6 +55,10 @@ class Entry(Enum):
 
 
 _HELD = (Entry.LIVE, Entry.CURRENT)
+#: The asker of a loan that ends as its block closes.
+BY_BLOCK = -1
+#: A script that reads less than this part of a block, outside any pass, does not need the rest.
+_LONE_SHARE = 16
 
 
 class StreamedWeights(Weights, OffDevice):
@@ -64,7 +69,6 @@ class StreamedWeights(Weights, OffDevice):
 
     def __init__(
         self,
-        cache: WeightCache,
         holders: Holders,
         weight_set: WeightSet,
         index: int,
@@ -72,12 +76,13 @@ class StreamedWeights(Weights, OffDevice):
         layout: Layout,
         dtype: torch.dtype,
     ) -> None:
-        # Weak, since it refers to these. It lives as long as any of the model's parameters.
-        connection, self._cache = weight_set.connection, weakref.ref(cache)
-        self.device, self.memory = connection.device, weight_set.memory
-        self.stored = StoredWeights(
-            connection, weight_set.pool, holders, index, layout.elements, dtype
-        )
+        self.cache, self.tenant = weight_set.cache, weight_set.tenant
+        self.device, self.memory = weight_set.connection.device, weight_set.memory
+        self.stored = StoredWeights(weight_set.connection, holders, index, layout, dtype)
+        #: Weak, since it refers to these. It lives as long as any of the model's parameters.
+        self.block: Callable[[], Block | None] = lambda: None
+        #: Its place among the block's members.
+        self.at = 0
         self._newest, self._entry = Newest.STORED, Entry.NONE
         super().__init__(weight_set, index, parameter, layout, dtype)
 
@@ -86,21 +91,39 @@ class StreamedWeights(Weights, OffDevice):
         return self._newest is not Newest.STORED
 
     @property
-    def needs_no_fetch(self) -> bool:
-        return self._loan is not None or self.is_written or self._entry in _HELD
+    def is_apart(self) -> bool:
+        return self.loan is not None or self._newest is not Newest.STORED or self._entry in _HELD
 
     def read(self) -> Tensor:
         with GATE_LOCK:
-            if self.assigned is not None:
-                self.assigned.check(thoroughly=False)
-            if self._entry is not Entry.NONE:
-                self._take_entry_write()
-            cache, own = self._cache(), self._read_loan()
-            if own is None and (own := self._read_entry_or_written()) is None:
-                return self.stored.fetch() if cache is None else cache.get(self)
-            if cache is not None and (self._loan is not None or self._entry in _HELD):
-                cache.note_use(self)
+            if (place := self._place_in_open_block()) is not None:
+                return place.flat.detach()
+            block = self.block()
+            if block is not None and not self.is_apart and self._comes_with(block):
+                self.cache.enter(self.tenant, [block.number])
+                flat = block.places[self.at].flat.detach()
+                self.cache.leave([block.number])
+                return flat
+            self._settle_block()
+            if (own := self._read_loan()) is None and (own := self._read_entry_or_written()) is None:
+                return self.stored.fetch(self.cache.allocate(self.stored.allocate))
             return own
+
+    def real(self, is_needed: bool) -> Tensor:
+        if self._entry is not Entry.NONE or self._newest is Newest.WRITTEN or self.assigned:
+            self._catch_up()
+            self._commit_written()
+        if (block := self.block()) is not None and self.at not in block.stale:
+            return block.places[self.at].shaped
+        return self._lend_newest(BY_BLOCK).place.shaped
+
+    def lend_place(self, place: Place) -> None:
+        """Hears that something has kept the memory that it had in its block."""
+        admit(self, self.device, 0)
+        self.loan = Loan(place)
+        self.loan.askers.add(BY_BLOCK)
+        self.loan.note_values()
+        self._leave_block()
 
     def copy_into(self, flat: Tensor) -> None:
         with GATE_LOCK:
@@ -108,21 +131,28 @@ class StreamedWeights(Weights, OffDevice):
             self._copy_newest(flat)
 
     def begin_write(self, only_scales: bool) -> Tensor:
-        flat = self._begin_gated_write()
+        self.detach_casts()
+        flat = self.read()
+        if (block := self.block()) is not None and block.stage is not Stage.OPEN:
+            self._settle_block()  # Its verdict is on what came before this write.
         self._note_write(flat)
         return flat
 
     def end_write(self, flat: Tensor) -> None:
         # An operator that writes several weights may have had this one committed meanwhile.
         self._note_write(flat)
+        if self.loan is not None and flat is self.loan.place.flat:
+            self.loan.note_values()
         super().end_write(flat)
         if self._entry is not Entry.NONE:
             self.expose()
 
     def expose(self, raw: bool = False) -> Tensor:
         with GATE_LOCK:
+            if raw and (place := self._place_in_open_block()) is not None:
+                return place.flat.detach()
             if raw:
-                return self._lend()
+                return self._lend_newest(asker_of(self)).place.flat
             self.commit()
             if self._entry is Entry.NONE:
                 self._open_entry()
@@ -132,6 +162,7 @@ class StreamedWeights(Weights, OffDevice):
                 self._drop_copies()  # The holder may write through `.data`, which nothing records.
                 return self._hand_out_arena(self._alias)
             self._refresh_entry()
+            self._leave_block()
             return self._alias.hand_out()
 
     def adopt(self, copy: Tensor) -> Tensor:
@@ -144,10 +175,17 @@ class StreamedWeights(Weights, OffDevice):
         return copy
 
     def is_exposed(self) -> bool:
-        return self._entry is not Entry.NONE and self._alias.is_held()
+        return self._has_held_entry() or (self.loan is not None and self.loan.place.holders() > 0)
+
+    def refresh(self) -> None:
+        with GATE_LOCK:
+            if self._has_held_entry():
+                self.expose()
+            self._read_loan()
 
     def commit(self) -> None:
         with GATE_LOCK:
+            self._settle_block()
             self._collect_raw_write()
             if self._entry is not Entry.NONE:
                 self._take_entry_write(compare=True)
@@ -162,7 +200,6 @@ class StreamedWeights(Weights, OffDevice):
         self._forget_old_bits()
 
     def rehome(self) -> None:
-        self.stored.find_parts()
         if self._entry is Entry.NONE or not isinstance(self._alias, ArenaAlias):
             return
         if not self._alias.is_held():
@@ -201,10 +238,13 @@ class StreamedWeights(Weights, OffDevice):
     def _surrender(self) -> Tensor:
         self.detach_casts()
         home = torch.device("cpu") if self._set.plan.offloads else self.device
-        if self.is_exposed() and self._alias.flat.device == home:
+        self.commit()
+        if self._has_held_entry() and self._alias.flat.device == home:
             flat = self.expose()  # Its holders go on sharing the weights' memory.
             if isinstance(self._alias, ArenaAlias):
                 self._leave_arena(self._alias)
+        elif self.is_exposed() and self.loan is not None and self.device == home:
+            flat = self.read()
         elif self._set.plan.offloads:
             self._copy_newest(flat := self.memory.empty(self._layout.elements, self.dtype))
         else:
@@ -213,21 +253,70 @@ class StreamedWeights(Weights, OffDevice):
         self._drop_copies()
         self._take_written()
         self._close_entry()
+        self.loan = None
+        self.stored.leave_home()
         return flat
 
     def _copy(self) -> Source:
         return park(self.read(), self.memory)
 
     def _leave_entry(self) -> None:
-        if self.is_exposed():
+        if self.loan is not None and self.loan.place.holders():
+            self.commit()
+            self.loan = None
+            self.stored.leave_home()
+        if self._has_held_entry():
             self.commit()
             if isinstance(self._alias, ArenaAlias):
                 self._leave_arena(self._alias)
             self._close_entry()
-            # A loan or a private write may be the entry's own memory, which is now its holders'.
+            # A private write may be the entry's own memory, which is now its holders'.
             self._drop_copies()
             if self.is_written:
                 self._written = outside_inference(self._written.clone)
+
+    def _has_held_entry(self) -> bool:
+        return self._entry is not Entry.NONE and self._alias.is_held()
+
+    def _catch_up(self) -> None:
+        if self.assigned is not None:
+            self.assigned.check(thoroughly=False)
+        if self._entry is not Entry.NONE:
+            self._take_entry_write()
+
+    def _place_in_open_block(self) -> Place | None:
+        self._catch_up()
+        if (block := self.block()) is None or block.stage is not Stage.OPEN:
+            return None
+        block.arrive()
+        return None if self.at in block.stale else block.places[self.at]
+
+    def _comes_with(self, block: Block) -> bool:
+        if block.stage is Stage.OPEN:
+            return False
+        is_lone = self.stored.size_bytes * _LONE_SHARE < block.size_bytes and block.needs_filling()
+        return not is_lone or internals.backward_id() != -1 or bool(internals.running_modules())
+
+    def _settle_block(self) -> None:
+        if (block := self.block()) is not None and self.at not in block.stale:
+            outside_inference(block.settle)
+
+    def _leave_block(self) -> None:
+        if (block := self.block()) is not None:
+            self.cache.note_stale(block, self.at)
+
+    def _lend_newest(self, asker: int | None) -> Loan:
+        if self.loan is None or self._entry in _HELD:
+            self.commit()
+            self._leave_block()
+        if self.loan is not None and self._entry in _HELD:  # Its holder may have written unseen.
+            self.loan.is_stale = True
+        loan = self._lend(asker, self.stored.size_bytes)
+        loan.is_for_good |= asker is None and self.stored.is_small
+        return loan
+
+    def _new_place(self) -> Place:
+        return self.cache.allocate(self.stored.home if self.stored.is_small else self.stored.new_place)
 
     def _read_entry_or_written(self) -> Tensor | None:
         if self._entry is Entry.CURRENT:
@@ -249,7 +338,6 @@ class StreamedWeights(Weights, OffDevice):
 
     def _drop_copies(self) -> None:
         self.detach_casts()
-        self._loan = None
         self._forget_copies()
 
     def _forget_old_bits(self) -> None:
@@ -265,14 +353,14 @@ class StreamedWeights(Weights, OffDevice):
         else:
             flat.copy_(self._read_unlent())
 
-    def _take_raw_write(self, flat: Tensor) -> None:
+    def take_raw_write(self, flat: Tensor) -> None:
         self._note_write(flat)
         self._commit_written()
         if self._entry is Entry.STALE:
             self._refresh_entry()
 
     def _note_write(self, flat: Tensor) -> None:
-        self._forget_copies()
+        self._forget_copies(but=flat)
         self._newest, self._written = Newest.WRITTEN, flat
 
     def _commit_written(self) -> None:
@@ -284,7 +372,7 @@ class StreamedWeights(Weights, OffDevice):
             self.stored.store(self._written)
             self._forget_old_bits()
         elif not same_bits(self.stored.fetch(), self._written):
-            self._newest = Newest.PRIVATE
+            self._newest, self._written = Newest.PRIVATE, self.memory.copy(self._written)
             return
         self._take_written()
 
@@ -293,11 +381,14 @@ class StreamedWeights(Weights, OffDevice):
         written: Tensor | None = vars(self).pop("_written", None)
         return written
 
-    def _forget_copies(self) -> None:
+    def _forget_copies(self, but: Tensor | None = None) -> None:
         if self._entry is Entry.CURRENT:
             self._entry = Entry.STALE
-        if (cache := self._cache()) is not None:
-            cache.drop(self)
+        if self.loan is not None and but is not self.loan.place.flat:
+            self.loan.is_stale = True
+        block = self.block()
+        if but is None or block is None or not block.note_write(self.at, but):
+            self._leave_block()
 
     def _open_entry(self) -> None:
         arena = self._open_arena() if self._connection.ranks.size == 1 else None
@@ -305,7 +396,7 @@ class StreamedWeights(Weights, OffDevice):
             self._alias = arena
         elif self.device.type == "cuda" and not self._set.plan.offloads:
             self._forget_copies()
-            self._alias = Alias(self.stored.allocate())
+            self._alias = Alias(self.cache.allocate(self.stored.allocate))
         else:
             self._alias = Alias(self.memory.empty_in_file(self._layout.elements, self.dtype))
         self._entry = Entry.STALE if arena is None else Entry.LIVE

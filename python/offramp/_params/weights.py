@@ -9,7 +9,7 @@ from torch import Tensor
 
 from offramp._base import card
 from offramp._base.device_plan import DevicePlan
-from offramp._base.fingerprint import fingerprint
+from offramp._base.fingerprint import Watch
 from offramp._base.heap import note_freed
 from offramp._base.host_memory import HostMemory
 from offramp._base.tensors import Layout, span
@@ -17,12 +17,13 @@ from offramp._gate.aliases import Alias, ArenaAlias
 from offramp._gate.followers import Assigned
 from offramp._gate.lazy import LazyTensor, Link, Snapshot, Source, put_behind_gate, take_from_gate
 from offramp._gate.model import values_of
+from offramp._params.cache import Cache, Tenant
 from offramp._params.connection import Connection, ParameterSource
 from offramp._params.converted import converted
-from offramp._params.pool import Pool
 
-#: A smaller weight, such as a norm's, takes nothing from the bus that is worth a fingerprint.
-_LEAST_FINGERPRINTED_BYTES = 64 << 10
+#: Of a bf16 weight on the CPU, whose old bits are kept while its block has it. A larger one stays
+#: behind the gate, which costs it less than that copy.
+_MOST_COPIED_BYTES = 512 << 10
 
 
 @dataclass(eq=False)
@@ -30,15 +31,19 @@ class WeightSet:
     """What the weights of one engine have in common: it, and their part in the job's budget."""
 
     connection: Connection
-    plan: DevicePlan
-    pool: Pool
+    cache: Cache
+    tenant: Tenant
     memory: HostMemory
     #: The one weight whose write the engine has not been told of, so that a loop over its rows
     #: costs one comparison.
     last_written: "Weights | None" = None
 
+    @property
+    def plan(self) -> DevicePlan:
+        return self.tenant.plan
+
     def leave_budget(self) -> None:
-        self.pool.leave(self.connection)
+        self.cache.dismiss(self.tenant)
         self.memory.release(self.connection)
 
 
@@ -54,6 +59,8 @@ class Weights(ParameterSource):
     #: Whether the engine has changed the weights, so that a master may be more than its weight.
     has_changed = False
     assigned: Assigned | None = None
+    #: Over resident memory that kernels have had the address of since the last commit.
+    watch: Watch | None = None
     #: Of the `p.data`s that the script has kept while it assigned others.
     _former_links: "weakref.WeakSet[Link] | None" = None
 
@@ -82,6 +89,10 @@ class Weights(ParameterSource):
         """The weights in memory that outlives the engine."""
         raise NotImplementedError
 
+    def real(self, is_needed: bool) -> Tensor | None:
+        """In their shape, for a block that is open. None if they had better stay behind the gate."""
+        return self._layout.shaped(self.expose(raw=True))
+
     def commit(self) -> None:
         """Tells the engine of the user's writes, if there were any."""
         raise NotImplementedError
@@ -89,6 +100,11 @@ class Weights(ParameterSource):
     def is_exposed(self) -> bool:
         """Whether a tensor outside the gate, such as a `state_dict()` entry, shares the memory."""
         raise NotImplementedError
+
+    def refresh(self) -> None:
+        """Gives memory that was handed out the newest values, for which it cannot wait itself."""
+        if self.is_exposed():
+            self.expose()
 
     def prepare_for_change(self) -> None:
         """Does all that could fail before the engine changes the weights, on any rank."""
@@ -239,12 +255,23 @@ class InPlaceWeights(ResidentWeights):
             self._layout.shaped(self._alias.flat).copy_(values)
         self._alias.take_write()
 
+    def real(self, is_needed: bool) -> Tensor | None:
+        is_dear = self.is_trained and self.dtype is torch.bfloat16
+        if is_dear and not is_needed and self._alias.flat.nbytes > _MOST_COPIED_BYTES:
+            return None
+        return super().real(is_needed)
+
     def expose(self, raw: bool = False) -> Tensor:
-        self.read()
-        if raw:  # Kernels ask at every launch.
-            return self._alias.hand_out()
-        self.commit()
-        return self._hand_out_arena(self._alias)
+        flat, alias = self.read(), self._alias
+        if not raw:
+            self.commit()
+            return self._hand_out_arena(alias)
+        if alias.before is None and self._has_remainders:  # A write costs only the masters it hits.
+            if alias.has_new_version():
+                self.commit()
+            is_small = flat.nbytes <= _MOST_COPIED_BYTES
+            alias.before = flat.clone() if is_small else self._set.memory.copy(flat)
+        return alias.hand_out()
 
     def begin_write(self, only_scales: bool) -> Tensor:
         self.read()
@@ -292,8 +319,8 @@ class InPlaceWeights(ResidentWeights):
 class MirroredWeights(ResidentWeights):
     """The device computes on a copy, which the workers refresh."""
 
-    #: Its address and its fingerprint, from when a kernel got the first until the next commit.
-    _lent: tuple[int, Tensor] | None = None
+    #: That of the memory under `watch`.
+    _address = 0
 
     def _place(self, values: Tensor) -> None:
         if self._connection.is_resumed:
@@ -306,7 +333,7 @@ class MirroredWeights(ResidentWeights):
     def _fetch(self) -> None:
         native, device = self._connection.native, self._connection.device
         flat = torch.empty(self._layout.elements, dtype=self.dtype, device=device)
-        native.fetch(self._index, [(None, self._index)], span(flat))
+        native.fetch(self._index, [(self._index, [(None, self._index)], 0, flat.nbytes)], span(flat))
         native.wait_fetched(self._index)
         native.attach_mirror(self._index, span(flat))
         self._alias, self.is_on_device = Alias(flat), True
@@ -326,29 +353,26 @@ class MirroredWeights(ResidentWeights):
 
     def expose(self, raw: bool = False) -> Tensor:
         flat = super().expose(raw)
-        is_large = flat.is_cuda and flat.nbytes >= _LEAST_FINGERPRINTED_BYTES
-        if raw and is_large and self._lent is None and not self._is_written:
+        if raw and self.watch is None and not self._is_written:
             with suppress(torch.OutOfMemoryError):
-                self._lent = flat.data_ptr(), fingerprint(flat)
+                self.watch, self._address = Watch(flat), flat.data_ptr()
                 self._writer = card.stream_of(flat.device)
         # Nothing records a write through a pointer, or through `.data`.
-        self._is_written |= not raw or self._lent is None
+        self._is_written |= not raw or self.watch is None
         return flat
 
-    def _may_kernel_have_written(self, address: int, before: Tensor) -> bool:
-        card.follow(self._writer)
-        flat = self._alias.flat
-        if self._alias.is_held() or flat.data_ptr() != address:
+    def _may_kernel_have_written(self, watch: Watch) -> bool:
+        if self._alias.is_held() or self._alias.flat.data_ptr() != self._address:
             return True
         try:
-            return not torch.equal(before, fingerprint(flat))
+            return watch.is_written()
         except torch.OutOfMemoryError:
             return True
 
     def commit(self) -> None:
-        if self._lent is not None:
-            self._is_written = self._is_written or self._may_kernel_have_written(*self._lent)
-            self._lent = None
+        if self.watch is not None:
+            self._is_written = self._is_written or self._may_kernel_have_written(self.watch)
+            self.watch = None
         if self._is_written:
             card.follow(self._writer)
             self._connection.native.pull_weights(self._index, span(self._alias.flat))

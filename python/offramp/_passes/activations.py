@@ -18,6 +18,7 @@ from offramp._base import torch_internals as internals
 from offramp._base.device_plan import ACTIVATION_WINDOW_SHARE
 from offramp._base.host_memory import HostMemory
 from offramp._base.vault import Place
+from offramp._params.connection import Connection
 from offramp._passes.host_copy import Carrier, Transfer
 from offramp._passes.saved import Kept, written_since_saved
 from offramp._patches.pytorch import let_selective_checkpoints_use_ours, let_transforms_suspend
@@ -100,20 +101,20 @@ class _Window:
 
 
 class Activations:
-    def __init__(self, device: torch.device, memory: HostMemory) -> None:
-        capacity_bytes = card.capacity_bytes(device)
+    def __init__(self, connection: Connection, memory: HostMemory) -> None:
+        capacity_bytes = card.capacity_bytes(device := connection.device)
         self._device, self._lock = device, threading.RLock()
         self._window_bytes = capacity_bytes // ACTIVATION_WINDOW_SHARE
         self._least_bytes = capacity_bytes // _LEAST_SHARE
         piece_bytes = 1 << max((capacity_bytes // _PIECE_SHARE).bit_length() - 1, 16)
-        self.carrier = Carrier(device, memory, piece_bytes)
+        self.carrier = Carrier(connection, memory, piece_bytes)
         self._staying, self._leaving, self._used = (_Window(self._window_bytes) for _ in range(3))
         self._numbers = count()
         self._living: weakref.WeakValueDictionary[int, _Moved] = weakref.WeakValueDictionary()
         self._number_of: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         #: What has left the device so far.
         self.sent_bytes = 0
-        let_transforms_suspend(Activations.pack)
+        let_transforms_suspend()
         let_selective_checkpoints_use_ours()
 
     def hooks(self) -> torch.autograd.graph.saved_tensors_hooks:

@@ -1,31 +1,27 @@
-"""Runs a block compiled, with real tensors in the place of its managed weights.
+"""Runs a block compiled. Dynamo cannot trace through the gate, so its site opens between graphs."""
 
-Dynamo cannot trace through the gate. So the block's weights are fetched first, outside any graph,
-and an autograd function ties each to its parameter. What the compiled code saves of them is made
-lazy again, so that they leave the device until backward asks for them.
-"""
-
+import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from types import FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from offramp._base import compiler_internals as dynamo
-from offramp._base import hook_internals
 from offramp._base import torch_internals as internals
 from offramp._base.log import warn
-from offramp._gate.lazy import LazyTensor, values_of_lazy
-from offramp._passes.saved import Kept
-from offramp._patches.pytorch import let_selective_checkpoints_use_ours
+from offramp._passes.sites import Site, checkpoints_itself, saves_for_backward
 
 Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
 #: PyTorch's own limit for one function. A block that knows its index needs that many for itself.
 _GRAPHS_A_BLOCK = 8
+#: A backward may recompute the passes from before this many changes between compiled and eager.
+_REMEMBERED_CHANGES = 64
 _CHECKPOINT = "_gradient_checkpointing_func"
 
 
@@ -35,30 +31,76 @@ class Compiler:
     def __init__(self, compile: Compile, blocks: int) -> None:
         self._compile, self._most_graphs = compile, _GRAPHS_A_BLOCK * max(blocks, 1)
         self._compiled: dict[type, Callable[..., Any]] = {}
-        let_selective_checkpoints_use_ours()
 
     @internals.left_uncompiled
-    def run(self, block: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+    def run(self, site: Site, block: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         with dynamo.in_the_same_iteration():
             if type(block) not in self._compiled:
                 # Dynamo keeps graphs by code, and would count all engines' against one limit.
                 own = FunctionType(_call.__code__.replace(), _call.__globals__)
                 self._compiled[type(block)] = self._compile(own)
-            with _real_weights(block), dynamo.recompile_limit(self._most_graphs):
-                return self._compiled[type(block)](forward, args, kwargs)
+            compiled = self._compiled[type(block)]
+            with dynamo.recompile_limit(self._most_graphs):
+                return site.run(block, lambda *a, **k: compiled(forward, a, k), args, kwargs, True)
 
 
 def _call(forward: Any, args: Any, kwargs: Any) -> Any:
     return forward(*args, **kwargs)
 
 
-class BlockForward:
-    """Takes the place of a block's `forward`. `choose` gets Dynamo's callback, and gives the
-    compiler for this call, if there is one."""
+class Compilers:
+    """Those of a model, and which of them each call of a block gets."""
 
-    def __init__(self, block: nn.Module, choose: Callable[[Any], Compiler | None], streams: bool):
-        self._block, self._choose, self._streams = weakref.ref(block), choose, streams
+    def __init__(self, blocks: int) -> None:
+        self._blocks, self._of_backends = blocks, list[tuple[object, Compiler]]()
+        #: That of `engine.compile`.
+        self._own: Compiler | None = None
+        #: That of the running pass.
+        self._thread = threading.local()
+        #: That of the passes that began after each count of operations.
+        self._history = deque[tuple[int, Compiler | None]]([(0, None)], _REMEMBERED_CHANGES)
+
+    def use(self, options: dict[str, Any]) -> None:
+        """From now on, blocks run under `torch.compile` with these options."""
+        torch.compile(_call, **options)  # It refuses bad options now.
+        compile = partial(torch.compile, **dynamo.without_cuda_graphs(options))
+        self._own = Compiler(compile, self._blocks)
+
+    def enter(self, callback: Any) -> None:
+        """Hears of a module above the blocks, with Dynamo's callback there."""
+        if callback:
+            self._thread.compiler = self._of(callback)
+        compiler = vars(self._thread).get("compiler")
+        if internals.backward_id() == -1 and compiler is not self._history[-1][1]:
+            self._history.append((internals.operations_so_far(), compiler))
+
+    def end_pass(self) -> None:
+        self._thread.compiler = None
+
+    def choose(self, callback: Any) -> Compiler | None:
+        if self._own is not None or callback:
+            return self._own or self._of(callback)
+        # A checkpoint hides the script's `torch.compile` from the blocks inside it.
+        if (operation := internals.running_operation()) is None:
+            return vars(self._thread).get("compiler")
+        return next((one for start, one in reversed(self._history) if start <= operation), None)
+
+    def _of(self, callback: Any) -> Compiler:
+        backend, compile = dynamo.backend_of(callback)
+        for known, compiler in self._of_backends:
+            if known == backend:
+                return compiler
+        self._of_backends.append((backend, Compiler(compile, self._blocks)))
+        return self._of_backends[-1][1]
+
+
+class BlockForward:
+    """Takes the place of a block's `forward`."""
+
+    def __init__(self, block: nn.Module, site: Site, compilers: Compilers) -> None:
+        self._block, self._site, self._compilers = weakref.ref(block), site, compilers
         self._earlier = vars(block).get("forward")
+        block.forward = self
 
     @property
     def __wrapped__(self) -> Any:
@@ -82,29 +124,24 @@ class BlockForward:
 
     @internals.left_uncompiled
     def _run(self, callback: Any, args: Any, kwargs: Any) -> Any:
-        block, compiler = self._block(), self._choose(callback)
-        if block is not None and compiler is not None and _checkpoints_itself(block):
-            with _compiling_inside_checkpoint(block, compiler):
+        block, site, compiler = self._block(), self._site, self._compilers.choose(callback)
+        assert block is not None
+        if compiler is None or site.is_gated or _would_keep_casts(site, block):
+            return site.run(block, self.__wrapped__, args, kwargs)
+        code = getattr(type(block).forward, "__code__", None)
+        if checkpoints_itself(block) and _CHECKPOINT in getattr(code, "co_names", ()):
+            with _compiling_inside_checkpoint(site, block, compiler):
                 return self.__wrapped__(*args, **kwargs)
-        if block is None or compiler is None or (self._streams and _would_keep_casts(block)):
-            return self.__wrapped__(*args, **kwargs)
-        return compiler.run(block, self.__wrapped__, args, kwargs)
-
-
-def _checkpoints_itself(block: nn.Module) -> bool:
-    """As a layer of Transformers does, in the forward that its class was given."""
-    is_on = vars(block).get("gradient_checkpointing") and block.training and torch.is_grad_enabled()
-    code = getattr(type(block).forward, "__code__", None)
-    return bool(is_on) and code is not None and _CHECKPOINT in code.co_names
+        return compiler.run(site, block, self.__wrapped__, args, kwargs)
 
 
 @contextmanager
-def _compiling_inside_checkpoint(block: nn.Module, compiler: Compiler) -> Iterator[None]:
+def _compiling_inside_checkpoint(site: Site, block: nn.Module, compiler: Compiler) -> Iterator[None]:
     """Dynamo would give up on a checkpoint whose function has side effects, as theirs have."""
     checkpoint = vars(block)[_CHECKPOINT]
 
     def checkpoint_compiled(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return checkpoint(lambda *a, **k: compiler.run(block, function, a, k), *args, **kwargs)
+        return checkpoint(lambda *a, **k: compiler.run(site, block, function, a, k), *args, **kwargs)
 
     vars(block)[_CHECKPOINT] = checkpoint_compiled
     try:
@@ -113,83 +150,11 @@ def _compiling_inside_checkpoint(block: nn.Module, compiler: Compiler) -> Iterat
         vars(block)[_CHECKPOINT] = checkpoint
 
 
-def _would_keep_casts(block: nn.Module) -> bool:
-    is_saving = torch.is_grad_enabled() and internals.backward_id() == -1
-    if not is_saving or hook_internals.is_checkpointing():
-        return False
-    for weight in block.parameters():
-        kind = weight.device.type
-        is_cast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) != weight.dtype
-        if is_cast and weight.dim() > 1 and weight.is_floating_point():
-            warn(
-                "blocks run uncompiled, since compiled ones would keep autocast's copies of all "
-                "streamed weights. Enable bf16 in the config, or activation checkpointing"
-            )
-            return True
-    return False
-
-
-class _Fetched(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, parameter: LazyTensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        return values_of_lazy(parameter).detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:
-        return gradient
-
-
-@contextmanager
-def _real_weights(block: nn.Module) -> Iterator[None]:
-    modules = (one for one in block.modules() if not isinstance(one, nn.RNNBase))  # It keeps them.
-    places = [
-        (table, name, parameter)
-        for table in map(internals.parameter_table, modules)
-        for name, parameter in table.items()
-        if isinstance(parameter, LazyTensor) and parameter.plain_class is nn.Parameter
-    ]
-    lazies = {id(parameter): parameter for _, _, parameter in places}
-    reals: dict[int, Tensor] = {key: _Fetched.apply(lazy) for key, lazy in lazies.items()}
-    marks = [_mark(real) for real in reals.values()]
-    try:
-        for table, name, parameter in places:
-            vars(reals[id(parameter)]).update(parameter.user_attributes())
-            table[name] = reals[id(parameter)]
-        with _saving_lazily({internals.storage_id(reals[key]): lazies[key] for key in reals}):
-            yield
-    finally:
-        for table, name, parameter in places:
-            table[name] = parameter
-    if marks != [_mark(real) for real in reals.values()]:
-        raise RuntimeError(
-            f"{type(block).__name__} writes to its weights in its forward, which Offramp cannot "
-            "follow in compiled code. Run the model uncompiled"
+def _would_keep_casts(site: Site, block: nn.Module) -> bool:
+    is_saving = site.group and saves_for_backward(block) and internals.backward_id() == -1
+    if keeps := bool(is_saving and site.cast_weights()):
+        warn(
+            "blocks run uncompiled, since compiled ones would keep autocast's copies of all "
+            "streamed weights. Enable bf16 in the config, or activation checkpointing"
         )
-
-
-def _mark(real: Tensor) -> tuple[int, int]:
-    return (0 if real.is_inference() else internals.version_of(real)), real.data_ptr()
-
-
-def _saving_lazily(by_storage: dict[int, LazyTensor]) -> AbstractContextManager[object]:
-    """What a block that is recomputed saves is used at once, so that stays as it is."""
-    if not torch.is_grad_enabled() or internals.backward_id() != -1:
-        return nullcontext()
-    outer_pack, outer_unpack = hook_internals.saved_tensors_hooks() or (Kept, Kept.unpack)
-
-    @internals.left_uncompiled
-    def pack(tensor: Tensor) -> Any:
-        is_plain = internals.is_as_stored(tensor) and tensor.layout == torch.strided
-        weight = by_storage.get(internals.storage_id(tensor)) if is_plain else None
-        if weight is not None and weight.dtype == tensor.dtype:
-            # A view, so that it has the parameter's version.
-            tensor = weight.detach().as_strided(*internals.form_of(tensor)[1:])
-        return outer_pack(tensor)
-
-    @internals.left_uncompiled
-    def unpack(packed: Any) -> Tensor:
-        tensor: Tensor = outer_unpack(packed)
-        return values_of_lazy(tensor) if isinstance(tensor, LazyTensor) else tensor
-
-    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+    return keeps

@@ -5,6 +5,7 @@ tensor's *home* stream has queued. The tensor's memory may be reused on that str
 freed, so whoever frees it first makes the home stream wait for the copy, with `Transfer.finish`.
 """
 
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -16,6 +17,7 @@ from torch import Tensor
 from offramp._base.host_memory import HostMemory
 from offramp._base.pinned import block_bytes
 from offramp._base.vault import Place
+from offramp._params.connection import Connection
 
 
 @cache
@@ -48,11 +50,10 @@ class Carrier:
     """Takes tensors of bytes off one device, in pieces whose size is a power of two. PyTorch rounds
     pinned memory up to that, and batches of any length can then reuse each other's pieces."""
 
-    def __init__(self, device: torch.device, memory: HostMemory, piece_bytes: int) -> None:
-        self._device, self._memory, self._piece_bytes = device, memory, piece_bytes
+    def __init__(self, connection: Connection, memory: HostMemory, piece_bytes: int) -> None:
+        self._device, self._memory, self._piece_bytes = connection.device, memory, piece_bytes
+        self._connection = weakref.proxy(connection)
         self._drive = ThreadPoolExecutor(1, "offramp-activations")
-        #: It gets the message of a failure of the drive, and raises it.
-        self.on_failure: Callable[[str], object] = lambda _: None
 
     def send(
         self, flat: Tensor, home: torch.cuda.Stream
@@ -111,7 +112,7 @@ class Carrier:
             except OSError as cause:
                 failure = f"a saved activation is lost: {cause}"
                 with suppress(OSError, RuntimeError):
-                    self.on_failure(failure)
+                    self._connection.native.fail(failure)
                 return failure
             return None
 

@@ -15,6 +15,19 @@ class Outline(NamedTuple):
     #: If not, the blocks are simply the model's parts.
     repeats: bool
 
+    def modules(self, model: nn.Module, most_bytes: int) -> list[nn.Module]:
+        """The blocks, and the largest modules beside them, such as the embedding and the head."""
+        above = {*map(id, self.entrances), id(model := dynamo.uncompiled(model))}
+        blocks, found, unvisited = set(map(id, self.blocks)), {}, [model]
+        while unvisited:
+            module = unvisited.pop()
+            may_be_one = id(module) not in above and _is_callable(module)
+            if id(module) in blocks or (may_be_one and 0 < _size_bytes(module) <= most_bytes):
+                found[id(module)] = module
+            else:
+                unvisited += reversed(_children(module))
+        return list(found.values())
+
 
 def outline_of(model: nn.Module, most_bytes: int) -> Outline:
     """A module with more than `most_bytes` of weights is no block, but its parts may be."""
@@ -30,6 +43,14 @@ def outline_of(model: nn.Module, most_bytes: int) -> Outline:
     if _search(model, outline := Outline([], [], False), most_bytes, None):
         return outline
     return Outline([], [model], False)
+
+
+def own_modules(entrance: nn.Module, most_bytes: int) -> list[nn.Module]:
+    """It and its mere containers, for the parameters that only its own forward can use."""
+    lists = nn.ParameterList | nn.ParameterDict
+    own = [entrance, *(child for child in entrance.children() if isinstance(child, lists))]
+    size_bytes = sum(p.numel() * p.itemsize for one in own for p in one.parameters(recurse=False))
+    return own if 0 < size_bytes <= most_bytes else []
 
 
 def _search(module: nn.Module, outline: Outline, most_bytes: int, wanted: set[int] | None) -> bool:

@@ -8,24 +8,27 @@ import sys
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from offramp._base import compiler_internals as dynamo
-from offramp._base import hook_internals
+from offramp._base import hook_internals, out_of_memory
 from offramp._base import torch_internals as internals
+from offramp._gate.loans import end_loans
+from offramp._params.group import Blocks
+from offramp._params.weights import Weights, WeightSet
 from offramp._passes.activations import Activations
-from offramp._passes.compiled import BlockForward, Compiler
-from offramp._passes.outline import outline_of
+from offramp._passes.calls import SiteCall
+from offramp._passes.compiled import BlockForward, Compilers
+from offramp._passes.outline import outline_of, own_modules
 from offramp._passes.saved import offloads, sparing_weights
+from offramp._passes.sites import Site, close_openings, note_stream
+from offramp._patches import pytorch as patches
 
-#: A backward may recompute the passes from before this many changes between compiled and eager.
-_REMEMBERED_CHANGES = 64
 _REMEMBERED_PASSES = 256
 
 
@@ -35,58 +38,83 @@ class _Thread(threading.local):
         self.entrance: tuple[int, int] | None = None
         self.first_operation = 0
         self.hooks = ExitStack()
-        self.compiler: Compiler | None = None
 
 
 class Passes:
-    def __init__(
-        self, model: nn.Module, activations: Activations | None, most_block_bytes: int | None
-    ) -> None:
-        """`most_block_bytes` is None if the device keeps all weights."""
-        outline = outline_of(model, most_block_bytes or 1 << 62)
-        self.activations, self.repeats = activations, outline.repeats
-        self._model = weakref.ref(model)
-        self._streams = most_block_bytes is not None
-        self._blocks = weakref.WeakSet(outline.blocks)
+    """It holds the sites weakly. They refer to the parameters, which keep this alive."""
+
+    def __init__(self, model: nn.Module, weights: WeightSet, offloads_activations: bool) -> None:
+        self._model, self._weights, self.activations = weakref.ref(model), weights, None
+        if offloads_activations and weights.connection.device.type == "cuda":
+            self.activations = Activations(weights.connection, weights.memory)
+        self._most_bytes = weights.plan.most_module_bytes or sys.maxsize
+        outline = outline_of(model, self._most_bytes)
+        self.repeats, self.blocks = outline.repeats, Blocks()
+        self._modules = list(map(weakref.ref, outline.modules(model, self._most_bytes)))
+        self._compilable = weakref.WeakSet(outline.blocks)
         self._parents = weakref.WeakSet(
             module
             for module in model.modules()
-            if any(dynamo.uncompiled(child) in self._blocks for child in module.children())
+            if any(dynamo.uncompiled(child) in self._compilable for child in module.children())
         )
-        self._thread, self._forwards = _Thread(), list[BlockForward]()
-        self._compilers: list[tuple[object, Compiler]] = []
-        #: That of `engine.compile`.
-        self._own: Compiler | None = None
-        #: That of the passes that began after each count of operations.
-        self._history = deque[tuple[int, Compiler | None]]([(0, None)], _REMEMBERED_CHANGES)
+        self._thread, self._compilers = _Thread(), Compilers(len(outline.blocks))
+        self._sites, self._gated_kinds = weakref.WeakSet[Site](), set[type]()
+        self._calls = weakref.WeakSet[SiteCall | BlockForward]()
+        self._weights_by_id: dict[int, Weights] = {}
+        self._compiles = False
         #: The operations of the latest passes.
         self._operations = deque[range](maxlen=_REMEMBERED_PASSES)
-        #: Hears of what a pass raises.
-        self.on_error: Callable[[BaseException], None] = lambda _: None
-        hooks = ExitStack()
+        hooks, self._entries = ExitStack(), weakref.WeakSet[_Hook]()
         for entrance in outline.entrances:
-            hooks.enter_context(entrance.register_forward_pre_hook(_Hook(self, Passes.enter)))
-            leave = _Hook(self, Passes.leave)
+            self._entries.add(enter := _Hook(self, Passes.enter, entrance))
+            hooks.enter_context(entrance.register_forward_pre_hook(enter, prepend=True))
+            leave = _Hook(self, Passes.leave, entrance)
             hooks.enter_context(entrance.register_forward_hook(leave, always_call=True))
         self._remove_hooks = weakref.finalize(self, hooks.close)
+        patches.let_transforms_suspend()
+        patches.let_selective_checkpoints_use_ours()
+        if weights.connection.device.type == "cuda":
+            patches.before_stream_changes(note_stream)
+
+    def find_sites(self, weights: Iterable[Weights]) -> None:
+        """For these weights, which are all that the engine has so far."""
+        self._weights_by_id = {id(one.parameter): one for one in weights}
+        modules = [module for ref in self._modules if (module := ref()) is not None]
+        owners = {hook: own_modules(hook.entrance(), self._most_bytes) for hook in self._entries}
+        tables = [*(list(module.modules()) for module in modules), *owners.values()]
+        self.blocks.divide(self._weights_by_id, tables)
+        self._remove_calls()
+        for module in modules:
+            if (site := self._site_of(module.modules(), type(module))).has_weights or self._compiles:
+                compiles = self._compiles and module in self._compilable
+                call = BlockForward(module, site, self._compilers) if compiles else None
+                self._calls.add(call or SiteCall(module, site))
+        for hook, own in owners.items():
+            hook.site = self._site_of(own, type(hook.entrance())) if own else None
 
     def compile(self, options: dict[str, Any]) -> None:
         """From now on, blocks run under `torch.compile` with these options."""
-        torch.compile(_do_nothing, **options)  # It refuses bad options now.
-        compile = partial(torch.compile, **dynamo.without_cuda_graphs(options))
-        self._own = Compiler(compile, len(self._blocks))
+        self._compilers.use(options)
         self._take_over_blocks()
+
+    def close_sites(self) -> None:
+        """Whatever is running goes on behind the gate."""
+        close_openings(among=self._sites)
 
     def close(self) -> None:
         self._remove_hooks()
         self._thread.hooks.close()
-        for forward in self._forwards:
-            forward.remove()
+        self._remove_calls()
+
+    def explain(self, error: BaseException) -> None:
+        weights, moves = self._weights, self.activations is not None
+        device, cached_bytes = weights.connection.device, weights.cache.held_bytes()
+        out_of_memory.explain(error, device, weights.plan, cached_bytes, self._model(), moves)
 
     def is_running(self) -> bool:
         """On this thread. Ctrl-C ends a pass without its last hook, so its call must be there."""
         entrance = self._thread.entrance
-        return entrance is not None and entrance in enumerate(internals.called_modules()[::-1])
+        return entrance is not None and entrance in _calls()
 
     def is_training(self) -> bool:
         return (model := self._model()) is None or model.training
@@ -96,29 +124,42 @@ class Passes:
         number = internals.operation_of(node)
         return any(number in operations for operations in list(self._operations))
 
-    def enter(self, _: nn.Module, callback: Any) -> None:
-        thread, calls = self._thread, list(enumerate(internals.called_modules()[::-1]))
-        if thread.entrance not in calls[:-1]:
+    def enter(self, site: Site | None, callback: Any) -> None:
+        thread, calls = self._thread, _calls()
+        is_first = thread.entrance not in calls[:-1]
+        if is_first:
             thread.hooks.close()  # Ctrl-C ends a pass without its last hook.
-            thread.entrance, thread.compiler = calls[-1], None
+            thread.entrance = calls[-1]
+            self._compilers.end_pass()
             # Without gradients, it may be the forward of the latest operation.
             thread.first_operation = internals.operations_so_far() - (not torch.is_grad_enabled())
+            if internals.backward_id() == -1:
+                end_loans(self._weights.connection.device)
             self._offload_from_here()
-        if callback:
-            thread.compiler = self._compiler_of(callback)
-        if not self._forwards and (callback or self._has_compiled_blocks()):
+        self._compilers.enter(callback)
+        if not self._compiles and (callback or self._has_compiled_blocks()):
             self._take_over_blocks()
-        if internals.backward_id() == -1 and thread.compiler is not self._history[-1][1]:
-            self._history.append((internals.operations_so_far(), thread.compiler))
+        if is_first and site is not None and not callback:
+            thread.hooks.enter_context(site.opened())
 
-    def leave(self, entrance: nn.Module, _: object) -> None:
+    def leave(self, _site: None, _callback: object) -> None:
         thread = self._thread
-        if thread.entrance == (len(internals.called_modules()) - 1, id(entrance)):
-            thread.entrance = thread.compiler = None
+        if thread.entrance == _calls()[-1]:
+            thread.entrance = None
+            self._compilers.end_pass()
             self._operations.append(range(thread.first_operation, internals.operations_so_far()))
             thread.hooks.close()
             if (error := sys.exc_info()[1]) is not None:  # PyTorch calls this while it handles one.
-                self.on_error(error)
+                self.explain(error)
+
+    def _site_of(self, modules: Iterable[nn.Module], kind: type) -> Site:
+        self._sites.add(site := Site(modules, self._weights_by_id, kind, self._gated_kinds))
+        return site
+
+    def _remove_calls(self) -> None:
+        self.close_sites()
+        for call in list(self._calls):
+            call.remove()
 
     def _offload_from_here(self) -> None:
         """Not over anyone else's hooks, which may be those of a checkpoint around the model."""
@@ -133,51 +174,38 @@ class Passes:
         return any(dynamo.is_compiled(one) for own in self._parents for one in own.children())
 
     def _take_over_blocks(self) -> None:
-        choose = partial(_choose, weakref.ref(self))
-        for block in () if self._forwards else self._blocks:
-            self._forwards.append(BlockForward(block, choose, self._streams))
-            block.forward = self._forwards[-1]
-
-    def choose(self, callback: Any) -> Compiler | None:
-        if self._own is not None:
-            return self._own
-        if callback:
-            return self._compiler_of(callback)
-        # A checkpoint hides the script's `torch.compile` from the blocks inside it.
-        if (operation := internals.running_operation()) is None:
-            return self._thread.compiler
-        return next((one for start, one in reversed(self._history) if start <= operation), None)
-
-    def _compiler_of(self, callback: Any) -> Compiler:
-        backend, compile = dynamo.backend_of(callback)
-        for known, compiler in self._compilers:
-            if known == backend:
-                return compiler
-        self._compilers.append((backend, Compiler(compile, len(self._blocks))))
-        return self._compilers[-1][1]
+        if not self._compiles:
+            self._compiles = True
+            self.find_sites([one for one in self._weights_by_id.values() if not one.is_orphan])
 
 
-def _choose(passes: "weakref.ref[Passes]", callback: Any) -> Compiler | None:
-    return None if (own := passes()) is None else own.choose(callback)
+def _calls() -> list[tuple[int, int]]:
+    """The depth and the id of each module that this thread is calling, outermost first."""
+    return list(enumerate(map(id, reversed(internals.running_modules()))))
 
 
 class _Hook:
     """A copy of the model is no part of the engine, and gets a hook that does nothing."""
 
-    def __init__(self, passes: Passes, method: Callable[[Passes, nn.Module, Any], None]) -> None:
+    def __init__(
+        self, passes: Passes, method: Callable[[Passes, Any, Any], None], entrance: nn.Module
+    ) -> None:
         self._passes, self._method = weakref.ref(passes), method
+        self.entrance: Callable[[], Any] = weakref.ref(entrance)
+        #: Of the entrance's own parameters.
+        self.site: Site | None = None
 
     @dynamo.ends_graph
-    def __call__(self, entrance: nn.Module, *_: object) -> None:
-        self._run(entrance, dynamo.dynamo_callback())
+    def __call__(self, *_: object) -> None:
+        self._run(dynamo.dynamo_callback())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _idle_hook, ()
 
     @internals.left_uncompiled
-    def _run(self, entrance: nn.Module, callback: Any) -> None:
+    def _run(self, callback: Any) -> None:
         if (passes := self._passes()) is not None:
-            self._method(passes, entrance, callback)
+            self._method(passes, self.site, callback)
 
 
 def _idle_hook() -> Callable[..., None]:

@@ -5,21 +5,24 @@ memory on the device, whose gradient flows to the parameter. What autograd saves
 is put aside without their memory, so that they can leave the device until backward asks for them.
 """
 
+import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from offramp._base import hook_internals
+from offramp._base import card, hook_internals
 from offramp._base import torch_internals as internals
 from offramp._base.tensors import outside_inference, refuse_capture
 from offramp._gate.lazy import LazyTensor, Link, over
 from offramp._gate.lock import GATE_LOCK
-from offramp._params.streamed import Group, StreamedWeights
+from offramp._params.group import Group
+from offramp._params.streamed import StreamedWeights
 from offramp._params.weights import Weights
 from offramp._passes.saved import Kept, offloads, written_since_saved
 
@@ -100,7 +103,8 @@ class Site:
         self.members, self.kind, self.gated_kinds = list(members.values()), kind, gated_kinds
         streamed = [weights for weights in every if isinstance(weights, StreamedWeights)]
         self.group = Group(streamed) if streamed else None
-        self.is_cuda = any(member.parameter.is_cuda for member in self.members)
+        self.has_weights = bool(every)
+        self.is_cuda = any(weights.parameter.is_cuda for weights in every)
         # A backward that saves no weight may still run a part of the module again.
         self._may_recompute = len(modules) > 1 and not any(
             isinstance(module, nn.Embedding) for module in modules
@@ -117,19 +121,16 @@ class Site:
         self, module: nn.Module, call: Any, args: Any, kwargs: Any, is_compiled: bool = False
     ) -> Any:
         has_gradients, is_backward = torch.is_grad_enabled(), internals.backward_id() != -1
-        # What another thread put in the model's tables would surprise the script's own.
-        is_own = has_gradients or is_backward or threading.current_thread() is _MAIN_THREAD
-        if not is_compiled and (not is_own or internals.is_transforming()):
+        if not is_compiled and not _may_open():
             return self._visit(call, args, kwargs)
         if is_backward and not any(one.site is self for one in _IN_BACKWARD):
             close_backward()
-        is_checkpointed = has_gradients and hook_internals.is_checkpointing()
-        saves = has_gradients and not is_checkpointed and not checkpoints_itself(module)
+        spared = self.cast_weights() if saves_for_backward(module) and not is_compiled else set()
         first = args[0] if args else next(iter(kwargs.values()), None)
         opening = Opening(self, first.numel() if isinstance(first, Tensor) else 0)
         start = internals.operations_so_far()
         try:
-            opening.put_in_place(is_compiled, spares_casts=saves and not is_compiled)
+            opening.put_in_place(is_compiled, spared)
             result = opening.call(call, args, kwargs, has_gradients, is_compiled)
         except BaseException:
             opening.close()
@@ -139,9 +140,31 @@ class Site:
             _IN_BACKWARD.append(opening)
             return result
         opening.close(hands_over=True)
-        if self._may_recompute and has_gradients and not (is_checkpointed or is_compiled):
-            self._open_before_backward(result, start, spares_casts=saves)
+        may_recompute = self._may_recompute and has_gradients and not is_compiled
+        if may_recompute and not hook_internals.is_checkpointing():
+            self._open_before_backward(result, start, spared)
         return result
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """For the length of a pass."""
+        if not _may_open():
+            yield
+            return
+        opening, has_gradients = Opening(self), torch.is_grad_enabled()
+        try:
+            opening.put_in_place(False, self.cast_weights() if has_gradients else set())
+            with opening.saving_lazily() if has_gradients and self.group else nullcontext():
+                yield
+        finally:
+            opening.close(hands_over=sys.exc_info()[1] is None)
+
+    def cast_weights(self) -> set[Weights]:
+        """Those that autocast copies. Autograd would keep that, where the gate makes it anew."""
+        if not torch.is_autocast_enabled(kind := "cuda" if self.is_cuda else "cpu"):
+            return set()
+        dtype, members = torch.get_autocast_dtype(kind), self.members
+        return {m.weights for m in members if m.parameter.dtype != dtype and m.parameter.dim() > 1}
 
     def open_for_backward(self) -> "Opening":
         if not _IN_BACKWARD or _IN_BACKWARD[-1].site is not self:
@@ -156,21 +179,25 @@ class Site:
         finally:
             self.visitors -= 1
 
-    def _open_before_backward(self, result: Any, start: int, spares_casts: bool) -> None:
+    def _open_before_backward(self, result: Any, start: int, spared: set[Weights]) -> None:
         """Transformers recomputes a layer without calling its module."""
-        hook = partial(_before_backward, weakref.ref(self), spares_casts and _autocast_type(self))
+        hook = partial(_before_backward, weakref.ref(self), spared)
         for output in (result,) if type(result) is Tensor else internals.leaves_of(result):
             node = output.grad_fn if isinstance(output, Tensor) else None
             if node is not None and internals.operation_of(node) >= start:
                 node.register_prehook(hook)
 
 
+def _may_open() -> bool:
+    """What a thread that only looks on put in the model's tables would surprise the script's own."""
+    trains = torch.is_grad_enabled() or internals.backward_id() != -1
+    return (trains or threading.current_thread() is _MAIN_THREAD) and not internals.is_transforming()
+
+
 @internals.left_uncompiled
-def _before_backward(site_ref: "weakref.ref[Site]", casts: object, _: object) -> None:
+def _before_backward(site_ref: "weakref.ref[Site]", spared: set[Weights], _: object) -> None:
     if (site := site_ref()) is not None and not internals.is_transforming():
-        opening = site.open_for_backward()
-        if not casts:
-            opening.put_in_place(False, False)
+        site.open_for_backward().put_in_place(False, spared)
 
 
 class Opening:
@@ -180,6 +207,7 @@ class Opening:
         if site.is_cuda:
             refuse_capture()
         self.site, self._holders = site, 0
+        self.streams: set[torch.cuda.Stream] = set()
         self._placed: list[tuple[_Member, Tensor]] = []
         self._by_storage: dict[int, LazyTensor] | None = None
         self._addresses: list[int] = []
@@ -187,17 +215,15 @@ class Opening:
             self._holders = site.group.open(input_elements)
         _OPEN.append(self)
 
-    def put_in_place(self, is_compiled: bool, spares_casts: bool) -> None:
-        """Autograd would keep autocast's copy of a stand-in, where the gate makes it anew."""
+    def put_in_place(self, is_compiled: bool, spared: set[Weights]) -> None:
         if self._placed or self.site.is_gated:
             return
-        cast_to = spares_casts and _autocast_type(self.site)
         members = [
             member
             for member in self.site.members
             if member.places[0][0].get(member.places[0][1]) is member.parameter
             and member.parameter.offramp_link.source is member.weights
-            and not (cast_to and is_cast(member.parameter, cast_to))
+            and member.weights not in spared
         ]
         with GATE_LOCK, internals.without_dispatch_modes():
             pairs = outside_inference(_with_real_values, members, is_compiled)
@@ -251,6 +277,8 @@ class Opening:
             site = self.site
             try:
                 self.take_away()
+                for stream in self.streams if site.group else ():
+                    card.follow(stream)
             finally:
                 _OPEN.remove(self)
                 holders = self._holders if hands_over and not site.visitors else None
@@ -312,16 +340,13 @@ class _Saving:
 
 def checkpoints_itself(module: nn.Module) -> bool:
     """As a layer of Transformers does."""
-    return bool(vars(module).get("gradient_checkpointing")) and module.training
+    is_on = vars(module).get("gradient_checkpointing")
+    return bool(is_on) and module.training and torch.is_grad_enabled()
 
 
-def _autocast_type(site: Site) -> torch.dtype | None:
-    kind = "cuda" if site.is_cuda else "cpu"
-    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-
-
-def is_cast(parameter: Tensor, dtype: torch.dtype) -> bool:
-    return parameter.dtype != dtype and parameter.dim() > 1
+def saves_for_backward(module: nn.Module) -> bool:
+    is_saving = torch.is_grad_enabled() and not hook_internals.is_checkpointing()
+    return is_saving and not checkpoints_itself(module)
 
 
 def close_backward() -> None:
@@ -335,6 +360,12 @@ def close_openings(parameter: Tensor | None = None, among: Iterable[Site] = ()) 
         if opening.site in among or any(m.parameter is parameter for m in opening.site.members):
             opening.close(hands_over=True)
     _IN_BACKWARD[:] = [opening for opening in _IN_BACKWARD if opening in _OPEN]
+
+
+def note_stream(stream: torch.cuda.Stream) -> None:
+    """A block may leave kernels on other streams, whose weights must outlast them."""
+    for opening in _OPEN:
+        opening.streams.add(stream)
 
 
 _MAIN_THREAD = threading.main_thread()

@@ -10,7 +10,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
-from offramp._base.hook_internals import saved_tensors_hooks
+from offramp._base.hook_internals import is_ours, saved_tensors_hooks
 from offramp._base.torch_internals import left_uncompiled
 from offramp._patches.checked import target
 
@@ -90,24 +90,23 @@ def before_clipping(hook: Callable[[list[Tensor], float], None]) -> None:
 
 
 @cache
-def let_transforms_suspend(pack: Callable[..., Any]) -> None:
+def let_transforms_suspend() -> None:
     """`torch.func` refuses to run under hooks on saved tensors, and Liger's chunked losses use it.
-    From now on it sets those aside whose first hook is this method, until it is done."""
+    From now on it sets Offramp's aside until it is done."""
     autograd, aside = _C._autograd, threading.local()
     names = ("_saved_tensors_hooks_disable", "_saved_tensors_hooks_enable")
     target(torch.autograd.graph, "disable_saved_tensors_hooks", uses=names)
     disable, enable = (target(autograd, name) for name in names)
 
     def set_aside_and_disable(*args: Any, **kwargs: Any) -> None:
-        hooks = saved_tensors_hooks()
-        if hooks is not None and getattr(hooks[0], "__func__", None) is pack:
-            aside.hooks = hooks
+        while (hooks := saved_tensors_hooks()) is not None and is_ours(hooks[0]):
+            vars(aside).setdefault("hooks", []).insert(0, hooks)
             autograd._pop_saved_tensors_default_hooks()
         disable(*args, **kwargs)
 
     def enable_and_put_back() -> None:
         enable()
-        if hooks := vars(aside).pop("hooks", None):
+        for hooks in vars(aside).pop("hooks", ()):
             autograd._push_saved_tensors_default_hooks(*hooks)
 
     autograd._saved_tensors_hooks_disable = set_aside_and_disable
@@ -123,9 +122,22 @@ def let_selective_checkpoints_use_ours() -> None:  # pragma: no cover
 
     def respects(mode: object) -> bool | None:
         said, hooks = vars(mode)[_RESPECTS], _CHECKPOINT._current_user_saved_tensors_hooks()
-        is_ours = hooks and getattr(hooks[0], "__module__", "").startswith("offramp.")
-        return True if said is None and is_ours else said
+        return True if said is None and hooks and is_ours(hooks[0]) else said
 
     mode = target(_CHECKPOINT, "_CachingTorchDispatchMode")
     target(mode, "__init__", uses=[_RESPECTS])
     setattr(mode, _RESPECTS, property(respects, lambda m, said: vars(m).update({_RESPECTS: said})))
+
+
+@cache
+def before_stream_changes(hook: Callable[[torch.cuda.Stream], None]) -> None:
+    """From now on, `hook` hears of each stream that `torch.cuda.stream` makes the current one."""
+    target(torch.cuda.StreamContext, "__enter__", uses=["set_stream"])
+    original = target(torch.cuda, "set_stream", takes=["stream"])
+
+    @wraps(original)
+    def set_stream(stream: Any) -> None:
+        hook(stream)
+        original(stream)
+
+    torch.cuda.set_stream = set_stream

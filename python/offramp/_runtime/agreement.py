@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import product
 from typing import NamedTuple
 
+from offramp._base.fingerprint import Watch
 from offramp._params.connection import Connection
 from offramp._params.slot import Slot, TrainedSlot
 from offramp._params.streamed import StreamedWeights
@@ -23,6 +24,7 @@ def publish_writes(
 
     On return every rank is idle, and no rank is still reading another's weights.
     """
+    Watch.judge([slot.weights.watch for slot in slots if slot.weights.watch is not None])
     for slot in slots:
         slot.weights.commit()
     connection.native.synchronize()

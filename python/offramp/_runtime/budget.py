@@ -1,6 +1,5 @@
 """Fits a new engine into the job's budget, which all engines of the process share."""
 
-from dataclasses import replace
 from itertools import chain
 
 import torch
@@ -15,8 +14,8 @@ from offramp._base.heap import collect_dropped_engines
 from offramp._base.host_memory import HostMemory
 from offramp._gate.lazy import LazyTensor
 from offramp._gate.model import dtype_after_cast, is_waiting
+from offramp._params.cache import Tenant, cache_of
 from offramp._params.connection import Connection
-from offramp._params.pool import pool_for
 from offramp._params.weights import WeightSet
 from offramp._ranks.group import Ranks
 
@@ -55,7 +54,8 @@ class Budget:
             len(ranks.mates),
             config.state_folders,
         )
-        self._pool = pool_for(device, config.cache_bound)
+        self._cache = cache_of(device)
+        self._share = self._cache.share_of(config.cache_bound)
         self._room_bytes: int | None = None
         if device.type == "cuda":
             tensors = [*managed.values(), *rest]

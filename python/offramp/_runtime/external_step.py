@@ -160,7 +160,7 @@ class _ExternalStep:
         try:
             return self._step_on(self._device, slot, lease, wholes)
         except torch.OutOfMemoryError:
-            self._managed.weights.pool.empty()
+            self._managed.weights.cache.empty()
         try:
             return self._step_on(self._device, slot, lease, wholes)
         except torch.OutOfMemoryError:

@@ -88,11 +88,10 @@ def _prepare(managed: ManagedModel, newcomers: dict[str, Tensor]) -> _native.Eng
 def _grow(managed: ManagedModel, newcomers: dict[str, Tensor], new: _native.Engine) -> None:
     connection, ranks, taken = managed.connection, managed.connection.ranks, managed.taken
     with GATE_LOCK:
+        managed.passes.close_sites()
         end_loans(connection.device)
         for slot in managed.slots:
             slot.weights.commit()
-        if managed.cache is not None:
-            managed.cache.finish_fetches()
         connection.native.synchronize()
         ranks.barrier()  # No rank is still reading another's weights.
         old, count = connection.native, len(managed.slots)
@@ -142,7 +141,6 @@ def _add_slots(managed: ManagedModel, newcomers: dict[str, Tensor]) -> None:
             name, parameter, followers.pop(id(parameter), ())
         )
         late.append((taken.train(slot).gradient, values, factor))
-    taken.finish(managed.model)
     managed.index_slots()
     managed.on_growth()
     if backward.reduction is not None:

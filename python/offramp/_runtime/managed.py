@@ -5,7 +5,6 @@ import contextlib
 import gc
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
 from itertools import chain
 
 import torch
@@ -24,10 +23,10 @@ from offramp._params.backward import Backward
 from offramp._params.converted import refusal
 from offramp._params.slot import Slot, TrainedSlot
 from offramp._params.weights import WeightSet
-from offramp._passes.activations import Activations
 from offramp._passes.passes import Passes
+from offramp._passes.sites import parameter_of
 from offramp._ranks.group import Ranks, Request
-from offramp._runtime import agreement, optimizer_state, out_of_memory, takeover
+from offramp._runtime import agreement, optimizer_state, takeover
 from offramp._runtime.checks import check_model
 from offramp._runtime.newcomers import Watch
 from offramp._runtime.state import HasClient
@@ -69,10 +68,10 @@ class ManagedModel(HasClient):
             model, trained, self.external_ids(), config, device, ranks
         )
         self.weights, self.backward = taken.weights, taken.backward
-        self.connection, self.slots, self.cache = taken.weights.connection, taken.slots, taken.cache
+        self.connection, self.slots = taken.weights.connection, taken.slots
+        self.passes = Passes(model, self.weights, config.offloads_activations)
         self.index_slots()
-        self.passes = _follow_passes(model, self.weights, config)
-        self.passes.on_error = self.backward.on_error = partial(_explain, weakref.ref(self))
+        self.backward.on_error = self.passes.explain
         self.backward.receive_from(self.passes)
         self.watch = Watch(self.backward, _is_trained)
         self.watch_untrained()
@@ -90,6 +89,8 @@ class ManagedModel(HasClient):
         return {} if (client := self.client) is None else client.state
 
     def index_slots(self) -> None:
+        self.passes.find_sites(slot.weights for slot in self.slots)
+        self.taken.finish(self.model, self.passes.blocks.numbers)
         self._by_id = {id(slot.parameter): slot for slot in self.slots}
         self.trained = [slot for slot in self.slots if isinstance(slot, TrainedSlot)]
         for slot in self.slots:
@@ -232,7 +233,7 @@ class ManagedModel(HasClient):
                 del vars(slot.parameter)["offramp_manager"]
                 if healthy or slot.weights.is_on_device:  # A failed engine cannot fetch them.
                     slot.weights.release()
-            if healthy and self.cache is not None and self.weights.plan.offloads:
+            if healthy and self.weights.plan.cache_bytes is not None and self.weights.plan.offloads:
                 move_rest(self.model, torch.device("cpu"))
             _return_gradients(gradients, self.connection.device)
             remove_hooks(self.model)
@@ -250,6 +251,7 @@ class ManagedModel(HasClient):
 
     def prepare_for_change(self, slots: Sequence[Slot]) -> None:
         """Collects what was written past the gate, and gives copies their own values."""
+        self.passes.close_sites()
         end_loans(self.connection.device)
         torch.clear_autocast_cache()  # Its casts are of the old weights.
         for slot in slots:
@@ -257,7 +259,7 @@ class ManagedModel(HasClient):
 
     def check_members(self) -> None:
         named = self.model.named_parameters(remove_duplicate=False)
-        current = {name: id(parameter) for name, parameter in named}
+        current = {name: id(parameter_of(parameter)) for name, parameter in named}
         moved = [name for name, known in self._members.items() if current.get(name) != known]
         # Pruning and parametrizations keep a Parameter under a new name, which is harmless.
         kept = set(current.values()) if moved else set()
@@ -267,21 +269,6 @@ class ManagedModel(HasClient):
                     f"parameter '{name}' was replaced after offramp.initialize, so the engine "
                     "would train the old one. Copy the values into it, or call initialize again"
                 )
-
-
-def _follow_passes(model: nn.Module, weights: WeightSet, config: Config) -> Passes:
-    device, plan, activations = weights.connection.device, weights.plan, None
-    if config.offloads_activations and device.type == "cuda":
-        activations = Activations(device, weights.memory)
-        connection = weakref.proxy(weights.connection)
-        activations.carrier.on_failure = lambda message: connection.native.fail(message)
-    return Passes(model, activations, plan.most_block_bytes)
-
-
-def _explain(managed_ref: "weakref.ref[ManagedModel]", error: BaseException) -> None:
-    if (managed := managed_ref()) is not None:
-        offloads = managed.config.offloads_activations
-        out_of_memory.explain(error, managed.weights, managed.model, offloads)
 
 
 def _is_trained(parameter: Tensor) -> bool:
@@ -317,7 +304,7 @@ def refresh_aliases(slots: Sequence[Slot]) -> None:
     """A tensor outside the gate cannot wait for its new values, so whoever changed them has to."""
     for slot in slots:
         if slot.weights.is_exposed():
-            slot.weights.expose()
+            slot.weights.refresh()
 
 
 _LIVE: "weakref.WeakSet[ManagedModel]" = weakref.WeakSet()

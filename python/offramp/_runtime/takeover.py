@@ -3,7 +3,7 @@
 import math
 import sys
 import weakref
-from collections.abc import Collection, Iterable, Set
+from collections.abc import Collection, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
@@ -23,7 +23,6 @@ from offramp._gate.model import can_stream, dtype_after_cast, open_to_cudnn
 from offramp._gate.state_dict import add_state_dict_hooks
 from offramp._gate.waiting import stop_waiting
 from offramp._params.backward import Backward
-from offramp._params.cache import WeightCache
 from offramp._params.connection import Connection
 from offramp._params.gradient import Gradient
 from offramp._params.moment import Moment
@@ -48,8 +47,6 @@ class TakenOver:
     weights: WeightSet
     holders: Holders
     backward: Backward
-    #: None if the device simply keeps all weights.
-    cache: WeightCache | None
     #: The ids of the parameters that the script's own optimizer steps.
     external: set[int]
     slots: list[Slot] = field(default_factory=list)
@@ -59,8 +56,8 @@ class TakenOver:
         connection, index, layout = self.weights.connection, len(self.slots), Layout(parameter)
         make_weights = (
             resident_class(connection.device)
-            if self.cache is None
-            else partial(StreamedWeights, self.cache, self.holders)
+            if self.weights.plan.cache_bytes is None
+            else partial(StreamedWeights, self.holders)
         )
         dtype = dtype_after_cast(parameter, self.config.precision)
         weights = make_weights(self.weights, index, parameter, layout, dtype)
@@ -99,14 +96,16 @@ class TakenOver:
         )
         return trained
 
-    def finish(self, model: nn.Module) -> None:
+    def finish(self, model: nn.Module, blocks: Mapping[Weights, int]) -> None:
         """Prepares the reduction and the modules for the parameters so far."""
         device, ranks = self.weights.connection.device, self.weights.connection.ranks
         if ranks.size > 1:
-            gradients = [slot.gradient for slot in self.slots if isinstance(slot, TrainedSlot)]
+            trained = [slot for slot in self.slots if isinstance(slot, TrainedSlot)]
+            gradients, numbers = [s.gradient for s in trained], [blocks[s.weights] for s in trained]
             in_flight_bytes = self.weights.plan.gradient_bytes_in_flight
             room_bytes = in_flight_bytes if device.type == "cuda" else sys.maxsize
-            self.backward.connection.reduction = Reduction(ranks, device, gradients, room_bytes)
+            reduction = Reduction(ranks, device, gradients, room_bytes, numbers)
+            self.weights.connection.reduction = reduction
         ranks.barrier()
         add_state_dict_hooks(model, {id(slot.parameter) for slot in self.slots})
         if device.type == "cuda":
@@ -179,12 +178,9 @@ def take_over(
     native = _start_native(planned, outline, config, device, ranks, holders, budget.memory)
     connection = Connection(native, device, ranks)
     weight_set = budget.admit(connection)
-    plan, cache = weight_set.plan, None
-    if plan.cache_bytes is not None:
-        prefetch_bytes = config.prefetch_parameters * plan.model.element
-        cache = WeightCache(connection, weight_set.pool, prefetch_bytes)
+    plan = weight_set.plan
     backward = Backward(connection, config.accumulation_steps, plan.gradient_bytes_in_flight)
-    taken = TakenOver(config, weight_set, holders, backward, cache, external)
+    taken = TakenOver(config, weight_set, holders, backward, external)
 
     stop_waiting(model)
     was_on_another_gpu = any(p.is_cuda and p.device != device for p in managed.values())
@@ -201,7 +197,6 @@ def take_over(
     place_rest(model, device, config.precision, config.buffer_dtype, ranks)
     if was_on_another_gpu:
         torch.cuda.empty_cache()  # Its own rank needs that room.
-    taken.finish(model)
     return taken
 
 
@@ -224,7 +219,7 @@ def start_successor(
     device, ranks, memory = connection.device, connection.ranks, taken.weights.memory
     native = _start_native(planned, [], config, device, ranks, taken.holders, memory)
     sizes = [(one.elements * one.dtype.itemsize, one.is_trained) for one in planned]
-    readmit(taken.weights, native, sizes)
+    readmit(taken.weights, config, native, sizes)
     return native
 
 

@@ -11,6 +11,7 @@ from offramp._gate.model import can_gate
 from offramp._gate.off_device import is_parked, park_parameter, unpark
 from offramp._gate.state_dict import add_state_dict_hooks
 from offramp._native import release_tensors
+from offramp._params.streamed import StreamedWeights
 from offramp._params.weights import MirroredWeights
 from offramp._runtime.managed import ManagedModel
 
@@ -19,11 +20,12 @@ def empty_cache(managed: ManagedModel) -> None:
     """Drops the streamed weights that the device holds."""
     managed.connection.native.check()
     with GATE_LOCK:
+        managed.passes.close_sites()
         end_loans(managed.connection.device)
         for slot in managed.slots:
             slot.weights.commit()
         managed.connection.native.synchronize()
-        managed.weights.pool.empty()
+        managed.weights.cache.empty()
     release_tensors()
     torch.clear_autocast_cache()
     torch.cuda.empty_cache()
@@ -38,6 +40,9 @@ def vacate(managed: ManagedModel) -> None:
             ask(managed.connection.native, "detach_mirrors")
         for weights in mirrored:
             weights.leave_device()
+        for slot in managed.slots:
+            if isinstance(slot.weights, StreamedWeights) and slot.weights.loan is None:
+                slot.weights.stored.leave_home()
         memory, model = managed.weights.memory, managed.model
         rest = [p for p in model.parameters() if p.is_cuda and not isinstance(p, LazyTensor)]
         for parameter in rest:

@@ -58,12 +58,16 @@ pub enum Move {
 #[derive(Clone, Copy, PartialEq)]
 enum Holds {
     Nothing,
-    /// A slot, with weights that have changed since.
-    Stale,
+    /// A slot, with weights that have changed since. If only a few have, it is worth keeping.
+    Stale {
+        is_worthless: bool,
+    },
     /// Weights that have not been used yet.
     Ahead,
     Used,
 }
+
+const WORTHLESS: Holds = Holds::Stale { is_worthless: true };
 
 struct Block {
     share: usize,
@@ -137,10 +141,10 @@ impl Schedule {
         self.set(block, Holds::Nothing);
     }
 
-    /// Hears that a block's weights have changed.
-    pub fn note_stale(&mut self, block: usize) {
+    /// Hears that a block's weights have changed: most of them, or only a few, such as adapters.
+    pub fn note_stale(&mut self, block: usize, is_worthless: bool) {
         if self.blocks[block].holds != Holds::Nothing {
-            self.set(block, Holds::Stale);
+            self.set(block, Holds::Stale { is_worthless });
         }
     }
 
@@ -178,8 +182,8 @@ impl Schedule {
         for &block in blocks {
             let is_in_use = self.blocks[block].users > 1;
             match self.blocks[block].holds {
-                Holds::Stale if is_in_use => continue,
-                Holds::Nothing | Holds::Stale => _ = self.fetch(block, None, &mut moves),
+                Holds::Stale { .. } if is_in_use => continue,
+                Holds::Nothing | Holds::Stale { .. } => _ = self.fetch(block, None, &mut moves),
                 Holds::Ahead | Holds::Used => {}
             }
             self.set(block, Holds::Used);
@@ -301,7 +305,7 @@ impl Schedule {
     /// A fetch ahead, of a block at this `distance`, takes no slot from one that is needed sooner.
     /// It returns false instead.
     fn fetch(&mut self, block: usize, distance: Option<usize>, moves: &mut Vec<Move>) -> bool {
-        let mut from = (self.blocks[block].holds == Holds::Stale).then_some(block);
+        let mut from = matches!(self.blocks[block].holds, Holds::Stale { .. }).then_some(block);
         let mut victims = Vec::new();
         while let Some(share) = self.excess(Some(block)).filter(|_| from.is_none()) {
             match self.victim(share, Some(block), distance.unwrap_or(0)) {
@@ -365,13 +369,13 @@ impl Schedule {
             let block = &self.blocks[at];
             let is_free = block.users == 0 && share.is_none_or(|share| share == block.share);
             let is_running = block.is_chunked && self.run.is_some_and(|(block, _)| block == at);
-            is_free && !is_running && (block.holds == Holds::Stale || distance(block) >= beyond)
+            is_free && !is_running && (block.holds == WORTHLESS || distance(block) >= beyond)
         });
         candidates.max_by_key(|&at| {
             let block = &self.blocks[at];
             let is_imminent = block.holds == Holds::Ahead && distance(block) != usize::MAX;
             (
-                block.holds == Holds::Stale,
+                block.holds == WORTHLESS,
                 !is_imminent,
                 !block.is_on_disk,
                 distance(block) == usize::MAX,

@@ -4,23 +4,27 @@ import torch
 from torch import nn
 
 from offramp._base import card
+from offramp._base.device_plan import DevicePlan
 from offramp._native import format_bytes
-from offramp._params.weights import WeightSet
 
 _HEADING = "\n\nOfframp: "
 
 
 def explain(
-    error: BaseException, weights: WeightSet, model: nn.Module, offloads_activations: bool
+    error: BaseException,
+    device: torch.device,
+    plan: DevicePlan,
+    cached_bytes: int,
+    model: nn.Module | None,
+    offloads_activations: bool,
 ) -> None:
     """The error keeps its class and its first words, by which libraries know it."""
-    device, plan = weights.connection.device, weights.plan
     is_of_the_gpu = isinstance(error, torch.OutOfMemoryError) and device.type == "cuda"
     if not is_of_the_gpu or _HEADING in str(error):
         return
-    held_bytes, reserved_bytes = card.counts(device).held_bytes, torch.cuda.memory_reserved(device)
+    reserved_bytes, held_bytes = card.counts(device)
     stays = plan.cache_bytes is None
-    weight_bytes = plan.model.weights if stays else weights.pool.held_bytes()
+    weight_bytes = plan.model.weights if stays else cached_bytes
     others_bytes = max(held_bytes - weight_bytes - plan.model.rest, 0)
     holders = {
         "activations, gradients and the script's own tensors": others_bytes,

@@ -1,0 +1,37 @@
+"""Opens a site for each call of its module, hooks included."""
+
+import weakref
+from typing import Any
+
+from torch import nn
+
+from offramp._base import compiler_internals as dynamo
+from offramp._passes.sites import Site
+
+
+class SiteCall:
+    """It lies where `Module.compile` would put the compiled call, which copies of a module and
+    pickles leave out. A hook could not do its work, since Ctrl-C ends a call without one."""
+
+    def __init__(self, module: nn.Module, site: Site) -> None:
+        self._module, self._site = weakref.ref(module), site
+        if not dynamo.is_compiled(module):
+            dynamo.replace_call(module, self)
+
+    @dynamo.ends_graph
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module = self._module()
+        assert module is not None
+        if dynamo.dynamo_callback():
+            return dynamo.call_of(module)(*args, **kwargs)
+        return self._site.run(module, dynamo.call_of(module), args, kwargs)
+
+    def __bool__(self) -> bool:
+        return False  # Libraries ask this of a module, to tell whether it is compiled.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+    def remove(self) -> None:
+        if (module := self._module()) is not None:
+            dynamo.restore_call(module, self)
