@@ -35,6 +35,29 @@ pub trait Device: Send + Sync {
         sink: &mut dyn FnMut(Chunk<'_>),
     ) -> Result<(), Error>;
 
+    /// [`download`](Self::download) of what `more` gives, until it has none and all have arrived.
+    /// Sources are numbered through. `more` must not wait: it is asked while copies are in flight,
+    /// so that the bus does not rest between one batch and the next.
+    fn download_all(
+        &self,
+        more: &mut dyn FnMut() -> Vec<DeviceBuffer>,
+        sink: &mut dyn FnMut(Chunk<'_>),
+    ) -> Result<(), Error> {
+        let mut earlier = 0;
+        loop {
+            let sources = more();
+            let count = sources.len();
+            if count == 0 {
+                return Ok(());
+            }
+            self.download(sources, &mut |chunk| {
+                let source = earlier + chunk.source;
+                sink(Chunk { source, ..chunk });
+            })?;
+            earlier += count;
+        }
+    }
+
     /// Fills each buffer, after its event, with the slice of the same length beside it.
     /// On return the bytes are on the device, so any stream may use them.
     fn upload(&self, pieces: &[(DeviceBuffer, &[u8])]) -> Result<(), Error>;

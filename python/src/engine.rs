@@ -142,23 +142,23 @@ impl Engine {
         self.wait(py, Milestone::Idle)
     }
 
-    fn push_gradient(
+    fn push_gradients(
         &self,
         py: Python<'_>,
-        parameter: usize,
-        gradient: Span,
+        parameters: Vec<usize>,
+        gradients: Span,
         dtype: &str,
         scale: f32,
     ) -> PyResult<()> {
         let dtype = dtype_named(dtype).map_err(exception)?;
         self.call(
             py,
-            Call::PushGradient {
-                parameter,
+            Call::PushGradients {
+                parameters,
                 dtype,
                 scale,
             },
-            With::Device(gradient),
+            With::Device(gradients),
         )
     }
 

@@ -98,13 +98,23 @@ impl Device for Cuda {
 
     fn download(
         &self,
-        sources: Vec<DeviceBuffer>,
+        mut sources: Vec<DeviceBuffer>,
         sink: &mut dyn FnMut(Chunk<'_>),
     ) -> Result<(), Error> {
-        sources
-            .iter()
-            .try_for_each(|source| self.check_home("download", source))?;
-        transfer::download(&self.ring.down, sources, sink)
+        self.download_all(&mut || std::mem::take(&mut sources), sink)
+    }
+
+    fn download_all(
+        &self,
+        more: &mut dyn FnMut() -> Vec<DeviceBuffer>,
+        sink: &mut dyn FnMut(Chunk<'_>),
+    ) -> Result<(), Error> {
+        let checked = || {
+            let sources = more();
+            (sources.iter()).try_for_each(|source| self.check_home("download", source))?;
+            Ok(sources)
+        };
+        transfer::download(&self.ring.down, checked, sink)
     }
 
     fn upload(&self, pieces: &[(DeviceBuffer, &[u8])]) -> Result<(), Error> {

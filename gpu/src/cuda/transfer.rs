@@ -11,15 +11,24 @@ use crate::{Chunk, DeviceBuffer, Error};
 /// One slot is filled while the other travels. More would only starve the other threads.
 const SLOTS_PER_UPLOAD: usize = 2;
 
+/// Downloads what `more` gives, as [`Device::download_all`](crate::Device::download_all) does.
 pub(super) fn download(
     lane: &Lane,
-    sources: Vec<DeviceBuffer>,
+    mut more: impl FnMut() -> Result<Vec<DeviceBuffer>, Error>,
     sink: &mut dyn FnMut(Chunk<'_>),
 ) -> Result<(), Error> {
-    let loads = pack(sources.iter().map(DeviceBuffer::len_bytes), lane.slot_bytes);
-    let loads = Load::cut(loads, |index| &sources[index]);
-    // From here on only its parts keep a source alive.
-    drop(sources);
+    let mut earlier = 0;
+    // Once it returns, only its parts keep a source alive.
+    let loads = || {
+        let sources = more()?;
+        let loads = pack(sources.iter().map(DeviceBuffer::len_bytes), lane.slot_bytes);
+        let mut loads = Load::cut(loads, |index| &sources[index]);
+        for part in loads.iter_mut().flat_map(|load| &mut load.parts) {
+            part.buffer += earlier;
+        }
+        earlier += sources.len();
+        Ok(loads)
+    };
     let queue = |part: &Part, source: &DeviceBuffer, place| {
         if part.bytes.start == 0 {
             lane.stream.wait_for(source)?;
@@ -41,7 +50,8 @@ pub(super) fn download(
 
 pub(super) fn upload(lane: &Lane, pieces: &[(DeviceBuffer, &[u8])]) -> Result<(), Error> {
     let loads = pack(pieces.iter().map(|(_, bytes)| bytes.len()), lane.slot_bytes);
-    let loads = Load::cut(loads, |index| &pieces[index].0);
+    let mut loads = Load::cut(loads, |index| &pieces[index].0);
+    let loads = || Ok(std::mem::take(&mut loads));
     let queue = |part: &Part, target: &DeviceBuffer, place| {
         let bytes = &pieces[part.buffer].1[part.bytes.clone()];
         // SAFETY: the slot is ours alone, and `pack` left room for the part.
@@ -55,18 +65,19 @@ pub(super) fn upload(lane: &Lane, pieces: &[(DeviceBuffer, &[u8])]) -> Result<()
     pipeline(lane, loads, SLOTS_PER_UPLOAD, queue, |_, _| ())
 }
 
-/// Keeps up to `depth` slots in flight. Both callbacks get each part, in order, with its place in
-/// the slot: `queue` to start its copy, and `landed` when the copy has completed.
+/// Keeps up to `depth` slots in flight, until `more` has no loads and all have completed. Both
+/// callbacks get each part, in order, with its place in the slot: `queue` to start its copy, and
+/// `landed` when the copy has completed.
 fn pipeline(
     lane: &Lane,
-    loads: Vec<Load>,
+    mut more: impl FnMut() -> Result<Vec<Load>, Error>,
     depth: usize,
     queue: impl Fn(&Part, &DeviceBuffer, *mut u8) -> Result<(), Error>,
     mut landed: impl FnMut(&Part, *mut u8),
 ) -> Result<(), Error> {
-    let mut loads = VecDeque::from(loads);
-    let mut batches = VecDeque::new();
-    loop {
+    let (mut loads, mut batches) = (VecDeque::new(), VecDeque::<Batch<'_>>::new());
+    let mut fill = |batches: &mut VecDeque<_>| {
+        loads.extend(more()?);
         while !loads.is_empty()
             && batches.len() < depth
             && let Some(slot) = lane.take(batches.is_empty())?
@@ -74,10 +85,18 @@ fn pipeline(
         {
             batches.push_back(Batch::start(slot, load, &queue)?);
         }
-        match batches.pop_front() {
-            Some(oldest) => oldest.finish(&mut landed)?,
-            None => return Ok(()),
-        }
+        Ok::<_, Error>(())
+    };
+    loop {
+        fill(&mut batches)?;
+        let Some(oldest) = batches.front_mut() else {
+            return Ok(());
+        };
+        oldest.0.wait()?;
+        // What has come during that wait travels while `landed` works.
+        fill(&mut batches)?;
+        let oldest = batches.pop_front().expect("it was waited for");
+        oldest.finish(&mut landed)?;
     }
 }
 

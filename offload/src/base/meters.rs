@@ -102,6 +102,11 @@ impl Meters {
         result
     }
 
+    /// For work that learns its size only while it is being [timed](Self::time).
+    pub fn count_bytes(&self, resource: Resource, bytes: usize) {
+        self.0.lock().meters[resource as usize].usage.bytes += bytes as u64;
+    }
+
     /// Notes that the device has work of its own until `wait` returns.
     pub fn device_works<T>(&self, wait: impl FnOnce() -> T) -> T {
         self.read().device_waits += 1;

@@ -44,15 +44,20 @@ impl Bus {
         Ok(self.meters.time(Resource::Upload, bytes, upload)?)
     }
 
-    /// The device must have finished `sources`, or the wait for it counts as the download's.
+    /// The device must have finished what `more` gives, or the wait for it counts as the download's.
     pub fn download(
         &self,
-        sources: Vec<DeviceBuffer>,
+        mut more: impl FnMut() -> Vec<DeviceBuffer>,
         sink: &mut dyn FnMut(Chunk<'_>),
     ) -> Result<()> {
-        let bytes = sources.iter().map(DeviceBuffer::len_bytes).sum();
-        let download = || self.device.download(sources, sink);
-        Ok(self.meters.time(Resource::Download, bytes, download)?)
+        let mut counted = || {
+            let sources = more();
+            let bytes = sources.iter().map(DeviceBuffer::len_bytes).sum();
+            self.meters.count_bytes(Resource::Download, bytes);
+            sources
+        };
+        let download = || self.device.download_all(&mut counted, sink);
+        Ok(self.meters.time(Resource::Download, 0, download)?)
     }
 }
 

@@ -106,6 +106,12 @@ impl Gradients {
         self.store().lock(page)
     }
 
+    /// Runs `work`, which lands many values, on one of the threads that add. It then adds its share
+    /// of each chunk itself, where another thread would sleep and be woken for each.
+    pub fn among_adders(&self, work: impl FnOnce() + Send) {
+        self.adders.install(work);
+    }
+
     /// Lands `values` at element `start`, which is on a block boundary. Those that belong on disk
     /// are there by [`Milestone::GradientsLanded`].
     pub fn land(&self, arrival: Arrival, start: usize, values: &[u8]) -> Result<()> {

@@ -238,7 +238,7 @@ impl Client {
             _ => false,
         };
         match *call {
-            Call::PushGradient { .. } | Call::ClearGradient(_) => Some(Value::Null),
+            Call::PushGradients { .. } | Call::ClearGradient(_) => Some(Value::Null),
             Call::Wait { milestone, .. } => is_reached(milestone).then_some(Value::Bool(true)),
             _ => None,
         }
@@ -287,7 +287,7 @@ impl Transport for Client {
             (Call::AttachMirror(_), Operand::Device(buffer)) => {
                 Some(self.lender.lend(buffer, Purpose::Mirror))
             }
-            (Call::PushGradient { .. }, Operand::Device(buffer)) => {
+            (Call::PushGradients { .. }, Operand::Device(buffer)) => {
                 Some(self.lender.lend(buffer, Purpose::Gradient))
             }
             (_, Operand::Device(buffer)) => Some(self.lender.lend(buffer, Purpose::OnDevice)),

@@ -61,11 +61,13 @@ fn step(sum_of_squares: f64, first_non_finite: Option<usize>) -> Step {
     }
 }
 
-const PUSH: Call = Call::PushGradient {
-    parameter: 0,
-    dtype: Dtype::Bf16,
-    scale: 0.5,
-};
+fn push() -> Call {
+    Call::PushGradients {
+        parameters: vec![0],
+        dtype: Dtype::Bf16,
+        scale: 0.5,
+    }
+}
 
 fn memo() -> Value {
     json!({"step": 1, "state": "{}", "tensors": [["mean", "F32", [1]]], "buffers": []})
@@ -129,7 +131,7 @@ fn samples() -> Vec<Value> {
         parameter,
     }];
     let on_device = [
-        PUSH,
+        push(),
         Call::FetchGradient(0),
         Call::Fetch { parameter, parts },
         Call::AttachMirror(0),
@@ -305,7 +307,7 @@ impl Trainer {
     /// Returns the parameter's steps so far.
     fn step(&self) -> Value {
         let call = |call, operand| self.0.call(call, operand, &mut |_| Ok(())).unwrap();
-        call(PUSH, Operand::Device(Host.allocate(12).unwrap()));
+        call(push(), Operand::Device(Host.allocate(12).unwrap()));
         self.stage();
         self.0.take_step(step(0.0, None), Event::done()).unwrap();
         call(Call::StepCount(0), Operand::None)
@@ -389,7 +391,7 @@ fn stalled_clients_harm_no_other_job_and_do_not_hold_up_the_end() {
         protocol::receive::<Response>(&copying).unwrap();
         let never_served = socket::receive_descriptors(&copying).unwrap();
         for request in [
-            Request::Call(PUSH, Some(loan(12, true))),
+            Request::Call(push(), Some(loan(12, true))),
             Request::Stage(parse(memo()), loan(4, false)),
         ] {
             protocol::send(&copying, &request).unwrap();

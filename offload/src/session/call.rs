@@ -24,8 +24,8 @@ pub enum Call {
         milestone: Milestone,
         timeout_ms: u16,
     },
-    PushGradient {
-        parameter: usize,
+    PushGradients {
+        parameters: Vec<usize>,
         dtype: Dtype,
         scale: f32,
     },

@@ -89,13 +89,13 @@ impl Session {
                 _,
             ) => reply(engine.wait_for(milestone, Duration::from_millis(timeout_ms.into()))),
             (
-                Call::PushGradient {
-                    parameter,
+                Call::PushGradients {
+                    parameters,
                     dtype,
                     scale,
                 },
-                OnDevice(gradient),
-            ) => reply(engine.push_gradient(parameter, gradient, dtype, scale)),
+                OnDevice(gradients),
+            ) => reply(engine.push_gradients(&parameters, gradients, dtype, scale)),
             (Call::FetchGradient(p), OnDevice(target)) => reply(engine.fetch_gradient(p, &target)),
             (Call::FetchGradient(p), InRam(target)) => {
                 reply(engine.fetch_gradient_to(host, p, &target))

@@ -27,6 +27,8 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 #: In a `c10::StorageImpl`, the three words of the pointer and its owner follow a table and a count.
 _POINTER_OFFSET_BYTES = 16
+#: What `getrefcount` says of an item that only its container holds.
+_ONE_REFERENCE = (lambda box: sys.getrefcount(box[0]))([object()])
 
 Operator = Any
 never_compiled: Callable[[Any], Any] = _disable_dynamo
@@ -244,6 +246,36 @@ def run_hook_first(parameter: Any, hook: RemovableHandle) -> None:
         hooks[key] = hooks.pop(key)
 
 
+def is_last_hook(tensor: Any, hook: RemovableHandle) -> bool:
+    hooks = tensor._backward_hooks
+    return len(hooks) == 1 or next(reversed(hooks)) == hook.id
+
+
+def is_untouched(box: list[Any], attribute: str) -> bool:
+    """Whether only `box` refers to the tensor in it, only that to its one `attribute`, and nobody
+    has given the tensor another or a place in a graph."""
+    return (
+        sys.getrefcount(box[0]) == sys.getrefcount(vars(box[0])[attribute]) == _ONE_REFERENCE
+        and box[0]._use_count() == len(vars(box[0])) == 1
+        and not (box[0].requires_grad or box[0].is_inference())
+    )
+
+
+def raw_stream(device: torch.device) -> int:
+    """The current one, much sooner than `torch.cuda.current_stream` gives it."""
+    stream: int = _C._cuda_getCurrentRawStream(device.index)
+    return stream
+
+
+def parameter_ids(model: torch.nn.Module) -> list[int]:
+    """Of all that its modules hold as parameters, much sooner than `parameters()` gives them."""
+    modules: list[Any] = [model]
+    for module in modules:
+        if module is not None and module._modules:
+            modules += module._modules.values()
+    return [id(p) for module in modules if module is not None for p in module._parameters.values()]
+
+
 def is_dense(tensor: Tensor) -> bool:
     """Whether the elements fill one run of memory, in any order of dimensions."""
     return tensor.is_contiguous() or bool(is_non_overlapping_and_dense_or_false(tensor))
@@ -368,20 +400,22 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 @cache
-def around_backwards(wrapper: Callable[[Any, Any, Any, Callable[[Any], Any]], Any]) -> None:
-    """From now on, `wrapper` starts each backward that adds to `.grad`. It gets the outputs, their
-    gradients, any `inputs`, and what runs it from such gradients. PyTorch has no hook for that."""
+def around_backwards(wrapper: Callable[[Any, Any, Any, bool, Callable[[Any], Any]], Any]) -> None:
+    """From now on, `wrapper` starts each backward. It gets the outputs, their gradients, any
+    `inputs`, whether it adds to `.grad`, and what runs it from such gradients. PyTorch has no hook
+    for that."""
     name = "_engine_run_backward"
     patches.target(torch.autograd, "backward", uses=[name])
     original = patches.target(torch.autograd, name)
 
     @left_uncompiled
-    def run(outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs.get("accumulate_grad"):
-            return original(outputs, *args, **kwargs)
-        return wrapper(
-            outputs, args[0], args[3], lambda given: original(outputs, given, *args[1:], **kwargs)
-        )
+    def run(outputs: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
+        def run_from(given: Any) -> Any:
+            return original(outputs, given, *args, **kwargs)
+
+        if kwargs.get("accumulate_grad"):
+            return wrapper(outputs, gradients, args[2], True, run_from)
+        return wrapper(outputs, gradients, None, False, run_from)
 
     setattr(torch.autograd, name, run)
 

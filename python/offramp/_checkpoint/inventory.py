@@ -102,11 +102,7 @@ def describe_shards(items: Iterable[Item], with_fresh: bool = False) -> list[dic
             "tensor": item.describe(),
             "start": item.slot.connection.ranks.shard(item.tensor.numel()).start,
             "with_gradient": isinstance(item.slot, TrainedSlot)
-            and (
-                item.slot.gradient.is_present
-                if with_fresh
-                else item.slot.gradient.holds.has_counted
-            ),
+            and (item.slot.gradient.is_present if with_fresh else item.slot.gradient.has_counted),
         }
         for item in items
         if item.slot is not None

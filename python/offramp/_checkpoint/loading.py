@@ -256,7 +256,7 @@ class _Load:
         ]
         for gradient in gradients:
             gradient.arrive()
-            gradient.count()
+            gradient.has_counted = True
         self._managed.backward.count(gradients)
 
     def _refusal(self, cause: str) -> ValueError:

@@ -195,7 +195,7 @@ def _is_window_mixed(managed: ManagedModel, training: TrainingState) -> bool:
     """Whether the gradients to be saved have a backward in them that a resumed run would repeat."""
     if training.window.is_held_open:
         return internals.backward_id() != -1
-    has_counted = any(slot.gradient.holds.has_counted for slot in managed.trained)
+    has_counted = any(slot.gradient.has_counted for slot in managed.trained)
     return has_counted and managed.backward.has_uncounted
 
 

@@ -20,6 +20,7 @@ from offramp._engine.accessors import Accessors
 from offramp._engine.optimizer import EngineOptimizer
 from offramp._engine.reports import StepReports, ThroughputTimer
 from offramp._params.stash import Stash
+from offramp._runtime.backwards import run_backward, scaled
 from offramp._runtime.clipping import clip_gradients, note_clipping
 from offramp._runtime.growth import train_newcomers, train_newcomers_early
 from offramp._runtime.managed import ManagedModel
@@ -117,13 +118,13 @@ class Engine(Accessors):
         if scale_wrt_gas and self._config.accumulation_steps > 1:
             loss = loss / self._config.accumulation_steps
         with self._timing.phase("backward"):
-            self._managed.backward.run(loss, retain_graph=retain_graph)
+            run_backward(self._managed, loss, retain_graph=retain_graph)
         self._reports.add_loss(loss)
         return loss
 
     def scale(self, loss: Tensor) -> Tensor:
         """The loss times the fp16 loss scale, for `engine.scale(loss).backward()`."""
-        return self._managed.backward.scaled(loss)
+        return scaled(self._managed, loss)
 
     @dynamo.stays_eager
     def clip_grad_norm_(self, max_norm: float) -> float:

@@ -1,6 +1,5 @@
 """`offramp.initialize`: from a model and a DeepSpeed config to an engine."""
 
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -20,7 +19,7 @@ from offramp._engine.optimizer import EngineOptimizer, copy_state, take_over_opt
 from offramp._engine.reports import announce
 from offramp._engine.sections import build_optimizer, schedule_own
 from offramp._ranks.group import connect, world_size
-from offramp._runtime.growth import train_newcomers_early
+from offramp._runtime.backwards import follow_backwards
 from offramp._runtime.managed import ManagedModel
 from offramp._runtime.state import TrainingState, Window
 from offramp._runtime.timing import check_timeline
@@ -82,7 +81,8 @@ def initialize(
     has_state = client_state and client_state["state"] and not managed.connection.is_resumed
     window = Window(settings.accumulation_steps if settings.managed_accumulation else 1)
     training = TrainingState(model, window, settings.rule, lr_scheduler, client)
-    _connect(managed, training)
+    managed.keep_parameters_in(training)
+    follow_backwards()
     job = None if settings.job is None else JobClient(managed, training, settings.job)
     wrapped = client and take_over_optimizer(
         managed, training, job, client, client_state if has_state else None
@@ -95,19 +95,6 @@ def initialize(
     if is_first:
         announce(managed)
     return engine, wrapped, loader, lr_scheduler
-
-
-def _connect(managed: ManagedModel, training: TrainingState) -> None:
-    """Weakly, since the parameters keep `managed` alive, and `training` keeps them."""
-    managed_ref, training_ref, slots = weakref.ref(managed), weakref.ref(training), managed.slots
-
-    def hold_parameters() -> None:
-        if (holder := training_ref()) is not None:
-            holder.parameters = [slot.parameter for slot in slots]
-
-    hold_parameters()
-    managed.on_growth = hold_parameters
-    managed.backward.admit_newcomers = lambda: train_newcomers_early(managed_ref())
 
 
 def _config_source(args: Any, config: Any, config_params: Any) -> Any:

@@ -1,7 +1,6 @@
 """The optimizer that `initialize` returns: PyTorch's interface to the engine's step."""
 
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
 from types import MethodType
@@ -35,6 +34,7 @@ from offramp._optim.saved_state import (
 from offramp._optim.shown import ShownMaster
 from offramp._ranks.group import Request
 from offramp._runtime import optimizer_state
+from offramp._runtime.backwards import run_backward
 from offramp._runtime.growth import train_newcomers
 from offramp._runtime.managed import ManagedModel
 from offramp._runtime.state import TrainingState
@@ -76,7 +76,7 @@ def take_over_optimizer(
         return MethodType(redirected, weakref.proxy(client))
 
     vars(client).update({name: redirect(name) for name in _REDIRECTED}, **further)
-    managed.on_destroy.append(partial(_give_back, own, earlier))
+    managed.client_methods = earlier
     return optimizer
 
 
@@ -93,13 +93,6 @@ def _shown_master(managed: ManagedModel, parameter: Tensor) -> Tensor | None:
         torch.autograd.graph.increment_version(parameter)
 
     return ShownMaster.of(parameter, read, write)
-
-
-def _give_back(own: Callable[[], Optimizer | None], earlier: dict[str, Any]) -> None:
-    if (client := own()) is not None:
-        client.state = defaultdict(dict)
-        for name, method in earlier.items():
-            vars(client).update({name: method}) if method else vars(client).pop(name)
 
 
 class _LossScaler:
@@ -178,9 +171,9 @@ class EngineOptimizer(Optimizer):
         self, loss: Tensor, retain_graph: bool = False, create_graph: bool = False
     ) -> None:
         """The same as `engine.backward`."""
-        backward, steps = self._managed.backward, self._managed.backward.accumulation_steps
-        share = loss if steps == 1 else loss / steps
-        backward.run(share, retain_graph=retain_graph or create_graph, create_graph=create_graph)
+        steps = self._managed.backward.accumulation_steps
+        share, keeps_graph = loss if steps == 1 else loss / steps, retain_graph or create_graph
+        run_backward(self._managed, share, retain_graph=keeps_graph, create_graph=create_graph)
 
     @dynamo.stays_eager
     def step(self, closure: Callable[[], Any] | None = None) -> Any:

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from offramp._base.host_memory import HostMemory
-from offramp._base.tensors import DTYPE_NAMES, span
+from offramp._base.tensors import span
 from offramp._gate.lazy import Snapshot, Source
 from offramp._gate.off_device import shown_on
 from offramp._params.connection import Connection
+from offramp._params.outbox import Outbox
 from offramp._ranks.reader import read_shard
 
 
@@ -110,15 +111,16 @@ class HostGradient(Sharded):
     Whether it counts is for `Gradient` to say."""
 
     def __init__(
-        self,
-        connection: Connection,
-        memory: HostMemory,
-        index: int,
-        elements: int,
-        dtype: torch.dtype,
+        self, outbox: Outbox, memory: HostMemory, index: int, elements: int, dtype: torch.dtype
     ) -> None:
-        super().__init__(connection, memory, index, elements, "gradient")
-        self.dtype, self.device = dtype, connection.device
+        super().__init__(outbox.connection, memory, index, elements, "gradient")
+        self._outbox, self.dtype, self.device = outbox, dtype, outbox.connection.device
+        # Always the same way for one parameter, so that its gradients add up in their order.
+        self._is_small = (
+            0 < self._ranks.shard_length(elements) * dtype.itemsize <= outbox.small_bytes
+        )
+        #: Whether anything was added since the engine last consumed or cleared it.
+        self.has_additions = False
         #: The sum, while it is newer than the engine's. Only ever on one rank.
         self._on_device: Tensor | None = None
 
@@ -133,9 +135,13 @@ class HostGradient(Sharded):
             self.store_own(self._on_device)
 
     def add(self, shard: Tensor, scale: float = 1.0) -> None:
-        self.send_back()
-        native = self._connection.native
-        native.push_gradient(self._index, span(shard), DTYPE_NAMES[shard.dtype], scale)
+        if self._on_device is not None:
+            self.send_back()
+        self.has_additions = True
+        if self._is_small:
+            self._outbox.collect(self._index, shard, scale)
+        else:
+            self._outbox.push([self._index], shard, scale)
 
     def scale(self, factor: float) -> None:
         if not self.defer("mul_", [factor]):
@@ -145,14 +151,22 @@ class HostGradient(Sharded):
         """Other ranks can still read it, until the next gradient arrives."""
         self.forget_edits()
         self._on_device = None
+        self._outbox.flush()
         self._connection.native.clear_gradient(self._index)
+        self.has_additions = False
+
+    def read_own_into(self, shard: Tensor) -> None:
+        self._outbox.flush()
+        super().read_own_into(shard)
 
     def _read_own(self) -> Tensor:
         self.send_back()
+        self._outbox.flush()
         self._connection.native.fetch_gradient(self._index, span(shard := self._empty_shard()))
         return shard
 
     def store_own(self, shard: Tensor, scale: float = 1.0) -> None:
         self.clear()
-        self.add(shard, scale)
+        self.has_additions = True
+        self._outbox.push([self._index], shard, scale)
         self._connection.native.wait_gradients()

@@ -8,6 +8,7 @@ from torch import Tensor
 from offramp._base.tensors import Layout
 from offramp._gate.followers import Assigned
 from offramp._gate.lazy import LazyTensor
+from offramp._params.arrival import Arrivals
 from offramp._params.connection import Connection
 from offramp._params.gradient import Gradient
 from offramp._params.moment import Moment
@@ -40,6 +41,13 @@ class TrainedSlot(Slot):
     #: The step count in `optimizer.state` as it was last seen; None if that has no entry.
     shown_steps: int | None = None
 
+    def __post_init__(self) -> None:
+        self._arrivals = Arrivals(self.gradient)
+
+    def release_gradient(self, keep: bool) -> Tensor | None:
+        self._arrivals.close()
+        return self.gradient.release(keep)
+
     @property
     def state_tensors(self) -> list[Moment]:
         return self.stashes or list(self.moments.values())
@@ -56,10 +64,14 @@ class TrainedSlot(Slot):
         self.moments[name].collect_raw_write()
         return self.layout.shaped(self.moments[name].stored.read())
 
-    def check_assigned(self) -> None:
-        of_state = (moment.assigned for moment in self.moments.values())
-        for assigned in filter(None, (self.weights.assigned, self.gradient.assigned, *of_state)):
-            assigned.check()
+    def check_assigned(self) -> bool:
+        """Returns whether the script has assigned any tensor that this follows."""
+        has_any = False
+        for source in (self.weights, self.gradient, *self.moments.values()):
+            if source.assigned is not None:
+                source.assigned.check()
+                has_any = True
+        return has_any
 
     def take_assigned(self) -> dict[Assigned, LazyTensor]:
         """For an update, which in PyTorch would change them: each with what it must now show."""

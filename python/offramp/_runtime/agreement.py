@@ -26,9 +26,9 @@ def publish_writes(
     for slot in slots:
         slot.weights.commit()
     connection.native.synchronize()
-    streamed = [slot.weights for slot in slots if isinstance(slot.weights, StreamedWeights)]
     if connection.ranks.size == 1:
         return
+    streamed = [slot.weights for slot in slots if isinstance(slot.weights, StreamedWeights)]
     flags = connection.ranks.exchange([weights.is_written for weights in streamed])
     for weights, column in zip(streamed, zip(*flags, strict=True), strict=True):
         writers = (rank for rank, wrote in enumerate(column) if wrote and only_from in (None, rank))
@@ -63,7 +63,7 @@ def global_norm(connection: Connection, slots: Sequence[TrainedSlot]) -> Norm:
         return Norm(squares, culprit, any_gradient)
     rows = connection.ranks.exchange(
         [squares, -1 if culprit is None else culprit]
-        + [slot.gradient.history for slot in slots]
+        + [slot.gradient.is_present * (1 + slot.gradient.edits) for slot in slots]
         + [_state_history(slot) for slot in slots]
     )
     all_squares, culprits, *columns = zip(*rows, strict=True)

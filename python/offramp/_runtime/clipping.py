@@ -52,8 +52,10 @@ def clip_gradients(managed: ManagedModel, max_norm: float) -> float:
     managed.connection.ranks.meet(Request.CLIPPING)
     measured = measure(managed, flush_keeping_clip(managed))
     if measured.stored.culprit is None:
+        factor = measured.clip_to(max_norm)
         for slot in managed.trained:
-            slot.gradient.clip_by(measured.clip_to(max_norm))
+            if slot.gradient.is_present:
+                slot.gradient.clip_by(factor)
     managed.is_clipped_by_script |= max_norm < math.inf
     return measured.norm
 

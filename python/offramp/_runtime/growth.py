@@ -14,6 +14,7 @@ from offramp._base.log import logger
 from offramp._gate.loans import end_loans
 from offramp._gate.lock import GATE_LOCK
 from offramp._gate.model import can_stream, check_trainable, dtype_after_cast
+from offramp._params.backward import Start
 from offramp._params.converted import refusal
 from offramp._ranks.group import Request
 from offramp._runtime import checks, takeover
@@ -35,10 +36,10 @@ def train_newcomers(managed: ManagedModel, also: Set[int] = frozenset()) -> None
         _grow(managed, newcomers, _prepare(managed, newcomers))
 
 
-def train_newcomers_early(managed: ManagedModel | None) -> None:
+def train_newcomers_early(managed: ManagedModel) -> None:
     """Around a backward, so that their gradients are like all others, and do not pile up on the
     device. The script may only be looking at them, so a refusal waits for the step."""
-    if managed is None or managed.config.job or managed.has_refused_newcomers:
+    if managed.config.job or managed.has_refused_newcomers:
         return
     if not _newcomers(managed) or _is_converted(managed):
         return
@@ -136,7 +137,7 @@ def _add_slots(managed: ManagedModel, newcomers: dict[str, Tensor]) -> None:
     followers = takeover.followers_of(added, managed.model)
     for name, parameter in newcomers.items():
         # One that was put straight into a group has had a plain backward, or it would be here.
-        factor = 1.0 if managed.watch.remove(parameter) else backward.plain_factor
+        factor = 1.0 if managed.watch.remove(parameter) else Start().missing_factor(backward)
         values, parameter.grad = parameter.grad, None
         slot = managed.find_slot(parameter) or taken.manage(
             name, parameter, followers.pop(id(parameter), ())
@@ -144,7 +145,6 @@ def _add_slots(managed: ManagedModel, newcomers: dict[str, Tensor]) -> None:
         late.append((taken.train(slot).gradient, values, factor))
     taken.finish(managed.model)
     managed.index_slots()
-    managed.on_growth()
     if backward.reduction is not None:
         backward.reduction.begin()
     for gradient, values, factor in late:

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import gc
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from offramp._base import card
+from offramp._base import torch_internals as internals
 from offramp._base.config import Config
 from offramp._base.interrupts import uninterrupted
 from offramp._base.log import logger
@@ -30,7 +32,7 @@ from offramp._ranks.group import Ranks, Request
 from offramp._runtime import agreement, optimizer_state, out_of_memory, takeover
 from offramp._runtime.checks import check_model
 from offramp._runtime.newcomers import Watch
-from offramp._runtime.state import HasClient
+from offramp._runtime.state import HasClient, TrainingState
 from offramp._runtime.unmanaged import move_rest
 
 
@@ -47,9 +49,9 @@ class ManagedModel(HasClient):
         super().__init__(client)
         self._model = weakref.ref(model)
         self.config, self.rule = config, config.rule
-        #: Called when there are more slots.
-        self.on_growth: Callable[[], object] = lambda: None
-        self.on_destroy: list[Callable[[], None]] = []
+        self._keeper: Callable[[], TrainingState | None] = lambda: None
+        #: What the script's own optimizer had in place of the methods that now lead to the engine.
+        self.client_methods: dict[str, object] = {}
         #: The attributes of the script's own optimizer that its steps have changed.
         self.noted_attributes: set[str] = set()
         self._noted_exposure = self.has_refused_newcomers = False
@@ -72,9 +74,8 @@ class ManagedModel(HasClient):
         self.connection, self.slots, self.cache = taken.weights.connection, taken.slots, taken.cache
         self.index_slots()
         self.passes = _follow_passes(model, self.weights, config)
-        self.passes.on_error = self.backward.on_error = partial(_explain, weakref.ref(self))
-        self.backward.receive_from(self.passes)
-        self.watch = Watch(self.backward, _is_trained)
+        self.passes.on_error = partial(_explain, weakref.ref(self))
+        self.watch = Watch(self.backward)
         self.watch_untrained()
         weakref.finalize(self, _untangle, self.weights, self.backward).atexit = False
         _LIVE.add(self)
@@ -92,18 +93,29 @@ class ManagedModel(HasClient):
     def index_slots(self) -> None:
         self._by_id = {id(slot.parameter): slot for slot in self.slots}
         self.trained = [slot for slot in self.slots if isinstance(slot, TrainedSlot)]
+        self._trained_by_id = {id(slot.parameter): slot for slot in self.trained}
         for slot in self.slots:
             vars(slot.parameter)["offramp_manager"] = self
+        if (keeper := self._keeper()) is not None:
+            self.keep_parameters_in(keeper)
+        self._checked_ids: list[int] | None = None
         named = self.model.named_parameters(remove_duplicate=False)
         self._members = {name: id(p) for name, p in named if self.trained_slot(p)}
         self.has_refused_newcomers, self._rest = False, self._places_of_the_rest()
+
+    def keep_parameters_in(self, training: TrainingState) -> None:
+        """Those that come later too. It is held weakly, since the parameters keep this alive."""
+        self._keeper = weakref.ref(training)
+        training.parameters = [slot.parameter for slot in self.slots]
+
+    def explain(self, error: BaseException) -> None:
+        out_of_memory.explain(error, self.weights, self.model, self.config.offloads_activations)
 
     def find_slot(self, parameter: Tensor) -> Slot | None:
         return self._by_id.get(id(parameter))
 
     def trained_slot(self, parameter: Tensor) -> TrainedSlot | None:
-        slot = self._by_id.get(id(parameter))
-        return slot if isinstance(slot, TrainedSlot) else None
+        return self._trained_by_id.get(id(parameter))
 
     def external_ids(self) -> set[int]:
         """Of the parameters in the groups that the script's own optimizer steps."""
@@ -111,7 +123,8 @@ class ManagedModel(HasClient):
 
     def untrained(self) -> Iterator[Tensor]:
         """The optimizer's parameters that the engine does not train so far."""
-        return (p for group in self.groups for p in group["params"] if not self.trained_slot(p))
+        trained = self._trained_by_id
+        return (p for group in self.groups for p in group["params"] if id(p) not in trained)
 
     def watch_untrained(self) -> None:
         if self.config.job is None:
@@ -163,10 +176,11 @@ class ManagedModel(HasClient):
         return any(slot.parameter.grad is not None for slot in self.trained)
 
     def count_micro_batch(self) -> None:
-        for slot in self.trained:
-            slot.gradient.reconcile()
-            slot.gradient.count()
-        self.backward.count([slot.gradient for slot in self.trained if slot.gradient.is_present])
+        gradients = [slot.gradient for slot in self.trained]
+        for gradient in gradients:
+            gradient.reconcile()
+            gradient.has_counted = gradient.is_present
+        self.backward.count([gradient for gradient in gradients if gradient.is_present])
 
     def note_exposure(self, name: str) -> None:
         if not self._noted_exposure:
@@ -227,7 +241,7 @@ class ManagedModel(HasClient):
             self.weights.memory.lift_cap()
             if keep:
                 optimizer_state.take_out(self.shown_state, trained)
-            gradients = {slot: slot.gradient.release(keep) for slot in trained}
+            gradients = {slot: slot.release_gradient(keep) for slot in trained}
             for slot in slots:
                 del vars(slot.parameter)["offramp_manager"]
                 if healthy or slot.weights.is_on_device:  # A failed engine cannot fetch them.
@@ -239,8 +253,13 @@ class ManagedModel(HasClient):
             self.passes.close()
             self.watch.close()
             self.close()
-            for callback in self.on_destroy:
-                callback()
+            self._give_client_back()
+
+    def _give_client_back(self) -> None:
+        if (client := self.client) is not None and self.client_methods:
+            client.state = defaultdict(dict)
+            for name, method in self.client_methods.items():
+                vars(client).update({name: method}) if method else vars(client).pop(name)
 
     def close(self) -> None:
         """Lets go of the engine, and leaves the model as it is."""
@@ -256,6 +275,8 @@ class ManagedModel(HasClient):
             slot.weights.prepare_for_change()
 
     def check_members(self) -> None:
+        if (ids := internals.parameter_ids(self.model)) == self._checked_ids:
+            return
         named = self.model.named_parameters(remove_duplicate=False)
         current = {name: id(parameter) for name, parameter in named}
         moved = [name for name, known in self._members.items() if current.get(name) != known]
@@ -267,6 +288,7 @@ class ManagedModel(HasClient):
                     f"parameter '{name}' was replaced after offramp.initialize, so the engine "
                     "would train the old one. Copy the values into it, or call initialize again"
                 )
+        self._checked_ids = ids
 
 
 def _follow_passes(model: nn.Module, weights: WeightSet, config: Config) -> Passes:
@@ -280,13 +302,7 @@ def _follow_passes(model: nn.Module, weights: WeightSet, config: Config) -> Pass
 
 def _explain(managed_ref: "weakref.ref[ManagedModel]", error: BaseException) -> None:
     if (managed := managed_ref()) is not None:
-        offloads = managed.config.offloads_activations
-        out_of_memory.explain(error, managed.weights, managed.model, offloads)
-
-
-def _is_trained(parameter: Tensor) -> bool:
-    managed = manager_of(parameter)
-    return managed is not None and managed.trained_slot(parameter) is not None
+        managed.explain(error)
 
 
 def _untangle(weights: WeightSet, backward: Backward) -> None:
@@ -321,6 +337,10 @@ def refresh_aliases(slots: Sequence[Slot]) -> None:
 
 
 _LIVE: "weakref.WeakSet[ManagedModel]" = weakref.WeakSet()
+
+
+def live_models() -> list[ManagedModel]:
+    return [managed for managed in _LIVE if not managed.connection.is_closed]
 
 
 @atexit.register

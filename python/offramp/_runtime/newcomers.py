@@ -5,7 +5,7 @@ gradients the factor that the engine's get, and has the engine grow as that back
 """
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 
 import torch
@@ -14,13 +14,14 @@ from torch.utils.hooks import RemovableHandle
 
 from offramp._base import torch_internals as internals
 from offramp._params.backward import Backward
-from offramp._params.starts import PASSES_ON
+
+#: On a tensor that hands its gradient on to a parameter.
+PASSES_ON = "offramp_passes_on"
 
 
 class Watch:
-    def __init__(self, backward: Backward, is_trained: Callable[[Tensor], bool]) -> None:
-        """`is_trained` is true of a parameter that any engine trains."""
-        self._backward, self._is_trained = backward, is_trained
+    def __init__(self, backward: Backward) -> None:
+        self._backward = backward
         self._hooks: dict[int, RemovableHandle] = {}
 
     def add(self, parameters: Iterable[Tensor]) -> None:
@@ -43,11 +44,17 @@ class Watch:
             self._hooks.popitem()[1].remove()
 
     def scale(self, parameter: Tensor, gradient: Tensor) -> Tensor | None:
-        if internals.running_accumulator(parameter) is None or self._is_trained(parameter):
+        if internals.running_accumulator(parameter) is None or _is_trained(parameter):
             return None
-        self._backward.pace()
-        factor = self._backward.missing_factor()
+        factor = self._backward.join()
+        self._backward.note_uncounted()
         return None if factor == 1 else gradient * factor
+
+
+def _is_trained(parameter: Tensor) -> bool:
+    """By any engine."""
+    managed = vars(parameter).get("offramp_manager")
+    return managed is not None and managed.trained_slot(parameter) is not None
 
 
 def _scale(

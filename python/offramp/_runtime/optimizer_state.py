@@ -82,9 +82,9 @@ def reconcile(state: State, slots: Iterable[TrainedSlot], fresh_moment: float) -
         show(state, slot, steps)
 
 
-def show(state: State, slot: TrainedSlot, steps: int | None, is_reconciled: bool = False) -> None:
+def show(state: State, slot: TrainedSlot, steps: int | None) -> None:
     """Makes the entry stand for the engine's state, which has `steps`. None means no state."""
-    has_moments, slot.shown_steps = is_reconciled and slot.shown_steps is not None, steps
+    slot.shown_steps = steps
     if steps is None:
         return
     if (entry := state.get(slot.parameter)) is None:
@@ -94,9 +94,25 @@ def show(state: State, slot: TrainedSlot, steps: int | None, is_reconciled: bool
     else:
         with torch.inference_mode(False):
             entry["step"] = torch.tensor(steps, dtype=torch.float32, device="cpu")
-    for name, moment in () if has_moments else slot.moments.items():
+    for name, moment in slot.moments.items():
         if not moment.is_shown_by(entry.get(name)):
             entry[name] = moment.tensor()
+
+
+def count_step(state: State, slots: Iterable[TrainedSlot]) -> None:
+    """Shows an update of these parameters, whose entries were reconciled just before it."""
+    for slot in slots:
+        for moment in slot.state_tensors:
+            moment.is_edited = False
+            moment.refresh()
+        if slot.is_external:
+            continue
+        step = slot.shown_steps and state.get(slot.parameter, {}).get("step")
+        if slot.shown_steps and isinstance(step, Tensor) and not step.is_inference():
+            slot.shown_steps += 1
+            step.fill_(slot.shown_steps)
+        else:
+            show(state, slot, (slot.shown_steps or 0) + 1)
 
 
 def replace(state: State, entries: dict[TrainedSlot, dict[str, Any]], fresh_moment: float) -> None:

@@ -33,8 +33,7 @@ class Step:
         for slot in managed.trained:
             slot.gradient.reconcile()
         managed.reconcile_state(managed.trained)
-        for slot in managed.trained:
-            slot.check_assigned()
+        self._with_assigned = {slot for slot in managed.trained if slot.check_assigned()}
         present = [slot for slot in managed.trained if slot.gradient.is_present]
         managed.check_not_converted(present)
         managed.prepare_for_change(present)
@@ -131,13 +130,9 @@ class Step:
         torch.autograd.graph.increment_version([slot.parameter for slot in updated])
         agreement.copy_between_machines(managed.connection, updated)
         managed.connection.ranks.barrier()  # Any rank may now read any shard of the state.
-        Assigned.share_with_all(dict(one for s in updated for one in s.take_assigned().items()))
-        for slot in updated:
-            if not slot.is_external:
-                optimizer_state.show(shown, slot, (slot.shown_steps or 0) + 1, is_reconciled=True)
-            for moment in slot.state_tensors:
-                moment.is_edited = False
-                moment.refresh()
+        sharing = filter(self._with_assigned.__contains__, updated)
+        Assigned.share_with_all(dict(one for s in sharing for one in s.take_assigned().items()))
+        optimizer_state.count_step(shown, updated)
 
     def _log_skip(self, culprit: str, loss_scale: float) -> None:
         scale = "" if loss_scale == 1 else f"; the loss scale is now {loss_scale:g}"
@@ -152,17 +147,16 @@ class Step:
         """Each group's hyperparameters, and for each parameter the index of its group."""
         managed = self._managed
         found: list[int | None] = [None] * len(managed.slots)
-        for at, group in enumerate(groups):
-            for parameter in group["params"]:
-                if slot := managed.trained_slot(parameter):
-                    found[slot.index] = at
+        place_of = {id(p): at for at, group in enumerate(groups) for p in group["params"]}
+        are_external = [managed.rule.is_external(group) for group in groups]
         for slot in managed.trained:
-            if (own := found[slot.index]) is None:
+            found[slot.index] = own = place_of.get(id(slot.parameter))
+            if own is None:
                 raise RuntimeError(
                     f"parameter '{slot.name}' was removed from the optimizer; set its "
                     "requires_grad to False instead"
                 )
-            if managed.rule.is_external(groups[own]) != slot.is_external:
+            if are_external[own] != slot.is_external:
                 raise RuntimeError(
                     f"parameter '{slot.name}' has changed between Muon and Adam; call "
                     "offramp.initialize again for that"

@@ -80,7 +80,8 @@ class TakenOver:
     def train(self, slot: Slot) -> TrainedSlot:
         connection, index, name, layout = slot.connection, slot.index, slot.name, slot.layout
         place = connection, self.weights.memory, index, layout.elements
-        host = HostGradient(*place, self.config.gradient_dtype or slot.weights.dtype)
+        dtype = self.config.gradient_dtype or slot.weights.dtype
+        host = HostGradient(self.backward.outbox, *place[1:], dtype)
         gradient = Gradient(self.backward, host, index, name, slot.parameter, layout)
         is_external = id(slot.parameter) in self.external
         fields = () if is_external else self.config.rule.moments.items()

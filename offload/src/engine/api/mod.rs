@@ -88,19 +88,42 @@ impl Engine {
         dtype: Dtype,
         scale: f32,
     ) -> Result<()> {
+        self.push_gradients(&[parameter], gradient, dtype, scale)
+    }
+
+    /// [`push_gradient`](Self::push_gradient) for several, which lie back to back in `gradients`
+    /// and so cross the bus in one copy.
+    pub fn push_gradients(
+        &self,
+        parameters: &[usize],
+        gradients: DeviceBuffer,
+        dtype: Dtype,
+        scale: f32,
+    ) -> Result<()> {
         self.tracker.guard(|| {
-            self.plan.check_trainable(parameter)?;
-            self.plan
-                .check_whole(parameter, gradient.len_bytes(), dtype)?;
-            let mut ledger = self.ledger.lock();
-            let landing = self.open_gradient(&mut ledger, parameter);
-            let arrival = Arrival {
-                parameter,
-                dtype,
-                scale,
-                landing,
+            let len_bytes = |p: usize| self.plan.parameters[p].elements * dtype.size_bytes();
+            (parameters.iter()).try_for_each(|&p| self.plan.check_trainable(p))?;
+            let Some((&last, others)) = parameters.split_last() else {
+                return Err(Error::Invalid("a push names no parameter".to_owned()));
             };
-            self.landing.push(arrival, gradient);
+            let others_bytes = others.iter().map(|&p| len_bytes(p)).sum();
+            let Some(last_bytes) = gradients.len_bytes().checked_sub(others_bytes) else {
+                return Err(Error::Invalid(format!(
+                    "{gradients:?} lacks some gradients"
+                )));
+            };
+            self.plan.check_whole(last, last_bytes, dtype)?;
+            let mut ledger = self.ledger.lock();
+            let contents = parameters.iter().map(|&parameter| {
+                let arrival = Arrival {
+                    parameter,
+                    dtype,
+                    scale,
+                    landing: self.open_gradient(&mut ledger, parameter),
+                };
+                (arrival, len_bytes(parameter))
+            });
+            self.landing.push(contents.collect(), gradients);
             Ok(())
         })
     }

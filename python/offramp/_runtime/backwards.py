@@ -1,4 +1,4 @@
-"""How each running backward was started, which says what its gradients lack.
+"""The start and the end of every backward in the process.
 
 `engine.backward` divides the loss by the accumulation steps and multiplies it by the fp16 loss
 scale. A plain `loss.backward()` gets the scale here, as it starts: later, small gradients have
@@ -7,12 +7,11 @@ already become zero. Tensors that no engine trains then have their gradients sca
 
 import math
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,97 +21,92 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from offramp._base import torch_internals as internals
 from offramp._base.interrupts import handlers_deferred
 from offramp._base.log import logger
+from offramp._params.backward import STARTS, Backward, Start, current_start
+from offramp._runtime.growth import train_newcomers_early
+from offramp._runtime.managed import ManagedModel, live_models
+from offramp._runtime.newcomers import PASSES_ON
 
 #: In the metadata of the node that gives a loss its scale.
-SCALED_BY = "offramp_loss_scale"
-#: On a tensor that hands its gradient on to a parameter.
-PASSES_ON = "offramp_passes_on"
-
-
-class Forwards(Protocol):
-    """The calls of an engine's model."""
-
-    def is_running(self) -> bool: ...
-
-    def is_training(self) -> bool: ...
-
-    def has_made(self, node: Any) -> bool: ...
-
-
-class Receiver(Protocol):
-    """An engine's side of a backward."""
-
-    loss_scale: float
-    accumulation_steps: int
-    #: Those whose gradients it takes, by their ids.
-    parameters: "weakref.WeakValueDictionary[int, Tensor]"
-    forwards: Forwards
-    #: The most that a plain backward may be scaled by, after other tensors' gradients overflowed.
-    most_hidden_factor: float
-
-
-@dataclass(frozen=True)
-class Start:
-    #: What the gradients carry, beyond what the script's loss gives.
-    factor: float = 1.0
-    #: Whether no engine has started it, and so none has divided the loss.
-    is_plain: bool = True
-    #: The ids of the receivers whose model's forward has started it.
-    inside: frozenset[int] = frozenset()
-    #: Whether `factor` is there without the script's knowledge.
-    is_hidden: bool = False
-
-    def missing_factor(self, receiver: Receiver) -> float:
-        """What the gradients lack, to be as the receiver's own `engine.backward` makes them."""
-        # A tiled loss divides by whatever it needs to.
-        is_divided = not self.is_plain or id(receiver) in self.inside
-        steps = 1 if is_divided else receiver.accumulation_steps
-        return receiver.loss_scale / steps / self.factor
-
-
-_RECEIVERS: "weakref.WeakSet[Receiver]" = weakref.WeakSet()
-#: By the ids of running backwards. A GPU's hooks are not on the thread that started theirs.
-_RUNNING: dict[int, Start] = {}
+_SCALED_BY = "offramp_loss_scale"
+#: Has the `loss_scale` of this thread's next backward, if an engine starts that.
 _ANNOUNCED = threading.local()
 
 
-def add_receiver(receiver: Receiver) -> None:
-    _RECEIVERS.add(receiver)
-    internals.around_backwards(_start)
+def follow_backwards() -> None:
+    internals.around_backwards(_run)
 
 
-def current() -> Start:
-    return _RUNNING.get(internals.backward_id()) or Start()
+def scaled(managed: ManagedModel, loss: Tensor) -> Tensor:
+    if (scale := managed.backward.loss_scale) == 1:
+        return loss
+    if (result := loss.float() * scale).grad_fn is not None:
+        result.grad_fn.metadata[_SCALED_BY] = scale  # type: ignore[index]
+    return result
+
+
+def run_backward(managed: ManagedModel, loss: Tensor, **options: bool) -> None:
+    """Runs the backward of a loss that has its share of the window already."""
+    backward = managed.backward
+    backward.conclude()
+    with handlers_deferred():
+        train_newcomers_early(managed)
+        if backward.reduction is not None:
+            backward.reduction.begin()  # Also on a rank whose loss reaches none of the parameters.
+        backward.note_uncounted()
+        try:
+            _ANNOUNCED.loss_scale = backward.loss_scale
+            scaled(managed, loss).backward(**options)
+        except Exception as error:
+            managed.explain(error)
+            raise
+        finally:
+            vars(_ANNOUNCED).clear()
+        backward.conclude()
+
+
+def _end_backward(managed: ManagedModel, has_landed: bool) -> None:
+    """Runs for each engine after each outermost backward, on the thread that started that, even
+    if it raised or was `autograd.grad`. If it `has_landed`, it ended well and reached this one."""
+    if has_landed:
+        train_newcomers_early(managed)
 
 
 @contextmanager
-def by_an_engine(loss_scale: float) -> Iterator[None]:
-    """The next backward of this thread is that of a loss which has its share and this scale."""
-    _ANNOUNCED.start = Start(loss_scale, is_plain=False)
+def _ending(models: list[ManagedModel], reached: set[Backward]) -> Iterator[None]:
+    has_ended_well = False
     try:
         yield
+        has_ended_well = True
     finally:
-        vars(_ANNOUNCED).clear()
+        for managed in models if internals.backward_id() == -1 else ():
+            _end_backward(managed, has_ended_well and managed.backward in reached)
 
 
-def _start(outputs: Any, gradients: Any, inputs: Any, run: Callable[[Any], Any]) -> Any:
-    start: Start | None = vars(_ANNOUNCED).pop("start", None)
-    receivers = [one for one in _RECEIVERS if one.parameters]
+def _run(outputs: Any, gradients: Any, inputs: Any, adds: bool, run: Callable[[Any], Any]) -> Any:
+    models, start = live_models(), current_start()
+    receivers = [one for one in models if one.backward.parameters] if adds else []
+    loss_scale = vars(_ANNOUNCED).pop("loss_scale", None)
     if not receivers or not all(map(_is_in_graph, outputs)):
-        return run(gradients)
+        with _ending(models, set()):
+            return run(gradients)
+    if loss_scale is not None:
+        start = Start(loss_scale, is_plain=False, reached=start.reached)
+    elif internals.backward_id() == -1:
+        start = Start(
+            inside=frozenset(one.backward for one in receivers if one.passes.is_running())
+        )
     roots = [(o if isinstance(o, GradientEdge) else get_gradient_edge(o)).node for o in outputs]
     strangers: list[Any] = []
-    if start is None:
-        inside = frozenset(id(one) for one in receivers if one.forwards.is_running())
-        start = current() if internals.backward_id() != -1 else Start(inside=inside)
+    has_scale = any(one.backward.loss_scale != 1 for one in receivers)
     if start.is_hidden:  # A reentrant checkpoint hands its other leaves' gradients on.
         leaves = _strangers(_nodes_below(roots), receivers)
         strangers = [one for one in leaves if isinstance(one.variable, torch.nn.Parameter)]
-    elif start.is_plain and start.factor == 1 and any(one.loss_scale != 1 for one in receivers):
+    elif start.is_plain and start.factor == 1 and has_scale:
         start, strangers = _with_loss_scale(start, _nodes_below(roots), inputs, receivers)
         if start.is_hidden:
             gradients = tuple(one if one is None else one * start.factor for one in gradients)
-    with handlers_deferred(), ExitStack() as undo:  # Or one might save half of this backward.
+    # Or a handler might save half of this backward.
+    with handlers_deferred(), _ending(models, start.reached), ExitStack() as undo:
         for root in roots:
             undo.enter_context(root.register_prehook(partial(_note_running, start, undo)))
         are_finite: list[Tensor] = []
@@ -125,14 +119,14 @@ def _start(outputs: Any, gradients: Any, inputs: Any, run: Callable[[Any], Any])
     return result
 
 
-def _back_off(factor: float, receivers: list[Receiver]) -> None:
+def _back_off(factor: float, receivers: list[ManagedModel]) -> None:
     """An engine's own scale falls only as its own steps overflow."""
     logger.warning(
         "a plain backward with the fp16 loss scale %g has overflowed in a tensor that no engine "
         "trains, so the next has a lower one. torch.autograd.grad has no scale",
         factor,
     )
-    for one in receivers:
+    for one in (managed.backward for managed in receivers):
         one.most_hidden_factor = min(one.most_hidden_factor, max(factor / 4, 1))
 
 
@@ -142,15 +136,15 @@ def _is_in_graph(output: Any) -> bool:
 
 @internals.left_uncompiled
 def _note_running(start: Start, undo: ExitStack, _: object) -> None:
-    if _RUNNING.setdefault(running := internals.backward_id(), start) is start:
-        undo.callback(_RUNNING.pop, running, None)
+    if STARTS.setdefault(running := internals.backward_id(), start) is start:
+        undo.callback(STARTS.pop, running, None)
 
 
 def _with_loss_scale(
-    start: Start, nodes: set[Any], inputs: Any, receivers: list[Receiver]
+    start: Start, nodes: set[Any], inputs: Any, receivers: list[ManagedModel]
 ) -> tuple[Start, list[Any]]:
     """And the leaves that must not keep that scale."""
-    if scales := [node.metadata[SCALED_BY] for node in nodes if SCALED_BY in node.metadata]:
+    if scales := [node.metadata[_SCALED_BY] for node in nodes if _SCALED_BY in node.metadata]:
         return replace(start, factor=scales[0]), []
     leaves = (node.variable for node in nodes if hasattr(node, "variable"))
     ids, strangers = set(map(id, inputs or leaves)), _strangers(nodes, receivers)
@@ -158,11 +152,11 @@ def _with_loss_scale(
     opaque = [] if inputs else [node for node in nodes if isinstance(node, BackwardCFunction)]
     factors = [
         min(start.missing_factor(one), one.most_hidden_factor if strangers else math.inf)
-        for one in receivers
+        for one, passes in ((managed.backward, managed.passes) for managed in receivers)
         if one.loss_scale != 1
-        and (not ids.isdisjoint(one.parameters) or any(map(one.forwards.has_made, opaque)))
+        and (not ids.isdisjoint(one.parameters) or any(map(passes.has_made, opaque)))
         # In evaluation it is the other tensors' gradients that are wanted, as for saliency.
-        and (not strangers or one.forwards.is_training())
+        and (not strangers or passes.is_training())
     ]
     if not factors:
         return start, []
@@ -179,14 +173,14 @@ def _nodes_below(roots: Iterable[Any]) -> set[Any]:
     return found
 
 
-def _strangers(nodes: set[Any], receivers: list[Receiver]) -> list[Any]:
+def _strangers(nodes: set[Any], receivers: list[ManagedModel]) -> list[Any]:
     """The nodes that add to the `.grad` of a tensor which no engine trains."""
     leaves = (node for node in nodes if hasattr(node, "variable"))
     return [
         leaf
         for leaf in leaves
         if PASSES_ON not in vars(leaf.variable)
-        and not any(id(leaf.variable) in one.parameters for one in receivers)
+        and not any(id(leaf.variable) in one.backward.parameters for one in receivers)
     ]
 
 
