@@ -123,6 +123,34 @@ fn cuda_overlapped_steps_have_the_bits_of_synchronous_ones() {
 }
 
 #[test]
+fn cuda_gradients_in_one_buffer_have_the_bits_of_single_ones() {
+    let folder = tempfile::tempdir().unwrap();
+    let order = [0, 4, 2, 3, 1, 4, 5];
+    let singly = engine(Arc::new(Host), None).unwrap();
+    for layer in order {
+        let gradient = values(layer, 0);
+        singly.add_gradient(layer, Floats::Bf16(&gradient)).unwrap();
+    }
+    for seed in 0..4 {
+        let double = Double::load(seed);
+        let (cuda, stream) = (Cuda::open(0, 256 << 10).unwrap(), double.stream(0));
+        let engine = engine(Arc::new(cuda.clone()), (seed % 2 == 1).then_some(&folder)).unwrap();
+        let all = order.map(|layer| values(layer, 0)).concat();
+        let tensor = double.tensor(0, 2 * all.len());
+        stream.write(&tensor, bytemuck::cast_slice(&all));
+        let tensor = tensor.after(cuda.record(stream.handle()).unwrap());
+        for wrong in [&order[1..], &[], &[1, 1, 0], &[0, GROUPS]] {
+            let refused = engine.push_gradients(wrong, tensor.clone(), Dtype::Bf16, 1.0);
+            assert!(matches!(refused, Err(Error::Invalid(_))));
+        }
+        (engine.push_gradients(&order, tensor, Dtype::Bf16, 1.0)).unwrap();
+        assert_eq!(engine.norm().unwrap(), singly.norm().unwrap());
+        drop((engine, cuda, stream));
+        double.assert_clean();
+    }
+}
+
+#[test]
 fn cuda_pinning_that_fails_past_64_mib_changes_no_bit() {
     let double = Double::load(1);
     double.limit_pinning(64 << 20);

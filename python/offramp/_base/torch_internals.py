@@ -246,9 +246,10 @@ def run_hook_first(parameter: Any, hook: RemovableHandle) -> None:
         hooks[key] = hooks.pop(key)
 
 
-def is_last_hook(tensor: Any, hook: RemovableHandle) -> bool:
-    hooks = tensor._backward_hooks
-    return len(hooks) == 1 or next(reversed(hooks)) == hook.id
+def hooks_of(tensor: Any) -> dict[int, Any]:
+    """Those of `register_hook` by their handles' ids, in the order in which they run."""
+    hooks: dict[int, Any] = tensor._backward_hooks
+    return hooks
 
 
 def is_untouched(box: list[Any], attribute: str) -> bool:

@@ -4,7 +4,7 @@ The first takes the placeholder out of the way, so that autograd stores the new 
 The second hands that to the host, which does the adding, and puts the placeholder back.
 """
 
-import threading
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from offramp._base import torch_internals as internals
 from offramp._params.converted import refusal
 from offramp._params.gradient import Gradient
+from offramp._ranks.reduction import Reduction
 
 
 class _InGraph(torch.autograd.Function):
@@ -39,6 +40,7 @@ class Arrivals:
         with internals.taking_hooks(parameter):
             self._first = parameter.register_hook(self._before_accumulate)
             self._second = parameter.register_post_accumulate_grad_hook(self._after_accumulate)
+        self._hooks_before = internals.hooks_of(parameter)
         internals.run_hook_first(parameter, self._second)  # So that the user's see the sum.
 
     def close(self) -> None:
@@ -47,13 +49,11 @@ class Arrivals:
         if self._node_hook is not None:
             self._node_hook.remove()
 
+    # These run for each tensor and micro-batch, so they call nothing that has nothing to do.
+
     @internals.left_uncompiled
     def _before_accumulate(self, new: Tensor | None) -> None:
-        gradient, reduction, thread = (
-            self._gradient,
-            self._backward.reduction,
-            threading.get_ident(),
-        )
+        gradient, reduction, thread = self._gradient, self._backward.reduction, get_ident()
         node = internals.running_accumulator(parameter := gradient.parameter)
         if gradient.arriving_on not in (None, thread):
             raise RuntimeError(
@@ -64,45 +64,50 @@ class Arrivals:
             self._node_hook = None
         if node is not None and gradient.is_converted:
             raise refusal(gradient.name, parameter, gradient.dtype, gradient.host.device)
-        if reduction is None:
+        if reduction is not None:
+            self._join_round(reduction, node is not None)
+        else:
             gradient.reconcile()
             gradient.apply_clip()
-        else:
-            gradient.end_arrival()
-        if node is None:
-            return
-        if reduction is not None:
-            if gradient.is_present and parameter.grad is None:
-                reduction.finish()  # Cleared since, so an open round is of a backward that raised.
-            reduction.begin()
-        if new is None or not parameter.requires_grad:
-            return  # Autograd will store nothing, and skip the second hook.
+        if node is None or new is None or not parameter.requires_grad:
+            return  # Autograd stores nothing, and skips the second hook.
         gradient.arriving_on = thread
-        if gradient.is_present and internals.is_last_hook(parameter, self._first):
-            self._set_aside(None)
-        elif gradient.is_present:
-            # On the node, so that it runs after the user's own hooks, which may read `.grad`.
+        if not gradient.is_present:
+            return
+        if next(reversed(self._hooks_before)) == self._first.id:
+            gradient.set_aside, parameter.grad = parameter.grad, None
+        else:  # On the node, so that it runs after the user's own hooks, which may read `.grad`.
             self._node_hook = node.register_prehook(self._set_aside)
 
     @internals.left_uncompiled
     def _set_aside(self, _: object) -> None:
         gradient, parameter = self._gradient, self._gradient.parameter
-        gradient.arriving_on, gradient.set_aside = threading.get_ident(), parameter.grad
+        gradient.arriving_on, gradient.set_aside = get_ident(), parameter.grad
         parameter.grad = None
 
     @internals.left_uncompiled
     def _after_accumulate(self, parameter: Tensor) -> None:
         gradient, backward, new = self._gradient, self._backward, parameter.grad
         factor = backward.join()
-        if new is None or gradient.is_placeholder(new):
+        if new is None or (type(new) is not Tensor and gradient.is_placeholder(new)):
             gradient.end_arrival()
         elif torch.is_grad_enabled():
             self._add_in_graph(new, factor)
         else:
             gradient.add(new, factor)
         del new
-        backward.note_uncounted()
-        backward.outbox.pace()
+        if not backward.has_uncounted:
+            backward.note_uncounted()
+        if backward.outbox.has_pushed:
+            backward.outbox.pace()
+
+    def _join_round(self, reduction: Reduction, accumulates: bool) -> None:
+        gradient = self._gradient
+        gradient.end_arrival()
+        if accumulates:
+            if gradient.is_present and gradient.parameter.grad is None:
+                reduction.finish()  # Cleared since, so an open round is of a backward that raised.
+            reduction.begin()
 
     def _add_in_graph(self, new: Tensor, factor: float) -> None:
         """Under `create_graph=True`, where PyTorch leaves the earlier `.grad` as it is."""

@@ -192,7 +192,8 @@ class Gradient(_Values):
         if self.set_aside is None:
             self.show_placeholder()
         self.end_arrival()
-        self._share_with_assigned()
+        if self.assigned is not None:
+            self._share_with_assigned()
 
     def copy_if_kept(self) -> Source | None:
         """Empties `.grad`, and copies the values if the user still refers to them. This is the part

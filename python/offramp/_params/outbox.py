@@ -13,7 +13,9 @@ from offramp._base.interrupts import uninterrupted
 from offramp._base.tensors import DTYPE_NAMES, refuse_capture, span
 from offramp._params.connection import Connection
 
-_PARCEL_BYTES = 4 << 20
+_LEAST_PARCEL_BYTES, _PARCEL_BYTES = 256 << 10, 4 << 20
+#: No compute hides the copy of a backward's last parcel, so it is at most this part of them all.
+_LEAST_PARCELS = 16
 #: On the CPU it is the training thread that copies them into the parcel.
 _GPU_SMALL_BYTES, _CPU_SMALL_BYTES = 512 << 10, 64 << 10
 
@@ -26,40 +28,48 @@ class Outbox:
     def __init__(self, connection: Connection, room_bytes: int) -> None:
         self.connection, self._device = connection, connection.device
         self._is_cuda = self._device.type == "cuda"
-        self._parcel_bytes = min(_PARCEL_BYTES, room_bytes // 8)
-        self.small_bytes = min(
-            _GPU_SMALL_BYTES if self._is_cuda else _CPU_SMALL_BYTES, self._parcel_bytes // 2
-        )
+        self._most_bytes = min(_PARCEL_BYTES, room_bytes // 8)
         #: What is left for the gradients that the engine has, beside a parcel and its parts.
-        self._room_bytes = room_bytes - 2 * self._parcel_bytes
+        self._room_bytes = room_bytes - 2 * self._most_bytes
+        self._enrolled_bytes = self._parcel_bytes = 0
         self._lock = threading.RLock()
         #: Indices and values by the shape of a row, since `cat` is much faster than flattening.
         self._parts = defaultdict[tuple[int, ...], list[_Part]](list)
-        self._held_bytes, self._has_pushed = 0, False
+        self._held_bytes, self.has_pushed = 0, False
         #: The dtype, the scale and the raw stream that all parts share.
         self._kind = torch.float32, 1.0, 0
         self._stream: torch.cuda.Stream | None = None
+
+    def enrol(self, size_bytes: int) -> bool:
+        """Hears of a parameter, and says whether its gradients are to be collected."""
+        self._enrolled_bytes += size_bytes
+        share_bytes = max(self._enrolled_bytes // _LEAST_PARCELS, _LEAST_PARCEL_BYTES)
+        self._parcel_bytes = min(share_bytes, self._most_bytes)
+        small_bytes = _GPU_SMALL_BYTES if self._is_cuda else _CPU_SMALL_BYTES
+        return 0 < size_bytes <= min(small_bytes, self._most_bytes // 2)
 
     def collect(self, index: int, dense: Tensor, scale: float) -> None:
         """`push`, but with the next parcel."""
         if dense.untyped_storage().nbytes() != (size_bytes := dense.nbytes):
             dense = span(dense).tensor.clone()  # Or a slice would hold a larger tensor meanwhile.
-        if dense.dim() not in (1, 2) or not dense.is_contiguous():
-            dense = dense.as_strided((dense.numel(),), (1,))
+        if (dimensions := dense.dim()) != 1 and (dimensions != 2 or not dense.is_contiguous()):
+            dense, dimensions = dense.as_strided((dense.numel(),), (1,)), 1
         kind = dense.dtype, scale, internals.raw_stream(self._device) if self._is_cuda else 0
         with self._lock:
-            if kind != self._kind or not 0 < self._held_bytes < self._parcel_bytes:
+            if kind != self._kind or not self._parts:
                 self.flush()
                 if self._is_cuda:
                     refuse_capture()
                     self._stream = torch.cuda.current_stream(self._device)
                 self._kind = kind
             self._held_bytes += size_bytes
-            self._parts[(dense.size(1),) if dense.dim() == 2 else ()].append((index, dense))
+            self._parts[(dense.size(1),) if dimensions == 2 else ()].append((index, dense))
+        if self._held_bytes >= self._parcel_bytes:
+            self.flush()
 
     def push(self, indices: list[int], dense: Tensor, scale: float) -> None:
         """Has the engine add `scale` times the gradients that lie back to back in `dense`."""
-        self._has_pushed = True
+        self.has_pushed = True
         self.connection.native.push_gradients(indices, span(dense), DTYPE_NAMES[dense.dtype], scale)
 
     def flush(self) -> None:
@@ -79,9 +89,8 @@ class Outbox:
 
     def pace(self) -> None:
         """Bounds the gradients that wait on the device."""
-        if self._has_pushed:
-            self._has_pushed = False
-            self.connection.native.wait_gradients_below(self._room_bytes)
+        self.has_pushed = False
+        self.connection.native.wait_gradients_below(self._room_bytes)
 
     def _pack(self) -> Tensor:
         groups = {row: [dense for _, dense in same] for row, same in self._parts.items() if same}

@@ -116,9 +116,7 @@ class HostGradient(Sharded):
         super().__init__(outbox.connection, memory, index, elements, "gradient")
         self._outbox, self.dtype, self.device = outbox, dtype, outbox.connection.device
         # Always the same way for one parameter, so that its gradients add up in their order.
-        self._is_small = (
-            0 < self._ranks.shard_length(elements) * dtype.itemsize <= outbox.small_bytes
-        )
+        self._is_small = outbox.enrol(self._ranks.shard_length(elements) * dtype.itemsize)
         #: Whether anything was added since the engine last consumed or cleared it.
         self.has_additions = False
         #: The sum, while it is newer than the engine's. Only ever on one rank.
