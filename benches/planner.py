@@ -21,11 +21,11 @@ from unittest import mock
 
 import torch
 import transformers
+from offramp._params.spare import Spare
 
 import offramp
 import simulated_card
 from offramp import _cli, _native
-from offramp._params.spare import Spare
 
 _DECODER: dict[str, Any] = {"max_position_embeddings": 512, "use_cache": False}
 _TINY = {"num_hidden_layers": 1, "layer_types": None, "vocab_size": 100}

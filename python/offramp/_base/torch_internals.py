@@ -25,6 +25,8 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 #: In a `c10::StorageImpl`, the three words of the pointer and its owner follow a table and a count.
 _POINTER_OFFSET_BYTES = 16
+#: What `getrefcount` says of an item that only its container holds.
+_ONE_REFERENCE = (lambda box: sys.getrefcount(box[0]))([object()])
 
 Operator = Any
 never_compiled: Callable[[Any], Any] = _disable_dynamo
@@ -269,6 +271,37 @@ def run_hook_first(parameter: Any, hook: RemovableHandle) -> None:
     hooks = parameter._post_accumulate_grad_hooks
     for key in [key for key in hooks if key != hook.id]:
         hooks[key] = hooks.pop(key)
+
+
+def hooks_of(tensor: Any) -> dict[int, Any]:
+    """Those of `register_hook` by their handles' ids, in the order in which they run."""
+    hooks: dict[int, Any] = tensor._backward_hooks
+    return hooks
+
+
+def is_untouched(box: list[Any], attribute: str) -> bool:
+    """Whether only `box` refers to the tensor in it, only that to its one `attribute`, and nobody
+    has given the tensor another or a place in a graph."""
+    return (
+        sys.getrefcount(box[0]) == sys.getrefcount(vars(box[0])[attribute]) == _ONE_REFERENCE
+        and box[0]._use_count() == len(vars(box[0])) == 1
+        and not (box[0].requires_grad or box[0].is_inference())
+    )
+
+
+def raw_stream(device: torch.device) -> int:
+    """The current one, much sooner than `torch.cuda.current_stream` gives it."""
+    stream: int = _C._cuda_getCurrentRawStream(device.index)
+    return stream
+
+
+def parameter_ids(model: torch.nn.Module) -> list[int]:
+    """Of all that its modules hold as parameters, much sooner than `parameters()` gives them."""
+    modules: list[Any] = [model]
+    for module in modules:
+        if module is not None and module._modules:
+            modules += module._modules.values()
+    return [id(p) for module in modules if module is not None for p in module._parameters.values()]
 
 
 def is_dense(tensor: Tensor) -> bool:

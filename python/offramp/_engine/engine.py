@@ -21,6 +21,7 @@ from offramp._engine.optimizer import EngineOptimizer
 from offramp._engine.reports import StepReports, ThroughputTimer
 from offramp._params.stash import Stash
 from offramp._patches.pytorch import before_clipping
+from offramp._runtime.backwards import run_backward, scaled
 from offramp._runtime.clipping import clip_gradients, note_clipping
 from offramp._runtime.growth import train_newcomers, train_newcomers_early
 from offramp._runtime.managed import ManagedModel
@@ -118,13 +119,13 @@ class Engine(Accessors):
         if scale_wrt_gas and self._config.accumulation_steps > 1:
             loss = loss / self._config.accumulation_steps
         with self._timing.phase("backward"):
-            self._managed.backward.run(loss, retain_graph=retain_graph)
+            run_backward(self._managed, loss, retain_graph=retain_graph)
         self._reports.add_loss(loss)
         return loss
 
     def scale(self, loss: Tensor) -> Tensor:
         """The loss times the fp16 loss scale, for `engine.scale(loss).backward()`."""
-        return self._managed.backward.scaled(loss)
+        return scaled(self._managed, loss)
 
     @dynamo.stays_eager
     def clip_grad_norm_(self, max_norm: float) -> float:
@@ -184,6 +185,8 @@ class Engine(Accessors):
     def synchronize(self) -> None:
         """Waits until the last step's update is finished, on the disk and the device too."""
         self._managed.connection.native.synchronize()
+        for slot in self._managed.slots:
+            slot.weights.refresh()
         self._timing.flush()
 
     def save_checkpoint(
@@ -269,7 +272,7 @@ class Engine(Accessors):
 
     def stats(self) -> dict[str, Any]:
         """What this rank holds, the bytes that it has moved, and where its time has gone."""
-        native, cache = self._managed.connection.native, self._managed.cache
+        native, tenant = self._managed.connection.native, self._managed.weights.tenant
         stats = ask(native, "stats")
         del stats["usage"], stats["keeps_weights_resident"]
         vault = self._managed.weights.memory.vault
@@ -284,9 +287,9 @@ class Engine(Accessors):
             "activation_bytes": activations.sent_bytes if activations else 0,
             "device_bytes": self._managed.weights.plan.total_bytes,
             "pinned_bytes": native.pinned_bytes(),
-            "cache_peak_bytes": cache.peak_bytes if cache else 0,
-            "cache_misses": cache.misses if cache else 0,
-            "cache_prefetches": cache.prefetches if cache else 0,
+            "cache_peak_bytes": tenant.peak_bytes,
+            "cache_misses": tenant.misses,
+            "cache_prefetches": tenant.prefetches,
             **self._timing.totals(),
         }
 

@@ -1,7 +1,7 @@
 """The blocks that a device holds. The engine's schedule decides, and this allocates and fetches."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 

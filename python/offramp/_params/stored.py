@@ -117,4 +117,6 @@ class StoredWeights:
 
     def _store_shard(self, flat: Tensor, rank: int) -> None:
         shard = flat[self._ranks.shard(self._elements, rank)].cpu()
-        self._connection.native.write_weights(self._holders.parts(self._index)[rank][1], span(shard))
+        self._connection.native.write_weights(
+            self._holders.parts(self._index)[rank][1], span(shard)
+        )

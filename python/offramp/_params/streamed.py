@@ -105,7 +105,9 @@ class StreamedWeights(Weights, OffDevice):
                 self.cache.leave([block.number])
                 return flat
             self._settle_block()
-            if (own := self._read_loan()) is None and (own := self._read_entry_or_written()) is None:
+            if (own := self._read_loan()) is None and (
+                own := self._read_entry_or_written()
+            ) is None:
                 return self.stored.fetch(self.cache.allocate(self.stored.allocate))
             return own
 
@@ -316,7 +318,9 @@ class StreamedWeights(Weights, OffDevice):
         return loan
 
     def _new_place(self) -> Place:
-        return self.cache.allocate(self.stored.home if self.stored.is_small else self.stored.new_place)
+        return self.cache.allocate(
+            self.stored.home if self.stored.is_small else self.stored.new_place
+        )
 
     def _read_entry_or_written(self) -> Tensor | None:
         if self._entry is Entry.CURRENT:

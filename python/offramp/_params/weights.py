@@ -333,7 +333,9 @@ class MirroredWeights(ResidentWeights):
     def _fetch(self) -> None:
         native, device = self._connection.native, self._connection.device
         flat = torch.empty(self._layout.elements, dtype=self.dtype, device=device)
-        native.fetch(self._index, [(self._index, [(None, self._index)], 0, flat.nbytes)], span(flat))
+        native.fetch(
+            self._index, [(self._index, [(None, self._index)], 0, flat.nbytes)], span(flat)
+        )
         native.wait_fetched(self._index)
         native.attach_mirror(self._index, span(flat))
         self._alias, self.is_on_device = Alias(flat), True

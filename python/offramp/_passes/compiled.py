@@ -136,12 +136,16 @@ class BlockForward:
 
 
 @contextmanager
-def _compiling_inside_checkpoint(site: Site, block: nn.Module, compiler: Compiler) -> Iterator[None]:
+def _compiling_inside_checkpoint(
+    site: Site, block: nn.Module, compiler: Compiler
+) -> Iterator[None]:
     """Dynamo would give up on a checkpoint whose function has side effects, as theirs have."""
     checkpoint = vars(block)[_CHECKPOINT]
 
     def checkpoint_compiled(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return checkpoint(lambda *a, **k: compiler.run(site, block, function, a, k), *args, **kwargs)
+        return checkpoint(
+            lambda *a, **k: compiler.run(site, block, function, a, k), *args, **kwargs
+        )
 
     vars(block)[_CHECKPOINT] = checkpoint_compiled
     try:

@@ -85,7 +85,9 @@ class Passes:
         self.blocks.divide(self._weights_by_id, tables)
         self._remove_calls()
         for module in modules:
-            if (site := self._site_of(module.modules(), type(module))).has_weights or self._compiles:
+            if (
+                site := self._site_of(module.modules(), type(module))
+            ).has_weights or self._compiles:
                 compiles = self._compiles and module in self._compilable
                 call = BlockForward(module, site, self._compilers) if compiles else None
                 self._calls.add(call or SiteCall(module, site))

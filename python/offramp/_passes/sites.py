@@ -191,7 +191,9 @@ class Site:
 def _may_open() -> bool:
     """What a thread that only looks on put in the model's tables would surprise the script's own."""
     trains = torch.is_grad_enabled() or internals.backward_id() != -1
-    return (trains or threading.current_thread() is _MAIN_THREAD) and not internals.is_transforming()
+    return (
+        trains or threading.current_thread() is _MAIN_THREAD
+    ) and not internals.is_transforming()
 
 
 @internals.left_uncompiled
@@ -228,7 +230,8 @@ class Opening:
         with GATE_LOCK, internals.without_dispatch_modes():
             pairs = outside_inference(_with_real_values, members, is_compiled)
             stand_ins = internals.make_stand_ins(
-                [(member.parameter, real) for member, real in pairs], None if is_compiled else StandIn
+                [(member.parameter, real) for member, real in pairs],
+                None if is_compiled else StandIn,
             )
             for (member, _), stand_in in zip(pairs, stand_ins, strict=True):
                 self._placed.append((member, stand_in))

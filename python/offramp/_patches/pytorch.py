@@ -49,20 +49,22 @@ def register_copy_hook(hook: Callable[[nn.Module], None]) -> Iterator[None]:
 
 
 @cache
-def around_backwards(wrapper: Callable[[Any, Any, Any, Callable[[Any], Any]], Any]) -> None:
-    """From now on, `wrapper` starts each backward that adds to `.grad`. It gets the outputs, their
-    gradients, any `inputs`, and what runs it from such gradients. PyTorch has no hook for that."""
+def around_backwards(wrapper: Callable[[Any, Any, Any, bool, Callable[[Any], Any]], Any]) -> None:
+    """From now on, `wrapper` starts each backward. It gets the outputs, their gradients, any
+    `inputs`, whether it adds to `.grad`, and what runs it from such gradients. PyTorch has no hook
+    for that."""
     name = "_engine_run_backward"
     target(torch.autograd, "backward", uses=[name])
     original = target(torch.autograd, name)
 
     @left_uncompiled
-    def run(outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if not kwargs.get("accumulate_grad"):
-            return original(outputs, *args, **kwargs)
-        return wrapper(
-            outputs, args[0], args[3], lambda given: original(outputs, given, *args[1:], **kwargs)
-        )
+    def run(outputs: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
+        def run_from(given: Any) -> Any:
+            return original(outputs, given, *args, **kwargs)
+
+        if kwargs.get("accumulate_grad"):
+            return wrapper(outputs, gradients, args[2], True, run_from)
+        return wrapper(outputs, gradients, None, False, run_from)
 
     setattr(torch.autograd, name, run)
 

@@ -1,5 +1,6 @@
 """Fits a new engine into the job's budget, which all engines of the process share."""
 
+from dataclasses import replace
 from itertools import chain
 
 import torch
@@ -67,13 +68,18 @@ class Budget:
         """Enters a started engine in the budget."""
         stats = ask(connection.native, "stats")
         spills_on_cpu = self._device.type == "cpu" and not stats["keeps_weights_resident"]
-        plan = self._plan(spills_on_cpu, self._pool.resident_bytes())
+        plan = self._plan(spills_on_cpu, self._cache.resident_bytes(self._share))
         if plan.cache_bytes is not None and self._plan(spills_on_cpu).cache_bytes is None:
-            self._pool.forget_the_dropped()
-            plan = self._plan(spills_on_cpu, self._pool.resident_bytes())
-        self._pool.join(connection, plan)
+            collect_dropped_engines()  # One that the script has dropped counts until then.
+            plan = self._plan(spills_on_cpu, self._cache.resident_bytes(self._share))
+        ahead_bytes = self._config.prefetch_parameters * plan.model.element
+        # A GPU's bus must have work while whole layers compute. The CPU would only push its
+        # weights out of its own caches.
+        if self._device.type == "cuda":
+            ahead_bytes = max(ahead_bytes, plan.floor_bytes)
+        self._cache.admit(tenant := Tenant(connection, self._share, plan, ahead_bytes))
         self.memory.claim(connection, 0 if self._config.job else stats["host_bytes"])
-        return WeightSet(connection, plan, self._pool, self.memory)
+        return WeightSet(connection, self._cache, tenant, self.memory)
 
     def _plan(self, spills_on_cpu: bool = False, resident_bytes: int = 0) -> DevicePlan:
         resolved, ranks = self._config.resolved, self._ranks.size
@@ -83,21 +89,23 @@ class Budget:
 
     def _measure_room(self, tensors: list[Tensor]) -> int:
         own_bytes = sum(tensor.nbytes for tensor in tensors if self._is_on_device(tensor))
-        self._room_bytes = card.room_bytes(self._device) + own_bytes
+        self._room_bytes = card.room_bytes(self._device) + own_bytes + self._cache.held_bytes()
         if not self._plan().fits:
             collect_dropped_engines()
-        return card.room_bytes(self._device) + own_bytes
+        return card.room_bytes(self._device) + own_bytes + self._cache.held_bytes()
 
     def _check_fit(self, staying: list[Tensor]) -> None:
         plan = self._plan()
         sizes = [self._size_bytes(tensor) for tensor in staying if not self._is_on_device(tensor)]
         if not plan.fits or not self._can_allocate(sizes):
-            raise ValueError(plan.refusal())
+            raise ValueError(plan.refusal)
 
     def _can_allocate(self, sizes: list[int]) -> bool:
         """The allocator rounds up, so only trying tells whether a tight model fits."""
         try:
-            _ = [torch.UntypedStorage(size, device=self._device) for size in sizes]
+            self._cache.allocate(
+                lambda: [torch.UntypedStorage(n, device=self._device) for n in sizes]
+            )
         except torch.OutOfMemoryError:
             return False
         return True
@@ -115,7 +123,9 @@ class Budget:
         return tensor.numel() * self._dtype(tensor).itemsize * (tensor.layout == torch.strided)
 
 
-def readmit(weights: WeightSet, successor: _native.Engine, sizes: list[tuple[int, bool]]) -> None:
+def readmit(
+    weights: WeightSet, config: Config, successor: _native.Engine, sizes: list[tuple[int, bool]]
+) -> None:
     """Gives an engine's place in the budget to one that trains more, with the bytes of each weight
     and whether it is trained. Weights that have stayed on the device go on staying there."""
     connection, plan, stats = weights.connection, weights.plan, ask(successor, "stats")
@@ -125,14 +135,16 @@ def readmit(weights: WeightSet, successor: _native.Engine, sizes: list[tuple[int
             "with the parameters that have begun to train, the weights no longer fit in RAM. Raise "
             "offramp.host_memory, or freeze parameters only after offramp.initialize"
         )
-    model = replace(
-        plan.model,
+    model = plan.model._replace(
         weights=sum(size for size, _ in sizes),
         largest_weight=max(size for size, _ in sizes),
         largest_gradient=max(size for size, is_trained in sizes if is_trained),
     )
     if plan.cache_bytes is None:  # The added ones were there already.
-        model = replace(model, rest=max(model.rest - (model.weights - plan.model.weights), 0))
-    weights.plan = replace(plan, model=model)
-    weights.pool.join(connection, weights.plan)
+        model = model._replace(rest=max(model.rest - (model.weights - plan.model.weights), 0))
+    resolved, stays = config.resolved, plan.cache_bytes is None
+    grown = plan_device(resolved, model, plan.room_bytes, connection.ranks.size, stays=stays)
+    kept = ("cache_bytes", "shared_bytes", "floor_bytes", "gradient_bytes_in_flight")
+    weights.tenant.plan = replace(grown, **{name: getattr(plan, name) for name in kept})
+    weights.cache.admit(weights.tenant)
     weights.memory.claim(connection, stats["host_bytes"])

@@ -14,6 +14,7 @@ from offramp._base.log import logger
 from offramp._gate.loans import end_loans
 from offramp._gate.lock import GATE_LOCK
 from offramp._gate.model import can_stream, check_trainable, dtype_after_cast
+from offramp._params.backward import Start
 from offramp._params.converted import refusal
 from offramp._ranks.group import Request
 from offramp._runtime import checks, takeover
@@ -35,10 +36,10 @@ def train_newcomers(managed: ManagedModel, also: Set[int] = frozenset()) -> None
         _grow(managed, newcomers, _prepare(managed, newcomers))
 
 
-def train_newcomers_early(managed: ManagedModel | None) -> None:
+def train_newcomers_early(managed: ManagedModel) -> None:
     """Around a backward, so that their gradients are like all others, and do not pile up on the
     device. The script may only be looking at them, so a refusal waits for the step."""
-    if managed is None or managed.config.job or managed.has_refused_newcomers:
+    if managed.config.job or managed.has_refused_newcomers:
         return
     if not _newcomers(managed) or _is_converted(managed):
         return
@@ -69,7 +70,10 @@ def _is_converted(managed: ManagedModel) -> bool:
 def _newcomers(managed: ManagedModel, also: Set[int] = frozenset()) -> dict[str, Tensor]:
     untrained = managed.untrained()
     ids = {id(p) for p in untrained if p.requires_grad or p.grad is not None or id(p) in also}
-    return takeover.name_parameters(managed.model, managed.groups, ids) if ids else {}
+    if not ids:
+        return {}
+    managed.passes.close_sites()  # The model must show the parameters themselves.
+    return takeover.name_parameters(managed.model, managed.groups, ids)
 
 
 def _prepare(managed: ManagedModel, newcomers: dict[str, Tensor]) -> _native.Engine:
@@ -88,7 +92,6 @@ def _prepare(managed: ManagedModel, newcomers: dict[str, Tensor]) -> _native.Eng
 def _grow(managed: ManagedModel, newcomers: dict[str, Tensor], new: _native.Engine) -> None:
     connection, ranks, taken = managed.connection, managed.connection.ranks, managed.taken
     with GATE_LOCK:
-        managed.passes.close_sites()
         end_loans(connection.device)
         for slot in managed.slots:
             slot.weights.commit()
@@ -135,14 +138,13 @@ def _add_slots(managed: ManagedModel, newcomers: dict[str, Tensor]) -> None:
     followers = takeover.followers_of(added, managed.model)
     for name, parameter in newcomers.items():
         # One that was put straight into a group has had a plain backward, or it would be here.
-        factor = 1.0 if managed.watch.remove(parameter) else backward.plain_factor
+        factor = 1.0 if managed.watch.remove(parameter) else Start().missing_factor(backward)
         values, parameter.grad = parameter.grad, None
         slot = managed.find_slot(parameter) or taken.manage(
             name, parameter, followers.pop(id(parameter), ())
         )
         late.append((taken.train(slot).gradient, values, factor))
     managed.index_slots()
-    managed.on_growth()
     if backward.reduction is not None:
         backward.reduction.begin()
     for gradient, values, factor in late:

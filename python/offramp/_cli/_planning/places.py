@@ -21,7 +21,7 @@ from offramp._native import format_bytes
 _SAVE_BYTES = 16 << 20
 #: PyTorch's allocator loses about this much between tensors, and a few of its 20 MiB segments.
 _WASTE_FACTOR, _WASTE_BYTES = 1.2, 30 << 20
-#: What it reserves for each byte of the peak, while the GPU has room. The spare gets the rest.
+#: What it reserves for each byte of the peak, while the GPU has room. The cache gets the rest.
 _RESERVED_FACTOR = 1.35
 _PASSING_WINDOWS = 4
 
@@ -84,7 +84,7 @@ class Placement:
     #: Of the weights on the GPU, those that are there from one pass to the next.
     retained_bytes: int
     #: The most that ordinary tensors hold of them.
-    firm_bytes: int
+    floor_bytes: int
 
     @property
     def total(self) -> Place:
@@ -126,7 +126,7 @@ def place(job: Job) -> Placement:
         # On their way to the drive and back. That comes out of what is left to the system.
         passing_bytes = _PASSING_WINDOWS * _window_bytes(job) * machine.gpus
         places["activations"] = saved._replace(ram_bytes=saved.ram_bytes + passing_bytes)
-    return Placement(places, problems, engine, device, on_gpu.retained_bytes, on_gpu.firm_bytes)
+    return Placement(places, problems, engine, device, on_gpu.retained_bytes, on_gpu.floor_bytes)
 
 
 def in_mebibytes(size_bytes: int) -> str:
@@ -199,7 +199,7 @@ class _OnGpu(NamedTuple):
     gradient_bytes: int
     activation_bytes: int
     retained_bytes: int
-    firm_bytes: int
+    floor_bytes: int
     problems: list[str]
 
 
@@ -208,7 +208,7 @@ def _on_gpu(job: Job, device: DevicePlan) -> _OnGpu:
     unmanaged_bytes = model.rest - job.workload.buffer_bytes
     if job.batch is None:
         weight_bytes = device.weight_bytes + unmanaged_bytes
-        return _OnGpu(weight_bytes, device.gradient_bytes, 0, 0, device.firm_bytes, [])
+        return _OnGpu(weight_bytes, device.gradient_bytes, 0, 0, device.floor_bytes, [])
     # One of a block's gradients leaves while the next is computed. A slow bus lets more pile up.
     in_flight_bytes = min(device.gradient_bytes_in_flight, job.workload.size_bytes(True))
     activation_bytes, gradient_bytes = _peak(
@@ -216,19 +216,19 @@ def _on_gpu(job: Job, device: DevicePlan) -> _OnGpu:
     )
     needed_bytes = model.rest + sum(_peak(job, in_flight_bytes))
     if device.cache_bytes is None or not room_bytes:
-        firm_bytes = retained_bytes = held_bytes = device.weight_bytes
+        floor_bytes = retained_bytes = held_bytes = device.weight_bytes
     else:
         bound_bytes = min(device.cache_bytes, model.weights)
-        firm_bytes = min(device.firm_bytes, bound_bytes, max(room_bytes - needed_bytes, 0) // 4)
-        firm_bytes = max(firm_bytes, model.largest_weight) if device.offloads else bound_bytes
-        peak_bytes = model.rest + activation_bytes + gradient_bytes + firm_bytes
+        floor_bytes = min(device.floor_bytes, bound_bytes, max(room_bytes - needed_bytes, 0) // 4)
+        floor_bytes = max(floor_bytes, model.largest_weight) if device.offloads else bound_bytes
+        peak_bytes = model.rest + activation_bytes + gradient_bytes + floor_bytes
         unused_bytes = room_bytes * 15 // 16 - int(peak_bytes * _RESERVED_FACTOR)
-        spare_bytes = max(min(device.cache_bytes - device.firm_bytes, unused_bytes), 0)
-        spare_bytes = 0 if firm_bytes >= model.weights else min(spare_bytes, model.weights)
-        retained_bytes = model.weights if firm_bytes >= model.weights else spare_bytes
-        held_bytes = firm_bytes + spare_bytes
+        grown_bytes = max(min(device.cache_bytes - device.floor_bytes, unused_bytes), 0)
+        grown_bytes = 0 if floor_bytes >= model.weights else min(grown_bytes, model.weights)
+        retained_bytes = model.weights if floor_bytes >= model.weights else grown_bytes
+        held_bytes = floor_bytes + grown_bytes
     problems = []
-    if room_bytes and (least_bytes := _with_waste(needed_bytes + firm_bytes)) > room_bytes:
+    if room_bytes and (least_bytes := _with_waste(needed_bytes + floor_bytes)) > room_bytes:
         problems.append(
             f"the GPU is too small: it has {format_bytes(room_bytes)} for tensors, and with "
             f"{format_bytes(activation_bytes)} of activations and the allocator's gaps this needs "
@@ -236,7 +236,7 @@ def _on_gpu(job: Job, device: DevicePlan) -> _OnGpu:
         )
     weight_bytes = held_bytes + unmanaged_bytes
     return _OnGpu(
-        weight_bytes, gradient_bytes, activation_bytes, retained_bytes, firm_bytes, problems
+        weight_bytes, gradient_bytes, activation_bytes, retained_bytes, floor_bytes, problems
     )
 
 

@@ -147,10 +147,10 @@ def _phases(job: Job, placement: Placement) -> tuple[_Phase, _Phase]:
     forward_bytes = missed_share * one_pass.forward_weight_bytes * (1 + workload.has_reference)
     # Backward begins with what the forward has left in the cache.
     backward_bytes = missed_share * max(
-        one_pass.backward_weight_bytes - placement.firm_bytes / 2, 0
+        one_pass.backward_weight_bytes - placement.floor_bytes / 2, 0
     )
-    if job.batch.checkpoints and placement.firm_bytes < workload.block_bytes:
-        backward_bytes *= 2 - placement.firm_bytes / workload.block_bytes
+    if job.batch.checkpoints and placement.floor_bytes < workload.block_bytes:
+        backward_bytes *= 2 - placement.floor_bytes / workload.block_bytes
     # Weights that are on disk have first claim on what the GPU retains.
     fetched_bytes = ranks * max(engine.weights.disk_bytes - placement.retained_bytes, 0)
     reference = placement.places.get("reference model")
