@@ -1,25 +1,23 @@
 """Random sequences of what scripts do. test_ranks.py runs them on two ranks too."""
 
-import os
-
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis.stateful import run_state_machine_as_test
 
+from marks import IS_LONG, only_when_long
 from offramp._base.tensors import span
 from offramp._params.streamed import StreamedWeights
 from offramp._params.weights import Weights
 from parity import RANKS
-from sequences import Script
+from sequences import RepeatedScript, Script
 
-IS_LONG = bool(os.environ.get("OFFRAMP_LONG"))
-only_when_long = pytest.mark.skipif(not IS_LONG, reason="only in make test-long")
 #: Of each number of ranks.
 SEQUENCES = {1: 4500, 2: 500} if IS_LONG else {1: 40, 2: 10}
+UNWATCHED = {1: 1000, 2: 100} if IS_LONG else {1: 5, 2: 2}
 
 
-def run(sequences, shrinks):
+def run(sequences, shrinks, script=Script):
     chosen = settings(
         max_examples=sequences,
         stateful_step_count=30,
@@ -29,13 +27,18 @@ def run(sequences, shrinks):
         report_multiple_bugs=False,
         suppress_health_check=list(HealthCheck),
     )
-    run_state_machine_as_test(seed(0)(Script), settings=chosen)
+    run_state_machine_as_test(seed(0)(script), settings=chosen)
 
 
 @pytest.mark.timeout(7200)
 def test_no_sequence_differs_from_pytorch():
     # Ranks that have failed differently would not shrink alike.
     run(SEQUENCES[RANKS], shrinks=RANKS == 1)
+
+
+@pytest.mark.timeout(7200)
+def test_no_sequence_differs_when_nothing_looks_between_steps():
+    run(UNWATCHED[RANKS], shrinks=RANKS == 1, script=RepeatedScript)
 
 
 @only_when_long

@@ -193,6 +193,29 @@ class Twins:
             self.step()
 
 
+def train_unwatched(model, steps, dtype=torch.float32, loss=loss_of, **settings):
+    """Trains as a script does, with one comparison at the end. It gives both engines' `stats()`.
+
+    `Reference.check` waits for the update and compacts the journal. Without it PyTorch's weights
+    would round apart from ours, so the measure is an engine that it did check: the bits must agree.
+    """
+    twins, norms = Twins(copy.deepcopy(model), dtype, **settings), []
+    for seed in range(steps):
+        twins.train(1, loss, seed)
+        norms.append(twins.engine.get_global_grad_norm())
+    expected, watched_stats = state_of(twins.engine), twins.engine.stats()
+    twins.engine.destroy()
+
+    engine, found = offramp.initialize(model=model, config=config(dtype, **settings))[0], []
+    for seed in range(steps):
+        engine.backward(loss(model, seed))
+        engine.step()
+        found.append(engine.get_global_grad_norm())
+    assert_same_bits(state_of(engine), expected)
+    assert found == norms
+    return watched_stats, engine.stats()
+
+
 def run_script(script, *arguments):
     """Runs `script` in a new interpreter that can import test modules, and expects success."""
     prelude = f"import sys; sys.path[:0] = {FOLDERS!r}\n"

@@ -68,6 +68,13 @@ class Plain:
                 self.updated[name] = self.weight(name).data.copy_(self.masters[name]).clone()
         return norm
 
+    def adopt(self, weights):
+        """Masters that agree can still round apart, so this goes on from the engine's weights."""
+        for name, ours in weights.items():
+            is_rounded = self.weight(name).detach() == self.updated[name]
+            self.updated[name].copy_(ours.where(is_rounded, self.updated[name]))
+            self.weight(name).data.copy_(ours)
+
     def save(self):
         gradients = {name: self.weight(name).grad for name in self.counted}
         state, steps = self.optimizer.state_dict(), self.micro_steps

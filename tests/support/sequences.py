@@ -2,9 +2,13 @@
 
 Nothing is compared between two steps unless a rule looks, since a look can mend a stale cache. With
 several ranks all draw the same actions, and each has data of its own.
+
+`Script` reads the whole state after each step, which waits for the update and compacts the journal.
+`RepeatedScript` then does it all again on an engine that only the script's own actions look at.
 """
 
 import copy
+import functools
 import itertools
 import shutil
 import tempfile
@@ -16,8 +20,9 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from hypothesis import stateful
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, precondition
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -33,6 +38,7 @@ from parity import (
     assert_same_bits,
     config,
     loss_of,
+    state_of,
 )
 from plain_rules import DEPTH, NAMES, Plain
 from test_habits_gradients import signal_at
@@ -82,7 +88,37 @@ class InnerBackward(torch.autograd.Function):
         return anchor
 
 
+def recorded(action):
+    @functools.wraps(action)
+    def act(script, *args, **kwargs):
+        if script.is_acting:  # One action is made of others.
+            return action(script, *args, **kwargs)
+        script.is_acting = True
+        action(script, *args, **kwargs)
+        script.is_acting = False
+        script.actions.append((action.__name__, args, kwargs))
+
+    return act
+
+
+def initialize(**strategies):
+    return lambda action: stateful.initialize(**strategies)(recorded(action))
+
+
+def rule(**strategies):
+    return lambda action: stateful.rule(**strategies)(recorded(action))
+
+
 class Script(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        #: `is_acting` stays set after an action that failed.
+        self.actions, self.is_acting = [], False
+        #: Of each update, the engine's norm and the weights that PyTorch's twin went on from.
+        self.norms, self.adopted = [], []
+        #: For each signal, whether its handler ran after the step.
+        self.were_late = []
+
     @initialize(
         tier=st.sampled_from(["ram", "nvme", "disk", "mirrored"]),
         dtype=st.sampled_from([torch.bfloat16, torch.float32]),
@@ -218,7 +254,8 @@ class Script(RuleBasedStateMachine):
         with signal_at(call, handle):
             self.engine.step()
         self.compare(self.plain.step())
-        self.saved = self.plain.save() if seen == [self.plain.micro_steps] else before
+        self.were_late.append(seen == [self.plain.micro_steps])
+        self.saved = self.plain.save() if self.were_late[-1] else before
 
     def compare(self, norm):
         assert self.engine.micro_steps == self.plain.micro_steps
@@ -227,21 +264,21 @@ class Script(RuleBasedStateMachine):
         assert self.optimizer.overflow == (not norm.isfinite())
         if self.optimizer.overflow:
             return
-        assert_near(torch.tensor(self.engine.get_global_grad_norm()), norm, "the norm")
+        self.norms.append(self.engine.get_global_grad_norm())
+        self.check_the_update(norm)
+
+    def check_the_update(self, norm):
+        assert_near(torch.tensor(self.norms[-1]), norm, "the norm")
         for name, master in self.plain.current_masters().items():
-            ours, theirs = self.pair(name)
+            ours = self.model.get_parameter(name)
             found = safe_get_full_fp32_param(ours)
             assert_near(ours if found is None else found, master, name)
             torch.testing.assert_close(ours.float(), master, rtol=2**-8, atol=2e-5)
             states = self.states(name)
             for key in ("step", *MOMENTS) if states else ():
                 assert_near(states[0][key], states[1][key], f"{name} {key}")
-            # Masters that agree can still round apart.
-            is_rounded = theirs.detach() == self.plain.updated[name]
-            self.plain.updated[name].copy_(
-                ours.detach().where(is_rounded, self.plain.updated[name])
-            )
-            theirs.data.copy_(ours.detach())
+        self.adopted.append({name: self.pair(name)[0].detach().clone() for name in NAMES})
+        self.plain.adopt(self.adopted[-1])
         self.look_at_kept_tensors()
 
     # Weights.
@@ -426,3 +463,51 @@ class Script(RuleBasedStateMachine):
     def load(self):
         self.engine.load_checkpoint(self.folder)
         self.plain.load(self.saved)
+
+    def outcome(self):
+        """Everything, for a comparison bit for bit."""
+        counts = {name: state[0]["step"] for name in NAMES if (state := self.states(name))}
+        return copy.deepcopy((state_of(self.engine), counts, self.norms))
+
+
+class RepeatedScript(Script):
+    """Its actions are done again by `Unwatched`, which must end with the same bits."""
+
+    @rule(windows=st.integers(2, 6))
+    def train(self, windows):
+        for seed in range(windows):
+            self.finish_the_window(seed)
+
+    def teardown(self):
+        if self.is_acting or not self.actions:
+            return super().teardown()
+        try:
+            self.train(3)  # The journal has entries to replay, and an update is under way.
+            expected = self.outcome()
+        finally:
+            super().teardown()
+        again = Unwatched(self)
+        try:
+            for name, args, kwargs in self.actions:
+                getattr(again, name)(*args, **kwargs)
+            assert_same_bits(again.outcome(), expected)
+        finally:
+            again.teardown()
+
+
+class Unwatched(Script):
+    """It reads nothing after a step. PyTorch's twin goes on from the watched run's weights."""
+
+    train = RepeatedScript.train
+
+    def __init__(self, watched):
+        super().__init__()
+        self.to_adopt, self.is_late = iter(watched.adopted), iter(watched.were_late)
+
+    def check_the_update(self, _norm):
+        self.plain.adopt(next(self.to_adopt))
+
+    def step_under_a_signal_that_saves(self, call):
+        """The same call might be on the other side of the step this time."""
+        for action in (self.step, self.save) if next(self.is_late) else (self.save, self.step):
+            action()
