@@ -31,6 +31,10 @@ class Service:
         self.process.wait()
         self._folder.cleanup()
 
+    def stop(self):
+        self.process.terminate()
+        assert self.process.wait(timeout=60) == 0
+
     def section(self, job):
         return {"service": {"socket": self.socket, "job": job}}
 
