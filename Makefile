@@ -55,9 +55,9 @@ test-private-names: oldest
 
 test-long: build test-bundle
 	OFFRAMP_SCHEDULES=10000 cargo test --locked -p offramp --lib fault_schedule -- --nocapture
-	OFFRAMP_LONG=1 $(BIN)/pytest -s -k 'killed or several_ranks'
+	OFFRAMP_LONG=1 $(BIN)/pytest -s -k 'killed or several_ranks or left_with_a_write'
 	OFFRAMP_LONG=1 $(BIN)/pytest tests/card/test_card.py tests/engine/test_manual.py
-	OFFRAMP_LONG=1 $(BIN)/pytest -k sequences
+	OFFRAMP_LONG=1 $(BIN)/pytest -k 'sequences or unwatched'
 
 lint: $(VENV)/.ready
 	cargo fmt --all --check

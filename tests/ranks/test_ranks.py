@@ -1,6 +1,5 @@
 """Runs the parity tests under torchrun, over loopback."""
 
-import os
 import re
 import socket
 import subprocess
@@ -12,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import resume_anywhere
+from marks import IS_LONG, only_when_long
 from parity import assert_same_bits
 from paths import TESTS, with_test_modules
 
@@ -45,6 +45,17 @@ ALWAYS = [
     "[write-cpu-ram]",
     "engine/test_tools.py::test_local_state_is_an_equal_padded_share",
     "checkpoint/test_checkpoints.py::test_a_full_disk_keeps_the_earlier_checkpoint_and_training_goes_on",
+]
+# The part of those that `make test` also runs on three ranks, which count as two machines.
+ACROSS_MACHINES = [
+    "ranks/on_ranks.py::test_state_is_sharded_and_each_machine_holds_the_weights_once",
+    "ranks/on_ranks.py::test_a_write_on_rank_0_alone_reaches_all_at_the_next_step",
+    "ranks/on_ranks.py::test_one_rank_reads_while_the_others_wait_in_a_collective",
+    "ranks/on_ranks_writes.py::test_each_rank_s_rows_of_an_embedding_stay_normalized[cpu-dtype1]",
+    "params/test_stage3.py::test_sizes_that_do_not_divide_by_the_ranks[streamed-True]",
+    "params/test_stage3.py::test_only_rank_0_looks_at_weights_gradients_and_state[streamed]",
+    "params/test_stage3.py::test_an_infinity_on_the_last_rank_skips_the_step_on_all[streamed]",
+    "checkpoint/test_checkpoints.py::test_a_resumed_run_is_the_unbroken_one[cpu-disk-ram-dtype1]",
 ]
 OWN_OPTIMIZERS = [
     *(
@@ -89,9 +100,9 @@ LONG_IN_FP32 = [
 ]
 # The words choose among values of the `device` fixture and of `dtype`, never among tests.
 ON_THE_CPU = "not (cuda or served or mirrored or streamed)"
-SELECTIONS, LAYOUTS = {"always": ALWAYS}, [[2], [2, 1]]
-if os.environ.get("OFFRAMP_LONG"):
-    LAYOUTS += [[3]]
+SELECTIONS = {"always": ALWAYS, "across": ACROSS_MACHINES}
+RUNS = [("always", [2]), ("across", [2, 1])]
+if IS_LONG:
     SELECTIONS |= {
         "streamed": ["params/test_stage3.py", "-k", "streamed and not cuda"],
         "long": [*LONG, "-k", ON_THE_CPU],
@@ -104,6 +115,7 @@ if os.environ.get("OFFRAMP_LONG"):
         "habits": [*HABITS[:-1], *OWN_OPTIMIZERS],
         "fp32": [*LONG_IN_FP32, "-k", f"dtype0 and {ON_THE_CPU}"],
     }
+    RUNS = [(one, ranks) for ranks in ([2], [2, 1], [3]) for one in SELECTIONS if one != "across"]
 
 
 def free_port():
@@ -134,8 +146,7 @@ def started(commands, folder, environments=None):
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("ranks_on_machines", LAYOUTS, ids=str)
-@pytest.mark.parametrize("selection", SELECTIONS)
+@pytest.mark.parametrize(("selection", "ranks_on_machines"), RUNS, ids=str)
 def test_parity_on_several_ranks(selection, ranks_on_machines, tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={len(ranks_on_machines)}"]
     launcher += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
@@ -151,12 +162,23 @@ def test_parity_on_several_ranks(selection, ranks_on_machines, tmp_path):
             assert output(machine).count(" passed") == ranks_on_machines[machine]
 
 
+def assert_pass_on_two_ranks(selection, folder):
+    script = "import sys, pytest; sys.exit(pytest.main(sys.argv[1:]))"
+    arguments = [*selection, "-x", "-p", "no:cacheprovider"]
+    with on_ranks(2, script, *arguments, folder=folder) as (ranks, output):
+        assert [rank.wait() for rank in ranks] == [0, 0], output(0) + output(1)
+
+
 @pytest.mark.timeout(7200)
 def test_habits_and_random_sequences_on_two_ranks(tmp_path):
-    script = "import sys, pytest; sys.exit(pytest.main(sys.argv[1:]))"
-    arguments = [*HABITS, *OWN_OPTIMIZERS, "-x", "-p", "no:cacheprovider"]
-    with on_ranks(2, script, *arguments, folder=tmp_path) as (ranks, output):
-        assert [rank.wait() for rank in ranks] == [0, 0], output(0) + output(1)
+    assert_pass_on_two_ranks([*HABITS, *OWN_OPTIMIZERS], tmp_path)
+
+
+@only_when_long
+@pytest.mark.timeout(7200)
+def test_unwatched_sequences_on_two_ranks(tmp_path):
+    case = "engine/test_sequences.py::test_no_sequence_differs_when_nothing_looks_between_steps"
+    assert_pass_on_two_ranks([case], tmp_path)
 
 
 RELAY = """
