@@ -89,7 +89,8 @@ def test_a_shell_script_s_launcher_is_ours_and_binds_cores(tmp_path):
     assert (origin, first + second) == ("offramp", cores * (2 if len(cores) == 1 else 1))
 
 
-def test_a_python_without_offramp_runs_but_gets_no_other_deepspeed(tmp_path):
+def test_a_python_without_offramp_runs_but_gets_no_other_deepspeed(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)  # It might lead to Offramp.
     venv.create(tmp_path / "bare")
     (tmp_path / "deepspeed.py").touch()
     result = under_exec(tmp_path, "bare/bin/python", "-c", "print('ran'); import deepspeed")

@@ -482,7 +482,7 @@ class RepeatedScript(Script):
         if self.is_acting or not self.actions:
             return super().teardown()
         try:
-            self.train(3)  # The journal has entries to replay, and an update is under way.
+            self.train(3)  # So that an update is under way at the comparison.
             expected = self.outcome()
         finally:
             super().teardown()
