@@ -92,7 +92,7 @@ bench: build
 	MALLOC_MMAP_THRESHOLD_=1048576 PYTHON=$(PYO3_PYTHON) \
 		gpu/double/on-card --mib 192 $(BIN)/python benches/planner.py
 	$(BIN)/python benches/compiled.py
-	$(BIN)/python benches/gate.py
+	$(BIN)/python benches/blocks.py
 	$(BIN)/python benches/service.py
 	$(BIN)/python benches/beyond_ram.py
 

@@ -17,11 +17,9 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 import transformers
-from offramp._params.spare import Spare
 
 import offramp
 import simulated_card
@@ -92,23 +90,15 @@ def step(engine: offramp.Engine, length: int) -> None:
 
 
 def peak_bytes(engine: offramp.Engine, length: int) -> dict[str, float]:
-    """Of one step. The GPU's are those of its tensors and the cache's spare block. PyTorch counts
-    that block only while a weight is copied to or from it, so those moments are left out."""
-    gpu, ram, spare, copy = [], [], [0], Spare._copy
-
-    def copy_uncounted(self: Spare, *arguments: Any, **keywords: Any) -> bool:
-        gpu.append(torch.cuda.max_memory_allocated())
-        spare.append(self._size_bytes)
-        has_copied = copy(self, *arguments, **keywords)
-        torch.cuda.reset_peak_memory_stats()
-        return has_copied
-
+    """Of one step."""
+    ram = []
     torch.cuda.reset_peak_memory_stats()
-    hook = engine.module.register_forward_hook(lambda *_: ram.append(resident_bytes()))
-    with hook, mock.patch.object(Spare, "_copy", copy_uncounted):
+    with engine.module.register_forward_hook(lambda *_: ram.append(resident_bytes())):
         step(engine, length)
-    gpu_bytes = max([torch.cuda.max_memory_allocated(), *gpu]) + max(spare)
-    return {"gpu_bytes": gpu_bytes, "ram_bytes": max(resident_bytes(), *ram)}
+    return {
+        "gpu_bytes": torch.cuda.max_memory_allocated(),
+        "ram_bytes": max(resident_bytes(), *ram),
+    }
 
 
 def plan(shape: Any, ram: str, length: int, folder: Path, flops: float) -> dict[str, Any]:

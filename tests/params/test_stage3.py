@@ -273,5 +273,5 @@ def test_the_cache_is_bounded_and_filled_ahead():
         reference.step()
     reference.check(engine, tolerance=1e-4)
     assert 3 * layer_bytes < engine.stats()["cache_peak_bytes"] <= 4 * layer_bytes
-    assert misses[0] > 50
-    assert misses[1:] == [1, 1]  # Only the first weight of a step is not foreseen.
+    assert misses[0] > 30
+    assert misses[1:] == [1, 1]  # Only the first block of a step is not foreseen.

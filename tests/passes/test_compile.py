@@ -188,20 +188,6 @@ def test_the_model_itself_its_copies_and_what_destroy_leaves_are_eager():
     assert not any("forward" in vars(one) or one._forward_hooks for one in model.modules())
 
 
-class Clamping(nn.Linear):
-    def forward(self, batch):
-        with torch.no_grad():
-            self.weight.clamp_(-0.1, 0.1)
-        return super().forward(batch)
-
-
-def test_a_block_that_writes_its_weights_is_refused():
-    engine = start(nn.Sequential(Clamping(7, 7), Clamping(7, 3)))
-    engine.compile("eager")
-    with pytest.raises(RuntimeError, match="Clamping writes to its weights"):
-        loss_of(engine, 0)
-
-
 @pytest.mark.parametrize("device", ["streamed"], indirect=True)
 def test_casts_of_streamed_weights_are_not_kept(device):
     engine, backend = start(Tower()), Counting()

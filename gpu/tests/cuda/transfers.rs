@@ -42,6 +42,23 @@ fn cuda_upload_waits_for_readers_and_then_lands() {
 }
 
 #[test]
+fn cuda_upload_leaves_a_buffer_alone_whose_flag_is_set() {
+    static FLAGS: [u8; 2] = [0, 1];
+    for_each_seed(|double| {
+        let cuda = Cuda::open(0, RING_BYTES).unwrap();
+        let (old, new) = (patterns(&[70_000; 2], 1), patterns(&[70_000; 2], 2));
+        let guarded = |(tensor, flag): (offramp_gpu::DeviceBuffer, &u8)| {
+            // SAFETY: the flag is a constant.
+            unsafe { tensor.unless(std::ptr::from_ref(flag).expose_provenance()) }
+        };
+        let tensors = produce_all(double, &cuda, &old).into_iter().zip(&FLAGS);
+        let tensors: Vec<_> = tensors.map(guarded).collect();
+        send(&cuda, &tensors, &new).unwrap();
+        assert!(double.peek(&tensors[0]) == new[0] && double.peek(&tensors[1]) == old[1]);
+    });
+}
+
+#[test]
 fn cuda_allocations_are_zeroed_and_live_as_long_as_a_slice() {
     for_each_seed(|double| {
         let cuda = Cuda::open(0, RING_BYTES).unwrap();

@@ -48,8 +48,8 @@ class Span(NamedTuple):
     #: None for the CPU.
     cuda_ordinal: int | None
     stream: int
-    tensor: object
-    #: The address of a flag in RAM that forbids an upload, once the stream has come this far.
+    tensor: Tensor
+    #: The address of a flag in RAM by which the stream may veto an upload. `tensor` keeps it alive.
     veto: int | None = None
 
 

@@ -170,11 +170,13 @@ def _bare_wrapper(cls: type[_T], form: Form, device: torch.device, storage_bytes
 
 def make_stand_ins(pairs: list[tuple[Tensor, Tensor]], cls: type[Tensor] | None) -> list[Tensor]:
     """For each wrapper and its values, a tensor over those whose gradient goes to the wrapper. One
-    of `cls` is its view, with its version and its attributes. Dynamo would look at a view's base."""
+    of `cls` is its view, with its version and attributes. Dynamo would look at a view's base."""
     stand_ins, set_data = [], _C.TensorBase.data.__set__
     with _C._InferenceMode(False), _C._DisableTorchDispatch(), _C.DisableTorchFunction():
         for wrapper, real in pairs:
-            stand_in = wrapper[...] if cls else torch.ops.aten._unsafe_view(wrapper, wrapper.shape)
+            stand_in: Any = (
+                wrapper[...] if cls else torch.ops.aten._unsafe_view(wrapper, wrapper.shape)
+            )
             set_data(stand_in, real)
             if (node := stand_in.grad_fn) is not None:  # Or the gradient would wait on the device.
                 node._set_sequence_nr(_FIRST_IN_TURN)
@@ -331,7 +333,7 @@ def has_storage(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not is_special and bool(_C._has_storage(tensor))
 
 
-def is_in_memory(tensor: Tensor) -> bool:
+def is_in_memory(tensor: Any) -> bool:
     """Like `is_as_stored`, for any class that leaves operators to PyTorch."""
     is_plain = not (tensor._python_dispatch or tensor.is_neg() or tensor.is_conj())
     return is_plain and tensor.layout is torch.strided and bool(_C._has_storage(tensor))
@@ -455,6 +457,16 @@ def running_modules() -> list[torch.nn.Module]:
             modules.append(frame.f_locals["self"])
         frame = frame.f_back
     return modules
+
+
+def running_launch() -> object | None:
+    """What stands for the call of a Triton kernel that this thread is making, if any."""
+    frame: FrameType | None = sys._getframe()
+    launch = None
+    while frame is not None:
+        launch = frame if frame.f_globals.get("__name__", "").startswith("triton.") else launch
+        frame = frame.f_back
+    return None if launch is None else launch.f_locals.setdefault("offramp_launch", object())
 
 
 def parameter_table(module: torch.nn.Module) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Memory whose address was handed out, as to a Triton kernel, which may or may not write to it.
 
 A loan lasts until the next forward or step, and for as long as a tensor or an array lies over it.
-One that a module asked for of its own weights, or a node of a backward, may end as that returns.
+One that a module asked for of its own weights may end as that returns, and so may that of a Triton
+launch, or of a node of a backward.
 """
 
 import sys
@@ -42,7 +43,7 @@ class Loan:
         #: Whether the values have changed elsewhere since.
         self.is_stale = True
         #: The calls that have asked for it; None stands for the script.
-        self.askers: set[int | None] = set()
+        self.askers: set[object] = set()
         self.is_for_good = False
 
     def use_here(self) -> None:
@@ -77,8 +78,10 @@ class Lender(Protocol):
 _LENDERS: "weakref.WeakKeyDictionary[Lender, torch.device]" = weakref.WeakKeyDictionary()
 
 
-def asker_of(source: object) -> int | None:
+def asker_of(source: object) -> object:
     """The running call that an address of these values is for."""
+    if (launch := internals.running_launch()) is not None:
+        return launch
     modules = internals.running_modules()
     for parameter in modules[0].parameters() if len(modules) > 1 else ():
         if getattr(vars(parameter).get("offramp_link"), "source", None) is source:
@@ -91,7 +94,8 @@ def admit(lender: Lender, device: torch.device, size_bytes: int) -> None:
     is_gpu = device.type == "cuda"
     capacity_bytes = card.capacity_bytes(device) if is_gpu else _native.usable_ram_bytes() // 2
     if _lent_bytes(device) > capacity_bytes // 16:
-        running = {None, internals.running_operation(), *map(id, internals.running_modules())}
+        running = {None, internals.running_launch(), internals.running_operation()}
+        running |= set(map(id, internals.running_modules()))
         for other, loan in _loans(device):
             if running.isdisjoint(loan.askers):
                 _end(other)

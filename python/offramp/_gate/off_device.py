@@ -50,7 +50,7 @@ class OffDevice(Source):
     def _new_place(self) -> Place:
         raise NotImplementedError
 
-    def _lend(self, asker: int | None, size_bytes: int) -> Loan:
+    def _lend(self, asker: object, size_bytes: int) -> Loan:
         with GATE_LOCK:
             if self.loan is None:
                 admit(self, self.device, size_bytes)

@@ -46,6 +46,7 @@ class CacheSlot:
         self._flag = torch.zeros((), dtype=torch.bool, device="cpu")
         with suppress(RuntimeError):  # Where no more can be pinned, its copy blocks.
             self._flag = self._flag.pin_memory() if device.type == "cuda" else self._flag
+        vars(self._memory)["offramp_flag"] = self._flag
         #: Of a check on a GPU.
         self._checked: torch.cuda.Event | None = None
         self._is_written = False
@@ -58,13 +59,12 @@ class CacheSlot:
             self._stream = current
 
     def target(self, is_unjudged: bool) -> Span:
-        """For a refill. If the last weights are unjudged, it is left undone if they were written."""
+        """For a refill, which is left undone if unjudged weights turn out to be written."""
         self.use_here()
         if self._stream is None:
             return self._span
         veto = self._flag.data_ptr() if is_unjudged else None
-        owner = self._memory, self._flag
-        return self._span._replace(stream=self._stream.cuda_stream, tensor=owner, veto=veto)
+        return self._span._replace(stream=self._stream.cuda_stream, veto=veto)
 
     def watch(self) -> None:
         """Before anyone gets to its memory past the gate."""

@@ -10,7 +10,7 @@ A streamed weight's state is where its newest values are, which `Newest` says:
 Only STORED weights are fetched with their block. A loan of raw memory is newer still until it ends,
 and is then a write or nothing. Beside that, `Entry` says what the ordinary tensor is that
 `state_dict()` handed out. Its holder writes unseen: into the stored weights themselves if it is
-LIVE. So while it is held, reads come from it and not from the cache, and a commit compares its values.
+LIVE. So while it is held, reads come from it and not from the cache, and a commit compares it.
 """
 
 from collections.abc import Callable
@@ -307,7 +307,7 @@ class StreamedWeights(Weights, OffDevice):
         if (block := self.block()) is not None:
             self.cache.note_stale(block, self.at)
 
-    def _lend_newest(self, asker: int | None) -> Loan:
+    def _lend_newest(self, asker: object) -> Loan:
         if self.loan is None or self._entry in _HELD:
             self.commit()
             self._leave_block()

@@ -90,7 +90,7 @@ class Weights(ParameterSource):
         raise NotImplementedError
 
     def real(self, is_needed: bool) -> Tensor | None:
-        """In their shape, for a block that is open. None if they had better stay behind the gate."""
+        """In their shape, for a block that is open. None if they had better stay gated."""
         return self._layout.shaped(self.expose(raw=True))
 
     def commit(self) -> None:

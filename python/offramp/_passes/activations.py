@@ -101,13 +101,15 @@ class _Window:
 
 
 class Activations:
-    def __init__(self, connection: Connection, memory: HostMemory) -> None:
-        capacity_bytes = card.capacity_bytes(device := connection.device)
+    def __init__(
+        self, device: torch.device, memory: HostMemory, engine: Connection | None = None
+    ) -> None:
+        capacity_bytes = card.capacity_bytes(device)
         self._device, self._lock = device, threading.RLock()
         self._window_bytes = capacity_bytes // ACTIVATION_WINDOW_SHARE
         self._least_bytes = capacity_bytes // _LEAST_SHARE
         piece_bytes = 1 << max((capacity_bytes // _PIECE_SHARE).bit_length() - 1, 16)
-        self.carrier = Carrier(connection, memory, piece_bytes)
+        self.carrier = Carrier(device, memory, piece_bytes, engine)
         self._staying, self._leaving, self._used = (_Window(self._window_bytes) for _ in range(3))
         self._numbers = count()
         self._living: weakref.WeakValueDictionary[int, _Moved] = weakref.WeakValueDictionary()

@@ -5,7 +5,6 @@ tensor's *home* stream has queued. The tensor's memory may be reused on that str
 freed, so whoever frees it first makes the home stream wait for the copy, with `Transfer.finish`.
 """
 
-import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -14,6 +13,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from offramp._base.heap import weakly
 from offramp._base.host_memory import HostMemory
 from offramp._base.pinned import block_bytes
 from offramp._base.vault import Place
@@ -50,9 +50,12 @@ class Carrier:
     """Takes tensors of bytes off one device, in pieces whose size is a power of two. PyTorch rounds
     pinned memory up to that, and batches of any length can then reuse each other's pieces."""
 
-    def __init__(self, connection: Connection, memory: HostMemory, piece_bytes: int) -> None:
-        self._device, self._memory, self._piece_bytes = connection.device, memory, piece_bytes
-        self._connection = weakref.proxy(connection)
+    def __init__(
+        self, device: torch.device, memory: HostMemory, piece_bytes: int, engine: Connection | None
+    ) -> None:
+        """A failure of the drive latches in the `engine`."""
+        self._device, self._memory, self._piece_bytes = device, memory, piece_bytes
+        self._engine = weakly(engine)
         self._drive = ThreadPoolExecutor(1, "offramp-activations")
 
     def send(
@@ -112,7 +115,8 @@ class Carrier:
             except OSError as cause:
                 failure = f"a saved activation is lost: {cause}"
                 with suppress(OSError, RuntimeError):
-                    self._connection.native.fail(failure)
+                    if (engine := self._engine()) is not None:
+                        engine.native.fail(failure)
                 return failure
             return None
 

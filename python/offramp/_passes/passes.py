@@ -45,8 +45,9 @@ class Passes:
 
     def __init__(self, model: nn.Module, weights: WeightSet, offloads_activations: bool) -> None:
         self._model, self._weights, self.activations = weakref.ref(model), weights, None
-        if offloads_activations and weights.connection.device.type == "cuda":
-            self.activations = Activations(weights.connection, weights.memory)
+        device = weights.connection.device
+        if offloads_activations and device.type == "cuda":
+            self.activations = Activations(device, weights.memory, weights.connection)
         self._most_bytes = weights.plan.most_module_bytes or sys.maxsize
         outline = outline_of(model, self._most_bytes)
         self.repeats, self.blocks = outline.repeats, Blocks()
@@ -73,7 +74,7 @@ class Passes:
         self._remove_hooks = weakref.finalize(self, hooks.close)
         patches.let_transforms_suspend()
         patches.let_selective_checkpoints_use_ours()
-        if weights.connection.device.type == "cuda":
+        if device.type == "cuda":
             patches.before_stream_changes(note_stream)
 
     def find_sites(self, weights: Iterable[Weights]) -> None:

@@ -189,7 +189,7 @@ class Site:
 
 
 def _may_open() -> bool:
-    """What a thread that only looks on put in the model's tables would surprise the script's own."""
+    """The stand-ins of a thread that only looks on would surprise the script's own thread."""
     trains = torch.is_grad_enabled() or internals.backward_id() != -1
     return (
         trains or threading.current_thread() is _MAIN_THREAD
@@ -307,7 +307,8 @@ class _Saving:
 
     def __init__(self, opening: Opening, outer: tuple[Callable[..., Any], ...] | None) -> None:
         self._opening, self._site = weakref.ref(opening), weakref.ref(opening.site)
-        self._pack, self._unpack = outer or (Kept, Kept.unpack)
+        hooks: tuple[Callable[..., Any], ...] = outer or (Kept, Kept.unpack)
+        self._pack, self._unpack = hooks
         self._is_foreign = not (hook_internals.is_ours(self._pack) or offloads(self._pack))
 
     @internals.left_uncompiled

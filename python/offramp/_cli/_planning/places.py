@@ -104,7 +104,7 @@ def place(job: Job) -> Placement:
         places["reference model"] = Place(0, reference.host_bytes, reference.weights.disk_bytes)
     places["buffers"] = Place(0, engine.host_bytes - tiers_bytes)
     places["saving"] = Place(0, min(_SAVE_BYTES, workload.size_bytes()))
-    problems = [] if device.fits else [device.refusal()]
+    problems = [] if device.fits else [device.refusal]
     on_gpu = _on_gpu(job, device)
     if machine.gpu_bytes:
         places["weights"] = engine.weights._replace(gpu_bytes=on_gpu.weight_bytes)
