@@ -29,7 +29,9 @@ class Mixed(nn.Module):
 
     def forward(self, seed):
         generator = torch.Generator().manual_seed(seed)
-        factors = (torch.randn(p.shape, generator=generator).to(p.device) for p in self.all)
+        factors = (
+            torch.randn(p.shape, generator=generator, device="cpu").to(p.device) for p in self.all
+        )
         return sum((p * factor).sum() for p, factor in zip(self.all, factors, strict=True))
 
 

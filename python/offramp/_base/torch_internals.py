@@ -246,10 +246,8 @@ def run_hook_first(parameter: Any, hook: RemovableHandle) -> None:
         hooks[key] = hooks.pop(key)
 
 
-def hooks_of(tensor: Any) -> dict[int, Any]:
-    """Those of `register_hook` by their handles' ids, in the order in which they run."""
-    hooks: dict[int, Any] = tensor._backward_hooks
-    return hooks
+def is_last_hook(hook: RemovableHandle) -> bool:
+    return next(reversed(hook.hooks_dict_ref() or ()), None) == hook.id
 
 
 def is_untouched(box: list[Any], attribute: str) -> bool:

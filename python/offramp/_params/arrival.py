@@ -40,7 +40,6 @@ class Arrivals:
         with internals.taking_hooks(parameter):
             self._first = parameter.register_hook(self._before_accumulate)
             self._second = parameter.register_post_accumulate_grad_hook(self._after_accumulate)
-        self._hooks_before = internals.hooks_of(parameter)
         internals.run_hook_first(parameter, self._second)  # So that the user's see the sum.
 
     def close(self) -> None:
@@ -74,7 +73,7 @@ class Arrivals:
         gradient.arriving_on = thread
         if not gradient.is_present:
             return
-        if next(reversed(self._hooks_before)) == self._first.id:
+        if internals.is_last_hook(self._first):
             gradient.set_aside, parameter.grad = parameter.grad, None
         else:  # On the node, so that it runs after the user's own hooks, which may read `.grad`.
             self._node_hook = node.register_prehook(self._set_aside)

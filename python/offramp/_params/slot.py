@@ -66,12 +66,11 @@ class TrainedSlot(Slot):
 
     def check_assigned(self) -> bool:
         """Returns whether the script has assigned any tensor that this follows."""
-        has_any = False
-        for source in (self.weights, self.gradient, *self.moments.values()):
-            if source.assigned is not None:
-                source.assigned.check()
-                has_any = True
-        return has_any
+        found = [moment.assigned for moment in self.moments.values()]
+        found += self.weights.assigned, self.gradient.assigned
+        for assigned in filter(None, found):
+            assigned.check()
+        return any(found)
 
     def take_assigned(self) -> dict[Assigned, LazyTensor]:
         """For an update, which in PyTorch would change them: each with what it must now show."""
