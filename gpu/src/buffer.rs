@@ -5,7 +5,8 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::{Error, Event};
+use crate::Event;
+use crate::cuda::Veto;
 
 /// An address, a length, their owner, and the event that must precede any access.
 #[derive(Clone)]
@@ -13,8 +14,7 @@ pub struct DeviceBuffer {
     pub(crate) address: usize,
     len_bytes: usize,
     pub(crate) ready: Event,
-    /// The address of the flag of [`unless`](Self::unless).
-    veto: Option<usize>,
+    pub(crate) veto: Option<Arc<Veto>>,
     owner: Arc<dyn Any + Send + Sync>,
 }
 
@@ -82,27 +82,26 @@ impl DeviceBuffer {
         Self { ready, ..self }
     }
 
-    /// The same memory, which a GPU's uploads leave alone if `flag` is set once it is ready. So the
-    /// GPU's own work decides whether it may be overwritten, and the caller need not wait for that.
+    /// The same memory, which a GPU's uploads leave alone if the byte at `flag` is set once it is
+    /// ready. The first of them then sets `report` from 0 to 2, or else to 1.
     ///
     /// # Safety
     ///
-    /// The owner must keep the byte at `flag` alive in host memory, and once the event has
-    /// completed, nothing may write it until the uploads have ended.
+    /// The owner must keep `flag` alive on the device, and `report` in host memory. Once the event
+    /// has completed, nothing else may touch either until the uploads have ended.
     #[doc(hidden)]
     #[must_use]
-    pub unsafe fn unless(self, flag: usize) -> Self {
-        let veto = Some(flag);
-        Self { veto, ..self }
-    }
-
-    pub(crate) fn is_vetoed(&self) -> Result<bool, Error> {
-        let Some(flag) = self.veto else {
-            return Ok(false);
+    pub unsafe fn unless(self, flag: usize, report: usize) -> Self {
+        let flag = Self {
+            address: flag,
+            len_bytes: 1,
+            ..self.clone()
         };
-        self.ready.wait()?;
-        // SAFETY: the contract of `unless`, and the event has completed.
-        Ok(unsafe { std::ptr::with_exposed_provenance::<u8>(flag).read() } != 0)
+        let veto = Some(Arc::new(Veto {
+            flag,
+            report: report.into(),
+        }));
+        Self { veto, ..self }
     }
 
     /// Whether any other buffer refers to the same owner.

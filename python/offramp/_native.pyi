@@ -2,7 +2,7 @@ from collections.abc import Callable, Sequence
 from os import PathLike
 from typing import Any, TypeAlias
 
-_Span: TypeAlias = tuple[int, int, int | None, int, Any, int | None]
+_Span: TypeAlias = tuple[int, int, int | None, int, Any, tuple[int, int] | None]
 _Place: TypeAlias = tuple[int, list[tuple[int | None, int]], int, int]
 _Shape: TypeAlias = tuple[str, int, str, str]
 _Path: TypeAlias = str | PathLike[str]

@@ -28,10 +28,9 @@ pub struct Span {
     stream: usize,
     #[pyo3(item(4))]
     tensor: Py<PyAny>,
-    /// The address of a byte in RAM that `tensor` keeps alive. If the work on its stream sets that,
-    /// uploads leave it alone.
+    /// The arguments of [`DeviceBuffer::unless`], which `tensor` keeps alive.
     #[pyo3(item(5))]
-    veto: Option<usize>,
+    veto: Option<(usize, usize)>,
 }
 
 impl Span {
@@ -43,8 +42,8 @@ impl Span {
         // worker drops it, PyO3 defers the release to the next thread that has the GIL.
         let buffer = unsafe { DeviceBuffer::new(self.address, self.len_bytes, ready, owner) };
         Ok(match self.veto {
-            // SAFETY: the package writes the flag only before the event, or after the fetch.
-            Some(flag) => unsafe { buffer.unless(flag) },
+            // SAFETY: the package touches the two only before the event, or after the fetch.
+            Some((flag, report)) => unsafe { buffer.unless(flag, report) },
             None => buffer,
         })
     }

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import offramp
 import parity
-from large_model import DEPTH, MIB, WEIGHT_BYTES, WIDTH, loss_of, start, tower, train, vram_below
+from large_model import MIB, WEIGHT_BYTES, WIDTH, loss_of, start, tower, train, vram_below
 from parity import Twins, assert_same_bits, config, mlp
 
 simulated_card = pytest.importorskip("simulated_card")
@@ -65,7 +65,7 @@ def test_resident_weights_come_down_only_if_a_kernel_has_changed_them():
 @pytest.mark.parametrize("when", ["at once", "after all addresses"])
 def test_a_kernel_that_writes_by_address_is_trained_on(when):
     engine = start(device_memory="4MiB")
-    weights = list(engine.parameters())[: DEPTH if when == "at once" else 14]
+    weights = list(engine.parameters())[:17]
     # A table of addresses may be built with other allocations in between.
     addresses = (p.data_ptr() + 0 * len(torch.empty(9, device="cuda")) for p in weights)
     three = torch.tensor(3.0).numpy().tobytes()

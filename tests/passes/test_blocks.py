@@ -189,20 +189,20 @@ def test_a_weight_that_is_kept_on_the_context_gives_the_right_gradients():
 
 def test_hooks_inside_a_block_reach_the_parameter_itself():
     twins, seen = Twins(stack(lambda _: None)), []
-    weight = twins.model[1].linear.weight
+    weight = twins.model[1].norm.weight
     names = {weight: "found"}
 
-    def look(linear, _):
-        seen.append((names[linear.weight], linear.weight.grad is weight.grad))
-        linear.weight.calls = len(seen)
-        assert_same_bits(linear.state_dict()["weight"].cpu(), copy.deepcopy(linear.weight).cpu())
+    def look(norm, _):
+        seen.append((names[norm.weight], norm.weight.grad is weight.grad))
+        norm.weight.calls = len(seen)
+        assert_same_bits(norm.state_dict()["weight"].cpu(), copy.deepcopy(norm.weight).cpu())
 
-    twins.model[1].linear.register_forward_pre_hook(look)
+    twins.model[1].norm.register_forward_pre_hook(look)
     for seed in range(2):
         twins.backward(loss_of, seed)
     twins.step()
     assert (seen, weight.calls) == ([("found", True)] * 2, 2)
-    assert twins.model[1].linear.weight is weight
+    assert twins.model[1].norm.weight is weight
 
 
 def test_a_block_may_freeze_its_own_weight():
@@ -274,7 +274,7 @@ def test_gradients_of_gradients_and_transforms_inside_a_block():
 def test_a_function_that_the_script_has_compiled_takes_a_block_s_weights():
     torch.compiler.reset()
     doubled = torch.compile(lambda weight: weight.sin() * 2, backend="aot_eager")
-    Twins(stack(lambda layer: doubled(layer.linear.weight))).train(3)
+    Twins(stack(lambda one: doubled(one.linear.weight) + doubled(one.linear.weight.t()))).train(3)
 
 
 def floats_at(address, count=1):

@@ -11,6 +11,7 @@ mod ring;
 mod spare;
 mod stream;
 mod transfer;
+mod veto;
 
 use std::fmt;
 use std::sync::Arc;
@@ -22,6 +23,7 @@ pub use in_place::PinnedInPlace;
 pub(crate) use memory::DeviceMemory;
 pub use spare::room_to_pin;
 pub(crate) use stream::OwnStream;
+pub(crate) use veto::Veto;
 
 use self::in_place::PinnedRanges;
 use self::ring::Ring;
@@ -37,6 +39,8 @@ pub struct Cuda {
     pub(crate) context: Arc<Context>,
     ring: Arc<Ring>,
     in_place: PinnedRanges,
+    /// For the flags of vetoes.
+    flags: Arc<OwnStream>,
 }
 
 impl Cuda {
@@ -46,6 +50,7 @@ impl Cuda {
         let context = Context::retain(ordinal)?;
         let ring = Arc::new(Ring::pin(&context, ring_bytes)?);
         Ok(Self {
+            flags: OwnStream::create(&context)?,
             context,
             ring,
             in_place: PinnedRanges::default(),
@@ -122,7 +127,10 @@ impl Device for Cuda {
         let mut allowed = Vec::with_capacity(pieces.len());
         for piece in pieces {
             self.check_home("upload", &piece.0)?;
-            allowed.extend((!piece.0.is_vetoed()?).then(|| piece.clone()));
+            match &piece.0.veto {
+                Some(veto) if veto.is_set(&self.ring.up, &self.flags)? => {}
+                _ => allowed.push(piece.clone()),
+            }
         }
         self.in_place.upload(&self.ring.up, &allowed)
     }

@@ -1,5 +1,7 @@
 //! Downloads, uploads and allocations on one thread.
 
+use std::sync::atomic::AtomicU8;
+
 use offramp_gpu::{Cuda, Device, Error, Host, Stream};
 use offramp_gpu_double::Double;
 
@@ -43,18 +45,22 @@ fn cuda_upload_waits_for_readers_and_then_lands() {
 
 #[test]
 fn cuda_upload_leaves_a_buffer_alone_whose_flag_is_set() {
-    static FLAGS: [u8; 2] = [0, 1];
     for_each_seed(|double| {
         let cuda = Cuda::open(0, RING_BYTES).unwrap();
-        let (old, new) = (patterns(&[70_000; 2], 1), patterns(&[70_000; 2], 2));
-        let guarded = |(tensor, flag): (offramp_gpu::DeviceBuffer, &u8)| {
-            // SAFETY: the flag is a constant.
-            unsafe { tensor.unless(std::ptr::from_ref(flag).expose_provenance()) }
-        };
-        let tensors = produce_all(double, &cuda, &old).into_iter().zip(&FLAGS);
-        let tensors: Vec<_> = tensors.map(guarded).collect();
-        send(&cuda, &tensors, &new).unwrap();
-        assert!(double.peek(&tensors[0]) == new[0] && double.peek(&tensors[1]) == old[1]);
+        for is_set in [false, true] {
+            let (mut old, new) = (pattern(70_001, 1), pattern(70_000, 2));
+            old[70_000] = is_set.into();
+            let (tensor, report) = (produce(double, &cuda, 0, &old).unwrap(), AtomicU8::new(0));
+            let (flag, at) = (
+                tensor.address() + 70_000,
+                report.as_ptr().expose_provenance(),
+            );
+            // SAFETY: the flag is the tensor's last byte, and the report outlives the upload.
+            let target = unsafe { tensor.slice(0..70_000).unless(flag, at) };
+            cuda.upload(&[(target.clone(), &new)]).unwrap();
+            assert!(double.peek(&target) == if is_set { &old[..70_000] } else { &new });
+            assert_eq!(report.into_inner(), 1 + u8::from(is_set));
+        }
     });
 }
 

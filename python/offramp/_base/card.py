@@ -72,6 +72,12 @@ def new_stream(device: torch.device) -> torch.cuda.Stream:
 _stream_apart = cache(new_stream)
 
 
+@cache
+def side_stream(device: torch.device, purpose: str) -> torch.cuda.Stream:
+    """Not `new_stream`, whose work takes turns with that of the default stream."""
+    return torch.cuda.Stream(device)
+
+
 def allocate_bytes(size_bytes: int, device: torch.device, is_apart: bool) -> Tensor:
     """Memory that lies apart is in a block that PyTorch, once it is freed, can give back whole but
     cannot cut up for others. One small activation in it would otherwise keep all of it."""

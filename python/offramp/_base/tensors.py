@@ -49,8 +49,9 @@ class Span(NamedTuple):
     cuda_ordinal: int | None
     stream: int
     tensor: Tensor
-    #: The address of a flag in RAM by which the stream may veto an upload. `tensor` keeps it alive.
-    veto: int | None = None
+    #: The addresses of a flag on the GPU that forbids an upload, and of a byte in RAM that the
+    #: engine sets to 2 if it did, and else to 1. `tensor` keeps both alive.
+    veto: tuple[int, int] | None = None
 
 
 def span(dense: Tensor) -> Span:

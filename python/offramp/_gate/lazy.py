@@ -195,7 +195,8 @@ class LazyTensor(Tensor):
     def exposed(self, raw: bool = False) -> Tensor:
         """An ordinary tensor over the real memory."""
         self.offramp_link.check_usable()
-        return self.over(outside_inference(self.offramp_link.source.expose, raw))
+        with internals.without_dispatch_modes():  # Dynamo asks under its mode of fake tensors.
+            return self.over(outside_inference(self.offramp_link.source.expose, raw))
 
     # The methods below reach for memory without an operator, so dispatch never sees them.
 

@@ -1,13 +1,14 @@
 """The device's memory for one block of weights, and the verdict on whether it was written.
 
 Design note on streams. A slot is used on one stream at a time, and each follows the one before. A
-refill waits for the latest. Before it, that stream has copied the verdict to a flag in RAM, which
-the uploading worker reads: it leaves a slot alone whose weights the engine has yet to be given.
+refill waits for the latest, which has left the verdict in a flag on the GPU. The uploading worker
+reads that, and leaves a slot alone whose weights the engine has yet to be given.
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
+import ctypes
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 
@@ -30,6 +31,15 @@ def byte_ranges(shape: Shape) -> Sequence[range]:
     return [range(start, start + size) for start, size in zip(starts, sizes, strict=False)]
 
 
+class _Check(NamedTuple):
+    """One that a GPU has been given."""
+
+    flag: torch.Tensor
+    done: torch.cuda.Event
+    #: As for the `veto` of a `Span`.
+    report: ctypes.c_uint8
+
+
 class CacheSlot:
     def __init__(self, shape: Shape, device: torch.device, is_apart: bool) -> None:
         ranges = byte_ranges(shape)
@@ -43,12 +53,7 @@ class CacheSlot:
             self.places.append(Place(flat, flat.as_strided(form.shape, form.strides)))
         self._span = span(self._memory)
         self._watch: Watch | None = None
-        self._flag = torch.zeros((), dtype=torch.bool, device="cpu")
-        with suppress(RuntimeError):  # Where no more can be pinned, its copy blocks.
-            self._flag = self._flag.pin_memory() if device.type == "cuda" else self._flag
-        vars(self._memory)["offramp_flag"] = self._flag
-        #: Of a check on a GPU.
-        self._checked: torch.cuda.Event | None = None
+        self._check: _Check | None = None
         self._is_written = False
 
     def use_here(self) -> None:
@@ -63,8 +68,11 @@ class CacheSlot:
         self.use_here()
         if self._stream is None:
             return self._span
-        veto = self._flag.data_ptr() if is_unjudged else None
-        return self._span._replace(stream=self._stream.cuda_stream, veto=veto)
+        target = self._span._replace(stream=self._stream.cuda_stream)
+        if not is_unjudged or (check := self._check) is None:
+            return target
+        vars(self._memory)["offramp_check"] = check
+        return target._replace(veto=(check.flag.data_ptr(), ctypes.addressof(check.report)))
 
     def watch(self) -> None:
         """Before anyone gets to its memory past the gate."""
@@ -81,12 +89,15 @@ class CacheSlot:
         if self._stream is None:
             self._is_written = self._watch.is_written()
             return
-        self._flag.copy_(self._watch.differs(), non_blocking=True)
-        self._checked = self._stream.record_event(torch.cuda.Event(blocking=True))
+        done = torch.cuda.Event(blocking=True)
+        self._check = _Check(self._watch.differs(), self._stream.record_event(done), ctypes.c_uint8())
 
     def was_written(self) -> bool:
-        """The result of the last check."""
-        if self._checked is not None:
-            self._checked.synchronize()
-            self._checked, self._is_written = None, bool(self._flag)
+        """The result of the last check. It waits for no work that was queued after that."""
+        if (check := self._check) is not None:
+            if not (report := check.report.value):
+                check.done.synchronize()
+                with torch.cuda.stream(card.side_stream(check.flag.device, "verdicts")):
+                    report = 1 + bool(check.flag)
+            self._check, self._is_written = None, report == 2
         return self._is_written

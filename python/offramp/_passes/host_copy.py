@@ -8,22 +8,16 @@ freed, so whoever frees it first makes the home stream wait for the copy, with `
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
 
 import torch
 from torch import Tensor
 
+from offramp._base import card
 from offramp._base.heap import weakly
 from offramp._base.host_memory import HostMemory
 from offramp._base.pinned import block_bytes
 from offramp._base.vault import Place
 from offramp._params.connection import Connection
-
-
-@cache
-def _stream(device: torch.device, direction: str) -> torch.cuda.Stream:
-    """Not `card.new_stream`, whose work takes turns with that of the default stream."""
-    return torch.cuda.Stream(device)
 
 
 class Transfer:
@@ -61,7 +55,7 @@ class Carrier:
     def send(
         self, flat: Tensor, home: torch.cuda.Stream
     ) -> tuple[list[Tensor] | list[Place], Transfer]:
-        parts, down = flat.split(self._piece_bytes), _stream(self._device, "down")
+        parts, down = flat.split(self._piece_bytes), card.side_stream(self._device, "down")
         sizes = [block_bytes(len(part)) for part in parts]
         has_ram = self._memory.has_ram_for(sum(sizes))
         pieces = [self._memory.pinned(size, self._device) for size in sizes]
@@ -84,7 +78,7 @@ class Carrier:
     def fetch(
         self, copy: list[Tensor] | list[Place], flat: Tensor, home: torch.cuda.Stream
     ) -> Transfer:
-        up = _stream(self._device, "up")
+        up = card.side_stream(self._device, "up")
         up.wait_stream(home)
 
         def upload(target: Tensor) -> torch.cuda.Event:

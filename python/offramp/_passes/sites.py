@@ -211,7 +211,7 @@ class Opening:
         self.site, self._holders = site, 0
         self.streams: set[torch.cuda.Stream] = set()
         self._placed: list[tuple[_Member, Tensor]] = []
-        self._by_storage: dict[int, LazyTensor] | None = None
+        self._by_storage: dict[int, LazyTensor] = {}
         self._addresses: list[int] = []
         if site.group is not None:
             self._holders = site.group.open(input_elements)
@@ -241,6 +241,7 @@ class Opening:
                 for table, name in member.places:
                     if table.get(name) is member.parameter:
                         table[name] = stand_in
+        self._by_storage = {internals.storage_id(real): one.parameter for one, real in pairs}
 
     def call(self, call: Any, args: Any, kwargs: Any, saves: bool, is_compiled: bool) -> Any:
         # A compiled block's stand-ins do not have their parameters' versions.
@@ -254,12 +255,8 @@ class Opening:
         return torch.autograd.graph.saved_tensors_hooks(hooks.pack, hooks.unpack)
 
     def parameter_under(self, tensor: Tensor) -> LazyTensor | None:
-        if self._by_storage is None:
-            placed = self._placed
-            self._by_storage = {internals.storage_id(real): one.parameter for one, real in placed}
-        if not internals.is_in_memory(tensor):
-            return None
-        return self._by_storage.get(internals.storage_id(tensor))
+        is_plain = internals.is_in_memory(tensor)
+        return self._by_storage.get(internals.storage_id(tensor)) if is_plain else None
 
     def take_away(self) -> None:
         placed, addresses = self._placed, self._addresses
@@ -267,7 +264,7 @@ class Opening:
             for table, name in member.places:
                 if table.get(name) is stand_in:
                     table[name] = member.parameter
-        self._placed, self._by_storage, self._addresses = [], None, []
+        self._placed, self._by_storage, self._addresses = [], {}, []
         moved = [one for one, at in zip(placed, addresses, strict=False) if one[1].data_ptr() != at]
         for member, stand_in in moved:  # Compiled code has assigned its `.data`.
             member.parameter.data = stand_in.detach()

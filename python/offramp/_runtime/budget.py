@@ -72,11 +72,10 @@ class Budget:
         if plan.cache_bytes is not None and self._plan(spills_on_cpu).cache_bytes is None:
             collect_dropped_engines()  # One that the script has dropped counts until then.
             plan = self._plan(spills_on_cpu, self._cache.resident_bytes(self._share))
-        ahead_bytes = self._config.prefetch_parameters * plan.model.element
         # A GPU's bus must have work while whole layers compute. The CPU would only push its
         # weights out of its own caches.
-        if self._device.type == "cuda":
-            ahead_bytes = max(ahead_bytes, plan.floor_bytes)
+        ahead_bytes = self._config.prefetch_parameters * plan.model.element
+        ahead_bytes = plan.floor_bytes if self._device.type == "cuda" else ahead_bytes
         self._cache.admit(tenant := Tenant(connection, self._share, plan, ahead_bytes))
         self.memory.claim(connection, 0 if self._config.job else stats["host_bytes"])
         return WeightSet(connection, self._cache, tenant, self.memory)

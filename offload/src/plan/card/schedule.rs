@@ -365,11 +365,19 @@ impl Schedule {
             (visit, distance) if visit == self.visits => distance,
             _ => usize::MAX,
         };
+        let from_ram = self.held.iter().map(|&at| &self.blocks[at]);
+        let ram_bytes: usize = (from_ram.filter(|block| !block.is_on_disk))
+            .map(|block| block.size_bytes)
+            .sum();
+        // Those slots are enough to keep the bus busy.
+        let spares_disk = |heir: usize| beyond > 0 && ram_bytes >= 3 * self.blocks[heir].size_bytes;
+        let spares_disk = heir.is_some_and(spares_disk);
         let candidates = self.held.iter().copied().filter(|&at| {
             let block = &self.blocks[at];
             let is_free = block.users == 0 && share.is_none_or(|share| share == block.share);
             let is_running = block.is_chunked && self.run.is_some_and(|(block, _)| block == at);
-            is_free && !is_running && (block.holds == WORTHLESS || distance(block) >= beyond)
+            let is_later = distance(block) >= beyond && !(spares_disk && block.is_on_disk);
+            is_free && !is_running && (block.holds == WORTHLESS || is_later)
         });
         candidates.max_by_key(|&at| {
             let block = &self.blocks[at];

@@ -148,9 +148,9 @@ fn any_order_gets_its_blocks_within_the_bound() {
 fn a_head_that_crowds_the_card_leaves_at_once_unless_it_is_used_in_chunks() {
     let mut device = Device::new(1, 0);
     let [head, bias] =
-        [(100 * BYTES, 1), (1, 2)].map(|(size, shape)| device.schedule.add(0, size, shape));
+        [(50 * BYTES, 1), (1, 2)].map(|(size, shape)| device.schedule.add(0, size, shape));
     let gauge = Gauge {
-        capacity_bytes: 300 * BYTES,
+        capacity_bytes: 150 * BYTES,
         reserved_bytes: 0,
         allocated_bytes: 0,
     };
