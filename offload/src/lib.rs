@@ -54,6 +54,7 @@ pub use store::Traffic;
 #[doc(hidden)]
 pub mod binding {
     pub use offramp_simd::{Weights, move_bytes, read_masters};
+    pub use twox_hash::XxHash3_64;
 
     pub use crate::base::{Arena, OnProgress, format_bytes};
     pub use crate::checkpoint::{

@@ -55,6 +55,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(config::scheduler_minimum, module)?)?;
     module.add_function(wrap_pyfunction!(in_place::read_masters, module)?)?;
     module.add_function(wrap_pyfunction!(in_place::write_masters, module)?)?;
+    module.add_function(wrap_pyfunction!(memory::digest, module)?)?;
     module.add_function(wrap_pyfunction!(memory::release_tensors, module)?)?;
     module.add_function(wrap_pyfunction!(memory::room_to_pin, module)?)?;
     module.add_function(wrap_pyfunction!(notices::take_notices, module)?)

@@ -165,6 +165,14 @@ pub fn room_to_pin(
     })
 }
 
+/// A hash of a CPU tensor, which tells whether it has been written.
+#[pyfunction]
+pub fn digest(memory: Span) -> PyResult<u64> {
+    Ok(binding::XxHash3_64::oneshot(
+        memory.host().map_err(exception)?,
+    ))
+}
+
 /// Lets go of the tensors that workers have dropped, which PyO3 does on the way into any call.
 #[pyfunction]
 pub fn release_tensors() {}

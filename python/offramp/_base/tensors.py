@@ -116,3 +116,11 @@ def bits_of(flat: Tensor) -> Tensor:
 def same_bits(first: Tensor, second: Tensor) -> bool:
     """Of two flat tensors, on the device of the first."""
     return not first.numel() or torch.equal(bits_of(first), bits_of(second.to(first.device)))
+
+
+def unseen(call: Callable[..., _T], *args: Any) -> _T:
+    """`outside_inference`, and hidden from modes such as that of a selective checkpoint."""
+    if not (torch.is_inference_mode_enabled() or internals.has_dispatch_modes()):
+        return call(*args)
+    with internals.without_dispatch_modes():
+        return outside_inference(call, *args)

@@ -32,6 +32,7 @@ Operator = Any
 never_compiled: Callable[[Any], Any] = _disable_dynamo
 users_of: Callable[[int], int] = _C._storage_Use_Count
 storage_id: Callable[[Tensor], int] = _C._storage_id
+has_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 _AS_IT_IS = nullcontext()
 #: Of a node that autograd runs as soon as it can.
 _FIRST_IN_TURN = 1 << 62
@@ -47,7 +48,7 @@ def left_uncompiled(function: _F) -> _F:
 
 
 def without_dispatch_modes() -> AbstractContextManager[Any]:
-    return _disable_current_modes() if _C._len_torch_dispatch_stack() else _AS_IT_IS
+    return _disable_current_modes() if has_dispatch_modes() else _AS_IT_IS
 
 
 def is_transforming() -> bool:
@@ -168,21 +169,25 @@ def _bare_wrapper(cls: type[_T], form: Form, device: torch.device, storage_bytes
     )
 
 
-def make_stand_ins(pairs: list[tuple[Tensor, Tensor]], cls: type[Tensor] | None) -> list[Tensor]:
-    """For each wrapper and its values, a tensor over those whose gradient goes to the wrapper. One
-    of `cls` is its view, with its version and attributes. Dynamo would look at a view's base."""
-    stand_ins, set_data = [], _C.TensorBase.data.__set__
-    with _C._InferenceMode(False), _C._DisableTorchDispatch(), _C.DisableTorchFunction():
-        for wrapper, real in pairs:
-            stand_in: Any = (
-                wrapper[...] if cls else torch.ops.aten._unsafe_view(wrapper, wrapper.shape)
-            )
-            set_data(stand_in, real)
-            if (node := stand_in.grad_fn) is not None:  # Or the gradient would wait on the device.
-                node._set_sequence_nr(_FIRST_IN_TURN)
-            if cls is not None:
-                stand_in.__dict__, stand_in.__class__ = wrapper.__dict__, cls
-            stand_ins.append(stand_in)
+def make_stand_ins(
+    wrappers: list[Any], reals: list[Tensor], cls: type[Tensor] | None
+) -> list[Tensor]:
+    """For each wrapper, a tensor over its real values whose gradient goes to it. One of `cls` is
+    its view, with its version and attributes. A compiled block would guard on a view's base."""
+    stand_ins, set_data, had_gradients = [], _C.TensorBase.data.__set__, torch.is_grad_enabled()
+    with _C._DisableTorchDispatch():
+        _C._set_grad_enabled(True)
+        try:
+            for wrapper, real in zip(wrappers, reals, strict=True):
+                new = wrapper[...] if cls else torch.ops.aten._unsafe_view(wrapper, wrapper.shape)
+                set_data(new, real)
+                if (node := new.grad_fn) is not None:  # Or the gradient would wait on the device.
+                    node._set_sequence_nr(_FIRST_IN_TURN)
+                if cls is not None:
+                    new.__dict__, new.__class__ = wrapper.__dict__, cls
+                stand_ins.append(new)
+        finally:
+            _C._set_grad_enabled(had_gradients)
     return stand_ins
 
 

@@ -28,6 +28,10 @@ class Place:
         self.flat, self.shaped = flat, flat if shaped is None else shaped
         self._storage = flat.untyped_storage()
         self.storage_id = internals.storage_id(flat)
+        self.count_own()
+
+    def count_own(self) -> None:
+        """Takes all references so far for its owner's."""
         self._own = 0
         self._own = self.holders()
 
@@ -36,7 +40,7 @@ class Place:
 
 
 class Loan:
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Place, is_for_good: bool = False) -> None:
         self.place, self._stream = place, card.stream_of(place.flat.device)
         #: None until the memory has been filled.
         self.watch: Watch | None = None
@@ -44,10 +48,11 @@ class Loan:
         self.is_stale = True
         #: The calls that have asked for it; None stands for the script.
         self.askers: set[object] = set()
-        self.is_for_good = False
+        #: Whether it never ends, so that its address is always the same.
+        self.is_for_good = is_for_good
 
     def use_here(self) -> None:
-        if card.use_here(self.place.flat, self._stream):
+        if self._stream and card.use_here(self.place.flat, self._stream):
             card.follow(self._stream)
             self._stream = card.stream_of(self.place.flat.device)
 
@@ -58,7 +63,8 @@ class Loan:
     def take_write(self) -> bool:
         """Whether a kernel has changed the memory since the last call."""
         card.follow(self._stream)
-        if self.watch is None or not self.watch.is_written():
+        is_idle = self.is_stale and None not in self.askers  # Its block refreshes it first.
+        if self.watch is None or is_idle or not self.watch.is_written():
             return False
         self.watch = Watch(self.place.flat)
         if self.is_stale:
@@ -112,9 +118,8 @@ def admit(lender: Lender, device: torch.device, size_bytes: int) -> None:
 def end_loans(device: torch.device) -> None:
     """For a moment at which no launch can be under way."""
     with GATE_LOCK:
-        for lender, loan in _loans(device):
-            if not loan.is_for_good:
-                _end(lender)
+        for lender, _ in _loans(device):
+            _end(lender)
 
 
 def _loans(device: torch.device) -> Iterator[tuple[Lender, Loan]]:

@@ -43,21 +43,22 @@ class OffDevice(Source):
         if self.loan is not None and not self.loan.place.holders():
             self.loan = None
 
-    def _copy_newest(self, flat: Tensor) -> None:
-        """The values without what a kernel may have written to a loan."""
+    def _fill_loan(self, flat: Tensor) -> None:
+        """With the values without what a kernel may have written to a loan."""
         raise NotImplementedError
 
     def _new_place(self) -> Place:
         raise NotImplementedError
 
     def _lend(self, asker: object, size_bytes: int) -> Loan:
-        with GATE_LOCK:
-            if self.loan is None:
-                admit(self, self.device, size_bytes)
-                self.loan = Loan(self._new_place())
+        """The caller holds the gate's lock."""
+        if self.loan is None:
+            admit(self, self.device, size_bytes)
+            self.loan = Loan(self._new_place())
+        if not self.loan.is_for_good or asker is None:
             self.loan.askers.add(asker)
-            self._read_loan()
-            return self.loan
+        self._read_loan()
+        return self.loan
 
     def _read_loan(self) -> Tensor | None:
         if (loan := self.loan) is None:
@@ -65,7 +66,7 @@ class OffDevice(Source):
         loan.use_here()
         if loan.is_stale:
             loan.take_write()
-            self._copy_newest(loan.place.flat)
+            self._fill_loan(loan.place.flat)
             loan.note_values()
         return loan.place.flat
 
@@ -110,7 +111,8 @@ class Parked(OffDevice):
 
     def expose(self, raw: bool = False) -> Tensor:
         if raw:
-            return self._lend(asker_of(self), self.host.read().nbytes).place.flat
+            with GATE_LOCK:
+                return self._lend(asker_of(self), self.host.read().nbytes).place.flat
         self.end_loan()
         self.detach_casts()
         return self.host.expose()
@@ -140,7 +142,7 @@ class Parked(OffDevice):
     def take_raw_write(self, flat: Tensor) -> None:
         self.end_write(flat)
 
-    def _copy_newest(self, flat: Tensor) -> None:
+    def _fill_loan(self, flat: Tensor) -> None:
         flat.copy_(self.host.read())
 
     def _new_place(self) -> Place:

@@ -54,6 +54,14 @@ class Arrivals:
     def _before_accumulate(self, new: Tensor | None) -> None:
         gradient, reduction, thread = self._gradient, self._backward.reduction, get_ident()
         node = internals.running_accumulator(parameter := gradient.parameter)
+        is_usual = node is not None and new is not None and reduction is None
+        if (
+            is_usual
+            and internals.is_last_hook(self._first)
+            and gradient.set_aside_as_left(parameter)
+        ):
+            gradient.arriving_on = thread
+            return
         if gradient.arriving_on not in (None, thread):
             raise RuntimeError(
                 "two threads cannot run backward through one managed parameter at once"

@@ -17,10 +17,8 @@ from contextlib import suppress
 from enum import Enum, auto
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
-from offramp._base import card
 from offramp._gate.loans import Loan, Place
 from offramp._params.cache_slot import CacheSlot, Shape, byte_ranges
 from offramp._params.stored import StoredWeights
@@ -61,17 +59,14 @@ class Block:
         self.size_bytes = sum(member.stored.size_bytes for member in members)
         self.find_parts()
         self._first = members[0].stored
-        self._small = [at for at, member in enumerate(members) if member.stored.is_small]
         self._openings = 0
         #: By their place among the members.
         self.stale: set[int] = set()
-        #: Where each member is at present.
         self.places: list[Place] = []
         #: The slot of a check whose verdict is unread. It may be another block's by now.
         self._unjudged: CacheSlot | None = None
         #: The block whose verdict may have held up the fetch.
         self._former: weakref.ref[Block] | None = None
-        self._stream: torch.cuda.Stream | None = None
 
     def find_parts(self) -> None:
         """Where the engines of this machine have the weights, which changes as they grow."""
@@ -79,8 +74,12 @@ class Block:
         self._tensors = [member.stored.placed(target) for member, target in pairs]
 
     def holders(self) -> int:
-        loans = (self.members[at].loan for at in self.stale)
-        return sum(map(Place.holders, [*self.places, *(one.place for one in loans if one)]))
+        """Of its slot, and of the loans that stand in for parts of that."""
+        holders = self._slot.holders()
+        for at in self.stale:
+            if (loan := self.members[at].loan) is not None and not loan.is_for_good:
+                holders += loan.place.holders()
+        return holders
 
     def needs_filling(self) -> bool:
         if self.stage is Stage.OPEN:
@@ -108,9 +107,6 @@ class Block:
     def open(self) -> None:
         if self.stage is not Stage.OPEN:
             self._slot.watch()
-            if self._small:
-                card.follow(self._stream)
-                self._copy_homes(inwards=True)
             self.stage = Stage.OPEN
         self._openings += 1
 
@@ -118,7 +114,7 @@ class Block:
         self._openings -= 1
         if not self._openings:
             self._check()
-            self.stage, self.places = Stage.PRESENT, self._slot.places
+            self.stage = Stage.PRESENT
             if self._first.device.type == "cpu":  # No worker reads the verdict there.
                 self.settle()
 
@@ -158,7 +154,7 @@ class Block:
                 self._first.wait_fetched()
                 self._judge_former()
         slot, self.stage, self.places = vars(self).pop("_slot"), Stage.ABSENT, []
-        if for_reuse and not any(map(Place.holders, slot.places)):
+        if for_reuse and not slot.holders():
             return slot  # type: ignore[no-any-return]
         with suppress(OSError, RuntimeError):
             self.settle()
@@ -182,19 +178,5 @@ class Block:
         return self._slot.was_written()
 
     def _check(self) -> None:
-        if self._small:
-            self._slot.use_here()
-            self._copy_homes(inwards=False)
         self._slot.check()
         self._unjudged = self._slot
-
-    def _copy_homes(self, inwards: bool) -> None:
-        self.places, homes, in_slot = list(self._slot.places), [], []
-        for at in self._small:
-            if at not in self.stale:
-                in_slot.append(self.places[at].flat)
-                self.places[at] = self.members[at].stored.home()
-                homes.append(self.places[at].flat)
-        if homes:
-            torch._foreach_copy_(*((homes, in_slot) if inwards else (in_slot, homes)))
-        self._stream = card.stream_of(self._first.device)

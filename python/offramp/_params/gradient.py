@@ -149,6 +149,14 @@ class Gradient(_Values):
         if self._lent is not None:
             self._take_back_lent()
 
+    def set_aside_as_left(self, parameter: Tensor) -> bool:
+        """The way of most arrivals: if nothing has touched the placeholder, takes it from `.grad`."""
+        shown, is_idle = parameter.grad, self.arriving_on is self._lent is None and self.clip == 1
+        if is_idle and parameter.requires_grad and self.is_placeholder(shown):
+            self.set_aside, parameter.grad = shown, None
+            return True
+        return False
+
     def end_arrival(self) -> None:
         """Puts the placeholder back, also after a backward that raised while it was set aside."""
         if self.set_aside is not None:

@@ -6,13 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from torch import nn
 
-from offramp._base import torch_internals as internals
-from offramp._base.tensors import outside_inference
-from offramp._gate.lock import GATE_LOCK
 from offramp._params.block import Block
 from offramp._params.cache import cache_of
 from offramp._params.streamed import BY_BLOCK, StreamedWeights
 from offramp._params.weights import Weights
+
+_ONLY_BY_BLOCK = {BY_BLOCK}
 
 
 class Blocks:
@@ -74,52 +73,47 @@ class Group:
         self._numbers = [block.number for block in self._blocks]
 
     def open(self, input_elements: int) -> int:
-        """Returns how many refer to its memory already."""
-        with GATE_LOCK, internals.without_dispatch_modes():
-            self._cache.enter(self._tenant, self._numbers, input_elements)
-            opened: list[Block] = []
-            try:
-                for block in self._blocks:
-                    outside_inference(block.open)
-                    opened.append(block)
-            except BaseException:
-                self._close(opened)
-                raise
-            return self._holders()
+        """Returns how many refer to its memory already. The caller holds the gate's lock."""
+        self._cache.enter(self._tenant, self._numbers, input_elements)
+        opened: list[Block] = []
+        try:
+            for block in self._blocks:
+                block.open()
+                opened.append(block)
+        except BaseException:
+            self._close(opened)
+            raise
+        return sum(map(Block.holders, opened))
 
     def close(self, holders: int | None) -> bool:
         """If more than `holders` now refer to its memory, they get that on loan, so that they
         follow the weights. Returns whether that was so."""
-        with internals.without_dispatch_modes():
-            is_kept = holders is not None and self._is_kept(holders)
-            places = [list(block.places) if is_kept else [] for block in self._blocks]
-            self._close(self._blocks)
-            for block, own in zip(self._blocks, places, strict=True):
-                held = [at for at, place in enumerate(own) if place.holders()]
-                if held := [at for at in held if at not in block.stale]:
-                    self._cache.give_up(block)
-                for at in held:
-                    outside_inference(block.members[at].lend_place, own[at])
-            for block in self._blocks:
-                for at in list(block.stale):
-                    if (loan := block.members[at].loan) and loan.askers == {BY_BLOCK}:
-                        block.members[at].end_loan()
-            return is_kept
+        is_kept = holders is not None and self._is_kept(holders)
+        places = [block.places for block in self._blocks]
+        self._close(self._blocks)
+        for block, own in zip(self._blocks, places, strict=True):
+            held = [at for at, place in enumerate(own) if place.holders()] if is_kept else ()
+            for at in held:
+                self._cache.give_up(block)
+                if at not in block.stale:
+                    block.members[at].lend_place(own[at])
+            for at in list(block.stale):
+                if (loan := block.members[at].loan) and loan.askers == _ONLY_BY_BLOCK:
+                    block.members[at].end_loan()
+        return is_kept
 
     def _close(self, blocks: list[Block]) -> None:
         try:
             for block in blocks:
-                outside_inference(block.close)
+                block.close()
         finally:
             self._cache.leave(self._numbers)
 
     def _is_kept(self, holders: int) -> bool:
-        if self._holders() <= holders or not all(map(Block.is_open_once, self._blocks)):
+        if sum(map(Block.holders, self._blocks)) <= holders:
             return False
         for one in self._weights:  # A write through the gate holds the memory until then.
             if one.is_written:
                 one.commit()
-        return self._holders() > holders
-
-    def _holders(self) -> int:
-        return sum(block.holders() for block in self._blocks)
+        is_last = all(map(Block.is_open_once, self._blocks))
+        return is_last and sum(map(Block.holders, self._blocks)) > holders

@@ -30,7 +30,6 @@ class StoredWeights:
         self.device, self.form = connection.device, Form(dtype, layout.shape, layout.strides, 0)
         self.size_bytes = layout.elements * dtype.itemsize
         self.is_small = len(layout.shape) < 2 and self.size_bytes <= _SMALL_BYTES
-        self._home: Place | None = None
 
     def is_on_disk(self) -> bool:
         return self._connection.native.weights_offset(self._index) is None
@@ -45,14 +44,6 @@ class StoredWeights:
     def new_place(self) -> Place:
         flat = self.allocate()
         return Place(flat, flat.as_strided(self.form.shape, self.form.strides))
-
-    def home(self) -> Place:
-        """Where a small weight lies whenever anything may take its address."""
-        self._home = self._home or self.new_place()
-        return self._home
-
-    def leave_home(self) -> None:
-        self._home = None
 
     def placed(self, target: range) -> Placed:
         return self._index, self._holders.parts(self._index), target.start, target.stop

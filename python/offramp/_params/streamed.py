@@ -21,6 +21,7 @@ from torch import Tensor
 
 from offramp._base import card
 from offramp._base import torch_internals as internals
+from offramp._base.fingerprint import Watch
 from offramp._base.tensors import Layout, outside_inference, same_bits
 from offramp._gate.aliases import Alias, ArenaAlias
 from offramp._gate.lazy import Snapshot, Source
@@ -92,14 +93,20 @@ class StreamedWeights(Weights, OffDevice):
 
     @property
     def is_apart(self) -> bool:
-        return self.loan is not None or self._newest is not Newest.STORED or self._entry in _HELD
+        # A small weight's loan gets new values from the slot, since a fetch of its own would wait.
+        is_lent = (loan := self.loan) is not None and not (loan.is_for_good and loan.is_stale)
+        return is_lent or self._newest is not Newest.STORED or self._entry in _HELD
+
+    @property
+    def watch(self) -> Watch | None:
+        return None if self.loan is None or self.loan.is_stale else self.loan.watch
 
     def read(self) -> Tensor:
         with GATE_LOCK:
             if (place := self._place_in_open_block()) is not None:
                 return place.flat.detach()
             block = self.block()
-            if block is not None and not self.is_apart and self._comes_with(block):
+            if block is not None and not (self.loan or self.is_apart) and self._comes_with(block):
                 self.cache.enter(self.tenant, [block.number])
                 flat = block.places[self.at].flat.detach()
                 self.cache.leave([block.number])
@@ -115,7 +122,7 @@ class StreamedWeights(Weights, OffDevice):
         if self._entry is not Entry.NONE or self._newest is Newest.WRITTEN or self.assigned:
             self._catch_up()
             self._commit_written()
-        if (block := self.block()) is not None and self.at not in block.stale:
+        if not self.stored.is_small and (block := self.block()) and self.at not in block.stale:
             return block.places[self.at].shaped
         return self._lend_newest(BY_BLOCK).place.shaped
 
@@ -183,7 +190,8 @@ class StreamedWeights(Weights, OffDevice):
         with GATE_LOCK:
             if self._has_held_entry():
                 self.expose()
-            self._read_loan()
+            if self.loan is not None and (None in self.loan.askers or self.loan.place.holders()):
+                self._read_loan()
 
     def commit(self) -> None:
         with GATE_LOCK:
@@ -256,7 +264,6 @@ class StreamedWeights(Weights, OffDevice):
         self._take_written()
         self._close_entry()
         self.loan = None
-        self.stored.leave_home()
         return flat
 
     def _copy(self) -> Source:
@@ -266,7 +273,7 @@ class StreamedWeights(Weights, OffDevice):
         if self.loan is not None and self.loan.place.holders():
             self.commit()
             self.loan = None
-            self.stored.leave_home()
+            self._leave_block()
         if self._has_held_entry():
             self.commit()
             if isinstance(self._alias, ArenaAlias):
@@ -290,6 +297,8 @@ class StreamedWeights(Weights, OffDevice):
         self._catch_up()
         if (block := self.block()) is None or block.stage is not Stage.OPEN:
             return None
+        if self.stored.is_small:
+            return self._lend_newest(BY_BLOCK).place
         block.arrive()
         return None if self.at in block.stale else block.places[self.at]
 
@@ -309,18 +318,28 @@ class StreamedWeights(Weights, OffDevice):
 
     def _lend_newest(self, asker: object) -> Loan:
         if self.loan is None or self._entry in _HELD:
-            self.commit()
-            self._leave_block()
-        if self.loan is not None and self._entry in _HELD:  # Its holder may have written unseen.
-            self.loan.is_stale = True
-        loan = self._lend(asker, self.stored.size_bytes)
-        loan.is_for_good |= asker is None and self.stored.is_small
-        return loan
+            if self.loan or not (self.stored.is_small and asker == BY_BLOCK):
+                self.commit()
+            if self.loan is not None:  # The entry's holder may have written unseen.
+                self.loan.is_stale = True
+            elif self.stored.is_small:
+                self.loan = Loan(self._new_place(), is_for_good=True)
+            else:
+                self._leave_block()
+        return self._lend(asker, self.stored.size_bytes)
 
     def _new_place(self) -> Place:
-        return self.cache.allocate(
-            self.stored.home if self.stored.is_small else self.stored.new_place
-        )
+        return self.cache.allocate(self.stored.new_place)
+
+    def _fill_loan(self, flat: Tensor) -> None:
+        block = self.block()
+        if block is not None and block.stage is Stage.OPEN and self.at not in block.stale:
+            block.arrive()
+            flat.copy_(block.places[self.at].flat)
+        else:
+            self._copy_newest(flat)
+        if block is not None:
+            block.stale.add(self.at)
 
     def _read_entry_or_written(self) -> Tensor | None:
         if self._entry is Entry.CURRENT:

@@ -59,8 +59,6 @@ class Weights(ParameterSource):
     #: Whether the engine has changed the weights, so that a master may be more than its weight.
     has_changed = False
     assigned: Assigned | None = None
-    #: Over resident memory that kernels have had the address of since the last commit.
-    watch: Watch | None = None
     #: Of the `p.data`s that the script has kept while it assigned others.
     _former_links: "weakref.WeakSet[Link] | None" = None
 
@@ -75,6 +73,11 @@ class Weights(ParameterSource):
         super().__init__(weight_set.connection, index, parameter, layout, dtype)
         self._set, self.has_changed = weight_set, weight_set.connection.is_resumed
         self._place(values_of(parameter))
+
+    @property
+    def watch(self) -> Watch | None:
+        """Over memory whose address kernels have had, which the next commit will judge."""
+        return None
 
     def take_over(self) -> Tensor:
         """Returns what the parameter was so far."""
@@ -319,7 +322,8 @@ class InPlaceWeights(ResidentWeights):
 class MirroredWeights(ResidentWeights):
     """The device computes on a copy, which the workers refresh."""
 
-    #: That of the memory under `watch`.
+    watch: Watch | None = None
+    #: That of the memory under it.
     _address = 0
 
     def _place(self, values: Tensor) -> None:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from offramp._base import card, hook_internals
 from offramp._base import torch_internals as internals
-from offramp._base.tensors import outside_inference, refuse_capture
+from offramp._base.tensors import refuse_capture, unseen
 from offramp._gate.lazy import LazyTensor, Link, over
 from offramp._gate.lock import GATE_LOCK
 from offramp._params.group import Group
@@ -74,8 +74,9 @@ def parameter_of(tensor: Tensor) -> Tensor:
 class _Member(NamedTuple):
     parameter: LazyTensor
     weights: Weights
-    #: The modules' tables that have it, each with its name there.
-    places: list[tuple[dict[str, Any], str]]
+    #: The first module's table that has it, and its name there.
+    table: dict[str, Any]
+    name: str
 
 
 class Site:
@@ -91,6 +92,8 @@ class Site:
         """The sites of a model share `gated_kinds`, the classes that keep their weights."""
         members: dict[int, _Member] = {}
         every: dict[Weights, None] = {}
+        #: The further places of members.
+        self.ties: list[tuple[dict[str, Any], str, _Member]] = []
         for module in (modules := list(modules)):
             for name, parameter in (table := internals.parameter_table(module)).items():
                 if (weights := weights_by_id.get(id(parameter))) is None:
@@ -98,8 +101,9 @@ class Site:
                 every[weights] = None
                 # An RNN keeps a list of its own, and a subclass has methods of its own.
                 if parameter.plain_class is nn.Parameter and not isinstance(module, nn.RNNBase):
-                    member = members.setdefault(id(parameter), _Member(parameter, weights, []))
-                    member.places.append((table, name))
+                    own = _Member(parameter, weights, table, name)
+                    if (member := members.setdefault(id(parameter), own)) is not own:
+                        self.ties.append((table, name, member))
         self.members, self.kind, self.gated_kinds = list(members.values()), kind, gated_kinds
         streamed = [weights for weights in every if isinstance(weights, StreamedWeights)]
         self.group = Group(streamed) if streamed else None
@@ -210,42 +214,45 @@ class Opening:
             refuse_capture()
         self.site, self._holders = site, 0
         self.streams: set[torch.cuda.Stream] = set()
-        self._placed: list[tuple[_Member, Tensor]] = []
-        self._by_storage: dict[int, LazyTensor] = {}
-        self._addresses: list[int] = []
+        #: The members that have stand-ins, their values, and the stand-ins.
+        self._members: list[_Member] = []
+        self._reals: list[Tensor] = []
+        self._stand_ins: list[Tensor] = []
+        self._by_storage: dict[int, _Member] | None = None
+        self._is_compiled = False
         if site.group is not None:
-            self._holders = site.group.open(input_elements)
+            with GATE_LOCK:
+                self._holders = unseen(site.group.open, input_elements)
         _OPEN.append(self)
 
     def put_in_place(self, is_compiled: bool, spared: set[Weights]) -> None:
-        if self._placed or self.site.is_gated:
-            return
-        members = [
-            member
-            for member in self.site.members
-            if member.places[0][0].get(member.places[0][1]) is member.parameter
-            and member.parameter.offramp_link.source is member.weights
-            and member.weights not in spared
-        ]
-        with GATE_LOCK, internals.without_dispatch_modes():
-            pairs = outside_inference(_with_real_values, members, is_compiled)
-            stand_ins = internals.make_stand_ins(
-                [(member.parameter, real) for member, real in pairs],
-                None if is_compiled else StandIn,
-            )
-            for (member, _), stand_in in zip(pairs, stand_ins, strict=True):
-                self._placed.append((member, stand_in))
-                if is_compiled:
-                    vars(stand_in).update(member.parameter.user_attributes())
-                    self._addresses.append(stand_in.data_ptr())
-                for table, name in member.places:
-                    if table.get(name) is member.parameter:
-                        table[name] = stand_in
-        self._by_storage = {internals.storage_id(real): one.parameter for one, real in pairs}
+        if not self._members and self.site.kind not in self.site.gated_kinds:
+            self._is_compiled = is_compiled
+            with GATE_LOCK:
+                unseen(self._put_in_place, spared)
+
+    def _put_in_place(self, spared: set[Weights]) -> None:
+        members, parameters, reals, is_compiled = [], [], [], self._is_compiled
+        for member in self.site.members:
+            parameter, weights, table, name = member
+            is_own = table.get(name) is parameter and parameter.offramp_link.source is weights
+            if is_own and weights not in spared and (real := weights.real(is_compiled)) is not None:
+                members.append(member)
+                parameters.append(parameter)
+                reals.append(real)
+        stand_ins = internals.make_stand_ins(parameters, reals, None if is_compiled else StandIn)
+        self._members, self._reals, self._stand_ins = members, reals, stand_ins
+        for (parameter, _, table, name), stand_in in zip(members, stand_ins, strict=True):
+            table[name] = stand_in
+            if is_compiled:
+                vars(stand_in).update(parameter.user_attributes())
+        for table, name, (parameter, _, first_table, first_name) in self.site.ties:
+            if table.get(name) is parameter:
+                table[name] = first_table.get(first_name, parameter)
 
     def call(self, call: Any, args: Any, kwargs: Any, saves: bool, is_compiled: bool) -> Any:
         # A compiled block's stand-ins do not have their parameters' versions.
-        if not saves or not (is_compiled or (self.site.group and self._placed)):
+        if not saves or not (is_compiled or (self.site.group and self._members)):
             return call(*args, **kwargs)
         with self.saving_lazily():
             return call(*args, **kwargs)
@@ -255,19 +262,27 @@ class Opening:
         return torch.autograd.graph.saved_tensors_hooks(hooks.pack, hooks.unpack)
 
     def parameter_under(self, tensor: Tensor) -> LazyTensor | None:
+        if self._by_storage is None:
+            ids = map(internals.storage_id, self._reals)
+            self._by_storage = dict(zip(ids, self._members, strict=True))
         is_plain = internals.is_in_memory(tensor)
-        return self._by_storage.get(internals.storage_id(tensor)) if is_plain else None
+        member = self._by_storage.get(internals.storage_id(tensor)) if is_plain else None
+        return None if member is None else member.parameter
 
     def take_away(self) -> None:
-        placed, addresses = self._placed, self._addresses
-        for member, stand_in in placed:
-            for table, name in member.places:
-                if table.get(name) is stand_in:
-                    table[name] = member.parameter
-        self._placed, self._by_storage, self._addresses = [], {}, []
-        moved = [one for one, at in zip(placed, addresses, strict=False) if one[1].data_ptr() != at]
-        for member, stand_in in moved:  # Compiled code has assigned its `.data`.
-            member.parameter.data = stand_in.detach()
+        placed = list(zip(self._members, self._reals, self._stand_ins, strict=True))
+        for table, name, (parameter, _, first_table, first_name) in (
+            self.site.ties if placed else ()
+        ):
+            if table.get(name) is first_table.get(first_name):
+                table[name] = parameter
+        for (parameter, _, table, name), _, stand_in in placed:
+            if table.get(name) is stand_in:
+                table[name] = parameter
+        self._members, self._reals, self._stand_ins, self._by_storage = [], [], [], None
+        for member, real, stand_in in placed if self._is_compiled else ():
+            if stand_in.data_ptr() != real.data_ptr():  # Compiled code has assigned its `.data`.
+                member.parameter.data = stand_in.detach()
 
     def close(self, hands_over: bool = False) -> None:
         """If it `hands_over`, whatever still refers to the weights' memory is to follow them."""
@@ -282,12 +297,8 @@ class Opening:
             finally:
                 _OPEN.remove(self)
                 holders = self._holders if hands_over and not site.visitors else None
-                if site.group is not None and site.group.close(holders):
+                if site.group is not None and unseen(site.group.close, holders):
                     site.gated_kinds.add(site.kind)
-
-
-def _with_real_values(members: list[_Member], is_needed: bool) -> list[tuple[_Member, Tensor]]:
-    return [(one, real) for one in members if (real := one.weights.real(is_needed)) is not None]
 
 
 class _SavedWeight(NamedTuple):

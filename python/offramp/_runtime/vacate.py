@@ -41,8 +41,8 @@ def vacate(managed: ManagedModel) -> None:
         for weights in mirrored:
             weights.leave_device()
         for slot in managed.slots:
-            if isinstance(slot.weights, StreamedWeights) and slot.weights.loan is None:
-                slot.weights.stored.leave_home()
+            if isinstance(slot.weights, StreamedWeights):
+                slot.weights.end_loan()
         memory, model = managed.weights.memory, managed.model
         rest = [p for p in model.parameters() if p.is_cuda and not isinstance(p, LazyTensor)]
         for parameter in rest:

@@ -171,6 +171,20 @@ impl Schedule {
     pub fn enter(&mut self, blocks: &[usize], visit: Visit) -> Vec<Move> {
         let trims = self.note_visit(blocks, visit);
         let mut moves = Vec::new();
+        // The driver gets memory back only in large pieces, and any one slot may hold such a piece.
+        if trims && self.held_bytes(None) > self.room.floor_bytes {
+            let is_idle = |at: &usize| self.blocks[*at].users == usize::from(blocks.contains(at));
+            for idle in self
+                .held
+                .iter()
+                .copied()
+                .filter(is_idle)
+                .collect::<Vec<_>>()
+            {
+                self.set(idle, Holds::Nothing);
+                moves.push(Move::Evict(idle));
+            }
+        }
         while let Some(victim) = self
             .excess(None)
             .and_then(|from| self.victim(from, None, 0))

@@ -38,9 +38,7 @@ impl Device {
     fn visit(&mut self, blocks: &[usize], visit: Visit) {
         for one in self.schedule.enter(blocks, visit) {
             match one {
-                Move::Evict(block) => {
-                    assert!(!blocks.contains(&block) && self.slots.remove(&block))
-                }
+                Move::Evict(block) => assert!(self.slots.remove(&block)),
                 Move::Fetch { block, from, .. } => {
                     let may_give = |from| from == block || !blocks.contains(&from);
                     assert!(from.is_none_or(|from| may_give(from) && self.slots.remove(&from)));
