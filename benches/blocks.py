@@ -1,4 +1,4 @@
-"""What blocks cost the training thread, and what they upload, on models that compute next to nothing."""
+"""What blocks cost the training thread, and what they upload, on models that hardly compute."""
 
 import argparse
 import os

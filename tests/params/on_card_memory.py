@@ -189,7 +189,7 @@ def test_a_bound_beyond_the_card_fills_the_card_and_can_be_given_back():
     engine, *_ = offramp.initialize(model=tower(), config=settings)
     train(engine, 1)
     with torch.no_grad():
-        expected = [loss_of(engine, 0) for _ in range(5)][0]
+        expected, *_ = (loss_of(engine, 0) for _ in range(5))
         assert uploaded_bytes(engine, lambda: loss_of(engine, 0)) <= WEIGHT_BYTES - 32 * MIB
         engine.empty_partition_cache()
         torch.full((70 * MIB,), 255, dtype=torch.uint8, device="cuda")

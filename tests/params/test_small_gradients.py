@@ -104,3 +104,56 @@ def test_only_a_placeholder_that_nobody_keeps_is_used_again(keep):
     assert twins.model[2].bias.grad is unkept()
     assert not hasattr(twins.model[2].weight.grad, "note")
     twins.step()
+
+
+def captured(model):
+    return torch.autograd.grad(loss_of(model, 1), list(model.parameters()))
+
+
+def clipping_after_it(model):
+    captured(model)
+    assert nn.utils.clip_grad_norm_(model.parameters(), 0.01) > 0.01
+
+
+def clearing_after_it(model):
+    captured(model)
+    model.zero_grad()
+    loss_of(model, 2).backward()
+
+
+def assigning_it(model):
+    for p, gradient in zip(model.parameters(), captured(model), strict=True):
+        p.grad = gradient
+
+
+def clearing_after_an_error_between_the_hooks(model):
+    def fail(_):
+        raise ValueError("between")
+
+    loss = loss_of(model, 1)
+    node = torch.autograd.graph.get_gradient_edge(model[0].bias).node
+    with node.register_prehook(fail), pytest.raises(ValueError, match="between"):
+        loss.backward()
+    clearing_after_it(model)
+
+
+@pytest.mark.parametrize(
+    "habit",
+    [clipping_after_it, clearing_after_it, assigning_it, clearing_after_an_error_between_the_hooks],
+)
+def test_a_backward_that_adds_nothing_leaves_the_gradients_in_sight(habit):
+    twins = Twins(mlp())
+    twins.backward(loss_of, 0)
+    for model in twins.both:
+        habit(model)
+    twins.step()
+
+
+def test_the_captured_gradient_of_a_parameter_that_was_just_unfrozen_is_not_divided():
+    model = mlp()
+    plain, bias = copy.deepcopy(model), model[0].bias.requires_grad_(False)
+    settings = config(gradient_accumulation_steps=4) | {"optimizer": None}
+    optimizer = torch.optim.AdamW(model.parameters())
+    _engine = offramp.initialize(model=model, optimizer=optimizer, config=settings)
+    bias.requires_grad_(True)
+    assert_same_bits(captured(model), captured(plain))

@@ -402,7 +402,13 @@ def has_other_views(tensor: Tensor) -> bool:
 def running_accumulator(parameter: Tensor) -> Any:
     """The node about to add to `parameter.grad`; None if the gradient goes to `autograd.grad`."""
     node = _C._current_autograd_node()
-    return node if getattr(node, "variable", None) is parameter else None
+    if getattr(node, "variable", None) is not parameter:
+        return None
+    try:
+        _C._will_engine_execute_node(node)
+    except RuntimeError:  # It refuses to answer for a leaf whose gradient is captured.
+        return None
+    return node
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -23,12 +23,9 @@ def add_state_dict_hooks(model: nn.Module, managed_ids: Set[int]) -> None:
 def expose_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
         entry = state.get(prefix + name)
-        if isinstance(base := internals.base_of(parameter), LazyTensor) and type(
-            parameter
-        ) is not type(base):
-            # Its block is running, and it has a stand-in.
-            is_own = type(entry) is Tensor and internals.is_same_view(entry, parameter)
-            entry = base.detach() if is_own else entry
+        if (base := internals.base_of(parameter)) is not parameter and type(entry) is Tensor:
+            # While its block runs, a view stands in for the parameter.
+            entry = base.detach() if internals.is_same_view(entry, parameter) else entry
         if isinstance(entry, LazyTensor) and id(entry) != id(parameter):
             state[prefix + name] = entry.exposed()
 

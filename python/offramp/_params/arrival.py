@@ -54,6 +54,9 @@ class Arrivals:
     def _before_accumulate(self, new: Tensor | None) -> None:
         gradient, reduction, thread = self._gradient, self._backward.reduction, get_ident()
         node = internals.running_accumulator(parameter := gradient.parameter)
+        if self._node_hook is not None:
+            self._node_hook.remove()
+            self._node_hook = None
         is_usual = node is not None and new is not None and reduction is None
         if (
             is_usual
@@ -66,9 +69,6 @@ class Arrivals:
             raise RuntimeError(
                 "two threads cannot run backward through one managed parameter at once"
             )
-        if self._node_hook is not None:
-            self._node_hook.remove()
-            self._node_hook = None
         if node is not None and gradient.is_converted:
             raise refusal(gradient.name, parameter, gradient.dtype, gradient.host.device)
         if reduction is not None:

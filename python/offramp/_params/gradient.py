@@ -127,6 +127,7 @@ class Gradient(_Values):
     ) -> None:
         super().__init__(backward.connection, index, parameter, layout, parameter.dtype)
         self.backward, self.host, self.name = backward, host, name
+        self._is_cuda = parameter.is_cuda
         self.is_present = self.has_counted = self._was_converted = False
         self.assigned: Assigned | None = None
         #: The thread between whose hooks it is, and the placeholder that it has set aside for that.
@@ -150,9 +151,18 @@ class Gradient(_Values):
             self._take_back_lent()
 
     def set_aside_as_left(self, parameter: Tensor) -> bool:
-        """The way of most arrivals: if nothing has touched the placeholder, takes it from `.grad`."""
-        shown, is_idle = parameter.grad, self.arriving_on is self._lent is None and self.clip == 1
-        if is_idle and parameter.requires_grad and self.is_placeholder(shown):
+        """For most arrivals: takes the placeholder from `.grad`, if all is as it was left."""
+        shown, is_idle = (
+            parameter.grad,
+            self.arriving_on is None and not self._lent and self.clip == 1,
+        )
+        is_same = parameter.requires_grad and parameter.dtype is self.dtype
+        if (
+            is_idle
+            and is_same
+            and parameter.is_cuda is self._is_cuda
+            and self.is_placeholder(shown)
+        ):
             self.set_aside, parameter.grad = shown, None
             return True
         return False

@@ -1,6 +1,5 @@
 """The blocks of a streamed model, and the groups of them that a module's call opens."""
 
-import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -44,7 +43,7 @@ class Blocks:
 
 def _make_blocks(weights: Sequence[StreamedWeights], is_one_module: bool) -> list[Block]:
     """Those of a module move as one, unless the next module's could then not come meanwhile."""
-    tenant = weights[0].tenant
+    tenant = weights[0].seat.tenant
     bound_bytes = tenant.plan.cache_bytes or 0
     room_bytes = min(bound_bytes, tenant.plan.floor_bytes)
     size_bytes = sum(one.stored.size_bytes for one in weights)
@@ -59,17 +58,19 @@ def _make_blocks(weights: Sequence[StreamedWeights], is_one_module: bool) -> lis
         pieces[-1].append(one)
     blocks = [Block(piece) for piece in pieces]
     for block, piece in zip(blocks, pieces, strict=True):
-        piece[0].cache.add(block, tenant)
+        piece[0].seat.cache.add(block, tenant)
         for at, one in enumerate(piece):
-            one.block, one.at = weakref.ref(block), at
+            one.seat.join(block, at)
     return blocks
 
 
 class Group:
     def __init__(self, weights: Iterable[StreamedWeights]) -> None:
         self._weights = list(weights)
-        self._cache, self._tenant = self._weights[0].cache, self._weights[0].tenant
-        self._blocks = list(dict.fromkeys(filter(None, (one.block() for one in self._weights))))
+        self._cache, self._tenant = self._weights[0].seat.cache, self._weights[0].seat.tenant
+        self._blocks = list(
+            dict.fromkeys(filter(None, (one.seat.block() for one in self._weights)))
+        )
         self._numbers = [block.number for block in self._blocks]
 
     def open(self, input_elements: int) -> int:
@@ -113,7 +114,7 @@ class Group:
         if sum(map(Block.holders, self._blocks)) <= holders:
             return False
         for one in self._weights:  # A write through the gate holds the memory until then.
-            if one.is_written:
+            if one.written.flat is not None:
                 one.commit()
         is_last = all(map(Block.is_open_once, self._blocks))
         return is_last and sum(map(Block.holders, self._blocks)) > holders

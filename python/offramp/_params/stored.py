@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from offramp import _native
 from offramp._base.tensors import Layout, Span, bits_of, outside_inference, same_bits, span
 from offramp._base.torch_internals import Form
 from offramp._gate.loans import Place
@@ -25,14 +26,18 @@ class StoredWeights:
         layout: Layout,
         dtype: torch.dtype,
     ) -> None:
-        self._connection, self._ranks, self._holders = connection, connection.ranks, holders
-        self._index, self._elements, self._dtype = index, layout.elements, dtype
+        self._connection, self.ranks, self._holders = connection, connection.ranks, holders
+        self.index, self._elements, self._dtype = index, layout.elements, dtype
         self.device, self.form = connection.device, Form(dtype, layout.shape, layout.strides, 0)
         self.size_bytes = layout.elements * dtype.itemsize
         self.is_small = len(layout.shape) < 2 and self.size_bytes <= _SMALL_BYTES
 
+    @property
+    def native(self) -> _native.Engine:
+        return self._connection.native
+
     def is_on_disk(self) -> bool:
-        return self._connection.native.weights_offset(self._index) is None
+        return self.native.weights_offset(self.index) is None
 
     def allocate(self, elements: int | None = None) -> Tensor:
         """Room on the device; by default, for all of them."""
@@ -46,14 +51,14 @@ class StoredWeights:
         return Place(flat, flat.as_strided(self.form.shape, self.form.strides))
 
     def placed(self, target: range) -> Placed:
-        return self._index, self._holders.parts(self._index), target.start, target.stop
+        return self.index, self._holders.parts(self.index), target.start, target.stop
 
     def start_fetch(self, tensors: list[Placed], target: Span) -> None:
         """Of these weights and any others, which all count as these."""
-        self._connection.native.fetch(self._index, tensors, target)
+        self.native.fetch(self.index, tensors, target)
 
     def wait_fetched(self) -> None:
-        self._connection.native.wait_fetched(self._index)
+        self.native.wait_fetched(self.index)
 
     def fetch(self, flat: Tensor | None = None) -> Tensor:
         """Without a place in the cache, or in its record of the order."""
@@ -83,31 +88,29 @@ class StoredWeights:
                     "zero.GatheredParameters(parameters, modifier_rank=...)"
                 )
             merged = merged.where(is_taken, theirs)
-        self._ranks.barrier()  # No rank is still reading the old weights.
+        self.ranks.barrier()  # No rank is still reading the old weights.
         return merged
 
     def _copy_of(self, writer: int, own: Tensor | None) -> Tensor:
-        if own is None or writer != self._ranks.rank:
+        if own is None or writer != self.ranks.rank:
             own = torch.empty(self._elements, dtype=self._dtype, device="cpu")
-        self._ranks.broadcast(own, writer)
+        self.ranks.broadcast(own, writer)
         return own
 
     def store(self, flat: Tensor) -> None:
         """Takes this machine's part of weights that are the same on all ranks."""
-        for rank in (self._ranks.rank, *self._holders.copied):
+        for rank in (self.ranks.rank, *self._holders.copied):
             self._store_shard(flat, rank)
 
     def copy_between_machines(self) -> None:
         """Brings this machine's copies of other machines' shards up to date. All ranks call it."""
-        own = self.allocate(self._ranks.shard_length(self._elements))
-        self.start_fetch([(self._index, [(None, self._index)], 0, own.nbytes)], span(own))
+        own = self.allocate(self.ranks.shard_length(self._elements))
+        self.start_fetch([(self.index, [(None, self.index)], 0, own.nbytes)], span(own))
         self.wait_fetched()
-        flat = self._ranks.gather(own, self._elements)
+        flat = self.ranks.gather(own, self._elements)
         for rank in self._holders.copied:
             self._store_shard(flat, rank)
 
     def _store_shard(self, flat: Tensor, rank: int) -> None:
-        shard = flat[self._ranks.shard(self._elements, rank)].cpu()
-        self._connection.native.write_weights(
-            self._holders.parts(self._index)[rank][1], span(shard)
-        )
+        shard = flat[self.ranks.shard(self._elements, rank)].cpu()
+        self.native.write_weights(self._holders.parts(self.index)[rank][1], span(shard))

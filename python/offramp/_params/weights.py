@@ -50,8 +50,6 @@ class WeightSet:
 class Weights(ParameterSource):
     """Has the values of `parameter`, cast to `dtype`. Subclasses say where the real values are."""
 
-    #: The stream of a write that the engine has not been told of.
-    _writer: torch.cuda.Stream | None = None
     name: str
     is_trained = False
     #: Whether the device has all of it, so that reading it needs no fetch.
@@ -131,7 +129,6 @@ class Weights(ParameterSource):
         return Snapshot(self.read().clone())
 
     def end_write(self, flat: Tensor) -> None:
-        self._writer = card.stream_of(flat.device)
         if self.assigned is not None and isinstance(parameter := self._parameter_ref(), LazyTensor):
             self.assigned.share(parameter)
         previous, self._set.last_written = self._set.last_written, self
@@ -325,6 +322,8 @@ class MirroredWeights(ResidentWeights):
     watch: Watch | None = None
     #: That of the memory under it.
     _address = 0
+    #: The stream of a write that the engine has not been told of.
+    _writer: torch.cuda.Stream | None = None
 
     def _place(self, values: Tensor) -> None:
         if self._connection.is_resumed:
@@ -366,6 +365,10 @@ class MirroredWeights(ResidentWeights):
         # Nothing records a write through a pointer, or through `.data`.
         self._is_written |= not raw or self.watch is None
         return flat
+
+    def end_write(self, flat: Tensor) -> None:
+        self._writer = card.stream_of(flat.device)
+        super().end_write(flat)
 
     def _may_kernel_have_written(self, watch: Watch) -> bool:
         if self._alias.is_held() or self._alias.flat.data_ptr() != self._address:

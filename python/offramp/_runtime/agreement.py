@@ -31,7 +31,7 @@ def publish_writes(
     if connection.ranks.size == 1:
         return
     streamed = [slot.weights for slot in slots if isinstance(slot.weights, StreamedWeights)]
-    flags = connection.ranks.exchange([weights.is_written for weights in streamed])
+    flags = connection.ranks.exchange([weights.written.flat is not None for weights in streamed])
     for weights, column in zip(streamed, zip(*flags, strict=True), strict=True):
         writers = (rank for rank, wrote in enumerate(column) if wrote and only_from in (None, rank))
         weights.publish(list(writers))
@@ -45,7 +45,9 @@ def has_unpublished_writes(slots: Sequence[Slot], trained: Sequence[TrainedSlot]
         slot.weights.commit()
     streamed = (slot.weights for slot in slots if isinstance(slot.weights, StreamedWeights))
     moments = (moment.stored for slot in trained for moment in slot.state_tensors)
-    return any(one.is_written for one in streamed) or any(one.has_edits for one in moments)
+    return any(one.written.flat is not None for one in streamed) or any(
+        one.has_edits for one in moments
+    )
 
 
 def copy_between_machines(connection: Connection, slots: Sequence[Slot]) -> None:

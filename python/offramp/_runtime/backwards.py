@@ -75,8 +75,10 @@ def _ending(models: list[ManagedModel], reached: set[Backward]) -> Iterator[None
     finally:
         if internals.backward_id() == -1:
             close_backward()
-            for managed in models if has_ended_well else ():
-                if managed.backward in reached:
+            for managed in models:
+                for slot in () if has_ended_well else managed.trained:
+                    slot.gradient.end_arrival()  # It may have raised between the two hooks.
+                if has_ended_well and managed.backward in reached:
                     train_newcomers_early(managed)
 
 
