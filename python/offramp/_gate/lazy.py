@@ -180,6 +180,13 @@ class LazyTensor(Tensor):
             kwargs = kwargs and {name: _read(value) for name, value in kwargs.items()}
             return operator(*[_read(arg) for arg in args], **kwargs)
 
+    __hash__ = Tensor.__hash__
+
+    def __eq__(self, other: object) -> Any:
+        """So that a dict finds a parameter under the tensor that stands in for it in its block."""
+        is_stand_in = isinstance(other, torch.nn.Parameter) and internals.base_of(other) is self
+        return (is_stand_in and other is not self) or Tensor.__eq__(self, other)
+
     def over(self, flat: Tensor) -> Tensor:
         """This view of the real values."""
         if self.dtype is self.offramp_link.dtype:
