@@ -59,14 +59,18 @@ def test_lightning_s_strategy_is_checked_only_if_it_is_used():
 @pytest.mark.parametrize(
     ("path", "patch"),
     [
-        ("torch.nn.Module._apply", pytorch.before_conversions),
-        ("torch.autograd.graph.disable_saved_tensors_hooks", pytorch.let_transforms_suspend),
+        ("torch.nn.Module._apply", lambda: pytorch.before_conversions(changed)),
+        ("torch.cuda.set_stream", lambda: pytorch.before_stream_changes(changed)),
+        (
+            "torch.autograd.graph.disable_saved_tensors_hooks",
+            pytorch.let_transforms_suspend.__wrapped__,
+        ),
     ],
 )
 def test_pytorch(path, patch, monkeypatch):
     monkeypatch.setattr(path, changed)
     with pytest.raises(RuntimeError, match="cannot work with torch") as raised:
-        patch(changed)
+        patch()
     assert torch.__version__ in str(raised.value)
 
 

@@ -1,10 +1,12 @@
 """Blocks on a card that is smaller than the model: their slots, their writes and their waits."""
 
 import copy
+import random
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import offramp
 from large_model import (
@@ -179,3 +181,38 @@ def test_a_stream_that_a_block_starts_may_outlast_it():
         results = [layer(batch) for layer in layers]
     torch.cuda.synchronize()
     assert_same_bits([result.cpu() for result in results], expected)
+
+
+def test_a_slot_that_was_not_filled_over_a_write_never_passes_for_the_next_block():
+    class Decaying(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.base = nn.Linear(256, 256, bias=False).requires_grad_(False)
+            self.adapter = nn.Parameter(torch.randn(2, 256) / 10)
+
+        def forward(self, hidden):
+            self.adapter.data.mul_(0.99)
+            return hidden + self.base(hidden).tanh() + hidden @ self.adapter.t() @ self.adapter
+
+    layers, skips = nn.ModuleList(Decaying() for _ in range(8)), random.Random(0)
+    bases = [layer.base.weight.detach().clone() for layer in layers]
+    settings = streaming(device_memory="800KiB") | {"gradient_accumulation_steps": 2}
+    engine = offramp.initialize(model=layers, config=settings)[0]
+    for _ in range(12):
+        hidden = torch.randn(2, 256, device="cuda", requires_grad=True)
+        for layer in [layers[0], *(one for one in layers[1:] if skips.random() >= 0.3)]:
+            hidden = checkpoint(layer, hidden, use_reentrant=True)
+        engine.backward(hidden.square().mean())
+        engine.step()
+    assert_same_bits([layer.base.weight.detach().cpu() for layer in layers], bases)
+
+
+def test_casts_of_a_block_that_enters_autocast_itself_do_not_pile_up():
+    class Casting(nn.Linear):
+        def forward(self, batch):
+            with torch.autocast("cuda", torch.bfloat16):
+                return super().forward(batch).float()
+
+    engine = start(nn.Sequential(*(Casting(WIDTH, WIDTH) for _ in range(24))), device_memory="9MiB")
+    with vram_below(20):
+        loss_of(engine, 0)

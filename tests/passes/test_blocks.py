@@ -3,11 +3,12 @@
 import copy
 import ctypes
 import threading
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 import offramp
@@ -331,3 +332,89 @@ def test_a_norm_keeps_its_address():
     assert len(seen) == 4
     assert (id(model[2]), address) in seen
     assert list(floats_at(address, 7)) == model[2].norm.weight.tolist() != [1] * 7
+
+
+def keeping_one_alias(layer):
+    vars(layer).setdefault("alias", layer.linear.weight.detach())
+    return layer.linear.weight + layer.alias
+
+
+def by_set(layer):
+    with torch.no_grad():
+        layer.linear.weight.set_(layer.linear.weight.clamp(-0.3, 0.3))
+
+
+def with_an_inner_backward(layer):
+    layer.linear.weight.square().sum().backward(inputs=[layer.linear.weight])
+
+
+@pytest.mark.parametrize("habit", [keeping_one_alias, by_set, with_an_inner_backward])
+def test_further_habits_of_blocks(habit):
+    train_with_writes(Twins(stack(habit)))
+
+
+def test_a_custom_function_gets_the_parameter_that_it_has_saved():
+    class Fused(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, weight):
+            ctx.save_for_backward(weight)
+            return weight.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            (weight,) = ctx.saved_tensors
+            weight.grad = gradient * weight.factor
+
+    twins = Twins(stack(lambda layer: Fused.apply(layer.linear.weight)))
+    for layer in (*twins.model, *twins.plain):
+        layer.linear.weight.factor = 3
+    twins.train(2)
+
+
+def test_what_is_kept_in_a_backward_hook_or_a_state_dict_follows():
+    twins, kept = Twins(stack(through_data)), []
+    state, norm = twins.model.state_dict(), twins.model[1].norm
+    linear = twins.model[1].linear
+    with norm.weight.register_hook(lambda _: kept.append(linear.weight.data)):
+        train_with_writes(twins, 1)
+    train_with_writes(twins, 2)
+    assert_same_bits(kept[0].clone(), twins.plain[1].linear.weight.data)
+    for model in twins.both:
+        model[1].norm.weight.data.fill_(2)
+        loss_of(model, 0)
+    assert state["1.norm.weight"].tolist() == [1] * 7
+
+
+class Encoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.positions, self.layers = nn.Parameter(torch.randn(7)), stack(lambda _: None)
+
+    def forward(self, hidden):
+        return self.layers(hidden * self.positions)
+
+
+@pytest.mark.parametrize("is_selective", [False, True])
+def test_a_checkpoint_around_blocks_and_a_parameter_of_their_parent(is_selective):
+    keeping = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+    options = {"use_reentrant": False} | ({"context_fn": keeping} if is_selective else {})
+
+    class Model(nn.Sequential):
+        def forward(self, hidden):
+            return self[1](checkpoint(self[0], hidden, **options))
+
+    Twins(Model(Encoder(), nn.Linear(7, 3))).train(2)
+
+
+def test_the_state_of_a_weight_is_found_inside_its_block():
+    twins, found = Twins(stack(lambda _: None)), []
+    twins.train(1)
+
+    def look(norm, _):
+        found.append(twins.optimizer.state[norm.weight]["exp_avg"].clone())
+        found.append(offramp.utils.safe_get_full_optimizer_state(norm.weight, "exp_avg").cpu())
+
+    twins.model[1].norm.register_forward_pre_hook(look)
+    loss_of(twins.model, 0)
+    assert found[0].any()
+    assert_same_bits(*found)

@@ -95,7 +95,7 @@ def make_trl(kind, source, output, load_model=None, **options):
 
 def assert_streams(engine):
     assert isinstance(engine, offramp.Engine)
-    assert engine.stats()["cache_misses"] > len(list(engine.parameters()))
+    assert engine.stats()["upload_bytes"] > 2 * sum(p.nbytes for p in engine.parameters())
 
 
 def assert_trl_matches(kind, source, folder, **options):

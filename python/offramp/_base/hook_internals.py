@@ -22,7 +22,16 @@ def can_hook_saved_tensors() -> bool:
 def is_checkpointing() -> bool:
     """Whether the caller is inside a checkpoint that is not reentrant."""
     hooks = saved_tensors_hooks()
-    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+    pack = None if hooks is None else hooks[0]
+    pack = getattr(pack, "innermost", pack)  # Offramp's may lie over it.
+    return getattr(pack, "__module__", "") == "torch.utils.checkpoint"
+
+
+def pass_for(pack: Any, other: Callable[..., Any]) -> None:
+    """Has a selective checkpoint take `pack` for its own hook, if `other` is that."""
+    for name in ("_checkpoint_internal", "_user_hooks"):
+        if hasattr(other, name):  # pragma: no cover
+            setattr(pack, name, getattr(other, name))
 
 
 def is_ours(hook: Callable[..., Any]) -> bool:

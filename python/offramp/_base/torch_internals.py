@@ -346,6 +346,11 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def parameter_of(tensor: Any) -> Any:
+    """The parameter that it stands in for, or else itself."""
+    return tensor._base if getattr(type(tensor), "stands_in", False) else tensor
+
+
 def map_tensors(change: Callable[[Tensor], Any], nested: Any) -> Any:
     return map_instances(Tensor, change, nested)
 

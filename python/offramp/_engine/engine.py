@@ -203,6 +203,7 @@ class Engine(Accessors):
         """
         name = f"global_step{self.global_steps}" if tag is None else str(tag)
         with handlers_deferred():
+            self._managed.passes.close_sites()  # A hook or a signal's handler may be saving.
             _checkpoint.save(
                 self._managed,
                 self._training,
@@ -241,6 +242,7 @@ class Engine(Accessors):
         )
         name = None if tag is None else str(tag)
         with handlers_deferred():
+            self._managed.passes.close_sites()
             loaded = _checkpoint.load(
                 self._managed, self._training, _folder(load_dir), name, wanted
             )
@@ -256,6 +258,7 @@ class Engine(Accessors):
     ) -> bool:
         """Saves the model's `state_dict()` with `torch.save`, or in the format of a name that
         ends in `.safetensors`. Only the first rank writes."""
+        self._managed.passes.close_sites()
         if self.global_rank == 0:
             path = os.path.join(_folder(save_dir), save_filename)
             _checkpoint.save_weights(self._managed, self.module, path, exclude_frozen_parameters)

@@ -184,8 +184,8 @@ class LazyTensor(Tensor):
 
     def __eq__(self, other: object) -> Any:
         """So that a dict finds a parameter under the tensor that stands in for it in its block."""
-        is_stand_in = isinstance(other, torch.nn.Parameter) and internals.base_of(other) is self
-        return (is_stand_in and other is not self) or Tensor.__eq__(self, other)
+        is_stand_in = other is not self and internals.parameter_of(other) is self
+        return is_stand_in or Tensor.__eq__(self, other)
 
     def over(self, flat: Tensor) -> Tensor:
         """This view of the real values."""

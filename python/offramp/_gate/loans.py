@@ -27,16 +27,12 @@ class Place:
     def __init__(self, flat: Tensor, shaped: Tensor | None = None) -> None:
         self.flat, self.shaped = flat, flat if shaped is None else shaped
         self._storage = flat.untyped_storage()
-        self.storage_id = internals.storage_id(flat)
-        self.count_own()
-
-    def count_own(self) -> None:
-        """Takes all references so far for its owner's."""
+        self._id = internals.storage_id(flat)
         self._own = 0
         self._own = self.holders()
 
     def holders(self) -> int:
-        return internals.users_of(self.storage_id) + sys.getrefcount(self._storage) - self._own
+        return internals.users_of(self._id) + sys.getrefcount(self._storage) - self._own
 
 
 class Loan:

@@ -23,7 +23,7 @@ def add_state_dict_hooks(model: nn.Module, managed_ids: Set[int]) -> None:
 def expose_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
     for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
         entry = state.get(prefix + name)
-        if (base := internals.base_of(parameter)) is not parameter and type(entry) is Tensor:
+        if (base := internals.parameter_of(parameter)) is not parameter and type(entry) is Tensor:
             # While its block runs, a view stands in for the parameter.
             entry = base.detach() if internals.is_same_view(entry, parameter) else entry
         if isinstance(entry, LazyTensor) and id(entry) != id(parameter):

@@ -38,7 +38,7 @@ class Member(Protocol):
 
     def lend_place(self, place: Place) -> None: ...
 
-    def end_loan(self) -> None: ...
+    def end_call(self) -> None: ...
 
 
 class Stage(Enum):
@@ -115,7 +115,7 @@ class Block:
         if not self._openings:
             self._check()
             self.stage = Stage.PRESENT
-            if self._first.device.type == "cpu":  # No worker reads the verdict there.
+            if self._slot.is_judged():  # So no worker will.
                 self.settle()
 
     def is_open_once(self) -> bool:
@@ -152,7 +152,8 @@ class Block:
         with suppress(OSError, RuntimeError):
             if self.stage is Stage.ARRIVING:
                 self._first.wait_fetched()
-                self._judge_former()
+                if self._judge_former():
+                    self.stale = set(range(len(self.members)))
         slot, self.stage, self.places = vars(self).pop("_slot"), Stage.ABSENT, []
         if for_reuse and not slot.holders():
             return slot  # type: ignore[no-any-return]

@@ -6,7 +6,6 @@ reads that, and leaves a slot alone whose weights the engine has yet to be given
 """
 
 import ctypes
-import sys
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -15,7 +14,6 @@ import torch
 
 from offramp import _native
 from offramp._base import card
-from offramp._base import torch_internals as internals
 from offramp._base.fingerprint import Watch
 from offramp._base.tensors import Span, span
 from offramp._base.torch_internals import Form
@@ -55,20 +53,13 @@ class CacheSlot:
             flat = self._memory.new_empty(0, dtype=form.dtype).set_(storage[at.start : at.stop])
             self.places.append(Place(flat, flat.as_strided(form.shape, form.strides)))
         self._span = span(self._memory)
-        self._storages = [place.flat.untyped_storage() for place in self.places]
-        self._ids, self._own_references = [place.storage_id for place in self.places], 0
-        self._own_references = self.holders()
-        for place in self.places:
-            place.count_own()
         #: On the CPU, a hash of the memory.
         self._watch: Watch | int | None = None
         self._check: _Check | None = None
         self._is_written = False
 
     def holders(self) -> int:
-        """The sum of its places' own, which is asked for at each call of a block."""
-        users = sum(map(internals.users_of, self._ids)) + sum(map(sys.getrefcount, self._storages))
-        return users - self._own_references
+        return sum(map(Place.holders, self.places))
 
     def use_here(self) -> None:
         """Makes the current stream the slot's."""
@@ -102,10 +93,16 @@ class CacheSlot:
             self._is_written = self._watch != _native.digest(self._span)
             return
         self.use_here()
-        done = torch.cuda.Event(blocking=True)
-        self._check = _Check(
-            self._watch.differs(), self._stream.record_event(done), ctypes.c_uint8()
-        )
+        try:
+            flag = self._watch.differs()
+        except torch.OutOfMemoryError:
+            self._check, self._is_written = None, True
+            return
+        done = self._stream.record_event(torch.cuda.Event(blocking=True))
+        self._check = _Check(flag, done, ctypes.c_uint8())
+
+    def is_judged(self) -> bool:
+        return self._check is None
 
     def was_written(self) -> bool:
         """The result of the last check. It waits for no work that was queued after that."""

@@ -7,10 +7,8 @@ from torch import nn
 
 from offramp._params.block import Block
 from offramp._params.cache import cache_of
-from offramp._params.streamed import BY_BLOCK, StreamedWeights
+from offramp._params.streamed import StreamedWeights
 from offramp._params.weights import Weights
-
-_ONLY_BY_BLOCK = {BY_BLOCK}
 
 
 class Blocks:
@@ -99,8 +97,7 @@ class Group:
                 if at not in block.stale:
                     block.members[at].lend_place(own[at])
             for at in list(block.stale):
-                if (loan := block.members[at].loan) and loan.askers == _ONLY_BY_BLOCK:
-                    block.members[at].end_loan()
+                block.members[at].end_call()
         return is_kept
 
     def _close(self, blocks: list[Block]) -> None:

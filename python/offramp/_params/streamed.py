@@ -133,6 +133,13 @@ class StreamedWeights(Weights, OffDevice):
         self.loan.note_values()
         self.seat.leave()
 
+    def end_call(self) -> None:
+        """Hears that its block has closed."""
+        if self.loan is not None and self.loan.askers == {BY_BLOCK}:
+            self.end_loan()
+        elif self._entry is not None and self._entry.has_newest:
+            self._collect_raw_write()
+
     def adopt(self, copy: Tensor) -> Tensor:
         if copy.is_cuda and not self._set.plan.parks_copies:
             return copy

@@ -26,7 +26,7 @@ from offramp._passes.calls import SiteCall
 from offramp._passes.compiled import BlockForward, Compilers
 from offramp._passes.outline import outline_of, own_modules
 from offramp._passes.saved import offloads, sparing_weights
-from offramp._passes.sites import Site, close_openings, note_stream
+from offramp._passes.sites import Site, close_openings, note_stream, with_parameters
 from offramp._patches import pytorch as patches
 
 _REMEMBERED_PASSES = 256
@@ -65,13 +65,13 @@ class Passes:
         self._compiles = False
         #: The operations of the latest passes.
         self._operations = deque[range](maxlen=_REMEMBERED_PASSES)
-        hooks, self._entries = ExitStack(), weakref.WeakSet[_Hook]()
+        self._entrances, hooks = list(map(weakref.ref, outline.entrances)), ExitStack()
         for entrance in outline.entrances:
-            self._entries.add(enter := _Hook(self, Passes.enter, entrance))
+            enter, leave = _Hook(self, Passes.enter), _Hook(self, Passes.leave)
             hooks.enter_context(entrance.register_forward_pre_hook(enter, prepend=True))
-            leave = _Hook(self, Passes.leave, entrance)
             hooks.enter_context(entrance.register_forward_hook(leave, always_call=True))
         self._remove_hooks = weakref.finalize(self, hooks.close)
+        patches.around_saved_tensors(with_parameters)
         patches.let_transforms_suspend()
         patches.let_selective_checkpoints_use_ours()
         if device.type == "cuda":
@@ -80,20 +80,20 @@ class Passes:
     def find_sites(self, weights: Iterable[Weights]) -> None:
         """For these weights, which are all that the engine has so far."""
         self._weights_by_id = {id(one.parameter): one for one in weights}
-        modules = [module for ref in self._modules if (module := ref()) is not None]
-        owners = {hook: own_modules(hook.entrance(), self._most_bytes) for hook in self._entries}
-        tables = [*(list(module.modules()) for module in modules), *owners.values()]
-        self.blocks.divide(self._weights_by_id, tables)
+        called = {module: list(module.modules()) for module in _living(self._modules)}
+        owners = {one: own_modules(one, self._most_bytes) for one in _living(self._entrances)}
+        self.blocks.divide(self._weights_by_id, [*called.values(), *owners.values()])
         self._remove_calls()
-        for module in modules:
-            if (
-                site := self._site_of(module.modules(), type(module))
-            ).has_weights or self._compiles:
-                compiles = self._compiles and module in self._compilable
-                call = BlockForward(module, site, self._compilers) if compiles else None
-                self._calls.add(call or SiteCall(module, site))
-        for hook, own in owners.items():
-            hook.site = self._site_of(own, type(hook.entrance())) if own else None
+        for module, parts in (called | owners).items():
+            self._sites.add(
+                site := Site(parts, self._weights_by_id, type(module), self._gated_kinds)
+            )
+            if module in owners and self.activations is not None:
+                site.hooks_of_pass = self.activations.pack, self.activations.unpack
+            if self._compiles and module in self._compilable:
+                self._calls.add(BlockForward(module, site, self._compilers))
+            elif site.has_weights:
+                self._calls.add(SiteCall(module, site))
 
     def compile(self, options: dict[str, Any]) -> None:
         """From now on, blocks run under `torch.compile` with these options."""
@@ -127,10 +127,9 @@ class Passes:
         number = internals.operation_of(node)
         return any(number in operations for operations in list(self._operations))
 
-    def enter(self, site: Site | None, callback: Any) -> None:
+    def enter(self, callback: Any) -> None:
         thread, calls = self._thread, _calls()
-        is_first = thread.entrance not in calls[:-1]
-        if is_first:
+        if thread.entrance not in calls[:-1]:
             thread.hooks.close()  # Ctrl-C ends a pass without its last hook.
             thread.entrance = calls[-1]
             self._compilers.end_pass()
@@ -142,10 +141,8 @@ class Passes:
         self._compilers.enter(callback)
         if not self._compiles and (callback or self._has_compiled_blocks()):
             self._take_over_blocks()
-        if is_first and site is not None and not callback:
-            thread.hooks.enter_context(site.opened())
 
-    def leave(self, _site: None, _callback: object) -> None:
+    def leave(self, _: object) -> None:
         thread = self._thread
         if thread.entrance == _calls()[-1]:
             thread.entrance = None
@@ -154,10 +151,6 @@ class Passes:
             thread.hooks.close()
             if (error := sys.exc_info()[1]) is not None:  # PyTorch calls this while it handles one.
                 self.explain(error)
-
-    def _site_of(self, modules: Iterable[nn.Module], kind: type) -> Site:
-        self._sites.add(site := Site(modules, self._weights_by_id, kind, self._gated_kinds))
-        return site
 
     def _remove_calls(self) -> None:
         self.close_sites()
@@ -182,6 +175,10 @@ class Passes:
             self.find_sites([one for one in self._weights_by_id.values() if not one.is_orphan])
 
 
+def _living(modules: "list[weakref.ref[nn.Module]]") -> list[nn.Module]:
+    return [module for ref in modules if (module := ref()) is not None]
+
+
 def _calls() -> list[tuple[int, int]]:
     """The depth and the id of each module that this thread is calling, outermost first."""
     return list(enumerate(map(id, reversed(internals.running_modules()))))
@@ -190,13 +187,8 @@ def _calls() -> list[tuple[int, int]]:
 class _Hook:
     """A copy of the model is no part of the engine, and gets a hook that does nothing."""
 
-    def __init__(
-        self, passes: Passes, method: Callable[[Passes, Any, Any], None], entrance: nn.Module
-    ) -> None:
+    def __init__(self, passes: Passes, method: Callable[[Passes, Any], None]) -> None:
         self._passes, self._method = weakref.ref(passes), method
-        self.entrance: Callable[[], Any] = weakref.ref(entrance)
-        #: Of the entrance's own parameters.
-        self.site: Site | None = None
 
     @dynamo.ends_graph
     def __call__(self, *_: object) -> None:
@@ -208,7 +200,7 @@ class _Hook:
     @internals.left_uncompiled
     def _run(self, callback: Any) -> None:
         if (passes := self._passes()) is not None:
-            self._method(passes, self.site, callback)
+            self._method(passes, callback)
 
 
 def _idle_hook() -> Callable[..., None]:

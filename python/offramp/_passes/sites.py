@@ -5,12 +5,11 @@ memory on the device, whose gradient flows to the parameter. What autograd saves
 is put aside without their memory, so that they can leave the device until backward asks for them.
 """
 
-import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +38,7 @@ def _of_parameter(name: str, closes: bool = False) -> Any:
 class StandIn(nn.Parameter):
     """Operators take it for any tensor. What belongs to the parameter as such is passed on."""
 
+    stands_in = True
     grad, grad_fn, is_leaf = map(_of_parameter, ("grad", "grad_fn", "is_leaf"))
     register_hook, retain_grad = map(_of_parameter, ("register_hook", "retain_grad"))
     register_post_accumulate_grad_hook = _of_parameter("register_post_accumulate_grad_hook")
@@ -47,6 +47,10 @@ class StandIn(nn.Parameter):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return nn.Parameter(*args, **kwargs)  # Libraries copy one with `type(p)(values)`.
+
+    def set_(self, source: Any, *place: Any) -> Any:  # type: ignore[override]
+        self.data = source.new_empty(0).set_(source, *place) if place else source
+        return self
 
     def __hash__(self) -> int:
         return id(internals.base_of(self))
@@ -67,8 +71,7 @@ class StandIn(nn.Parameter):
         return None
 
 
-def parameter_of(tensor: Tensor) -> Tensor:
-    return internals.base_of(tensor) if type(tensor) is StandIn else tensor
+_Hooks = tuple[Callable[..., Any], Callable[..., Any]]
 
 
 class _Member(NamedTuple):
@@ -108,11 +111,14 @@ class Site:
         streamed = [weights for weights in every if isinstance(weights, StreamedWeights)]
         self.group = Group(streamed) if streamed else None
         self.has_weights = bool(every)
+        self.has_fp32 = any(weights.dtype == torch.float32 for weights in every)
         self.is_cuda = any(weights.parameter.is_cuda for weights in every)
         # A backward that saves no weight may still run a part of the module again.
         self._may_recompute = len(modules) > 1 and not any(
             isinstance(module, nn.Embedding) for module in modules
         )
+        #: The hooks on saved tensors that a pass has, if this site's module may begin one.
+        self.hooks_of_pass: _Hooks | None = None
         #: The calls on threads that leave the weights behind the gate.
         self.visitors = 0
 
@@ -136,39 +142,28 @@ class Site:
         try:
             opening.put_in_place(is_compiled, spared)
             result = opening.call(call, args, kwargs, has_gradients, is_compiled)
+            if is_backward:
+                opening.take_away()
+                _IN_BACKWARD.append(opening)
+                return result
+            if opening.close(hands_over=True):
+                self.gated_kinds.add(self.kind)
         except BaseException:
             opening.close()
             raise
-        if is_backward:
-            opening.take_away()
-            _IN_BACKWARD.append(opening)
-            return result
-        opening.close(hands_over=True)
         may_recompute = self._may_recompute and has_gradients and not is_compiled
         if may_recompute and not hook_internals.is_checkpointing():
             self._open_before_backward(result, start, spared)
         return result
-
-    @contextmanager
-    def opened(self) -> Iterator[None]:
-        """For the length of a pass."""
-        if not _may_open():
-            yield
-            return
-        opening, has_gradients = Opening(self), torch.is_grad_enabled()
-        try:
-            opening.put_in_place(False, self.cast_weights() if has_gradients else set())
-            with opening.saving_lazily() if has_gradients and self.group else nullcontext():
-                yield
-        finally:
-            opening.close(hands_over=sys.exc_info()[1] is None)
 
     def cast_weights(self) -> set[Weights]:
         """Those that autocast copies. Autograd would keep that, where the gate makes it anew."""
         if not torch.is_autocast_enabled(kind := "cuda" if self.is_cuda else "cpu"):
             return set()
         dtype, members = torch.get_autocast_dtype(kind), self.members
-        return {m.weights for m in members if m.parameter.dtype != dtype and m.parameter.dim() > 1}
+        cast = [one for one in members if one.parameter.dtype != dtype]
+        tables = {id(one.table) for one in cast if one.parameter.dim() > 1}  # With their biases.
+        return {one.weights for one in cast if id(one.table) in tables}
 
     def open_for_backward(self) -> "Opening":
         if not _IN_BACKWARD or _IN_BACKWARD[-1].site is not self:
@@ -254,12 +249,16 @@ class Opening:
         # A compiled block's stand-ins do not have their parameters' versions.
         if not saves or not (is_compiled or (self.site.group and self._members)):
             return call(*args, **kwargs)
-        with self.saving_lazily():
+        hooks = _Saving(self, hook_internals.saved_tensors_hooks() or self.site.hooks_of_pass)
+        with torch.autograd.graph.saved_tensors_hooks(hooks, hooks.unpack):
             return call(*args, **kwargs)
 
-    def saving_lazily(self) -> torch.autograd.graph.saved_tensors_hooks:
-        hooks = _Saving(self, hook_internals.saved_tensors_hooks())
-        return torch.autograd.graph.saved_tensors_hooks(hooks.pack, hooks.unpack)
+    def look_for_cast(self, saved: Tensor) -> None:
+        """A block that enters autocast by itself would keep a copy of each weight."""
+        for real in self._reals:
+            is_like = real.numel() == saved.numel() and real.dim() > 1 and real.dtype != saved.dtype
+            if is_like and internals.is_autocasting():
+                self.site.gated_kinds.add(self.site.kind)
 
     def parameter_under(self, tensor: Tensor) -> LazyTensor | None:
         if self._by_storage is None:
@@ -284,50 +283,55 @@ class Opening:
             if stand_in.data_ptr() != real.data_ptr():  # Compiled code has assigned its `.data`.
                 member.parameter.data = stand_in.detach()
 
-    def close(self, hands_over: bool = False) -> None:
-        """If it `hands_over`, whatever still refers to the weights' memory is to follow them."""
+    def close(self, hands_over: bool = False) -> bool:
+        """If it `hands_over`, whatever still refers to the weights' memory is to follow them.
+        Returns whether there is any such thing."""
+        site = self.site
         with GATE_LOCK:
+            self.take_away()
             if self not in _OPEN:
-                return
-            site = self.site
-            try:
-                self.take_away()
-                for stream in self.streams if site.group else ():
-                    card.follow(stream)
-            finally:
-                _OPEN.remove(self)
-                holders = self._holders if hands_over and not site.visitors else None
-                if site.group is not None and unseen(site.group.close, holders):
-                    site.gated_kinds.add(site.kind)
+                return False
+            for stream in self.streams if site.group else ():
+                card.follow(stream)
+            _OPEN.remove(self)
+            holders = self._holders if hands_over and not site.visitors else None
+            return site.group is not None and unseen(site.group.close, holders)
 
 
 class _SavedWeight(NamedTuple):
     link: Link
     form: internals.Form
     parameter: LazyTensor
+    is_whole_stand_in: bool
     #: None under hooks that may recompute it, or do anything else.
     version: int | None
-    packed: Any
+    packed: Any = None
 
 
 class _Saving:
     """Hooks on saved tensors, over any that are in force. A graph keeps them, but not the site."""
 
-    def __init__(self, opening: Opening, outer: tuple[Callable[..., Any], ...] | None) -> None:
+    def __init__(self, opening: Opening, outer: _Hooks | None) -> None:
         self._opening, self._site = weakref.ref(opening), weakref.ref(opening.site)
-        hooks: tuple[Callable[..., Any], ...] = outer or (Kept, Kept.unpack)
+        hooks: _Hooks = outer or (Kept, Kept.unpack)
         self._pack, self._unpack = hooks
-        self._is_foreign = not (hook_internals.is_ours(self._pack) or offloads(self._pack))
+        self.innermost: Callable[..., Any] = getattr(self._pack, "innermost", self._pack)
+        self._is_foreign = not (hook_internals.is_ours(self.innermost) or offloads(self.innermost))
+        hook_internals.pass_for(self, self._pack)
 
     @internals.left_uncompiled
-    def pack(self, tensor: Tensor) -> Any:
-        opening = self._opening()
-        if opening is None or (parameter := opening.parameter_under(tensor)) is None:
+    def __call__(self, tensor: Tensor) -> Any:
+        if (opening := self._opening()) is None:
+            return self._pack(tensor)
+        if (parameter := opening.parameter_under(tensor)) is None:
+            if tensor.itemsize == 2 and not self._is_foreign and opening.site.has_fp32:
+                opening.look_for_cast(tensor)
             return self._pack(tensor)
         link, form = parameter.offramp_link, internals.form_of(tensor)
         if self._is_foreign:
-            return _SavedWeight(link, form, parameter, None, self._pack(link.view(form)))
-        return _SavedWeight(link, form, parameter, internals.version_of(parameter), None)
+            return _SavedWeight(link, form, parameter, False, None, self._pack(link.view(form)))
+        version = internals.version_of(parameter)
+        return _SavedWeight(link, form, parameter, type(tensor) is StandIn, version)
 
     @internals.left_uncompiled
     def unpack(self, saved: Any) -> Any:
@@ -340,14 +344,35 @@ class _Saving:
             link, form = tensor.offramp_link, internals.form_of(tensor)
         elif saved.version != internals.version_of(saved.parameter):
             raise written_since_saved(tuple(form.shape))
+        site, source = self._site(), link.source
         # A graph of the gradients would keep the memory.
-        if (site := self._site()) is None or torch.is_grad_enabled():
-            return link.view(form)
-        if not isinstance(link.source, Weights) or internals.backward_id() == -1:
-            return link.view(form)
-        site.open_for_backward()
-        with internals.without_dispatch_modes():
-            return over(link.source.expose(raw=True), link.dtype, form)
+        is_brief = internals.backward_id() != -1 and not torch.is_grad_enabled()
+        if site is None or not (is_brief and isinstance(source, Weights)):
+            tensor = link.view(form)
+        else:
+            site.open_for_backward()
+            tensor = unseen(lambda: over(source.expose(raw=True), link.dtype, form))
+        if saved.is_whole_stand_in and (unpacked := vars(_UNPACKING).get("weights")) is not None:
+            unpacked.append((tensor, saved.parameter))
+        return tensor
+
+
+@internals.left_uncompiled
+def with_parameters(saved_tensors: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
+    """Autograd makes a new tensor of what a hook unpacks. A custom function that has saved a
+    parameter expects that back, with its `.grad` and its attributes."""
+    outer, unpacked = vars(_UNPACKING).get("weights"), list[tuple[Tensor, LazyTensor]]()
+    _UNPACKING.weights = unpacked
+    try:
+        tensors = list(saved_tensors())
+    finally:
+        _UNPACKING.weights = outer
+    for (values, parameter), (at, tensor) in product(unpacked, enumerate(tensors)):
+        if isinstance(tensor, LazyTensor) and tensor.shows_the_same(values):
+            tensors[at] = parameter
+        elif type(tensor) is type(values) is Tensor and internals.is_same_view(tensor, values):
+            (tensors[at],) = unseen(internals.make_stand_ins, [parameter], [values], StandIn)
+    return tuple(tensors)
 
 
 def checkpoints_itself(module: nn.Module) -> bool:
@@ -363,14 +388,17 @@ def saves_for_backward(module: nn.Module) -> bool:
 
 def close_backward() -> None:
     while _IN_BACKWARD:
-        _IN_BACKWARD.pop().close()
+        _IN_BACKWARD.pop().close(hands_over=True)
 
 
 def close_openings(parameter: Tensor | None = None, among: Iterable[Site] = ()) -> None:
     """Those that have `parameter`, and those of these sites. Calls go on behind the gate."""
     for opening in list(_OPEN):
-        if opening.site in among or any(m.parameter is parameter for m in opening.site.members):
+        site = opening.site
+        if site in among:
             opening.close(hands_over=True)
+        elif any(one.parameter is parameter for one in site.members) and opening.close(True):
+            site.gated_kinds.add(site.kind)
     _IN_BACKWARD[:] = [opening for opening in _IN_BACKWARD if opening in _OPEN]
 
 
@@ -381,6 +409,8 @@ def note_stream(stream: torch.cuda.Stream) -> None:
 
 
 _MAIN_THREAD = threading.main_thread()
+#: Has the `weights` that a custom function is being given.
+_UNPACKING = threading.local()
 _OPEN: list[Opening] = []
 #: Those that stay open until another site's backward begins, or the backward ends.
 _IN_BACKWARD: list[Opening] = []

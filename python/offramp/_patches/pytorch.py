@@ -11,7 +11,7 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from offramp._base.hook_internals import is_ours, saved_tensors_hooks
-from offramp._base.torch_internals import left_uncompiled
+from offramp._base.torch_internals import left_uncompiled, parameter_of
 from offramp._patches.checked import target
 
 _C: Any = torch._C
@@ -59,6 +59,9 @@ def around_backwards(wrapper: Callable[[Any, Any, Any, bool, Callable[[Any], Any
 
     @left_uncompiled
     def run(outputs: Any, gradients: Any, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("accumulate_grad") and args[2]:
+            args = (*args[:2], tuple(map(parameter_of, args[2])), *args[3:])
+
         def run_from(given: Any) -> Any:
             return original(outputs, given, *args, **kwargs)
 
@@ -143,3 +146,14 @@ def before_stream_changes(hook: Callable[[torch.cuda.Stream], None]) -> None:
         original(stream)
 
     torch.cuda.set_stream = set_stream
+
+
+@cache
+def around_saved_tensors(wrapper: Callable[[Callable[[], Any]], Any]) -> None:
+    """From now on, `wrapper` makes the `saved_tensors` of each custom autograd function. It gets
+    what gives PyTorch's."""
+    context = torch.autograd.function.BackwardCFunction
+    original = context.saved_tensors
+    context.saved_tensors = property(  # type: ignore[assignment]
+        left_uncompiled(lambda own: wrapper(lambda: original.__get__(own)))  # type: ignore[attr-defined]
+    )

@@ -26,7 +26,6 @@ from offramp._params.converted import refusal
 from offramp._params.slot import Slot, TrainedSlot
 from offramp._params.weights import WeightSet
 from offramp._passes.passes import Passes
-from offramp._passes.sites import parameter_of
 from offramp._ranks.group import Ranks, Request
 from offramp._runtime import agreement, optimizer_state, takeover
 from offramp._runtime.checks import check_model
@@ -109,10 +108,10 @@ class ManagedModel(HasClient):
         training.parameters = [slot.parameter for slot in self.slots]
 
     def find_slot(self, parameter: Tensor) -> Slot | None:
-        return self._by_id.get(id(parameter))
+        return self._by_id.get(id(internals.parameter_of(parameter)))
 
     def trained_slot(self, parameter: Tensor) -> TrainedSlot | None:
-        return self._trained_by_id.get(id(parameter))
+        return self._trained_by_id.get(id(internals.parameter_of(parameter)))
 
     def external_ids(self) -> set[int]:
         """Of the parameters in the groups that the script's own optimizer steps."""
@@ -221,6 +220,7 @@ class ManagedModel(HasClient):
         if self.connection.is_closed:
             return
         healthy = True
+        self.passes.close_sites()
         try:
             self.connection.native.synchronize()
         except (OSError, RuntimeError) as failure:
@@ -276,7 +276,7 @@ class ManagedModel(HasClient):
         if (ids := internals.parameter_ids(self.model)) == self._checked_ids:
             return
         named = self.model.named_parameters(remove_duplicate=False)
-        current = {name: id(parameter_of(parameter)) for name, parameter in named}
+        current = {name: id(internals.parameter_of(parameter)) for name, parameter in named}
         moved = [name for name, known in self._members.items() if current.get(name) != known]
         # Pruning and parametrizations keep a Parameter under a new name, which is harmless.
         kept = set(current.values()) if moved else set()
