@@ -44,15 +44,13 @@ class Job:
     drives: int
     #: Of the 7B's 26 GiB, the share that the job has. Less stands for a larger model.
     ram_share: float = 1
-    #: A short micro-batch needs more of it, or a slow host's own time would count as a stall.
-    slowdown: float = 1
 
 
 JOBS = {
     "16x2048": Job(16, 2048, 12, drives=1),
     "4x16384": Job(4, 16384, 12, drives=1),
-    "ram-12": Job(1, 2048, 12, drives=0, slowdown=4),
-    "ram-24": Job(1, 1024, 24, drives=0, slowdown=4),
+    "ram-12": Job(1, 2048, 12, drives=0),
+    "ram-24": Job(1, 1024, 24, drives=0),
     "two-drives": Job(16, 2048, 12, drives=2),
     "8b": Job(16, 2048, 12, drives=1, ram_share=6.74 / 8.03),
 }
@@ -129,16 +127,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(JOBS)}; default: all")
     parser.add_argument("--path", type=Path, default=Path(), help="a folder on a drive")
-    parser.add_argument("--slowdown", type=float, help="default: the job's own")
+    parser.add_argument("--slowdown", type=float, default=1)
     parser.add_argument("--steps", type=int, default=2, help="that are timed")
     arguments = parser.parse_args()
     torch.set_num_threads(1)  # Idle threads of the simulated kernels would spin.
     columns = ("GPU busy, %", "s a step", "GB uploaded", "GB read", "GB written")
     print(f"{'simulated':<12}" + "".join(f"{name:>12}" for name in columns), flush=True)
     for name in arguments.jobs or JOBS:
-        slowdown = arguments.slowdown or JOBS[name].slowdown
         with tempfile.TemporaryDirectory(dir=arguments.path) as folder:
-            figures = measure(JOBS[name], Path(folder), slowdown, arguments.steps)
+            figures = measure(JOBS[name], Path(folder), arguments.slowdown, arguments.steps)
         print(f"{name:<12}{figures}", flush=True)
 
 

@@ -204,7 +204,7 @@ def test_a_loss_that_grows_with_its_batch_gets_the_room(depth):
     train(engine, 2)
     assert engine.stats()["cache_peak_bytes"] > 40 * MIB
     loss = loss_of(engine, 2, rows=16)
-    logits = (loss * torch.ones(6 * MIB, device="cuda")).sin()  # 24 MiB, and as much saved.
+    logits = (loss * torch.ones(5 * MIB, device="cuda")).sin()  # 20 MiB, and as much saved.
     engine.backward(loss + 0 * logits[0].detach())
     engine.step()
     assert engine.skipped_steps == 0

@@ -48,7 +48,7 @@ class StandIn(nn.Parameter):
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return nn.Parameter(*args, **kwargs)  # Libraries copy one with `type(p)(values)`.
 
-    def set_(self, source: Any, *place: Any) -> Any:  # type: ignore[override]
+    def set_(self, source: Any, *place: Any) -> Any:
         self.data = source.new_empty(0).set_(source, *place) if place else source
         return self
 
