@@ -70,6 +70,7 @@ def by_dlpack(layer):
     weight = layer.linear.weight
     assert torch.equal(from_dlpack(to_dlpack(weight.detach())), weight)
     assert torch.Tensor.data_ptr(weight) == weight.untyped_storage().data_ptr()
+    assert getattr(weight, "const_data_ptr", weight.data_ptr)() == weight.data_ptr()
     assert isinstance(weight, nn.Parameter)
     assert weight.is_leaf
 

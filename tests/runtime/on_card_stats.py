@@ -60,6 +60,12 @@ def test_copies_that_hide_behind_the_cards_work_are_no_limit(timed):
     assert stats["limit"] == "compute"
 
 
+def test_the_time_in_which_the_card_waits_for_blocks_is_stalled(timed):
+    stats = timed(product_seconds=0.01, copy_seconds=0.08)
+    idle_seconds = stats["seconds"] - STEPS * LAYERS * 3 * 0.01
+    assert stats["stalled_seconds"] > 0.75 * idle_seconds
+
+
 def test_a_slow_bus_is_the_limit(timed):
     stats = timed(product_seconds=0, copy_seconds=0.03)
     for way in ("download", "upload"):

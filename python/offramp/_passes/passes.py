@@ -26,7 +26,8 @@ from offramp._passes.calls import SiteCall
 from offramp._passes.compiled import BlockForward, Compilers
 from offramp._passes.outline import outline_of, own_modules
 from offramp._passes.saved import offloads, sparing_weights
-from offramp._passes.sites import Site, close_openings, note_stream, with_parameters
+from offramp._passes.saved_weights import with_parameters
+from offramp._passes.sites import Site, close_openings, note_stream
 from offramp._patches import pytorch as patches
 
 _REMEMBERED_PASSES = 256

@@ -1,15 +1,13 @@
 """A module's calls, during which its managed parameters are real tensors.
 
 Each parameter gives its place in the module to a *stand-in*: an ordinary tensor over the weight's
-memory on the device, whose gradient flows to the parameter. What autograd saves of streamed weights
-is put aside without their memory, so that they can leave the device until backward asks for them.
+memory on the device, whose gradient flows to the parameter.
 """
 
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
-from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -18,12 +16,12 @@ from torch import Tensor, nn
 from offramp._base import card, hook_internals
 from offramp._base import torch_internals as internals
 from offramp._base.tensors import refuse_capture, unseen
-from offramp._gate.lazy import LazyTensor, Link, over
+from offramp._gate.lazy import LazyTensor
 from offramp._gate.lock import GATE_LOCK
 from offramp._params.group import Group
 from offramp._params.streamed import StreamedWeights
 from offramp._params.weights import Weights
-from offramp._passes.saved import Kept, offloads, written_since_saved
+from offramp._passes.saved_weights import Hooks, Saving
 
 
 def _of_parameter(name: str, closes: bool = False) -> Any:
@@ -71,9 +69,6 @@ class StandIn(nn.Parameter):
         return None
 
 
-_Hooks = tuple[Callable[..., Any], Callable[..., Any]]
-
-
 class _Member(NamedTuple):
     parameter: LazyTensor
     weights: Weights
@@ -118,7 +113,7 @@ class Site:
             isinstance(module, nn.Embedding) for module in modules
         )
         #: The hooks on saved tensors that a pass has, if this site's module may begin one.
-        self.hooks_of_pass: _Hooks | None = None
+        self.hooks_of_pass: Hooks | None = None
         #: The calls on threads that leave the weights behind the gate.
         self.visitors = 0
 
@@ -249,13 +244,15 @@ class Opening:
         # A compiled block's stand-ins do not have their parameters' versions.
         if not saves or not (is_compiled or (self.site.group and self._members)):
             return call(*args, **kwargs)
-        hooks = _Saving(self, hook_internals.saved_tensors_hooks() or self.site.hooks_of_pass)
+        hooks = Saving(
+            self, self.site, hook_internals.saved_tensors_hooks() or self.site.hooks_of_pass
+        )
         with torch.autograd.graph.saved_tensors_hooks(hooks, hooks.unpack):
             return call(*args, **kwargs)
 
     def look_for_cast(self, saved: Tensor) -> None:
         """A block that enters autocast by itself would keep a copy of each weight."""
-        for real in self._reals:
+        for real in self._reals if self.site.has_fp32 else ():
             is_like = real.numel() == saved.numel() and real.dim() > 1 and real.dtype != saved.dtype
             if is_like and internals.is_autocasting():
                 self.site.gated_kinds.add(self.site.kind)
@@ -298,83 +295,6 @@ class Opening:
             return site.group is not None and unseen(site.group.close, holders)
 
 
-class _SavedWeight(NamedTuple):
-    link: Link
-    form: internals.Form
-    parameter: LazyTensor
-    is_whole_stand_in: bool
-    #: None under hooks that may recompute it, or do anything else.
-    version: int | None
-    packed: Any = None
-
-
-class _Saving:
-    """Hooks on saved tensors, over any that are in force. A graph keeps them, but not the site."""
-
-    def __init__(self, opening: Opening, outer: _Hooks | None) -> None:
-        self._opening, self._site = weakref.ref(opening), weakref.ref(opening.site)
-        hooks: _Hooks = outer or (Kept, Kept.unpack)
-        self._pack, self._unpack = hooks
-        self.innermost: Callable[..., Any] = getattr(self._pack, "innermost", self._pack)
-        self._is_foreign = not (hook_internals.is_ours(self.innermost) or offloads(self.innermost))
-        hook_internals.pass_for(self, self._pack)
-
-    @internals.left_uncompiled
-    def __call__(self, tensor: Tensor) -> Any:
-        if (opening := self._opening()) is None:
-            return self._pack(tensor)
-        if (parameter := opening.parameter_under(tensor)) is None:
-            if tensor.itemsize == 2 and not self._is_foreign and opening.site.has_fp32:
-                opening.look_for_cast(tensor)
-            return self._pack(tensor)
-        link, form = parameter.offramp_link, internals.form_of(tensor)
-        if self._is_foreign:
-            return _SavedWeight(link, form, parameter, False, None, self._pack(link.view(form)))
-        version = internals.version_of(parameter)
-        return _SavedWeight(link, form, parameter, type(tensor) is StandIn, version)
-
-    @internals.left_uncompiled
-    def unpack(self, saved: Any) -> Any:
-        if type(saved) is not _SavedWeight:
-            return self._unpack(saved)
-        link, form = saved.link, saved.form
-        if saved.version is None:
-            if not isinstance(tensor := self._unpack(saved.packed), LazyTensor):
-                return tensor
-            link, form = tensor.offramp_link, internals.form_of(tensor)
-        elif saved.version != internals.version_of(saved.parameter):
-            raise written_since_saved(tuple(form.shape))
-        site, source = self._site(), link.source
-        # A graph of the gradients would keep the memory.
-        is_brief = internals.backward_id() != -1 and not torch.is_grad_enabled()
-        if site is None or not (is_brief and isinstance(source, Weights)):
-            tensor = link.view(form)
-        else:
-            site.open_for_backward()
-            tensor = unseen(lambda: over(source.expose(raw=True), link.dtype, form))
-        if saved.is_whole_stand_in and (unpacked := vars(_UNPACKING).get("weights")) is not None:
-            unpacked.append((tensor, saved.parameter))
-        return tensor
-
-
-@internals.left_uncompiled
-def with_parameters(saved_tensors: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
-    """Autograd makes a new tensor of what a hook unpacks. A custom function that has saved a
-    parameter expects that back, with its `.grad` and its attributes."""
-    outer, unpacked = vars(_UNPACKING).get("weights"), list[tuple[Tensor, LazyTensor]]()
-    _UNPACKING.weights = unpacked
-    try:
-        tensors = list(saved_tensors())
-    finally:
-        _UNPACKING.weights = outer
-    for (values, parameter), (at, tensor) in product(unpacked, enumerate(tensors)):
-        if isinstance(tensor, LazyTensor) and tensor.shows_the_same(values):
-            tensors[at] = parameter
-        elif type(tensor) is type(values) is Tensor and internals.is_same_view(tensor, values):
-            (tensors[at],) = unseen(internals.make_stand_ins, [parameter], [values], StandIn)
-    return tuple(tensors)
-
-
 def checkpoints_itself(module: nn.Module) -> bool:
     """As a layer of Transformers does."""
     is_on = vars(module).get("gradient_checkpointing")
@@ -409,8 +329,6 @@ def note_stream(stream: torch.cuda.Stream) -> None:
 
 
 _MAIN_THREAD = threading.main_thread()
-#: Has the `weights` that a custom function is being given.
-_UNPACKING = threading.local()
 _OPEN: list[Opening] = []
 #: Those that stay open until another site's backward begins, or the backward ends.
 _IN_BACKWARD: list[Opening] = []

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from offramp._cli._planning.places import Job, Placement
 
-#: Python's time for each weight in a micro-batch; see "The gate" in docs/performance.md.
-_SECONDS_A_WEIGHT = 1e-3
+#: Python's time for each weight in a micro-batch; see "The host's time" in docs/performance.md.
+_SECONDS_A_WEIGHT = 4e-4
 #: Adding a gradient moves 6 bytes a parameter through RAM, where the update moves 26.
 _LANDING_SHARE = 6 / 26
 #: A journal has room for four gradients and one copy of the weights.
@@ -149,7 +149,9 @@ def _phases(job: Job, placement: Placement) -> tuple[_Phase, _Phase]:
     backward_bytes = missed_share * max(
         one_pass.backward_weight_bytes - placement.floor_bytes / 2, 0
     )
-    if job.batch.checkpoints and placement.floor_bytes < workload.block_bytes:
+    # A layer that is cut at its children passes the cache twice in its backward.
+    is_cut = workload.block_bytes > max(device.most_module_bytes or 0, placement.floor_bytes)
+    if job.batch.checkpoints and is_cut:
         backward_bytes *= 2 - placement.floor_bytes / workload.block_bytes
     # Weights that are on disk have first claim on what the GPU retains.
     fetched_bytes = ranks * max(engine.weights.disk_bytes - placement.retained_bytes, 0)
