@@ -49,6 +49,13 @@ class Watch:
         self._stream = card.stream_of(flat.device)
         self._verdict: bool | None = None
 
+    def restart(self, flat: Tensor) -> None:
+        """On memory of the same size, and with no more of the device's."""
+        card.follow(self._stream)
+        with internals.without_dispatch_modes():
+            self._before.copy_(fingerprint(flat, is_kept=False))
+        self._flat, self._stream, self._verdict = flat, card.stream_of(flat.device), None
+
     def differs(self) -> Tensor:
         """A flag on the device, for which nobody has waited."""
         card.follow(self._stream)

@@ -34,6 +34,10 @@ class Member(Protocol):
     def is_apart(self) -> bool:
         """Whether it has newer values than the stored ones, or may get them unseen."""
 
+    @property
+    def is_handed_out(self) -> bool:
+        """Whether that is because a tensor of `state_dict()` has them."""
+
     def take_raw_write(self, flat: Tensor) -> None: ...
 
     def lend_place(self, place: Place) -> None: ...
@@ -75,11 +79,16 @@ class Block:
 
     def holders(self) -> int:
         """Of its slot, and of the loans that stand in for parts of that."""
-        holders = self._slot.holders()
+        holders = 0 if self.stage is Stage.ABSENT else self._slot.holders()
         for at in self.stale:
             if (loan := self.members[at].loan) is not None and not loan.is_for_good:
                 holders += loan.place.holders()
         return holders
+
+    def is_handed_out(self) -> bool:
+        """If so, a slot would be of no use."""
+        is_stale = len(self.stale) == len(self.members) and self.stage is not Stage.OPEN
+        return is_stale and all(member.is_handed_out for member in self.members)
 
     def needs_filling(self) -> bool:
         if self.stage is Stage.OPEN:

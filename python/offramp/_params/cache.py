@@ -88,7 +88,9 @@ class Cache:
     def note_stale(self, block: Block, at: int) -> None:
         """Hears that a member has changed elsewhere."""
         block.stale.add(at)
-        if block.stage is not Stage.ABSENT:
+        if block.stage is not Stage.ABSENT and block.is_handed_out():
+            self.give_up(block)
+        elif block.stage is not Stage.ABSENT:
             stale_bytes = sum(block.members[one].stored.size_bytes for one in block.stale)
             self._schedule.note_stale(block.number, 2 * stale_bytes > block.size_bytes)
 
@@ -155,7 +157,9 @@ class Cache:
                 number, former, is_apart = moves[-1]
                 if number is None:
                     torch.cuda.empty_cache() if former is None else self._evict(former)
-                elif (block := self._blocks.get(number)) is not None:
+                elif (block := self._blocks.get(number)) is None or block.is_handed_out():
+                    break
+                else:
                     before = None if former is None else self._blocks.get(former)
                     self._fill(block, before, is_apart, is_needed=False)
                     tenant.misses += number in needed

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from torch import nn
 
@@ -69,49 +70,57 @@ class Group:
         self._blocks = list(
             dict.fromkeys(filter(None, (one.seat.block() for one in self._weights)))
         )
-        self._numbers = [block.number for block in self._blocks]
 
-    def open(self, input_elements: int) -> int:
-        """Returns how many refer to its memory already. The caller holds the gate's lock."""
-        self._cache.enter(self._tenant, self._numbers, input_elements)
-        opened: list[Block] = []
+    def open(self, input_elements: int) -> "Opened":
+        """The caller holds the gate's lock."""
+        wanted = [block for block in self._blocks if not (block.stale and block.is_handed_out())]
+        numbers, opened = [block.number for block in wanted], list[Block]()
+        if wanted:
+            self._cache.enter(self._tenant, numbers, input_elements)
         try:
-            for block in self._blocks:
+            for block in wanted:
                 block.open()
                 opened.append(block)
         except BaseException:
-            self._close(opened)
+            self._close(opened, numbers)
             raise
-        return sum(map(Block.holders, opened))
+        return Opened(opened, numbers, sum(map(Block.holders, self._blocks)))
 
-    def close(self, holders: int | None) -> bool:
-        """If more than `holders` now refer to its memory, they get that on loan, so that they
-        follow the weights. Returns whether that was so."""
-        is_kept = holders is not None and self._is_kept(holders)
-        places = [block.places for block in self._blocks]
-        self._close(self._blocks)
-        for block, own in zip(self._blocks, places, strict=True):
-            held = [at for at, place in enumerate(own) if place.holders()] if is_kept else ()
-            for at in held:
+    def close(self, opened: "Opened", hands_over: bool) -> bool:
+        """If it `hands_over`, whatever has come to refer to its memory gets that on loan, and so
+        follows the weights. Returns whether there was any such thing."""
+        is_kept = hands_over and self._is_kept(opened)
+        places = [block.places for block in opened.blocks]
+        self._close(opened.blocks, opened.numbers)
+        for block, own in zip(opened.blocks, places, strict=True) if is_kept else ():
+            for at in [at for at, place in enumerate(own) if place.holders()]:
                 self._cache.give_up(block)
                 if at not in block.stale:
                     block.members[at].lend_place(own[at])
+        for block in self._blocks:
             for at in list(block.stale):
                 block.members[at].end_call()
         return is_kept
 
-    def _close(self, blocks: list[Block]) -> None:
+    def _close(self, blocks: list[Block], numbers: list[int]) -> None:
         try:
             for block in blocks:
                 block.close()
         finally:
-            self._cache.leave(self._numbers)
+            self._cache.leave(numbers)
 
-    def _is_kept(self, holders: int) -> bool:
-        if sum(map(Block.holders, self._blocks)) <= holders:
+    def _is_kept(self, opened: "Opened") -> bool:
+        if sum(map(Block.holders, self._blocks)) <= opened.holders:
             return False
         for one in self._weights:  # A write through the gate holds the memory until then.
             if one.written.flat is not None:
                 one.commit()
-        is_last = all(map(Block.is_open_once, self._blocks))
-        return is_last and sum(map(Block.holders, self._blocks)) > holders
+        is_last = all(map(Block.is_open_once, opened.blocks))
+        return is_last and sum(map(Block.holders, self._blocks)) > opened.holders
+
+
+class Opened(NamedTuple):
+    blocks: list[Block]
+    numbers: list[int]
+    #: How many referred to the group's memory already.
+    holders: int

@@ -47,8 +47,11 @@ class StreamedWeights(Weights, OffDevice):
     def is_apart(self) -> bool:
         # A small weight's loan gets new values from the slot, since a fetch of its own would wait.
         is_lent = (loan := self.loan) is not None and not (loan.is_for_good and loan.is_stale)
-        is_handed_out = self._entry is not None and self._entry.has_newest
-        return is_lent or is_handed_out or self.written.flat is not None
+        return is_lent or self.is_handed_out or self.written.flat is not None
+
+    @property
+    def is_handed_out(self) -> bool:
+        return self._entry is not None and self._entry.has_newest
 
     @property
     def watch(self) -> Watch | None:
@@ -137,7 +140,7 @@ class StreamedWeights(Weights, OffDevice):
         """Hears that its block has closed."""
         if self.loan is not None and self.loan.askers == {BY_BLOCK}:
             self.end_loan()
-        elif self._entry is not None and self._entry.has_newest:
+        elif self.is_handed_out:
             self._collect_raw_write()
 
     def adopt(self, copy: Tensor) -> Tensor:
@@ -262,11 +265,10 @@ class StreamedWeights(Weights, OffDevice):
             self._entry = self._held_entry()
 
     def _lend_newest(self, asker: object) -> Loan:
-        is_handed_out = self._entry is not None and self._entry.has_newest
-        if is_handed_out or (self.loan is None and asker != BY_BLOCK):
+        if self.is_handed_out or (self.loan is None and asker != BY_BLOCK):
             self.commit()
         if self.loan is not None:
-            self.loan.is_stale |= is_handed_out  # The entry's holder may have written unseen.
+            self.loan.is_stale |= self.is_handed_out  # The entry's holder may have written unseen.
         elif self.stored.is_small:
             self.loan = Loan(self._new_place(), is_for_good=True)
         return self._lend(asker, self.stored.size_bytes)

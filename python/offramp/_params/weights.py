@@ -320,6 +320,8 @@ class MirroredWeights(ResidentWeights):
     """The device computes on a copy, which the workers refresh."""
 
     watch: Watch | None = None
+    #: The same, also while it is idle, so that a pass leaves no more on the device than it found.
+    _watch: Watch | None = None
     #: That of the memory under it.
     _address = 0
     #: The stream of a write that the engine has not been told of.
@@ -330,7 +332,7 @@ class MirroredWeights(ResidentWeights):
             self._fetch()
             return
         self._alias = Alias(self._layout.copy(values, self._connection.device, self.dtype))
-        self._is_written = True
+        self._is_written, self._watch = True, Watch(self._alias.flat)
         self.commit()
 
     def _fetch(self) -> None:
@@ -341,7 +343,7 @@ class MirroredWeights(ResidentWeights):
         )
         native.wait_fetched(self._index)
         native.attach_mirror(self._index, span(flat))
-        self._alias, self.is_on_device = Alias(flat), True
+        self._alias, self._watch, self.is_on_device = Alias(flat), Watch(flat), True
 
     def read(self) -> Tensor:
         if not self.is_on_device:
@@ -355,12 +357,14 @@ class MirroredWeights(ResidentWeights):
             self.rehome()
         else:
             self._alias, self.is_on_device = Alias(self._alias.flat.new_empty(0)), False
+            self._watch = None
 
     def expose(self, raw: bool = False) -> Tensor:
         flat = super().expose(raw)
-        if raw and self.watch is None and not self._is_written:
+        if raw and self.watch is None and self._watch is not None and not self._is_written:
             with suppress(torch.OutOfMemoryError):
-                self.watch, self._address = Watch(flat), flat.data_ptr()
+                self._watch.restart(flat)
+                self.watch, self._address = self._watch, flat.data_ptr()
                 self._writer = card.stream_of(flat.device)
         # Nothing records a write through a pointer, or through `.data`.
         self._is_written |= not raw or self.watch is None
@@ -396,9 +400,11 @@ class MirroredWeights(ResidentWeights):
     def _leave_entry(self) -> None:
         if self._alias.is_held():
             self._alias, self._is_written = Alias(self.read().clone()), True
+            self.watch, self._watch = None, Watch(self._alias.flat)
 
     def _surrender(self) -> Tensor:
-        return self._alias.flat if self.is_on_device else self.read()
+        flat, self._watch = self._alias.flat if self.is_on_device else self.read(), None
+        return flat
 
 
 def resident_class(device: torch.device) -> type[Weights]:

@@ -41,7 +41,10 @@ def sparing_weights(pack: Callable[..., Any], unpack: Callable[..., Any]) -> sav
 
     @internals.left_uncompiled
     def pack_activation(tensor: Tensor) -> Any:
-        return Kept(tensor) if isinstance(tensor, LazyTensor) else pack(tensor)
+        is_weight = isinstance(tensor, LazyTensor) or isinstance(
+            internals.base_of(tensor), LazyTensor
+        )
+        return Kept(tensor) if is_weight else pack(tensor)
 
     @internals.left_uncompiled
     def unpack_activation(packed: Any) -> Any:

@@ -202,7 +202,7 @@ class Opening:
     def __init__(self, site: Site, input_elements: int = 0) -> None:
         if site.is_cuda:
             refuse_capture()
-        self.site, self._holders = site, 0
+        self.site = site
         self.streams: set[torch.cuda.Stream] = set()
         #: The members that have stand-ins, their values, and the stand-ins.
         self._members: list[_Member] = []
@@ -212,7 +212,7 @@ class Opening:
         self._is_compiled = False
         if site.group is not None:
             with GATE_LOCK:
-                self._holders = unseen(site.group.open, input_elements)
+                self._opened = unseen(site.group.open, input_elements)
         _OPEN.append(self)
 
     def put_in_place(self, is_compiled: bool, spared: set[Weights]) -> None:
@@ -291,8 +291,8 @@ class Opening:
             for stream in self.streams if site.group else ():
                 card.follow(stream)
             _OPEN.remove(self)
-            holders = self._holders if hands_over and not site.visitors else None
-            return site.group is not None and unseen(site.group.close, holders)
+            hands_over = hands_over and not site.visitors
+            return site.group is not None and unseen(site.group.close, self._opened, hands_over)
 
 
 def checkpoints_itself(module: nn.Module) -> bool:
