@@ -76,6 +76,8 @@ struct Block {
     shape: usize,
     is_on_disk: bool,
     holds: Holds,
+    /// Of its slot.
+    is_apart: bool,
     is_chunked: bool,
     users: usize,
     last_visit: u64,
@@ -117,6 +119,7 @@ impl Schedule {
             shape,
             is_on_disk: false,
             holds: Holds::Nothing,
+            is_apart: false,
             is_chunked: false,
             users: 0,
             last_visit: 0,
@@ -341,17 +344,28 @@ impl Schedule {
             }
         }
         self.set(block, Holds::Ahead);
-        let is_apart = self.gauge.is_some_and(|gauge| {
-            let size_bytes = self.blocks[block].size_bytes;
-            let is_extra = self.held_bytes(None) > self.room.floor_bytes.max(size_bytes);
-            is_extra || size_bytes > gauge.capacity_bytes / 3
-        });
+        let is_apart = from.map_or_else(|| self.goes_apart(block), |at| self.blocks[at].is_apart);
+        self.blocks[block].is_apart = is_apart;
         moves.push(Move::Fetch {
             block,
             from,
             is_apart,
         });
         true
+    }
+
+    /// The floor lies among the activations, where the allocator keeps room for it in any case.
+    fn goes_apart(&self, block: usize) -> bool {
+        let size_bytes = self.blocks[block].size_bytes;
+        let others = self.held.iter().filter(|&&at| at != block);
+        let among = others
+            .map(|&at| &self.blocks[at])
+            .filter(|one| !one.is_apart);
+        let among_bytes: usize = among.map(|one| one.size_bytes).sum();
+        self.gauge.is_some_and(|gauge| {
+            let is_extra = among_bytes + size_bytes > self.room.floor_bytes.max(size_bytes);
+            is_extra || size_bytes > gauge.capacity_bytes / 3
+        })
     }
 
     /// Where room is lacking, with a slot for `block` if there is one: in a share, or on the device.

@@ -21,8 +21,8 @@ from offramp._native import format_bytes
 _SAVE_BYTES = 16 << 20
 #: PyTorch's allocator loses about this much between tensors, and a few of its 20 MiB segments.
 _WASTE_FACTOR, _WASTE_BYTES = 1.2, 30 << 20
-#: What it reserves for each byte of the peak, while the GPU has room. The cache gets the rest.
-_RESERVED_FACTOR = 1.35
+#: What the cache leaves it for each byte of a pass's peak, while the GPU has room.
+_RESERVED_FACTOR = 1.8
 _PASSING_WINDOWS = 4
 
 
@@ -221,8 +221,8 @@ def _on_gpu(job: Job, device: DevicePlan) -> _OnGpu:
         bound_bytes = min(device.cache_bytes, model.weights)
         floor_bytes = min(device.floor_bytes, bound_bytes, max(room_bytes - needed_bytes, 0) // 4)
         floor_bytes = max(floor_bytes, model.largest_weight) if device.offloads else bound_bytes
-        peak_bytes = model.rest + activation_bytes + gradient_bytes + floor_bytes
-        unused_bytes = room_bytes * 15 // 16 - int(peak_bytes * _RESERVED_FACTOR)
+        peak_bytes = model.rest + activation_bytes + gradient_bytes
+        unused_bytes = room_bytes * 15 // 16 - int(peak_bytes * _RESERVED_FACTOR) - floor_bytes
         grown_bytes = max(min(device.cache_bytes - device.floor_bytes, unused_bytes), 0)
         grown_bytes = 0 if floor_bytes >= model.weights else min(grown_bytes, model.weights)
         retained_bytes = model.weights if floor_bytes >= model.weights else grown_bytes
