@@ -247,6 +247,11 @@ def can_swap_contents(tensor: Tensor) -> bool:
     return True
 
 
+#: Autograd's own `.grad`, past any override of that.
+grad_field: Callable[[Tensor], Tensor | None] = _C.TensorBase.grad.__get__
+set_grad_field: Callable[[Tensor, Tensor | None], None] = _C.TensorBase.grad.__set__
+
+
 def set_data(tensor: Tensor, other: Tensor) -> None:
     """`tensor.data = other`, past any override of that."""
     _C.TensorBase.data.__set__(tensor, other)
@@ -278,10 +283,6 @@ def run_hook_first(parameter: Any, hook: RemovableHandle) -> None:
     hooks = parameter._post_accumulate_grad_hooks
     for key in [key for key in hooks if key != hook.id]:
         hooks[key] = hooks.pop(key)
-
-
-def is_last_hook(hook: RemovableHandle) -> bool:
-    return next(reversed(hook.hooks_dict_ref() or ()), None) == hook.id
 
 
 def is_untouched(box: list[Any], attribute: str) -> bool:

@@ -26,6 +26,9 @@ _SCALINGS = {aten.mul_, aten.div_, aten.neg_, aten.zero_, aten._foreach_mul_, at
 # Their result differs from its base in a flag, which a lazy view would drop.
 _FLAGGING_VIEWS = {aten._neg_view.default, aten._conj.default}
 _REBINDINGS = {aten.set_, aten.resize_, aten.resize_as_}
+#: Where a trained parameter has its `.grad`. Autograd then finds its own field empty, and stores
+#: each new gradient there as it is.
+SHOWN_GRADIENT = "offramp_grad"
 _UNLOCKED = nullcontext()
 _SCRIPT_IS_CASTING = ContextVar("script_is_casting", default=False)
 
@@ -238,6 +241,24 @@ class LazyTensor(Tensor):
         plain = memo[id(self)] = self.offramp_link.source.adopt(plain)
         vars(plain).update(copy.deepcopy(self.user_attributes(), memo))
         return plain
+
+    @property  # type: ignore[misc]
+    def grad(self) -> Tensor | None:  # type: ignore[override]
+        own = self.__dict__
+        return own[SHOWN_GRADIENT] if SHOWN_GRADIENT in own else internals.grad_field(self)
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if SHOWN_GRADIENT not in (own := self.__dict__):
+            return internals.set_grad_field(self, value)
+        if value is not None:  # For PyTorch's checks.
+            internals.set_grad_field(self.offramp_link.view(form_of(self)), value)
+        own[SHOWN_GRADIENT] = value
+        return None
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
 
     @property
     def data(self) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from offramp._base import torch_internals as internals
 from offramp._base.host_memory import HostMemory
 from offramp._base.tensors import Layout
 from offramp._gate.lazy import LazyTensor, Link, Source, freeze
@@ -115,10 +116,9 @@ class ShownMaster(LazyTensor):
 
 def _pass_on(shown: Any) -> None:
     """A method may give a term of the loss, such as a penalty."""
-    field: Any = Tensor.grad
-    gradient, parameter = field.__get__(shown), shown.offramp_parameter
-    field.__set__(shown, None)
-    if parameter.requires_grad:
+    gradient, parameter = internals.grad_field(shown), shown.offramp_parameter
+    internals.set_grad_field(shown, None)
+    if gradient is not None and parameter.requires_grad:
         torch.autograd.backward(parameter, gradient.to(parameter.dtype))
 
 

@@ -23,7 +23,7 @@ from torch import Tensor
 from offramp._base import torch_internals as internals
 from offramp._base.tensors import Layout, same_bits
 from offramp._gate.followers import Assigned
-from offramp._gate.lazy import LazyTensor, Link, Source, freeze
+from offramp._gate.lazy import SHOWN_GRADIENT, LazyTensor, Link, Source, freeze
 from offramp._gate.off_device import park
 from offramp._params.backward import Backward
 from offramp._params.connection import ParameterSource
@@ -127,21 +127,18 @@ class Gradient(_Values):
     ) -> None:
         super().__init__(backward.connection, index, parameter, layout, parameter.dtype)
         self.backward, self.host, self.name = backward, host, name
-        self._is_cuda = parameter.is_cuda
+        earlier, parameter.grad = parameter.grad, None
+        vars(parameter)[SHOWN_GRADIENT] = earlier
         self.is_present = self.has_counted = self._was_converted = False
         self.assigned: Assigned | None = None
-        #: The thread between whose hooks it is, and the placeholder that it has set aside for that.
-        self.arriving_on: int | None = None
-        self.set_aside: Tensor | None = None
         #: The placeholder's. Weak, to tell whether the user kept a reference.
         self._link: weakref.ref[Link] | None = None
 
     def reconcile(self) -> None:
         """Makes the host gradient what the user has left in `.grad`."""
-        if self.arriving_on is not None:
-            self.end_arrival()
-        gradient = self.parameter.grad
-        if gradient is None:
+        if internals.grad_field(parameter := self.parameter) is not None:
+            self._refuse_field()
+        if (gradient := parameter.grad) is None:
             # Even if none seems present: Ctrl-C can come between a push and its placeholder.
             if self.is_present or self.host.has_additions:
                 self._clear()
@@ -150,31 +147,7 @@ class Gradient(_Values):
         if self._lent is not None:
             self._take_back_lent()
 
-    def set_aside_as_left(self, parameter: Tensor) -> bool:
-        """For most arrivals: takes the placeholder from `.grad`, if all is as it was left."""
-        shown, is_idle = (
-            parameter.grad,
-            self.arriving_on is None and not self._lent and self.clip == 1,
-        )
-        is_same = parameter.requires_grad and parameter.dtype is self.dtype
-        if (
-            is_idle
-            and is_same
-            and parameter.is_cuda is self._is_cuda
-            and self.is_placeholder(shown)
-        ):
-            self.set_aside, parameter.grad = shown, None
-            return True
-        return False
-
-    def end_arrival(self) -> None:
-        """Puts the placeholder back, also after a backward that raised while it was set aside."""
-        if self.set_aside is not None:
-            self.parameter.grad = self.set_aside
-        self.arriving_on = self.set_aside = None
-
     def zero(self, set_to_none: bool) -> None:
-        self.end_arrival()
         if set_to_none:
             self.parameter.grad = None
             self.reconcile()
@@ -207,9 +180,8 @@ class Gradient(_Values):
     def arrive(self) -> None:
         """Shows values that the host has been given."""
         self.is_present, self._loss_scale = True, self.backward.loss_scale
-        if self.set_aside is None:
+        if self._link is None or self.parameter.grad is None:
             self.show_placeholder()
-        self.end_arrival()
         if self.assigned is not None:
             self._share_with_assigned()
 
@@ -248,9 +220,17 @@ class Gradient(_Values):
         if keep:
             self._take_back_lent()
             self.consume(self.copy_if_kept())
-        self.parameter.grad = None
-        vars(self.parameter).pop(_IDLE, None)
+        for name in (SHOWN_GRADIENT, _IDLE):
+            vars(self.parameter).pop(name, None)
         return gradient
+
+    def _refuse_field(self) -> None:
+        if internals.backward_id() == -1:  # Or it is about to arrive.
+            internals.set_grad_field(self.parameter, None)
+            raise RuntimeError(
+                f"C++ code has set the gradient of '{self.name}', as DistributedDataParallel does. "
+                "Train the model without that wrapper: the engine reduces the gradients itself"
+            )
 
     def _take_assigned(self, gradient: Tensor) -> None:
         was_converted, self._was_converted = self._was_converted and self.is_present, False
@@ -281,7 +261,7 @@ class Gradient(_Values):
         link = link or (self._new_link() if idle is None else idle.offramp_link)
         self._link = weakref.ref(link)
         if not self.is_converted:
-            parameter.grad = link.tensor(self._layout) if idle is None else idle
+            vars(parameter)[SHOWN_GRADIENT] = link.tensor(self._layout) if idle is None else idle
 
     def drop_placeholder(self, kept: Source | None) -> None:
         if self._link is not None and kept is not None:

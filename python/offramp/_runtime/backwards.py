@@ -68,18 +68,20 @@ def run_backward(managed: ManagedModel, loss: Tensor, **options: bool) -> None:
 
 @contextmanager
 def _ending(models: list[ManagedModel], reached: set[Backward]) -> Iterator[None]:
-    has_ended_well = False
+    is_outermost = internals.backward_id() == -1
     try:
         yield
-        has_ended_well = True
+    except BaseException:  # Ctrl-C can come between autograd and the hook that takes its gradient.
+        for slot in (slot for managed in models for slot in managed.trained):
+            if not slot.weights.is_orphan:
+                internals.set_grad_field(slot.parameter, None)
+        raise
     finally:
-        if internals.backward_id() == -1:
+        if is_outermost:
             close_backward()
-            for managed in models:
-                for slot in () if has_ended_well else managed.trained:
-                    slot.gradient.end_arrival()  # It may have raised between the two hooks.
-                if has_ended_well and managed.backward in reached:
-                    train_newcomers_early(managed)
+    for managed in models if is_outermost else ():
+        if managed.backward in reached:
+            train_newcomers_early(managed)
 
 
 def _run(outputs: Any, gradients: Any, inputs: Any, adds: bool, run: Callable[[Any], Any]) -> Any:
