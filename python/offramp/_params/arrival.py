@@ -44,24 +44,31 @@ class Arrivals:
         factor = backward.join()
         if new is None:
             return
-        if gradient.is_converted:
-            raise refusal(gradient.name, parameter, gradient.dtype, gradient.host.device)
-        if (reduction := backward.reduction) is None:
-            gradient.reconcile()
-            gradient.apply_clip()
-        else:
-            if gradient.is_present and parameter.grad is None:
-                reduction.finish()  # Cleared since, so an open round is of a backward that raised.
-            reduction.begin()
         if torch.is_grad_enabled():
+            self._prepare(parameter)
             self._add_in_graph(new, factor)
+        elif gradient.is_as_left(parameter, new):
+            gradient.send(new, factor)
         else:
+            self._prepare(parameter)
             gradient.add(new, factor)
         del new
         if not backward.has_uncounted:
             backward.note_uncounted()
         if backward.outbox.has_pushed:
             backward.outbox.pace()
+
+    def _prepare(self, parameter: Tensor) -> None:
+        gradient = self._gradient
+        if gradient.is_converted:
+            raise refusal(gradient.name, parameter, gradient.dtype, gradient.host.device)
+        if (reduction := self._backward.reduction) is None:
+            gradient.reconcile()
+            gradient.apply_clip()
+            return
+        if gradient.is_present and parameter.grad is None:
+            reduction.finish()  # Cleared since, so an open round is of a backward that raised.
+        reduction.begin()
 
     def _add_in_graph(self, new: Tensor, factor: float) -> None:
         """Under `create_graph=True`, where PyTorch leaves the earlier `.grad` as it is."""

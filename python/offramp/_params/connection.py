@@ -80,7 +80,7 @@ class ParameterSource(Source):
     def is_converted(self) -> bool:
         """Whether the script has given the parameter another type or device than the engine's."""
         parameter = self.parameter
-        return parameter.dtype != self.dtype or parameter.device != self._connection.device
+        return parameter.dtype is not self.dtype or parameter.device != self._connection.device
 
     @property
     def parameter(self) -> torch.Tensor:

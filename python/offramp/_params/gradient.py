@@ -127,6 +127,7 @@ class Gradient(_Values):
     ) -> None:
         super().__init__(backward.connection, index, parameter, layout, parameter.dtype)
         self.backward, self.host, self.name = backward, host, name
+        self._is_cuda = parameter.is_cuda
         earlier, parameter.grad = parameter.grad, None
         vars(parameter)[SHOWN_GRADIENT] = earlier
         self.is_present = self.has_counted = self._was_converted = False
@@ -138,7 +139,7 @@ class Gradient(_Values):
         """Makes the host gradient what the user has left in `.grad`."""
         if internals.grad_field(parameter := self.parameter) is not None:
             self._refuse_field()
-        if (gradient := parameter.grad) is None:
+        if (gradient := parameter.__dict__[SHOWN_GRADIENT]) is None:
             # Even if none seems present: Ctrl-C can come between a push and its placeholder.
             if self.is_present or self.host.has_additions:
                 self._clear()
@@ -146,6 +147,16 @@ class Gradient(_Values):
             self._take_assigned(gradient)
         if self._lent is not None:
             self._take_back_lent()
+
+    def is_as_left(self, parameter: Tensor, new: Tensor) -> bool:
+        """As for most arrivals: whether `send` is all that this one needs."""
+        return (
+            self.is_placeholder(parameter.__dict__[SHOWN_GRADIENT])
+            and (self._lent or self.assigned or self._connection.reduction) is None
+            and self.clip == 1
+            and new.dtype is self.dtype
+            and new.is_cuda is self._is_cuda
+        )
 
     def zero(self, set_to_none: bool) -> None:
         if set_to_none:
@@ -168,14 +179,17 @@ class Gradient(_Values):
 
     def add(self, gradient: Tensor, factor: float) -> None:
         """Adds `factor` times this rank's gradient of one backward."""
-        dense, reduction = self._layout.dense(gradient), self.backward.reduction
+        self.send(gradient, factor)
+        self.arrive()
+
+    def send(self, gradient: Tensor, factor: float) -> None:
+        dense, reduction = self._layout.dense(gradient), self._connection.reduction
         if reduction is not None:
             reduction.take(self, dense.as_strided((self._layout.elements,), (1,)), factor)
-        elif dense.is_cuda:
+        elif self._is_cuda:
             self.backward.add(self.host, dense, factor, self.is_present)
         else:
             self.host.add(dense, factor)
-        self.arrive()
 
     def arrive(self) -> None:
         """Shows values that the host has been given."""
