@@ -3,6 +3,7 @@
 import copy
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -401,3 +402,39 @@ def test_a_parameter_outside_the_module_is_trained_and_zeroed():
     engine.step()
     assert engine.get_global_grad_norm() == 3
     assert temperature.item() == pytest.approx(0.999 - 0.01)
+
+
+def test_backwards_on_two_threads_add_up(device):
+    engine, *_ = offramp.initialize(model=nn.Linear(64, 64), config=config())
+    losses = [engine(torch.ones(1, 64, device=device)).sum() for _ in range(200)]
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(torch.Tensor.backward, losses))
+    assert all(p.grad.eq(200).all() for p in engine.parameters())
+
+
+def test_a_hook_on_the_accumulating_node_sees_the_sum_so_far(device):
+    engine, *_ = offramp.initialize(model=nn.Linear(2, 1, bias=False), config=config())
+    weight, seen = engine.module.weight, []
+    engine(torch.ones(2, device=device)).sum().backward()
+    node = torch.autograd.graph.get_gradient_edge(weight).node
+    node.register_prehook(lambda _: seen.append(weight.grad.tolist()))
+    node.register_hook(lambda *_: seen.append(weight.grad.tolist()))
+    engine(torch.ones(2, device=device)).sum().backward()
+    assert seen == [[[1, 1]], [[2, 2]]]
+
+
+def test_an_assigned_gradient_is_checked_as_in_pytorch(device):
+    engine, *_ = offramp.initialize(model=nn.Linear(2, 1), config=config())
+    with pytest.raises(RuntimeError, match="size"):
+        engine.module.weight.grad = torch.ones(3, device=device)
+    engine.module.weight.grad = torch.ones(1, 2, device=device)
+    del engine.module.weight.grad
+    assert engine.module.weight.grad is None
+
+
+def test_a_gradient_that_ddp_has_set_is_refused(device):
+    engine, *_ = offramp.initialize(model=nn.Linear(2, 1), config=config())
+    engine.backward(engine(torch.ones(2, device=device)).sum())
+    torch.Tensor.grad.__set__(engine.module.weight, torch.zeros(1, 2, device=device))
+    with pytest.raises(RuntimeError, match=r"'weight'.*DistributedDataParallel"):
+        engine.step()

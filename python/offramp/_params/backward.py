@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from offramp._base import torch_internals as internals
+from offramp._base.device_plan import DevicePlan
 from offramp._params.connection import Connection
 from offramp._params.outbox import Outbox
 from offramp._params.sharded import HostGradient
@@ -49,11 +50,9 @@ def current_start() -> Start:
 
 
 class Backward:
-    def __init__(
-        self, connection: Connection, accumulation_steps: int, bytes_in_flight: int
-    ) -> None:
+    def __init__(self, connection: Connection, accumulation_steps: int, plan: DevicePlan) -> None:
         self.connection, self.accumulation_steps = connection, accumulation_steps
-        self._bytes_in_flight, self.outbox = bytes_in_flight, Outbox(connection, bytes_in_flight)
+        self._bytes_in_flight, self.outbox = plan.gradient_bytes_in_flight, Outbox(connection, plan)
         #: The engine decides it, and tells it with each step's outcome.
         self.loss_scale = connection.native.loss_scale()
         #: The gradients that hold counted micro-batches.

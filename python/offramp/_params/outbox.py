@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from offramp._base import torch_internals as internals
+from offramp._base.device_plan import DevicePlan
+from offramp._base.heap import note_freed
 from offramp._base.interrupts import uninterrupted
 from offramp._base.tensors import DTYPE_NAMES, refuse_capture, span
 from offramp._params.connection import Connection
@@ -25,9 +27,12 @@ _Part = tuple[int, Tensor]
 class Outbox:
     """Whatever reads, clears or waits for a gradient in the engine must `flush` first."""
 
-    def __init__(self, connection: Connection, room_bytes: int) -> None:
+    def __init__(self, connection: Connection, plan: DevicePlan) -> None:
         self.connection, self._device = connection, connection.device
         self._is_cuda = self._device.type == "cuda"
+        #: The gradients of a model that is larger than RAM pass through the heap.
+        self._trims = not self._is_cuda and plan.cache_bytes is not None
+        room_bytes = plan.gradient_bytes_in_flight
         self._most_bytes = min(_PARCEL_BYTES, room_bytes // 8)
         #: What is left for the gradients that the engine has, beside a parcel and its parts.
         self._room_bytes = room_bytes - 2 * self._most_bytes
@@ -71,6 +76,8 @@ class Outbox:
         """Has the engine add `scale` times the gradients that lie back to back in `dense`."""
         self.has_pushed = True
         self.connection.native.push_gradients(indices, span(dense), DTYPE_NAMES[dense.dtype], scale)
+        if self._trims:
+            note_freed(dense.nbytes)
 
     def flush(self) -> None:
         if not self._parts:

@@ -32,6 +32,9 @@ from offramp._runtime.newcomers import PASSES_ON
 _SCALED_BY = "offramp_loss_scale"
 #: Has the `loss_scale` of this thread's next backward, if an engine starts that.
 _ANNOUNCED = threading.local()
+#: The thread and the roots of each running backward.
+_RUNNING: list[tuple[int, list[Any]]] = []
+_ONE_HAS_ENDED = threading.Condition()
 
 
 def follow_backwards() -> None:
@@ -109,6 +112,8 @@ def _run(outputs: Any, gradients: Any, inputs: Any, adds: bool, run: Callable[[A
             gradients = tuple(one if one is None else one * start.factor for one in gradients)
     # Or a handler might save half of this backward.
     with handlers_deferred(), _ending(models, start.reached), ExitStack() as undo:
+        if on_cpu := [one for one in receivers if one.connection.device.type == "cpu"]:
+            undo.enter_context(_alone(roots, on_cpu))
         for root in roots:
             undo.enter_context(root.register_prehook(partial(_note_running, start, undo)))
         are_finite: list[Tensor] = []
@@ -119,6 +124,34 @@ def _run(outputs: Any, gradients: Any, inputs: Any, adds: bool, run: Callable[[A
     if not all(are_finite):
         _back_off(start.factor, receivers)
     return result
+
+
+@contextmanager
+def _alone(roots: list[Any], receivers: list[ManagedModel]) -> Iterator[None]:
+    """On the CPU each backward runs on its caller's thread, and would add to a gradient that
+    another is taking from autograd. So those through the same parameters take turns."""
+
+    def trained_below(nodes: list[Any]) -> set[int]:
+        ids = {id(node.variable) for node in _nodes_below(nodes) if hasattr(node, "variable")}
+        return {one for one in ids if any(one in m.backward.parameters for m in receivers)}
+
+    own = threading.get_ident(), roots
+    with _ONE_HAS_ENDED:
+        while (others := [root for at, some in _RUNNING if at != own[0] for root in some]) and (
+            trained_below(others) & trained_below(roots)
+        ):
+            if internals.backward_id() != -1:  # Each might wait for the other.
+                raise RuntimeError(
+                    "two threads cannot run reentrant checkpoints of one managed parameter at once"
+                )
+            _ONE_HAS_ENDED.wait()
+        _RUNNING.append(own)
+    try:
+        yield
+    finally:
+        with _ONE_HAS_ENDED:
+            _RUNNING.remove(own)
+            _ONE_HAS_ENDED.notify_all()
 
 
 def _back_off(factor: float, receivers: list[ManagedModel]) -> None:

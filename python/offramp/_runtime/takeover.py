@@ -180,7 +180,7 @@ def take_over(
     connection = Connection(native, device, ranks)
     weight_set = budget.admit(connection)
     plan = weight_set.plan
-    backward = Backward(connection, config.accumulation_steps, plan.gradient_bytes_in_flight)
+    backward = Backward(connection, config.accumulation_steps, plan)
     taken = TakenOver(config, weight_set, holders, backward, external)
 
     stop_waiting(model)
