@@ -3,7 +3,7 @@
 import copy
 import warnings
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
@@ -404,12 +404,36 @@ def test_a_parameter_outside_the_module_is_trained_and_zeroed():
     assert temperature.item() == pytest.approx(0.999 - 0.01)
 
 
-def test_backwards_on_two_threads_add_up(device):
-    engine, *_ = offramp.initialize(model=nn.Linear(64, 64), config=config())
-    losses = [engine(torch.ones(1, 64, device=device)).sum() for _ in range(200)]
-    with ThreadPoolExecutor(2) as threads:
-        list(threads.map(torch.Tensor.backward, losses))
-    assert all(p.grad.eq(200).all() for p in engine.parameters())
+def test_a_backward_inside_another_thread_s_adds_up_or_is_refused(device):
+    engine, *_ = offramp.initialize(model=nn.Linear(2, 1), config=config())
+    first, second = (engine(torch.ones(2, device=device)).sum() for _ in range(2))
+    with ThreadPoolExecutor(1) as thread:
+        started = []
+        first.register_hook(lambda _: started.append(thread.submit(second.backward)))
+        first.register_hook(lambda _: wait(started, 5 if first.is_cpu else 0) and None)
+        first.backward()
+    if first.is_cpu:
+        assert "two threads" in str(started[0].exception())
+    assert engine.module.bias.grad.item() == (1 if first.is_cpu else 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_gradients_add_up_under_compiled_autograd(dtype):
+    twins = Twins(mlp(), dtype, gradient_accumulation_steps=2)
+    for seed in range(4):
+        loss = loss_of(twins.engine, seed)
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+            loss.backward()
+        twins.plain_backward(loss_of(twins.plain, seed))
+        twins.step()
+
+
+def test_the_old_name_of_grad_is_the_same_gradient(device):
+    engine, *_ = offramp.initialize(model=nn.Linear(2, 1), config=config())
+    engine(torch.ones(2, device=device)).sum().backward()
+    assert engine.module.bias._grad.item() == 1
+    engine.module.bias._grad = None
+    assert engine.module.bias.grad is None
 
 
 def test_a_hook_on_the_accumulating_node_sees_the_sum_so_far(device):

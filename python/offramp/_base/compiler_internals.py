@@ -1,8 +1,9 @@
 """The private parts of PyTorch's compiler. Only a script that compiles makes these import it."""
 
 import importlib
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -107,3 +108,9 @@ def replace_call(module: nn.Module, call: Callable[..., Any]) -> None:
 def restore_call(module: nn.Module, call: Callable[..., Any]) -> None:
     if module._compiled_call_impl is call:
         del module._compiled_call_impl
+
+
+def without_compiled_autograd() -> AbstractContextManager[Any]:
+    """That adds to `.grad` in Python, which is not told apart from a script's assignment."""
+    compiled = sys.modules.get("torch._dynamo.compiled_autograd")
+    return compiled._disable() if compiled and compiled.compiled_autograd_enabled else nullcontext()

@@ -405,16 +405,16 @@ def has_other_views(tensor: Tensor) -> bool:
     return storage_users(tensor) > 2  # The storage's Python object is a user too.
 
 
-def running_accumulator(parameter: Tensor) -> Any:
-    """The node about to add to `parameter.grad`; None if the gradient goes to `autograd.grad`."""
+def is_accumulating(parameter: Tensor) -> bool:
+    """In its hook: whether the gradient goes to `.grad`, and not to `autograd.grad`."""
     node = _C._current_autograd_node()
     if getattr(node, "variable", None) is not parameter:
-        return None
+        return False
     try:
         _C._will_engine_execute_node(node)
     except RuntimeError:  # It refuses to answer for a leaf whose gradient is captured.
-        return None
-    return node
+        return False
+    return True
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -177,7 +177,7 @@ def hand_over_edits(managed: ManagedModel, training: TrainingState) -> dict[str,
     Returns the unfrozen parameters that it could not take."""
     managed.backward.conclude()
     left = {}
-    # A signal's handler may be saving from inside autograd, which has `.grad` to itself.
+    # A signal's handler may be saving from inside autograd, where gradients are still arriving.
     if internals.backward_id() == -1:
         left = train_newcomers_or_leave(managed, training.window.is_held_open)
         for slot in managed.trained:

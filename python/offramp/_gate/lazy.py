@@ -252,13 +252,17 @@ class LazyTensor(Tensor):
         if SHOWN_GRADIENT not in (own := self.__dict__):
             return internals.set_grad_field(self, value)
         if value is not None:  # For PyTorch's checks.
-            internals.set_grad_field(self.offramp_link.view(form_of(self)), value)
+            alike = self.offramp_link.view(form_of(self))
+            alike.grad_dtype = self.grad_dtype
+            internals.set_grad_field(alike, value)
         own[SHOWN_GRADIENT] = value
         return None
 
     @grad.deleter
     def grad(self) -> None:
         self.grad = None
+
+    _grad = grad  # type: ignore[assignment]
 
     @property
     def data(self) -> Tensor:

@@ -68,8 +68,8 @@ class ParameterSource(Source):
         dtype: torch.dtype,
     ) -> None:
         self._connection, self._index, self._layout, self.dtype = connection, index, layout, dtype
-        # A tensor holds its hooks and `.grad` where the collector cannot see them, so a strong
-        # reference back from either would keep the model and the engine alive for ever.
+        # A tensor holds its hooks where the collector cannot see them, so a strong reference back
+        # from one would keep the model and the engine alive for ever.
         self._parameter_ref = weakref.ref(parameter)
 
     @property

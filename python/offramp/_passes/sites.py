@@ -38,6 +38,7 @@ class StandIn(nn.Parameter):
 
     stands_in = True
     grad, grad_fn, is_leaf = map(_of_parameter, ("grad", "grad_fn", "is_leaf"))
+    _grad = grad
     register_hook, retain_grad = map(_of_parameter, ("register_hook", "retain_grad"))
     register_post_accumulate_grad_hook = _of_parameter("register_post_accumulate_grad_hook")
     __deepcopy__, __reduce_ex__ = map(_of_parameter, ("__deepcopy__", "__reduce_ex__"))

@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from offramp._base import compiler_internals as dynamo
 from offramp._base import torch_internals as internals
 from offramp._base.interrupts import handlers_deferred
 from offramp._base.log import logger
@@ -34,7 +35,6 @@ _SCALED_BY = "offramp_loss_scale"
 _ANNOUNCED = threading.local()
 #: The thread and the roots of each running backward.
 _RUNNING: list[tuple[int, list[Any]]] = []
-_ONE_HAS_ENDED = threading.Condition()
 
 
 def follow_backwards() -> None:
@@ -74,7 +74,7 @@ def _ending(models: list[ManagedModel], reached: set[Backward]) -> Iterator[None
     is_outermost = internals.backward_id() == -1
     try:
         yield
-    except BaseException:  # Ctrl-C can come between autograd and the hook that takes its gradient.
+    except KeyboardInterrupt:  # It can come between autograd and the hook that takes its gradient.
         for slot in (slot for managed in models for slot in managed.trained):
             if not slot.weights.is_orphan:
                 internals.set_grad_field(slot.parameter, None)
@@ -112,6 +112,7 @@ def _run(outputs: Any, gradients: Any, inputs: Any, adds: bool, run: Callable[[A
             gradients = tuple(one if one is None else one * start.factor for one in gradients)
     # Or a handler might save half of this backward.
     with handlers_deferred(), _ending(models, start.reached), ExitStack() as undo:
+        undo.enter_context(dynamo.without_compiled_autograd())
         if on_cpu := [one for one in receivers if one.connection.device.type == "cpu"]:
             undo.enter_context(_alone(roots, on_cpu))
         for root in roots:
@@ -129,29 +130,22 @@ def _run(outputs: Any, gradients: Any, inputs: Any, adds: bool, run: Callable[[A
 @contextmanager
 def _alone(roots: list[Any], receivers: list[ManagedModel]) -> Iterator[None]:
     """On the CPU each backward runs on its caller's thread, and would add to a gradient that
-    another is taking from autograd. So those through the same parameters take turns."""
+    another is taking from autograd."""
 
     def trained_below(nodes: list[Any]) -> set[int]:
         ids = {id(node.variable) for node in _nodes_below(nodes) if hasattr(node, "variable")}
         return {one for one in ids if any(one in m.backward.parameters for m in receivers)}
 
-    own = threading.get_ident(), roots
-    with _ONE_HAS_ENDED:
-        while (others := [root for at, some in _RUNNING if at != own[0] for root in some]) and (
-            trained_below(others) & trained_below(roots)
-        ):
-            if internals.backward_id() != -1:  # Each might wait for the other.
-                raise RuntimeError(
-                    "two threads cannot run reentrant checkpoints of one managed parameter at once"
-                )
-            _ONE_HAS_ENDED.wait()
-        _RUNNING.append(own)
+    _RUNNING.append(own := (threading.get_ident(), roots))
     try:
+        others = [root for thread, some in list(_RUNNING) if thread != own[0] for root in some]
+        if others and trained_below(others) & trained_below(roots):
+            raise RuntimeError(
+                "two threads cannot run backward through one managed parameter at once"
+            )
         yield
     finally:
-        with _ONE_HAS_ENDED:
-            _RUNNING.remove(own)
-            _ONE_HAS_ENDED.notify_all()
+        _RUNNING.remove(own)
 
 
 def _back_off(factor: float, receivers: list[ManagedModel]) -> None:

@@ -44,7 +44,7 @@ class Watch:
             self._hooks.popitem()[1].remove()
 
     def scale(self, parameter: Tensor, gradient: Tensor) -> Tensor | None:
-        if internals.running_accumulator(parameter) is None or _is_trained(parameter):
+        if not internals.is_accumulating(parameter) or _is_trained(parameter):
             return None
         factor = self._backward.join()
         self._backward.note_uncounted()
