@@ -1,5 +1,7 @@
 //! The device's budget, and the schedule of its cache.
 
+use std::sync::{Mutex, PoisonError};
+
 use offramp::Error;
 use offramp::binding::{self, DeviceRequest, Gauge, Move, Share, Visit};
 use pyo3::prelude::*;
@@ -16,14 +18,18 @@ pub fn plan_device(request: &str) -> PyResult<String> {
 /// With neither block, the allocator is trimmed.
 type Step = (Option<usize>, Option<usize>, bool);
 
-/// Its calls are short, and keep the GIL.
-#[pyclass(module = "offramp._native")]
+/// Its calls are short, and keep the GIL. A lock, since PyO3 would keep a borrow while it builds the
+/// result, when the collector may free a block and call again.
+#[pyclass(frozen, module = "offramp._native")]
 #[derive(Default)]
-pub struct Schedule(binding::Schedule);
+pub struct Schedule(Mutex<binding::Schedule>);
 
 impl Schedule {
-    fn run<T>(&mut self, work: impl FnOnce(&mut binding::Schedule) -> T) -> PyResult<T> {
-        Error::catching(|| Ok(work(&mut self.0))).map_err(exception)
+    fn run<T>(&self, work: impl FnOnce(&mut binding::Schedule) -> T) -> PyResult<T> {
+        let mut schedule = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let result = Error::catching(|| Ok(work(&mut schedule)));
+        drop(schedule);
+        result.map_err(exception)
     }
 }
 
@@ -35,55 +41,55 @@ impl Schedule {
     }
 
     fn set_share(
-        &mut self,
+        &self,
         number: usize,
         bound_bytes: usize,
         floor_bytes: usize,
         ahead_bytes: usize,
-    ) {
+    ) -> PyResult<()> {
         let share = Share {
             bound_bytes,
             floor_bytes,
             ahead_bytes,
         };
-        self.0.set_share(number, share);
+        self.run(|schedule| schedule.set_share(number, share))
     }
 
-    fn add(&mut self, share: usize, size_bytes: usize, shape: usize) -> usize {
-        self.0.add(share, size_bytes, shape)
+    fn add(&self, share: usize, size_bytes: usize, shape: usize) -> PyResult<usize> {
+        self.run(|schedule| schedule.add(share, size_bytes, shape))
     }
 
-    fn set_on_disk(&mut self, block: usize, is_on_disk: bool) -> PyResult<()> {
+    fn set_on_disk(&self, block: usize, is_on_disk: bool) -> PyResult<()> {
         self.run(|schedule| schedule.set_on_disk(block, is_on_disk))
     }
 
-    fn remove(&mut self, block: usize) -> PyResult<()> {
+    fn remove(&self, block: usize) -> PyResult<()> {
         self.run(|schedule| schedule.remove(block))
     }
 
-    fn note_absent(&mut self, block: usize) -> PyResult<()> {
+    fn note_absent(&self, block: usize) -> PyResult<()> {
         self.run(|schedule| schedule.note_absent(block))
     }
 
-    fn note_stale(&mut self, block: usize, is_worthless: bool) -> PyResult<()> {
+    fn note_stale(&self, block: usize, is_worthless: bool) -> PyResult<()> {
         self.run(|schedule| schedule.note_stale(block, is_worthless))
     }
 
-    fn restart(&mut self) {
-        self.0.restart();
+    fn restart(&self) -> PyResult<()> {
+        self.run(binding::Schedule::restart)
     }
 
-    fn forget_passes(&mut self) {
-        self.0.forget_passes();
+    fn forget_passes(&self) -> PyResult<()> {
+        self.run(binding::Schedule::forget_passes)
     }
 
-    fn held_bytes(&self, share: Option<usize>) -> usize {
-        self.0.held_bytes(share)
+    fn held_bytes(&self, share: Option<usize>) -> PyResult<usize> {
+        self.run(|schedule| schedule.held_bytes(share))
     }
 
     /// `gauge` has the fields of [`Gauge`].
     fn enter(
-        &mut self,
+        &self,
         blocks: Vec<usize>,
         is_backward: bool,
         has_gradients: bool,
@@ -118,11 +124,11 @@ impl Schedule {
         })
     }
 
-    fn leave(&mut self, blocks: Vec<usize>) -> PyResult<Vec<usize>> {
+    fn leave(&self, blocks: Vec<usize>) -> PyResult<Vec<usize>> {
         self.run(|schedule| schedule.leave(&blocks))
     }
 
-    fn empty(&mut self) -> Vec<usize> {
-        self.0.empty()
+    fn empty(&self) -> PyResult<Vec<usize>> {
+        self.run(binding::Schedule::empty)
     }
 }

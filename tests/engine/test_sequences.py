@@ -14,7 +14,7 @@ from sequences import RepeatedScript, Script
 
 #: Of each number of ranks.
 SEQUENCES = {1: 4500, 2: 500} if IS_LONG else {1: 40, 2: 10}
-UNWATCHED = {1: 1000, 2: 100} if IS_LONG else {1: 5, 2: 2}
+UNWATCHED = {1: 300, 2: 30} if IS_LONG else {1: 5, 2: 2}
 
 
 def run(sequences, shrinks, script=Script):

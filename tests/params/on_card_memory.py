@@ -23,6 +23,7 @@ from large_model import (
     train,
     vram_below,
 )
+from marks import IS_LONG
 from parity import assert_near, assert_same_bits, config
 from test_budget import run_trainer_saves
 
@@ -326,4 +327,4 @@ def test_a_small_model_that_is_run_instead_of_initialized_comes_to_the_card():
 
 
 def test_trainer_saves_without_a_copy_in_ram(tmp_path):
-    run_trainer_saves(tmp_path, "2-cpu", "3-cpu", "3-nvme")
+    run_trainer_saves(tmp_path, "3-nvme", *["2-cpu", "3-cpu"] * IS_LONG)

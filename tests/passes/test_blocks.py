@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import gc
 import threading
 from functools import partial
 
@@ -419,3 +420,25 @@ def test_the_state_of_a_weight_is_found_inside_its_block():
     loss_of(twins.model, 0)
     assert found[0].any()
     assert_same_bits(*found)
+
+
+def test_the_collector_may_free_a_block_while_the_schedule_answers():
+    schedule, thresholds = offramp._native.Schedule(), gc.get_threshold()
+    schedule.set_share(0, 1 << 20, 1 << 20, 0)
+    dropped, *blocks = (schedule.add(0, 1, 0) for _ in range(5000))
+    removals = []
+
+    def remove(*_):
+        removals.append(False)
+        schedule.remove(dropped)
+        removals[-1] = True
+
+    gc.callbacks.append(remove)
+    gc.set_threshold(1)
+    try:
+        moves = schedule.enter(blocks, False, False, 0, None)
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(remove)
+    assert len(moves) == len(blocks)
+    assert set(removals) == {True}
