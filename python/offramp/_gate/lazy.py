@@ -242,8 +242,8 @@ class LazyTensor(Tensor):
         vars(plain).update(copy.deepcopy(self.user_attributes(), memo))
         return plain
 
-    @property  # type: ignore[misc]
-    def grad(self) -> Tensor | None:  # type: ignore[override]
+    @property
+    def grad(self) -> Tensor | None:
         own = self.__dict__
         return own[SHOWN_GRADIENT] if SHOWN_GRADIENT in own else internals.grad_field(self)
 
@@ -262,7 +262,7 @@ class LazyTensor(Tensor):
     def grad(self) -> None:
         self.grad = None
 
-    _grad = grad  # type: ignore[assignment]
+    _grad = grad
 
     @property
     def data(self) -> Tensor:

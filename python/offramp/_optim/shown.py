@@ -81,7 +81,7 @@ class ShownMaster(LazyTensor):
         vars(shown)["offramp_parameter"] = parameter
         return shown
 
-    @property
+    @property  # type: ignore[misc]
     def grad(self) -> Tensor | None:  # type: ignore[override]
         if (gradient := self.offramp_parameter.grad) is None:
             return None
