@@ -2,6 +2,7 @@ import contextlib
 import datetime
 import json
 import os
+import signal
 import uuid
 
 import pytest
@@ -24,6 +25,8 @@ except ImportError:  # It exists only under gpu/double/on-card.
 # The models are tiny, and PyTorch's threads would only spin against those of other tests.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+# A shell starts a background job with Ctrl-C ignored, and the tests' children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 SMALL_CARD_MIB = 96
 DEVICES = [
