@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import offramp
+from offramp._base.torch_internals import raw_stream
 from parity import assert_near, config
 
 simulated_card = pytest.importorskip("simulated_card")
@@ -59,3 +60,9 @@ def test_without_room_for_a_parcel_they_leave_one_by_one(monkeypatch):
     engine.backward(engine(batch).sum())
     twin(batch).sum().backward()
     assert_same_gradients(engine, twin)
+
+
+def test_the_raw_stream_is_the_current_one():
+    """On this thread, since coverage does not see autograd's."""
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert raw_stream(stream.device) == stream.cuda_stream != 0
