@@ -1,11 +1,9 @@
 """Builds models that fit neither the device nor RAM, with DeepSpeed's names."""
 
 import gc
-import itertools
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -20,12 +18,13 @@ from torch.nn.modules.module import (
 from offramp import _native
 from offramp._base.config import Config
 from offramp._base.devices import choose_device
+from offramp._base.host_memory import HostMemory
 from offramp._base.log import logger
-from offramp._gate.buffer_types import BufferTypes
-from offramp._gate.model import can_gate, can_stream, dtype_after_cast, is_packed, keep_in_fp32
+from offramp._gate.model import can_gate, is_packed
+from offramp._gate.placer import PLACER, Placer
 from offramp._gate.shelf import Shelf
-from offramp._gate.waiting import keep_off_the_gpu
 from offramp._params.slot import Slot
+from offramp._patches.loading import load_through_placers
 from offramp._patches.pytorch import register_copy_hook
 from offramp._ranks.first_values import share_values
 from offramp._ranks.group import connect, world_size
@@ -33,9 +32,6 @@ from offramp._runtime.managed import ManagedModel, manager_of
 
 __all__ = ["GatheredParameters", "Init"]
 
-#: Numbers tensors as `Init` meets them, which is in the same order on every rank.
-_SERIALS = itertools.count()
-_IS_INSIDE = ContextVar("is_inside_init", default=False)
 
 
 class Init(AbstractContextManager["Init"]):
@@ -67,13 +63,7 @@ class Init(AbstractContextManager["Init"]):
         param_swapper: Any = None,
         tensor_overrides: Any = None,
     ) -> None:
-        self._enabled, self._dtype = enabled, dtype
-        self._shelf: Shelf | None = None
-        self._casts_buffers = True
-        self._sizes: dict[object, int] = {}
-        self._fp32_patterns: list[str] | None = None
-        #: The modules that were seen, and whether each is a part of another.
-        self._built: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
+        self._placer: Placer | None = None
         self._blocks: list[ExitStack] = []
         if not enabled:
             return
@@ -83,73 +73,33 @@ class Init(AbstractContextManager["Init"]):
             if group is not None and dist.get_world_size(group) != world_size():
                 raise ValueError("zero.Init cannot take a group of only some of the job's ranks")
         source = config if config_dict_or_path is None else config_dict_or_path
-        if source is not None:
-            settings = Config(source, world_size())
-            self._dtype, self._fp32_patterns = dtype or settings.precision, settings.keep_in_fp32
-            self._casts_buffers = settings.buffer_dtype is None  # Else `initialize` casts them.
-            native = _native.Shelf.open(settings.native)
-            self._shelf = None if native is None else Shelf(native)
-            for notice in _native.take_notices():
-                logger.debug(notice)  # `initialize` says the same of this folder.
-        if remote_device == "nvme" and self._shelf is None:
+        settings = None if source is None else Config(source, world_size())
+        shelf = settings and _open_shelf(settings)
+        if remote_device == "nvme" and shelf is None:
             raise ValueError(
                 'remote_device="nvme" needs a config with zero_optimization.offload_param.nvme_path'
             )
+        if settings is None:
+            self._placer = Placer(dtype)
+        else:
+            casts_buffers = settings.buffer_dtype is None  # Else `initialize` casts them.
+            dtype = dtype or settings.precision
+            self._placer = Placer(dtype, shelf, settings.keep_in_fp32, casts_buffers)
         if module is not None:
-            keep_in_fp32(module, self._dtype, self._fp32_patterns)
-        for owner in module.modules() if module is not None else ():
-            for name, parameter in owner.named_parameters(recurse=False):
-                self._place(owner, name, parameter)
-        if module is not None:
+            self._placer.place_all(module)
             _share_first_ranks([module])
 
     def __enter__(self) -> "Init":
-        self._blocks.append(block := ExitStack())
-        if not self._enabled:
-            return self
-        block.enter_context(_alike_on_all_ranks())
-        block.enter_context(register_module_parameter_registration_hook(self._place))
-        block.enter_context(register_module_buffer_registration_hook(lambda *b: _number(b[-1])))
-        if self._casts_buffers and self._dtype in (torch.bfloat16, torch.float16):
-            types = BufferTypes(self._dtype)
-            block.callback(types.cast_buffers)
-            block.enter_context(types)
-            block.enter_context(register_module_buffer_registration_hook(types.note_buffer))
-        block.enter_context(register_module_module_registration_hook(self._note_part))
-        block.callback(self._widen_kept)
+        with ExitStack() as block:
+            if self._placer is not None:
+                load_through_placers()
+                block.enter_context(_alike_on_all_ranks())
+                block.enter_context(self._placer.watching())
+            self._blocks.append(block.pop_all())
         return self
 
     def __exit__(self, *failure: Any) -> None:
         self._blocks.pop().__exit__(*failure)
-
-    def _note_part(self, whole: nn.Module, name: str, part: nn.Module | None) -> None:
-        self._built.setdefault(whole, False)
-        if part is not None:
-            self._built[part] = True
-
-    def _widen_kept(self) -> None:
-        """Names are known only once a model is whole, and that is before its weights are loaded."""
-        models = [module for module, is_part in self._built.items() if not is_part]
-        self._built.clear()
-        for model in models:
-            for tensor in keep_in_fp32(model, self._dtype, self._fp32_patterns):
-                if (dtype := dtype_after_cast(tensor, self._dtype)) != tensor.dtype:
-                    tensor.data = tensor.data.to(dtype)
-
-    def _place(self, owner: nn.Module, name: str, parameter: Tensor) -> None:
-        self._built.setdefault(owner, False)
-        dtype = dtype_after_cast(parameter, self._dtype)
-        if not nn.parameter.is_lazy(parameter):
-            self._sizes[id(owner), name] = parameter.numel() * dtype.itemsize
-        keep_off_the_gpu(owner, self._sizes)
-        _number(parameter)
-        is_plain = type(parameter).__torch_dispatch__ is Tensor.__torch_dispatch__
-        if not is_plain or not can_stream(parameter, self._dtype):
-            return
-        if self._shelf is None:
-            parameter.data = parameter.data.to("cpu", dtype)
-        else:
-            self._shelf.put(parameter, parameter.detach(), dtype)
 
 
 class GatheredParameters(AbstractContextManager[None]):
@@ -196,20 +146,21 @@ class GatheredParameters(AbstractContextManager[None]):
         return None
 
 
-def _number(tensor: Tensor | None) -> None:
-    if tensor is not None:
-        vars(tensor).setdefault("offramp_serial", next(_SERIALS))
+def _open_shelf(settings: Config) -> Shelf | None:
+    native = _native.Shelf.open(settings.native)
+    for notice in _native.take_notices():
+        logger.debug(notice)  # `initialize` says the same of this folder.
+    return native and Shelf(native, HostMemory(settings.host_memory_bytes, settings.swap_folder))
 
 
 @contextmanager
 def _alike_on_all_ranks() -> Iterator[None]:
     """Only the outermost block shares what was made, since it sees all of that too."""
-    if world_size() == 1 or _IS_INSIDE.get():
+    if world_size() == 1 or PLACER.get() is not None:
         yield
         return
     made: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
     with ExitStack() as hooks:
-        hooks.callback(_IS_INSIDE.reset, _IS_INSIDE.set(True))
         for register in (
             register_module_parameter_registration_hook,
             register_module_buffer_registration_hook,

@@ -20,6 +20,7 @@ pub fn exception(error: Error) -> PyErr {
         } => PyFileNotFoundError::new_err(message),
         Error::SwapFolder { .. }
         | Error::Disk { .. }
+        | Error::ModelFile { .. }
         | Error::File { .. }
         | Error::ServiceStorage(_) => PyOSError::new_err(message),
         _ => PyRuntimeError::new_err(message),

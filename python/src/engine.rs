@@ -87,13 +87,14 @@ fn field_named(name: &str) -> PyResult<Field> {
 #[pymethods]
 impl Engine {
     /// `optimizer` is its name and what its moments start from. Only a service needs `outline`.
+    /// With the `shapes` comes the listing of the files that hold them.
     #[new]
     #[expect(clippy::too_many_arguments, reason = "Python's own call")]
     fn new(
         py: Python<'_>,
         config: &Config,
         optimizer: (String, f32),
-        shapes: Vec<Shape>,
+        shapes: (Vec<Shape>, String),
         cuda_ordinal: Option<usize>,
         ranks: Ranks,
         held: Held,

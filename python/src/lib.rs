@@ -58,5 +58,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(memory::digest, module)?)?;
     module.add_function(wrap_pyfunction!(memory::release_tensors, module)?)?;
     module.add_function(wrap_pyfunction!(memory::room_to_pin, module)?)?;
+    module.add_function(wrap_pyfunction!(shelf::read_origin, module)?)?;
     module.add_function(wrap_pyfunction!(notices::take_notices, module)?)
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use offramp::{Settings, SwapFolder, binding};
 use pyo3::prelude::*;
 
-use crate::calls::{Unforked, detached};
+use crate::calls::{Unforked, detached, from_json};
 use crate::config::Config;
 use crate::memory::Span;
 
@@ -53,4 +53,12 @@ impl Shelved {
         let shelf = self.shelf.get()?;
         detached(py, || shelf.read(&self.place, target.host_mut()?))
     }
+}
+
+/// Reads the one tensor of a listing from a model's files.
+#[pyfunction]
+pub fn read_origin(py: Python<'_>, listing: &str, mut target: Span) -> PyResult<()> {
+    detached(py, || {
+        binding::Origins::open(from_json(listing)?)?.read_first(target.host_mut()?)
+    })
 }

@@ -8,6 +8,7 @@ use offramp::gpu::{Cuda, Device, Host};
 use offramp::{Engine, Error, Parameter, Result, Settings};
 use pyo3::FromPyObject;
 
+use crate::calls::from_json;
 use crate::config::optimizer_named;
 use crate::memory::dtype_named;
 
@@ -46,7 +47,7 @@ impl Started {
     pub fn new(
         config: &Config,
         (optimizer, fresh_moment): (String, f32),
-        shapes: Vec<Shape>,
+        (shapes, listing): (Vec<Shape>, String),
         cuda_ordinal: Option<usize>,
         ranks: Ranks,
         held: Held,
@@ -65,7 +66,9 @@ impl Started {
             None => Arc::new(Host),
         };
         let Some(service) = &config.service else {
-            let session = Engine::new(parameters, &settings, device.clone())?.into();
+            let listing = from_json(&listing)?;
+            let session =
+                Engine::from_files(parameters, listing, &settings, device.clone())?.into();
             return Ok(Self {
                 home: Home::Embedded(Box::new(session)),
                 device,

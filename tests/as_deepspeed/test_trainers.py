@@ -15,4 +15,5 @@ SAMPLE = (
 @pytest.mark.parametrize(("ranks", "selected"), [(1, ""), (2, SAMPLE)], ids=["1 rank", "2 ranks"])
 def test_settings_habits_and_resumes(ranks, selected, tmp_path):
     files = ["as_deepspeed/under_run_accelerate.py", "as_deepspeed/under_run_settings.py"]
+    files += ["as_deepspeed/under_run_architectures.py"] * (ranks == 1)
     assert_pass_under_run(files, ranks, selected, tmp_path)

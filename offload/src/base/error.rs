@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 /// An engine's result.
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// Why a call failed. `Disk`, `Device`, `Rank` and `Internal` latch: later calls return them too.
+/// Why a call failed. `Disk`, `ModelFile`, `Device`, `Rank` and `Internal` latch: later calls
+/// return them too.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -35,6 +36,15 @@ pub enum Error {
         /// Where the page starts in the file.
         offset_bytes: u64,
         /// The failed operation and its reason.
+        cause: String,
+    },
+
+    /// A file that weights are read from has failed, or has been overwritten.
+    #[error("the model's file {} failed: {cause}", path.display())]
+    ModelFile {
+        /// Its name when the model was loaded.
+        path: PathBuf,
+        /// What is wrong with it.
         cause: String,
     },
 
@@ -130,7 +140,11 @@ impl Error {
     pub(crate) fn latches(&self) -> bool {
         matches!(
             self,
-            Self::Disk { .. } | Self::Device(_) | Self::Rank(_) | Self::Internal(_)
+            Self::Disk { .. }
+                | Self::ModelFile { .. }
+                | Self::Device(_)
+                | Self::Rank(_)
+                | Self::Internal(_)
         )
     }
 }

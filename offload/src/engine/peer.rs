@@ -19,6 +19,7 @@ use super::weights::{HostWeights, Run};
 use crate::base::{Arena, Counters, Error, Result};
 use crate::plan::{DiskPage, Plan};
 use crate::store::disk::SwapFile;
+use crate::store::{Listing, Origins};
 
 const FIRST_POLL: Duration = Duration::from_micros(50);
 const LONGEST_POLL: Duration = Duration::from_millis(2);
@@ -41,10 +42,16 @@ struct DiskInvitation {
     files: Vec<(PathBuf, String)>,
     checksums: PathBuf,
     pages: Vec<DiskPage>,
+    origins: Listing,
 }
 
 /// What the other ranks on this machine pass to [`Peer::open`].
-pub(super) fn invitation(plan: &Plan, weights: &HostWeights, board: &Board) -> Result<String> {
+pub(super) fn invitation(
+    plan: &Plan,
+    weights: &HostWeights,
+    origins: Option<&Origins>,
+    board: &Board,
+) -> Result<String> {
     let (store, pid) = (weights.store(), std::process::id());
     let path = |file: Option<&File>| {
         let file = file.ok_or_else(|| Error::Invalid("this engine has no peers".to_owned()))?;
@@ -64,6 +71,7 @@ pub(super) fn invitation(plan: &Plan, weights: &HostWeights, board: &Board) -> R
             files: files.collect::<Result<_>>()?,
             checksums: path(pager.checksums.0.file())?,
             pages: pager.pages.clone(),
+            origins: origins.map(Origins::listing).cloned().unwrap_or_default(),
         })
     });
     let layout = &plan.weights;
@@ -89,7 +97,7 @@ pub(super) struct Peer {
     invitation: Invitation,
     board: Board,
     arena: Arena,
-    disk: Option<(Vec<SwapFile>, Counters)>,
+    disk: Option<(Vec<SwapFile>, Counters, Origins)>,
     idle_buffers: Mutex<Vec<Arena>>,
 }
 
@@ -113,6 +121,7 @@ impl Peer {
             io::Result::Ok((
                 files.collect::<io::Result<_>>()?,
                 Counters(map(&disk.checksums)?),
+                Origins::open(disk.origins.clone()).map_err(io::Error::other)?,
             ))
         });
         Ok(Self {
@@ -154,7 +163,7 @@ impl Peer {
                 )
             });
         }
-        let ((files, checksums), disk) = self
+        let ((files, checksums, origins), disk) = self
             .disk
             .as_ref()
             .zip(self.invitation.disk.as_ref())
@@ -164,6 +173,7 @@ impl Peer {
             drive,
             offset_bytes,
             len_bytes,
+            ..
         } = disk.pages[index];
         let idle = self
             .idle_buffers
@@ -172,7 +182,12 @@ impl Peer {
             .filter(|buffer| buffer.len_bytes() >= len_bytes);
         let mut buffer = idle.map_or_else(|| Arena::new(len_bytes), Ok)?;
         let page = &mut buffer.bytes_mut()[..len_bytes];
-        files[drive].read(page, offset_bytes, checksums.at(index).load(Acquire))?;
+        match checksums.at(index).load(Acquire) {
+            0 if origins.of(parameter).is_some() => {
+                origins.read(parameter, run.start, &mut page[run.bytes.clone()])?;
+            }
+            checksum => files[drive].read(page, offset_bytes, checksum)?,
+        }
         visit(&page[run.bytes.clone()])?;
         self.idle_buffers.lock().push(buffer);
         Ok(())

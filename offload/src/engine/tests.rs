@@ -59,6 +59,7 @@ fn engine_on(schedule: &Schedule, ring_slots: usize) -> Engine {
         state: schedule.swap_files("drive/state", &plan.state),
         gradients: schedule.swap_files("drive/gradients", &plan.gradients),
         weights: schedule.swap_files("drive/weights", &plan.weights),
+        origins: None,
     };
     Engine::over(plan, &settings, Arc::new(Host), swap).unwrap()
 }

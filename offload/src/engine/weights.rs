@@ -20,6 +20,8 @@ use crate::store::{Page, Store};
 pub(super) struct Run {
     pub page: usize,
     pub bytes: Range<usize>,
+    /// Its first element.
+    pub start: usize,
 }
 
 pub(super) struct HostWeights {
@@ -57,6 +59,7 @@ impl HostWeights {
         let run = |segment: &Segment| Run {
             page: segment.page,
             bytes: segment.weights.clone(),
+            start: segment.elements.start,
         };
         Ok(self.plan.segments_of(parameter).iter().map(run).collect())
     }

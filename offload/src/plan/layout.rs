@@ -17,6 +17,7 @@ pub(crate) struct DiskPage {
     pub drive: usize,
     pub offset_bytes: u64,
     pub len_bytes: usize,
+    pub is_reserved: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -27,6 +28,9 @@ pub(crate) struct Layout {
     pub ring_slots: usize,
     /// Whether values for its pages on disk wait in RAM of their own, as those of gradients do.
     pub is_staged: bool,
+    /// In order, the pages of frozen weights that a model's files hold. Few are ever written, so
+    /// on disk they lie past the end of their file, which grows for one that is.
+    pub unreserved_pages: Vec<usize>,
 }
 
 impl Layout {
@@ -64,19 +68,34 @@ impl Layout {
     /// Not in turn: the journal rewrites every fourth page, and those would all meet on one of two
     /// drives. Steps of the golden ratio spread any such series evenly.
     pub fn dealt_over(&self, drives: usize) -> (Vec<DiskPage>, Vec<u64>) {
-        let mut sizes = vec![0; drives];
-        let pages = (0u64..).zip(self.swapped_page_bytes());
-        let pages = pages.map(|(index, len_bytes)| {
-            let drive = (((index.wrapping_mul(GOLDEN) >> 32) * drives as u64) >> 32) as usize;
-            let offset_bytes = sizes[drive];
-            sizes[drive] += len_bytes as u64;
-            DiskPage {
-                drive,
-                offset_bytes,
-                len_bytes,
-            }
+        let pages = self.swapped_page_bytes().enumerate();
+        let pages = pages.map(|(index, len_bytes)| DiskPage {
+            drive: ((((index as u64).wrapping_mul(GOLDEN) >> 32) * drives as u64) >> 32) as usize,
+            offset_bytes: 0,
+            len_bytes,
+            is_reserved: (self.unreserved_pages)
+                .binary_search(&(self.resident_pages + index))
+                .is_err(),
         });
-        (pages.collect(), sizes)
+        let (mut pages, mut ends) = (pages.collect::<Vec<_>>(), vec![0; drives]);
+        let [sizes, _] = [true, false].map(|is_reserved| {
+            for page in pages
+                .iter_mut()
+                .filter(|page| page.is_reserved == is_reserved)
+            {
+                page.offset_bytes = ends[page.drive];
+                ends[page.drive] += page.len_bytes as u64;
+            }
+            ends.clone()
+        });
+        (pages, sizes)
+    }
+
+    /// The part of [`disk_bytes`](Self::disk_bytes) that takes no room in a swap file.
+    pub fn unreserved_bytes(&self) -> u64 {
+        let swapped = (self.unreserved_pages.iter()).filter(|&&page| page >= self.resident_pages);
+        let bytes = swapped.map(|&page| self.extents[page].len().next_multiple_of(SECTOR_BYTES));
+        bytes.sum::<usize>() as u64
     }
 
     pub fn slot_bytes(&self) -> usize {

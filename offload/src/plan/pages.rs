@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::Plan;
+use super::{Parameter, Plan};
 use crate::optim::Field;
 
 /// Squares are summed over blocks of this length, counted from the start of their parameter.
@@ -82,11 +82,21 @@ impl Plan {
     }
 
     pub(super) fn cut_pages(&mut self, page_elements: usize) {
-        let mut room = 0;
+        let (mut room, mut last_stays) = (0, false);
         for parameter in 0..self.parameters.len() {
             let (first_segment, elements) =
                 (self.segments.len(), self.parameters[parameter].elements);
-            let mut start = 0;
+            let Parameter {
+                trainable,
+                is_in_files,
+                ..
+            } = self.parameters[parameter];
+            let (mut start, stays_in_files) = (0, is_in_files && !trainable);
+            // Or an adapter's update would write its frozen neighbours too.
+            if elements > 0 && std::mem::replace(&mut last_stays, stays_in_files) != stays_in_files
+            {
+                room = 0;
+            }
             while start < elements {
                 let left = elements - start;
                 let len = if left <= room {
@@ -100,6 +110,9 @@ impl Plan {
                         .last()
                         .is_some_and(|page| page.len() == MAX_PAGE_SEGMENTS)
                 {
+                    self.weights
+                        .unreserved_pages
+                        .extend(stays_in_files.then_some(self.pages.len()));
                     self.open_page();
                     room = page_elements;
                     continue;

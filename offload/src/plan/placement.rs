@@ -118,7 +118,13 @@ impl Plan {
 
     /// The size of its swap files. A drive with room to spare gets a journal too.
     pub fn disk_bytes(&self) -> u64 {
-        self.layouts().map(Layout::disk_bytes).sum()
+        self.layouts().map(Layout::disk_bytes).sum::<u64>() - self.in_place_bytes()
+    }
+
+    /// The frozen weights that are not in RAM, and are read from the model's own files.
+    #[doc(hidden)]
+    pub fn in_place_bytes(&self) -> u64 {
+        self.weights.unreserved_bytes()
     }
 
     /// The size of that journal.

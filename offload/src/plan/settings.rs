@@ -24,6 +24,8 @@ pub struct Parameter {
     /// Whether the caller updates it, through its masters. The engine then keeps no moments for it.
     #[doc(hidden)]
     pub is_external: bool,
+    /// Whether a model's file holds its weights.
+    pub(crate) is_in_files: bool,
 }
 
 impl Parameter {
@@ -35,6 +37,7 @@ impl Parameter {
             dtype,
             trainable: true,
             is_external: false,
+            is_in_files: false,
         }
     }
 }

@@ -57,6 +57,7 @@ pub enum Call {
         parameter: usize,
         count: u64,
     },
+    LoadOrigins,
     Invitation,
     Join {
         invitations: Vec<(usize, String)>,

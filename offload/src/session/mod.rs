@@ -137,6 +137,7 @@ impl Session {
             (Call::SetStepCount { parameter, count }, _) => {
                 reply(engine.set_step_count(parameter, count))
             }
+            (Call::LoadOrigins, _) => reply(engine.load_origins(progress)),
             (Call::Invitation, _) => reply(engine.invitation()),
             (
                 Call::Join {
@@ -267,6 +268,7 @@ impl Session {
             "threads": engine.threads(),
             "host_bytes": engine.plan().host_bytes(),
             "disk_bytes": engine.plan().disk_bytes(),
+            "in_place_bytes": engine.plan().in_place_bytes(),
             "journal_bytes": engine.journal_bytes(),
             "disk_read_bytes": traffic.read_bytes,
             "disk_written_bytes": traffic.written_bytes,

@@ -1,6 +1,6 @@
 //! Keeps bytes where the plan has put them: pages in RAM or behind the pager, and files on disk.
 //!
-//! Nothing here knows what the bytes mean.
+//! Only `origins`, which casts weights as it reads them, knows what the bytes mean.
 //!
 //! # Who owns a page
 //!
@@ -14,6 +14,7 @@
 //! from the update. Since ranks cannot see the ring, every write of weights is written back at once.
 
 pub(crate) mod disk;
+mod origins;
 mod pager;
 mod pages;
 mod scratch;
@@ -21,6 +22,9 @@ mod shelf;
 mod swap;
 mod volume;
 
+#[cfg(test)]
+pub(crate) use origins::{ListedFile, Origin};
+pub use origins::{Listing, Origins};
 pub(crate) use pages::{Page, Store};
 pub use scratch::Scratch;
 pub use shelf::{Shelf, Shelved};

@@ -9,14 +9,17 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::disk::SwapFile;
+use super::origins::Origins;
 use crate::base::{Arena, Counters, Meters, Resource, Result};
-use crate::plan::{DiskPage, Layout};
+use crate::plan::{DiskPage, Layout, Plan};
 
 pub(crate) struct Pager {
     /// One on each drive.
     pub files: Vec<Arc<SwapFile>>,
     pub pages: Vec<DiskPage>,
     pub checksums: Counters,
+    /// For a pager of weights, where the pages lie that were never written.
+    pub(super) origins: Option<(Arc<Plan>, Arc<Origins>)>,
     meters: Arc<Meters>,
     ring: Mutex<Ring>,
     /// All slots, since one alone may be too small for a huge page. On small pages a transfer has
@@ -62,6 +65,7 @@ impl Pager {
         let slots = (0..layout.ring_slots).map(|_| PageSlot::default());
         Ok(Self {
             files: files.to_vec(),
+            origins: None,
             meters,
             checksums: Counters::new(layout.extents.len() - layout.resident_pages, shared)?,
             pages: layout.dealt_over(files.len()).0,
@@ -162,7 +166,12 @@ impl Lease<'_> {
         let (pager, page) = (self.pager, self.page);
         let checksum = pager.checksums.at(page).load(Acquire);
         let place = pager.pages[page];
-        let read = || pager.files[place.drive].read(self.bytes_mut(), place.offset_bytes, checksum);
+        let read = || match &pager.origins {
+            Some((plan, origins)) if checksum == 0 => {
+                origins.fill(plan, plan.weights.resident_pages + page, self.bytes_mut())
+            }
+            _ => pager.files[place.drive].read(self.bytes_mut(), place.offset_bytes, checksum),
+        };
         pager.meters.time(Resource::Disk, 0, read)?;
         self.dirty = false;
         Ok(())
@@ -172,6 +181,9 @@ impl Lease<'_> {
         if self.dirty {
             let (pager, page) = (self.pager, self.page);
             let place = pager.pages[page];
+            if !place.is_reserved && pager.checksums.at(page).load(Acquire) == 0 {
+                pager.files[place.drive].check_room(place.len_bytes, place.offset_bytes)?;
+            }
             let write = || pager.files[place.drive].write(self.bytes(), place.offset_bytes);
             let checksum = pager.meters.time(Resource::Disk, 0, write)?;
             pager.checksums.at(page).store(checksum, Release);

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use parking_lot::{RwLock, RwLockWriteGuard};
 
 use super::disk::SwapFile;
+use super::origins::{Origins, side_by_side};
 use super::pager::{Lease, Pager};
-use crate::base::{Arena, Meters, Result};
-use crate::plan::Layout;
+use crate::base::{Arena, Meters, OnProgress, Result};
+use crate::plan::{Layout, Plan};
 
 pub(crate) struct Store {
     layout: Layout,
@@ -49,6 +50,28 @@ impl Store {
                 .then(|| Pager::new(layout, files, shared, meters.clone()))
                 .transpose()?,
         })
+    }
+
+    /// For the store of weights: a page on disk comes from `origins` until it is written.
+    pub fn reading_from(mut self, plan: &Arc<Plan>, origins: Option<Arc<Origins>>) -> Self {
+        if let Some(pager) = &mut self.pager {
+            pager.origins = origins.map(|origins| (plan.clone(), origins));
+        }
+        self
+    }
+
+    /// Gives the pages of weights in RAM their first values.
+    pub fn load(&self, plan: &Plan, origins: &Origins, progress: OnProgress<'_>) -> Result<()> {
+        let is_listed = |page: &usize| {
+            (plan.segments_in(*page).iter()).any(|segment| origins.of(segment.parameter).is_some())
+        };
+        let pages: Vec<_> = (0..self.layout.resident_pages).filter(is_listed).collect();
+        let load = |page| {
+            let mut bytes = self.lock(page)?;
+            origins.fill(plan, page, &mut bytes)?;
+            Ok(bytes.len() as u64)
+        };
+        side_by_side(pages.into_iter(), load, progress)
     }
 
     /// Waits for a page, and reads it from disk if need be. A thread may hold one page of a store

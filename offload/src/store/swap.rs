@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::disk::SwapFile;
+use super::origins::Origins;
 use super::volume::Volume;
 use crate::base::{Error, Result, format_bytes};
 use crate::plan::{Layout, Plan, Settings, SwapFolder};
 
-/// The bytes that have moved through the swap files.
+/// The bytes that have moved through the swap files, and come from a model's own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Traffic {
     /// Read since the engine started.
@@ -28,6 +29,8 @@ pub(crate) struct Swap {
     pub gradients: Files,
     pub weights: Files,
     pub journal: Option<JournalFiles>,
+    /// Where weights lie until they are written.
+    pub origins: Option<Arc<Origins>>,
 }
 
 pub(crate) struct JournalFiles {
@@ -142,7 +145,7 @@ impl Swap {
             state: create(&plan.state, for_state, for_weights)?,
             gradients: create(&plan.gradients, &[], for_spills)?,
             weights: create(&plan.weights, for_weights, for_state)?,
-            journal: None,
+            ..Self::default()
         };
         swap.journal = JournalFiles::create(plan, settings, for_spills, &swap);
         Ok(swap)
@@ -151,7 +154,10 @@ impl Swap {
     pub fn traffic(&self) -> Traffic {
         let files = || self.files();
         Traffic {
-            read_bytes: files().map(|file| file.read_bytes.load(Relaxed)).sum(),
+            read_bytes: files()
+                .map(|file| file.read_bytes.load(Relaxed))
+                .sum::<u64>()
+                + (self.origins.as_ref()).map_or(0, |origins| origins.read_bytes.load(Relaxed)),
             written_bytes: files().map(|file| file.written_bytes.load(Relaxed)).sum(),
         }
     }

@@ -15,13 +15,14 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch._prims_common import is_non_overlapping_and_dense_or_false
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
 from torch.utils.hooks import RemovableHandle
 
 _C: Any = torch._C
 _T = TypeVar("_T", bound=Tensor)
 _F = TypeVar("_F", bound=Callable[..., Any])
+DispatchMode = TorchDispatchMode
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 #: In a `c10::StorageImpl`, the three words of the pointer and its owner follow a table and a count.
 _POINTER_OFFSET_BYTES = 16

@@ -24,8 +24,10 @@ def announce(managed: ManagedModel) -> None:
     if connection.device.type == "cuda":
         device_bytes = format_bytes(managed.weights.plan.total_bytes)
         places.insert(0, f"up to {device_bytes} on {connection.device} beside the activations")
-    if stats["disk_bytes"]:
-        places.append(f"{format_bytes(stats['disk_bytes'])} on disk in {config.swap_folder}")
+    if disk_bytes := stats["disk_bytes"] + stats["journal_bytes"]:
+        places.append(f"{format_bytes(disk_bytes)} on disk in {config.swap_folder}")
+    if stats["in_place_bytes"]:
+        places.append(f"{format_bytes(stats['in_place_bytes'])} read from the model's own files")
     logger.info(
         "Offramp %s %s, with %s%s",
         __version__,

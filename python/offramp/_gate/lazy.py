@@ -17,6 +17,7 @@ from torch import Tensor
 
 from offramp._base import torch_internals as internals
 from offramp._base.host_memory import HostMemory
+from offramp._base.origin import Origin
 from offramp._base.tensors import Layout, outside_inference, refuse_capture
 from offramp._base.torch_internals import Form, Operator, form_of
 from offramp._gate.lock import GATE_LOCK
@@ -42,6 +43,10 @@ class Source:
     def expose(self, raw: bool = False) -> Tensor:
         """Like `read`, for a caller who keeps the memory, and may use it past the gate."""
         return self.read()
+
+    def origin(self) -> Origin | None:
+        """While no engine has them: where they lie in a model's files, if they are unchanged."""
+        return None
 
     def exposed_memory(self) -> list[tuple[torch.UntypedStorage, int]]:
         """While no engine has them: what `expose` may have given out, and the offset there."""

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from offramp._base import torch_internals as internals
-from offramp._base.tensors import DTYPE_NAMES
+from offramp._base.tensors import DTYPE_NAMES, outside_inference
 from offramp._gate.lazy import LazyTensor, Snapshot
-from offramp._gate.off_device import is_parked
+from offramp._gate.off_device import is_parked, read_on_host
 from offramp._gate.shelf import is_shelved
 from offramp._gate.state_dict import buffers_follow_weights, expose_state_dict
 
@@ -28,7 +28,7 @@ def is_waiting(parameter: Tensor) -> bool:
 def values_of(parameter: Tensor) -> Tensor:
     """Its values, without a detour over the GPU if they are on the host."""
     if isinstance(parameter, LazyTensor) and is_parked(parameter):
-        return parameter.exposed()
+        return parameter.over(outside_inference(read_on_host, parameter.offramp_link.source))
     return parameter.detach()
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from offramp._base.host_memory import HostMemory
+from offramp._base.origin import Origin
 from offramp._base.tensors import Layout
 from offramp._gate.lazy import LazyTensor, Link, Snapshot, Source, put_behind_gate, take_from_gate
 from offramp._gate.loans import Loan, Place, admit, asker_of
@@ -117,6 +118,10 @@ class Parked(OffDevice):
         self.detach_casts()
         return self.host.expose()
 
+    def origin(self) -> Origin | None:
+        self.end_loan()
+        return self.host.origin() if self.loan is None else None
+
     def exposed_memory(self) -> list[tuple[torch.UntypedStorage, int]]:
         return self.host.exposed_memory()
 
@@ -147,6 +152,15 @@ class Parked(OffDevice):
 
     def _new_place(self) -> Place:
         return Place(torch.empty_like(self.host.read(), device=self.device))
+
+
+def read_on_host(source: Source) -> Tensor:
+    """The values of a source that no engine has, without a detour over the GPU."""
+    if not isinstance(source, Parked):
+        return source.read()
+    source.end_loan()
+    source.detach_casts()
+    return source.host.read()
 
 
 def shown_on(host: Source, device: torch.device, memory: HostMemory) -> Source:

@@ -1,6 +1,6 @@
-"""Parameters that wait on disk, between `zero.Init` and `initialize`."""
+"""Parameters that wait on disk, between `zero.Init` and `initialize`: in the files that they were
+loaded from while they are unchanged, and otherwise in a swap file."""
 
-import weakref
 from collections import OrderedDict
 
 import torch
@@ -9,8 +9,10 @@ from torch import Tensor
 from offramp import _native
 from offramp._base.heap import note_freed
 from offramp._base.host_memory import HostMemory
+from offramp._base.origin import Origin
 from offramp._base.tensors import Layout, span
 from offramp._gate.lazy import LazyTensor, Link, Source, put_behind_gate
+from offramp._gate.unread import origin_of, unread
 
 _AT_HAND_BYTES = 64 << 20
 
@@ -18,8 +20,8 @@ _AT_HAND_BYTES = 64 << 20
 class Shelf:
     """Keeps the latest few tensors at hand, since a layer initializes what it has just made."""
 
-    def __init__(self, native: _native.Shelf) -> None:
-        self.native = native
+    def __init__(self, native: _native.Shelf, memory: HostMemory) -> None:
+        self.native, self.memory = native, memory
         self._at_hand: OrderedDict[ShelvedWeights, Tensor] = OrderedDict()
         self._at_hand_bytes = 0
 
@@ -29,55 +31,81 @@ class Shelf:
         put_behind_gate(parameter, link, Layout(values))
 
     def store(self, values: Tensor, dtype: torch.dtype) -> "ShelvedWeights":
-        flat = Layout(values).copy(values, "cpu", dtype)
-        weights = ShelvedWeights(self, flat)
-        weights.end_write(flat)
+        weights = ShelvedWeights(self, values.numel(), dtype, origin := origin_of(values, dtype))
+        if origin is None:
+            weights.end_write(Layout(values).copy(values, "cpu", dtype))
         return weights
 
-    def at_hand(self, weights: "ShelvedWeights") -> Tensor | None:
-        return self._at_hand.get(weights)
+    def take_from_hand(self, weights: "ShelvedWeights") -> Tensor | None:
+        if (flat := self._at_hand.pop(weights, None)) is not None:
+            self._at_hand_bytes -= flat.nbytes
+        return flat
 
     def keep_at_hand(self, weights: "ShelvedWeights", flat: Tensor) -> None:
-        if self._at_hand.pop(weights, None) is None:
-            self._at_hand_bytes += flat.nbytes
+        self.take_from_hand(weights)
         self._at_hand[weights] = flat
+        self._at_hand_bytes += flat.nbytes
         while self._at_hand_bytes > _AT_HAND_BYTES and len(self._at_hand) > 1:
             oldest, values = next(iter(self._at_hand.items()))
             oldest.save(values)
-            del self._at_hand[oldest]
-            self._at_hand_bytes -= values.nbytes
+            self.take_from_hand(oldest)
             note_freed(values.nbytes)
 
 
 class ShelvedWeights(Source):
-    def __init__(self, shelf: Shelf, flat: Tensor) -> None:
-        self._shelf, self._elements, self._dtype = shelf, flat.numel(), flat.dtype
-        self._place = shelf.native.reserve(flat.nbytes)
-        self._is_saved = False
-        self._exposed = weakref.WeakSet[torch.UntypedStorage]()
+    #: None until they are first saved.
+    _place: "_native.Shelved | None" = None
+    #: Memory whose address was given out. It is their only home from then on.
+    _exposed: Tensor | None = None
+    #: Of that memory as it was given out, while they have an origin.
+    _digest = 0
+
+    def __init__(
+        self, shelf: Shelf, elements: int, dtype: torch.dtype, origin: Origin | None
+    ) -> None:
+        self._shelf, self._elements, self._dtype, self._origin = shelf, elements, dtype, origin
+        self._is_saved = origin is not None
+
+    def origin(self) -> Origin | None:
+        exposed = self._exposed if self._origin else None
+        if exposed is not None and _native.digest(span(exposed)) != self._digest:
+            self._origin = None
+        return self._origin
 
     def read(self) -> Tensor:
-        if (flat := self._shelf.at_hand(self)) is None:
-            flat = torch.empty(self._elements, dtype=self._dtype, device="cpu")
-            self._place.read(span(flat))
+        if self._exposed is not None:
+            return self._exposed
+        if (flat := self._shelf.take_from_hand(self)) is None:
+            flat = self._read_disk()
         self._shelf.keep_at_hand(self, flat)
+        return flat
+
+    def _read_disk(self) -> Tensor:
+        if self._origin is not None:
+            return self._origin.read()
+        assert self._place is not None
+        self._place.read(span(flat := torch.empty(self._elements, dtype=self._dtype, device="cpu")))
         return flat
 
     def expose(self, raw: bool = False) -> Tensor:
-        flat = self.read()
-        self._is_saved &= not raw
-        self._exposed.add(flat.untyped_storage())
-        return flat
+        if self._exposed is None:
+            self._exposed = self._shelf.memory.copy(self.read())
+            self._shelf.take_from_hand(self)
+            note_freed(self._exposed.nbytes)
+            self._digest = _native.digest(span(self._exposed)) if self._origin else 0
+        return self._exposed
 
     def exposed_memory(self) -> list[tuple[torch.UntypedStorage, int]]:
-        return [(storage, 0) for storage in self._exposed]
+        return [] if self._exposed is None else [(self._exposed.untyped_storage(), 0)]
 
     def end_write(self, flat: Tensor) -> None:
-        self._is_saved = False
-        self._shelf.keep_at_hand(self, flat)
+        self._is_saved, self._origin = False, None
+        if self._exposed is None:
+            self._shelf.keep_at_hand(self, flat)
 
     def save(self, flat: Tensor) -> None:
         if not self._is_saved:
+            self._place = self._place or self._shelf.native.reserve(flat.nbytes)
             self._place.write(span(flat))
             self._is_saved = True
 
@@ -90,7 +118,10 @@ class ShelvedWeights(Source):
 
     def adopt(self, copy: Tensor) -> Tensor:
         if isinstance(copy, torch.nn.Parameter):
-            self._shelf.put(copy, copy.detach(), copy.dtype)
+            is_whole = copy.is_contiguous() and copy.numel() == self._elements
+            origin = self.origin() if is_whole and copy.dtype == self._dtype else None
+            values = copy.detach() if origin is None else unread(origin, copy.shape)
+            self._shelf.put(copy, values, copy.dtype)
         return copy
 
     def stash(self, values: Tensor, memory: HostMemory) -> Source:

@@ -199,8 +199,8 @@ class StreamedWeights(Weights, OffDevice):
             if merged is not None and isinstance(self._entry, CopiedEntry):
                 self._entry.refresh(merged)  # The other ranks may not have stored theirs yet.
 
-    def _place(self, values: Tensor) -> None:
-        if not self._connection.is_resumed:
+    def place(self, values: Tensor | None) -> None:
+        if values is not None:
             flat = self._layout.copy(values, "cpu", self.dtype)
             self._connection.ranks.broadcast(flat, 0)
             self.stored.store(flat)

@@ -16,7 +16,6 @@ from offramp._base.tensors import Layout, span
 from offramp._gate.aliases import Alias, ArenaAlias
 from offramp._gate.followers import Assigned
 from offramp._gate.lazy import LazyTensor, Link, Snapshot, Source, put_behind_gate, take_from_gate
-from offramp._gate.model import values_of
 from offramp._params.cache import Cache, Tenant
 from offramp._params.connection import Connection, ParameterSource
 from offramp._params.converted import converted
@@ -48,7 +47,7 @@ class WeightSet:
 
 
 class Weights(ParameterSource):
-    """Has the values of `parameter`, cast to `dtype`. Subclasses say where the real values are."""
+    """The values of `parameter`, cast to `dtype`. Subclasses say where the real values are."""
 
     name: str
     is_trained = False
@@ -70,7 +69,6 @@ class Weights(ParameterSource):
     ) -> None:
         super().__init__(weight_set.connection, index, parameter, layout, dtype)
         self._set, self.has_changed = weight_set, weight_set.connection.is_resumed
-        self._place(values_of(parameter))
 
     @property
     def watch(self) -> Watch | None:
@@ -82,8 +80,8 @@ class Weights(ParameterSource):
         note_freed(self._layout.elements * self.dtype.itemsize)
         return put_behind_gate(self.parameter, self._new_link(), self._layout)
 
-    def _place(self, values: Tensor) -> None:
-        """Gives the engine its first weights, unless it is resumed."""
+    def place(self, values: Tensor | None) -> None:
+        """Gives the engine its first weights; None if it has them already."""
         raise NotImplementedError
 
     def _surrender(self) -> Tensor:
@@ -249,9 +247,9 @@ class InPlaceWeights(ResidentWeights):
 
     _alias: ArenaAlias
 
-    def _place(self, values: Tensor) -> None:
+    def place(self, values: Tensor | None) -> None:
         self._alias = self._open_whole_arena()
-        if not self._connection.is_resumed:
+        if values is not None:
             self._layout.shaped(self._alias.flat).copy_(values)
         self._alias.take_write()
 
@@ -327,8 +325,8 @@ class MirroredWeights(ResidentWeights):
     #: The stream of a write that the engine has not been told of.
     _writer: torch.cuda.Stream | None = None
 
-    def _place(self, values: Tensor) -> None:
-        if self._connection.is_resumed:
+    def place(self, values: Tensor | None) -> None:
+        if values is None:
             self._fetch()
             return
         self._alias = Alias(self._layout.copy(values, self._connection.device, self.dtype))

@@ -32,13 +32,14 @@ def around(
     uses: Iterable[str] = (),
 ) -> None:
     """Replaces a function of a module or a class with `ours`, which gets it as first argument."""
-    theirs = target(owner, name, takes, uses)
+    theirs, kind = target(owner, name, takes, uses), type(inspect.getattr_static(owner, name))
+    theirs = theirs.__func__ if kind is classmethod else theirs
 
     @functools.wraps(theirs)
     def replacement(*args: Any, **kwargs: Any) -> Any:
         return ours(theirs, *args, **kwargs)
 
-    setattr(owner, name, replacement)
+    setattr(owner, name, kind(replacement) if kind in (classmethod, staticmethod) else replacement)
 
 
 def _misfit(owner: Any, name: str, expectation: str) -> RuntimeError:

@@ -20,7 +20,7 @@ _ADJUSTMENTS = {
     "peft.tuners.trainable_tokens.layer": "peft.read_tokens_directly",
     "transformers.generation.utils": "transformers.models.let_ranks_differ",
     "transformers.integrations.deepspeed": "transformers.trainer.adjust_config",
-    "transformers.modeling_utils": "transformers.models.resize_as_in_place",
+    "transformers.modeling_utils": "transformers.models.build_as_anywhere_else",
     "transformers.models.*": "transformers.models.let_ranks_differ",
     "transformers.trainer": "transformers.trainer.adjust",
     "transformers.trainer_seq2seq": "transformers.models.let_ranks_differ",

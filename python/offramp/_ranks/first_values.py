@@ -14,6 +14,7 @@ from offramp._base.devices import choose_device
 from offramp._base.network import joining_ranks
 from offramp._base.tensors import same_bits
 from offramp._gate.model import values_of
+from offramp._gate.unread import origin_of
 from offramp._ranks.group import default_timeout, world_size
 from offramp._ranks.waits import waiting_at
 
@@ -26,16 +27,26 @@ def share_values(tensors: Sequence[Tensor], source: int, occasion: str) -> None:
         group: Any = dist.group.WORLD if dist.is_initialized() else _early_group()
         is_gloo = not dist.is_initialized() or "gloo" in dist.get_backend()
         device = torch.device("cpu") if is_gloo else choose_device(tensors)
-        outline = repr([(tuple(tensor.shape), tensor.dtype) for tensor in tensors]).encode()
-        digest = torch.tensor(list(hashlib.sha256(outline).digest()), device=device)
-        digests = [torch.empty_like(digest) for _ in range(world_size())]
-        group.allgather([digests], [digest]).wait()
+
+        def gather(texts: list[str]) -> list[Tensor]:
+            own = [list(hashlib.sha256(text.encode()).digest()) for text in texts]
+            digest = torch.tensor(own, dtype=torch.uint8, device=device)
+            digests = [torch.empty_like(digest) for _ in range(world_size())]
+            group.allgather([digests], [digest]).wait()
+            return digests
+
+        digests = gather([repr([(tuple(tensor.shape), tensor.dtype) for tensor in tensors])])
         if others := [rank for rank, one in enumerate(digests) if not one.equal(digests[source])]:
             raise ValueError(
                 f"at {occasion}, rank {others[0]} has other parameters or buffers than rank "
                 f"{source}. Every rank must run this block, with the same model"
             )
-        for tensor in (tensor for tensor in tensors if tensor.numel()):
+        origins = [origin_of(tensor) for tensor in tensors]
+        places = torch.stack(gather([origin.identity() if origin else "" for origin in origins]))
+        are_alike = (places == places[0]).all(2).all(0).tolist()
+        for tensor, origin, is_alike in zip(tensors, origins, are_alike, strict=True):
+            if not tensor.numel() or (origin and is_alike):  # All have it from the same file.
+                continue
             own = values_of(tensor).clone(memory_format=torch.contiguous_format)
             own = own.view(-1).view(torch.uint8)
             group.broadcast(theirs := own.to(device, copy=True), source).wait()

@@ -2,7 +2,7 @@
 
 import gc
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from itertools import chain
 
 import torch
@@ -17,13 +17,15 @@ from offramp._gate.model import CASTABLE, check_trainable, dtype_after_cast, is_
 from offramp._ranks.group import Ranks
 
 
-def check_model(model: nn.Module, trained: dict[str, Tensor], config: Config, ranks: Ranks) -> None:
-    """Refuses, on every rank, a model that cannot be trained."""
+def check_model(model: nn.Module, trained: dict[str, Tensor], unread: Set[str], config: Config, ranks: Ranks) -> None:
+    """Refuses, on every rank, a model that cannot be trained. The engine checks the values of the
+    `unread` weights as it reads them."""
     named = dict(model.named_parameters()) | trained
 
     def check_here() -> str:
         # The other ranks' values are about to be replaced by these.
-        check_values(named.items(), config.precision, read_them=ranks.rank == 0)
+        read = ((name, p) for name, p in named.items() if name not in unread)
+        check_values(read, config.precision, read_them=ranks.rank == 0)
         for name, parameter in trained.items():
             check_trainable(f"'{name}'", parameter, dtype_after_cast(parameter, config.precision))
         check_not_scripted(model)

@@ -59,14 +59,15 @@ class ManagedModel(HasClient):
         ids = {id(p) for group in self.groups for p in group["params"] if p.requires_grad}
         ranks, trained = Ranks(device), takeover.name_parameters(model, self.groups, ids)
         keep_in_fp32(model, config.precision, config.keep_in_fp32)
-        check_model(model, trained, config, ranks)
+        origins = takeover.origins_of(takeover.managed_of(model, trained, config), config, ranks)
+        check_model(model, trained, origins.keys(), config, ranks)
         for earlier in dict.fromkeys(filter(None, map(manager_of, trained.values()))):
             logger.info("these parameters belonged to an earlier engine, which is now destroyed")
             earlier.destroy()
         if config.job and any(managed.config.job == config.job for managed in _LIVE):
             gc.collect()  # An engine that the script has dropped must not count as a live client.
         self.taken = taken = takeover.take_over(
-            model, trained, self.external_ids(), config, device, ranks
+            model, trained, self.external_ids(), origins, config, device, ranks
         )
         self.weights, self.backward = taken.weights, taken.backward
         self.connection, self.slots = taken.weights.connection, taken.slots

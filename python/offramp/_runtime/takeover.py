@@ -13,14 +13,18 @@ import torch
 from torch import Tensor, nn
 
 from offramp import _native
+from offramp._base.calls import ask
 from offramp._base.config import Config
 from offramp._base.host_memory import HostMemory
 from offramp._base.log import logger
+from offramp._base.origin import Origin, listing
+from offramp._base.progress import byte_progress
 from offramp._base.tensors import DTYPE_NAMES, Layout
 from offramp._gate.followers import Follower, find_followers
 from offramp._gate.lazy import LazyTensor
-from offramp._gate.model import can_stream, dtype_after_cast, open_to_cudnn
+from offramp._gate.model import can_stream, dtype_after_cast, open_to_cudnn, values_of
 from offramp._gate.state_dict import add_state_dict_hooks
+from offramp._gate.unread import origin_of
 from offramp._gate.waiting import stop_waiting
 from offramp._params.backward import Backward
 from offramp._params.connection import Connection
@@ -49,6 +53,8 @@ class TakenOver:
     backward: Backward
     #: The ids of the parameters that the script's own optimizer steps.
     external: set[int]
+    #: By their indices, the parameters that the engine reads from a model's files.
+    origins: dict[int, Origin]
     slots: list[Slot] = field(default_factory=list)
 
     def manage(self, name: str, parameter: Tensor, followers: Iterable[Follower]) -> Slot:
@@ -61,6 +67,7 @@ class TakenOver:
         )
         dtype = dtype_after_cast(parameter, self.config.precision)
         weights = make_weights(self.weights, index, parameter, layout, dtype)
+        weights.place(None if connection.is_resumed or index in self.origins else values_of(parameter))
         weights.name = name
         pass_gradients_on(weights.take_over(), parameter)
         assert isinstance(parameter, LazyTensor)
@@ -133,6 +140,7 @@ class _Planned(NamedTuple):
     dtype: torch.dtype
     is_trained: bool
     is_external: bool
+    origin: Origin | None = None
 
     @property
     def role(self) -> str:
@@ -155,33 +163,54 @@ def name_parameters(
     return named | dict(others.values())
 
 
+def managed_of(model: nn.Module, trained: dict[str, Tensor], config: Config) -> dict[str, Tensor]:
+    if not config.streams_weights and not config.job:  # A job gives back its frozen weights too.
+        return trained
+    named = model.named_parameters()
+    return {name: p for name, p in named if name in trained or can_stream(p, config.precision)} | trained
+
+
+def origins_of(managed: dict[str, Tensor], config: Config, ranks: Ranks) -> dict[str, Origin]:
+    """Of the weights that all ranks have from the same place. A job outlives its script's files."""
+    found = {
+        name: origin
+        for name, p in managed.items()
+        if not config.job and (origin := origin_of(p, dtype_after_cast(p, config.precision)))
+    }
+    if ranks.size == 1:
+        return found
+    places = ranks.together(lambda: {name: origin.identity() for name, origin in found.items()})
+    return {name: one for name, one in found.items() if len({of.get(name) for of in places}) == 1}
+
+
 def take_over(
     model: nn.Module,
     trained: dict[str, Tensor],
     external: set[int],
+    origins: dict[str, Origin],
     config: Config,
     device: torch.device,
     ranks: Ranks,
 ) -> TakenOver:
     """Everything that can be refused is refused before the model changes."""
-    managed = dict(trained)
-    if config.streams_weights or config.job:  # A job gives back its frozen weights too.
-        in_order = {
-            name: p
-            for name, p in model.named_parameters()
-            if name in trained or can_stream(p, config.precision)
-        }
-        managed = in_order | trained
-    planned = [_plan(name, p, config, name in trained, external) for name, p in managed.items()]
+    managed = managed_of(model, trained, config)
+    planned = [
+        _plan(name, p, config, name in trained, external)._replace(origin=origins.get(name))
+        for name, p in managed.items()
+    ]
     outline = outline_of(model, trained, config) if config.job else []
     budget = Budget(model, managed, trained, config, device, ranks)
     holders = Holders(ranks, len(managed))
     native = _start_native(planned, outline, config, device, ranks, holders, budget.memory)
+    if origins:
+        with byte_progress("Reading weights", None, shown=ranks.rank == 0) as advance:
+            ranks.together(lambda: ask(native, "load_origins", advance))
     connection = Connection(native, device, ranks)
     weight_set = budget.admit(connection)
     plan = weight_set.plan
     backward = Backward(connection, config.accumulation_steps, plan)
-    taken = TakenOver(config, weight_set, holders, backward, external)
+    by_index = {index: one.origin for index, one in enumerate(planned) if one.origin}
+    taken = TakenOver(config, weight_set, holders, backward, external, by_index)
 
     stop_waiting(model)
     was_on_another_gpu = any(p.is_cuda and p.device != device for p in managed.values())
@@ -213,6 +242,7 @@ def start_successor(
             slot.weights.dtype,
             slot.index in trained,
             id(slot.parameter) in taken.external,
+            taken.origins.get(slot.index),
         )
         for slot in taken.slots
     ]
@@ -250,6 +280,11 @@ def _start_native(
         for rank in (ranks.rank, *holders.copied)
         for one in planned
     ]
+    origins = listing(
+        one.origin and one.origin.part(ranks.shard(one.elements, rank))
+        for rank in (ranks.rank, *holders.copied)
+        for one in planned
+    )
     started: list[_native.Engine] = []
     optimizer = config.rule.kernel, config.fresh_moment
     counts = ranks.rank, ranks.size, len(ranks.mates), ranks.ranks_on_cores
@@ -259,7 +294,7 @@ def _start_native(
         held = memory.held_by_others()
         try:
             started.append(
-                _native.Engine(config.native, optimizer, shapes, ordinal, counts, held, outline)
+                _native.Engine(config.native, optimizer, (shapes, origins), ordinal, counts, held, outline)
             )
         finally:
             for notice in dict.fromkeys(_native.take_notices()):

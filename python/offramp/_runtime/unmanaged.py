@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from offramp._base import torch_internals as internals
 from offramp._gate.lazy import LazyTensor, take_from_gate
 from offramp._gate.model import dtype_after_cast, is_packed, is_waiting
+from offramp._gate.off_device import read_on_host
 from offramp._ranks.group import Ranks
 
 
@@ -22,7 +23,7 @@ def place_rest(
     rest: list[tuple[Tensor, torch.dtype | None]] = []
     for parameter in model.parameters():
         if isinstance(parameter, LazyTensor) and is_waiting(parameter):
-            take_from_gate(parameter, parameter.offramp_link.source.expose())
+            take_from_gate(parameter, read_on_host(parameter.offramp_link.source))
         if not isinstance(parameter, LazyTensor):
             rest.append((parameter, precision))
     for module in model.modules():

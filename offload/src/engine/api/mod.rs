@@ -349,7 +349,8 @@ impl Engine {
 
     /// What the other ranks on this machine pass to [`join`](Self::join).
     pub(crate) fn invitation(&self) -> Result<String> {
-        peer::invitation(&self.plan, &self.weights, self.board())
+        let origins = self.swap.origins.as_deref();
+        peer::invitation(&self.plan, &self.weights, origins, self.board())
     }
 
     /// Opens the weights of other ranks, each given by its rank and its invitation. A fetch fails

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use rayon::ThreadPool;
 
 use super::Engine;
-use crate::base::{Error, Result, machine};
+use crate::base::{Error, OnProgress, Result, machine};
 use crate::engine::arithmetic::Arithmetic;
 use crate::engine::bus::{Bus, Lookout};
 use crate::engine::fetch::Fetchers;
@@ -20,7 +20,7 @@ use crate::engine::tracker::Tracker;
 use crate::engine::update::{PageUpdate, Updater};
 use crate::engine::weights::HostWeights;
 use crate::plan::{Budget, Parameter, Plan, Settings};
-use crate::store::{Store, Swap};
+use crate::store::{Listing, Origins, Store, Swap};
 
 impl Engine {
     /// Plans `parameters`, given in forward order, and reserves their disk and memory.
@@ -29,12 +29,35 @@ impl Engine {
         settings: &Settings,
         device: Arc<dyn Device>,
     ) -> Result<Self> {
+        Self::from_files(parameters, Listing::default(), settings, device)
+    }
+
+    /// [`new`](Self::new) with the weights of `listing`. Those on disk are read from there. Those in
+    /// RAM come with [`load_origins`](Self::load_origins), or from an engine that this one succeeds.
+    #[doc(hidden)]
+    pub fn from_files(
+        mut parameters: Vec<Parameter>,
+        listing: Listing,
+        settings: &Settings,
+        device: Arc<dyn Device>,
+    ) -> Result<Self> {
+        let origins = Origins::open(listing)?;
+        for (index, parameter) in parameters.iter_mut().enumerate() {
+            parameter.is_in_files = origins.of(index).is_some();
+        }
         let settings = &mut settings.clone();
         settings.ram.machine_bytes = Some(machine::memory_limit_bytes());
         let plan = Plan::new(parameters, settings, device.pinned_bytes())?;
-        let swap = Swap::create(&plan, settings)?;
+        let mut swap = Swap::create(&plan, settings)?;
+        swap.origins = Some(Arc::new(origins));
         Budget::of(settings).admit(&plan)?;
         Self::over(plan, settings, device, swap)
+    }
+
+    pub(crate) fn load_origins(&self, progress: OnProgress<'_>) -> Result<()> {
+        self.swap.origins.as_ref().map_or(Ok(()), |origins| {
+            (self.tracker).guard(|| self.weights.store().load(&self.plan, origins, progress))
+        })
     }
 
     pub(crate) fn over(
@@ -61,6 +84,7 @@ impl Engine {
         let bus = Bus::new(device, Arc::clone(&meters));
 
         let store = Store::new(&plan.weights, &swap.weights, is_shared, &meters)?;
+        let store = store.reading_from(&plan, swap.origins.clone());
         let weights = Arc::new(HostWeights::new(plan.clone(), store, bus.clone(), settings));
         let arithmetic = Arc::new(Arithmetic {
             plan: plan.clone(),

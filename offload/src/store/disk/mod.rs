@@ -38,8 +38,38 @@ impl Storage for File {
     }
 }
 
+impl Storage for Arc<File> {
+    fn read(&self, buffer: &mut [u8], offset_bytes: u64) -> io::Result<usize> {
+        self.read_at(buffer, offset_bytes)
+    }
+
+    fn write(&self, buffer: &[u8], offset_bytes: u64) -> io::Result<usize> {
+        self.write_at(buffer, offset_bytes)
+    }
+}
+
+/// A file in `folder` that is somebody else's, past the page cache where that works.
+pub(super) fn storage_for_reading(file: Arc<File>, folder: &Path) -> Result<Box<dyn Storage>> {
+    let _ = bypass_page_cache(&file, Arena::new(SECTOR_BYTES)?.bytes_mut());
+    Ok(modelled::at_modelled_rates(Box::new(file), folder))
+}
+
+/// Reads into whole `sectors` until the first `needed_bytes` are there. The file may end after them.
+pub(super) fn read_at_least(
+    storage: &dyn Storage,
+    sectors: &mut [u8],
+    offset_bytes: u64,
+    needed_bytes: usize,
+) -> io::Result<()> {
+    repeat(needed_bytes, PATIENCE, |done| {
+        storage.read(&mut sectors[done..], offset_bytes + done as u64)
+    })
+}
+
 pub(crate) struct SwapFile {
     storage: Box<dyn Storage>,
+    /// None for a file that never grows.
+    volume: Option<Volume>,
     pub folder: PathBuf,
     /// What other ranks open to read it.
     pub file: Option<Arc<File>>,
@@ -94,6 +124,7 @@ impl SwapFile {
         Ok(Self {
             file: Some(file),
             _claim: claim,
+            volume: Some(volume),
             ..Self::over(storage, folder.path.clone())
         })
     }
@@ -109,6 +140,7 @@ impl SwapFile {
         Self {
             storage,
             folder,
+            volume: None,
             file: None,
             _claim: None,
             read_bytes: 0.into(),
@@ -132,16 +164,20 @@ impl SwapFile {
             return Ok(());
         }
         self.read_bytes.fetch_add(page.len() as u64, Relaxed);
-        repeat(page.len(), PATIENCE, |done| {
-            self.storage
-                .read(&mut page[done..], offset_bytes + done as u64)
-        })
-        .map_err(|cause| self.failure(offset_bytes, format!("cannot read: {cause}")))?;
+        let len_bytes = page.len();
+        read_at_least(&*self.storage, page, offset_bytes, len_bytes)
+            .map_err(|cause| self.failure(offset_bytes, format!("cannot read: {cause}")))?;
         if checksum_of(page) != checksum {
             let cause = "checksum mismatch: the drive returned other bytes than were written";
             return Err(self.failure(offset_bytes, cause.to_owned()));
         }
         Ok(())
+    }
+
+    /// For the first write to a place that was not reserved.
+    pub fn check_room(&self, len_bytes: usize, offset_bytes: u64) -> Result<()> {
+        let room = (self.volume.as_ref()).map_or(Ok(()), |on| on.check_room(len_bytes as u64));
+        room.map_err(|cause| self.failure(offset_bytes, format!("cannot write: {cause}")))
     }
 
     /// Returns the page's checksum.
@@ -191,7 +227,7 @@ pub(super) fn refusal(folder: &SwapFolder, needed_bytes: u64, cause: &io::Error)
     }
 }
 
-fn checksum_of(page: &[u8]) -> u64 {
+pub(super) fn checksum_of(page: &[u8]) -> u64 {
     XxHash3_64::oneshot(page).max(1)
 }
 

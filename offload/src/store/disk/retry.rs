@@ -20,7 +20,9 @@ pub(super) fn repeat(
     let mut done = 0;
     while done < len_bytes {
         let moved = insist(patience, || transfer(done))?;
-        if moved < SECTOR_BYTES {
+        if done + moved >= len_bytes {
+            break;
+        } else if moved < SECTOR_BYTES {
             return Err(io::Error::other("the file ends early"));
         }
         // Resuming inside a sector would break O_DIRECT's alignment.

@@ -109,7 +109,7 @@ impl Test {
             state: timed(swap.state),
             gradients: timed(swap.gradients),
             weights: timed(swap.weights),
-            journal: None,
+            ..Swap::default()
         };
         Ok(Self {
             folder: path,

@@ -1,12 +1,18 @@
 """Takes Transformers' models off the detours that they make for stage 3."""
 
 from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
-from offramp._patches.checked import around
+from offramp import zero
+from offramp._gate.placer import PLACER
+from offramp._patches.checked import around, target
 
 _IS_STAGE_3 = "is_deepspeed_zero3_enabled"
+#: What ends with the running `from_pretrained`.
+_LOAD: ContextVar[ExitStack | None] = ContextVar("load", default=None)
 
 
 def let_ranks_differ(module: ModuleType) -> None:
@@ -16,39 +22,39 @@ def let_ranks_differ(module: ModuleType) -> None:
         vars(module)[_IS_STAGE_3] = lambda: False
 
 
-def resize_as_in_place(module: ModuleType) -> None:
-    """In stage 3 an embedding gets a new parameter, which trains even if the old one was frozen.
-    It is no longer tied either, so the head is then resized as if it were a weight of its own."""
-    model, size = module.PreTrainedModel, "new_num_tokens"
-    around(model, "_get_resized_embeddings", _resize_embeddings, ["old_embeddings"], [_IS_STAGE_3])
-    around(model, "_get_resized_lm_head", _resize_head, ["old_lm_head", size, "transposed"])
+def build_as_anywhere_else(module: ModuleType) -> None:
+    """In stage 3 a model is loaded, initialized and resized by other code, which skips weights,
+    leaves some uninitialized and unfreezes others. Here the usual code runs, in `zero.Init`."""
+    model = module.PreTrainedModel
+    target(model, "_load_pretrained_model", uses=[_IS_STAGE_3])
+    let_ranks_differ(module)
+    around(model, "from_pretrained", _from_pretrained, uses=["get_init_context"])
+    around(model, "get_init_context", _get_init_context, ["dtype", "is_quantized"])
+    around(model, "_from_config", _from_config)
 
 
-def _resize_embeddings(
-    theirs: Callable[..., Any], model: Any, old_embeddings: Any, *args: Any, **kwargs: Any
+def _from_pretrained(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with ExitStack() as load:
+        load.callback(_LOAD.reset, _LOAD.set(load))
+        return theirs(*args, **kwargs)
+
+
+def _get_init_context(
+    theirs: Callable[..., Any], cls: type, dtype: Any, is_quantized: bool, *args: Any, **kwargs: Any
 ) -> Any:
-    old = old_embeddings.weight
-    resized = theirs(model, old_embeddings, *args, **kwargs)
-    if resized.weight is not old:
-        new = old if resized.weight.shape == old.shape else resized.weight
-        resized.weight = new.requires_grad_(old.requires_grad)
-        for owner in model.modules():
-            for name, parameter in list(owner.named_parameters(recurse=False)):
-                if parameter is old:
-                    setattr(owner, name, new)
-    return resized
+    """Only now is it known whether a quantizer places the weights."""
+    if not is_quantized and (load := _LOAD.get()) is not None:
+        load.enter_context(_zero_init())
+    return theirs(cls, dtype, is_quantized, *args, **kwargs)
 
 
-def _resize_head(
-    theirs: Callable[..., Any],
-    model: Any,
-    old_lm_head: Any,
-    new_num_tokens: int | None = None,
-    transposed: bool = False,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    if new_num_tokens is None or old_lm_head.weight.shape[int(transposed)] != new_num_tokens:
-        return theirs(model, old_lm_head, new_num_tokens, transposed, *args, **kwargs)
-    old_lm_head.out_features = new_num_tokens
-    return old_lm_head
+def _from_config(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with _zero_init() if _LOAD.get() is None else nullcontext():
+        return theirs(*args, **kwargs)
+
+
+def _zero_init() -> zero.Init:
+    from transformers.integrations import deepspeed
+
+    is_wanted = deepspeed.is_deepspeed_zero3_enabled() and PLACER.get() is None
+    return zero.Init(config_dict_or_path=deepspeed.deepspeed_config(), enabled=is_wanted)

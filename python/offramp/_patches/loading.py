@@ -1,0 +1,71 @@
+"""The one loader: inside `zero.Init`, `from_pretrained` goes its usual way over unread tensors.
+
+Transformers renames, stacks, ties and reports as it does anywhere else. Only the reading is left
+out, so each parameter ends up knowing where in the files it lies.
+"""
+
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+from unittest.mock import patch
+
+from offramp._base.origin import ModelFile
+from offramp._gate.placer import PLACER
+from offramp._gate.unread import CopiesStayUnread, unread
+from offramp._patches.checked import around
+
+
+def load_through_placers() -> None:
+    if "transformers" in sys.modules:
+        _adjust(importlib.import_module("transformers.modeling_utils").PreTrainedModel)
+
+
+@cache
+def _adjust(model: type) -> None:
+    takes = ["model", "load_config"]
+    around(model, "_load_pretrained_model", _load, [*takes, "state_dict", "checkpoint_files"])
+    around(model, "_finalize_model_loading", _finalize, takes)
+
+
+def _load(
+    theirs: Callable[..., Any],
+    model: Any,
+    state_dict: dict[str, Any] | None,
+    checkpoint_files: list[str] | None,
+    load_config: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if (placer := PLACER.get()) is None or load_config.is_quantized:
+        return theirs(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
+    paths = list(map(os.fspath, checkpoint_files or ()))
+    can_wait = state_dict is None and load_config.device_map is None
+    if can_wait and paths and all(path.endswith(".safetensors") for path in paths):
+        state_dict = {name: entry for path in paths for name, entry in _entries(path).items()}
+    # Its threads would miss the mode, and would read the whole model ahead of the placer.
+    in_order = patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")
+    with in_order, placer.loading(model), CopiesStayUnread():
+        return theirs(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
+
+
+def _entries(path: str) -> dict[str, Any]:
+    from safetensors import safe_open
+
+    file, checked = ModelFile(path), safe_open(path, "pt")  # type: ignore[no-untyped-call]
+    floats = {name: unread(origin, shape) for name, shape, origin in file.floats()}
+    names: list[str] = checked.keys()
+    return {name: floats[name] if name in floats else checked.get_slice(name) for name in names}
+
+
+def _finalize(
+    theirs: Callable[..., Any], model: Any, load_config: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if (placer := PLACER.get()) is None or load_config.is_quantized:
+        return theirs(model, load_config, *args, **kwargs)
+    with placer.loading(model):
+        report = theirs(model, load_config, *args, **kwargs)
+    placer.place_all(model)
+    return report
