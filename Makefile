@@ -91,6 +91,7 @@ bench: build
 	PYTHON=$(PYO3_PYTHON) gpu/double/on-card --mib 192 $(BIN)/python benches/activations.py
 	MALLOC_MMAP_THRESHOLD_=1048576 PYTHON=$(PYO3_PYTHON) \
 		gpu/double/on-card --mib 192 $(BIN)/python benches/planner.py
+	PYTHON=$(PYO3_PYTHON) gpu/double/on-card $(BIN)/python benches/loading.py
 	$(BIN)/python benches/compiled.py
 	$(BIN)/python benches/blocks.py
 	$(BIN)/python benches/service.py

@@ -31,6 +31,8 @@ mod journal;
 mod landing;
 mod ledger;
 mod order;
+#[cfg(test)]
+mod origin_tests;
 mod overwrites;
 mod peer;
 mod state;

@@ -94,12 +94,9 @@ impl Origins {
         })
     }
 
-    /// The same files, reached through whatever `wrap` puts around them.
     #[cfg(test)]
-    pub(crate) fn wrapped(mut self, wrap: impl Fn(Box<dyn Storage>) -> Box<dyn Storage>) -> Self {
-        let files = self.files.into_iter();
-        self.files = files.map(|(file, storage)| (file, wrap(storage))).collect();
-        self
+    pub(crate) fn read_through(&mut self, file: usize, storage: Box<dyn Storage>) {
+        self.files[file].1 = storage;
     }
 
     /// With which another process opens the same files, while these are open.

@@ -66,15 +66,19 @@ pub(crate) struct Schedule {
 }
 
 impl Schedule {
+    pub fn drive(&self, bytes: Vec<u8>) -> Box<dyn Storage> {
+        Box::new(Drive {
+            schedule: self.clone(),
+            bytes: Mutex::new(bytes),
+            visits: Mutex::default(),
+        })
+    }
+
     /// The files of `layout`, on one drive or on two.
     pub fn swap_files(&self, name: &str, layout: &Layout) -> Files {
         let file = |len_bytes| {
-            let drive = Drive {
-                schedule: self.clone(),
-                bytes: Mutex::new(vec![0; len_bytes as usize]),
-                visits: Mutex::default(),
-            };
-            Arc::new(SwapFile::over(Box::new(drive), name.into()))
+            let drive = self.drive(vec![0; len_bytes as usize]);
+            Arc::new(SwapFile::over(drive, name.into()))
         };
         let sizes = layout.dealt_over(1 + self.seed as usize % 2).1;
         sizes.into_iter().map(file).collect()
@@ -156,6 +160,8 @@ impl Storage for Drive {
     fn write(&self, buffer: &[u8], offset_bytes: u64) -> io::Result<usize> {
         let mut transfer = self.admit(buffer.len(), offset_bytes, false)?;
         let (mut bytes, len) = (self.bytes.lock(), transfer.len_bytes);
+        let end = bytes.len().max(offset_bytes as usize + buffer.len());
+        bytes.resize(end, 0);
         let start = match transfer.fault {
             Some(Fault::MisdirectedWrite) => {
                 transfer.random.usize(..=bytes.len() - len) / SECTOR_BYTES * SECTOR_BYTES
