@@ -71,6 +71,6 @@ pub mod binding {
     pub use crate::service::{Client, Control, Opening, Options, Saves, Server};
     pub use crate::session::{Call, Operand, Session, Step, StepReport, Transport};
     pub use crate::store::disk::model_drive;
-    pub use crate::store::{Origins, Scratch, Shelf, Shelved, free_bytes};
+    pub use crate::store::{Blob, Blobs, Origins, Scratch, free_bytes};
     pub use crate::tools::{DriveSurvey, MachineSurvey, stress, update_rate};
 }

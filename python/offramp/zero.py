@@ -33,7 +33,6 @@ from offramp._runtime.managed import ManagedModel, manager_of
 __all__ = ["GatheredParameters", "Init"]
 
 
-
 class Init(AbstractContextManager["Init"]):
     """Inside, each new parameter is cast, and goes straight to where the config keeps weights.
 
@@ -147,10 +146,10 @@ class GatheredParameters(AbstractContextManager[None]):
 
 
 def _open_shelf(settings: Config) -> Shelf | None:
-    native = _native.Shelf.open(settings.native)
+    blobs = _native.Blobs.for_weights(settings.native)
     for notice in _native.take_notices():
         logger.debug(notice)  # `initialize` says the same of this folder.
-    return native and Shelf(native, HostMemory(settings.host_memory_bytes, settings.swap_folder))
+    return blobs and Shelf(blobs, HostMemory(settings.host_memory_bytes, settings.swap_folder))
 
 
 @contextmanager

@@ -7,6 +7,7 @@ use offramp::{Error, Field, Milestone, Norm, Result};
 use pyo3::prelude::*;
 use serde::de::DeserializeOwned;
 
+use crate::blobs::Blobs;
 use crate::calls::{SIGNAL_POLL, Unforked, detached, exception, from_json, to_json, with_progress};
 use crate::config::{Config, Group};
 use crate::memory::{Arena, Span, dtype_named, record};
@@ -336,6 +337,14 @@ impl Engine {
 
     fn set_step_count(&self, py: Python<'_>, parameter: usize, count: u64) -> PyResult<()> {
         self.call(py, Call::SetStepCount { parameter, count }, With::Nothing)
+    }
+
+    /// Counts the transfers of `blobs` as its time on the disk, unless it is in a service.
+    fn meter(&self, blobs: &Blobs) -> PyResult<()> {
+        if let Ok(session) = self.0.get()?.session() {
+            session.meter(blobs.0.get()?);
+        }
+        Ok(())
     }
 
     fn pinned_bytes(&self) -> PyResult<usize> {

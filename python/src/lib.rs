@@ -2,6 +2,7 @@
 //!
 //! Tensors cross as addresses, which only the package can vouch for; see [`memory`].
 
+mod blobs;
 mod buckets;
 mod calls;
 mod card;
@@ -12,7 +13,6 @@ mod engine;
 mod in_place;
 mod memory;
 mod notices;
-mod shelf;
 mod start;
 
 use offramp::binding;
@@ -23,6 +23,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     notices::install();
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("PREFETCH_PARAMETERS", binding::PREFETCH_PARAMETERS)?;
+    module.add_class::<blobs::Blob>()?;
+    module.add_class::<blobs::Blobs>()?;
     module.add_class::<card::Schedule>()?;
     module.add_class::<checkpoint::Checkpoint>()?;
     module.add_class::<checkpoint::Save>()?;
@@ -34,7 +36,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<in_place::InPlaceOptimizer>()?;
     module.add_class::<memory::Arena>()?;
     module.add_class::<memory::Scratch>()?;
-    module.add_class::<shelf::Shelf>()?;
+    module.add_function(wrap_pyfunction!(blobs::read_origin, module)?)?;
     module.add_function(wrap_pyfunction!(card::plan_device, module)?)?;
     module.add_function(wrap_pyfunction!(buckets::plan_buckets, module)?)?;
     module.add_function(wrap_pyfunction!(buckets::shard_range, module)?)?;
@@ -58,6 +60,5 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(memory::digest, module)?)?;
     module.add_function(wrap_pyfunction!(memory::release_tensors, module)?)?;
     module.add_function(wrap_pyfunction!(memory::room_to_pin, module)?)?;
-    module.add_function(wrap_pyfunction!(shelf::read_origin, module)?)?;
     module.add_function(wrap_pyfunction!(notices::take_notices, module)?)
 }

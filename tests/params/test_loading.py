@@ -117,7 +117,10 @@ def test_all_weights_train_from_the_files(place, precision, folder):
 @pytest.mark.parametrize("loaded", [torch.float16, torch.bfloat16, torch.float64])
 def test_each_cast_on_the_way_rounds_as_it_would_in_memory(loaded, folder):
     base, settings = saved(folder), config(torch.float16, **stage3(folder / "swap"))
-    model, plain = load(base, settings, dtype=loaded).float(), load(base, dtype=loaded).half().float()
+    model, plain = (
+        load(base, settings, dtype=loaded).float(),
+        load(base, dtype=loaded).half().float(),
+    )
     assert_same_bits({n: p.clone() for n, p in model.state_dict().items()}, plain.state_dict())
 
 

@@ -182,3 +182,52 @@ def test_foreach_operators_pair_each_tensor_with_its_own_arguments():
             torch._foreach_add_(gradients, weights[:-1])
     assert_same_bits(*results)
     twins.step()
+
+
+def with_nadam(settings, model=None):
+    model = model or mlp(20_000)
+    settings = {key: value for key, value in settings.items() if key != "optimizer"}
+    optimizer = torch.optim.NAdam(model.parameters())
+    return offramp.initialize(model=model, optimizer=optimizer, config=settings)[0]
+
+
+def test_an_optimizer_s_own_state_without_ram_or_a_folder_is_refused_before_any_change():
+    before = copy.deepcopy(model := mlp(20_000))
+    with pytest.raises(MemoryError, match=r"1\.7 MiB of the optimizer's own state: .* of the 2\.5"):
+        with_nadam(config(offramp={"host_memory": "2560KiB"}), model)
+    assert {type(p) for p in model.parameters()} == {torch.nn.Parameter}
+    assert_same_bits(model.state_dict(), before.state_dict())
+
+
+def test_ram_that_was_planned_for_that_state_is_kept_from_copies(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    engine = with_nadam(config(offramp={"host_memory": "4MiB"}))
+    memory = engine._managed.weights.memory
+    assert not memory.has_ram_for(MIB)
+    _taken = [memory.empty(1 << 10, torch.float32) for _ in range(256) if memory.has_ram_for(4096)]
+    parity.train(engine, 2)
+    assert engine.stats()["disk_written_bytes"] == 0
+    assert "on disk" not in caplog.text
+
+
+def test_that_state_is_reserved_and_announced_before_the_first_step(tmp_path, caplog):
+    (model := mlp(20_000))[0].requires_grad_(False)
+    engine = with_nadam(config(swap=tmp_path), model)
+    planned = engine.stats()["disk_bytes"]
+    assert f"472.0 KiB on disk in {tmp_path} hold the optimizer's own state" in caplog.text
+    parity.train(engine, 2)
+    assert engine.stats()["disk_bytes"] == planned
+    model[0].requires_grad_()
+    engine.backward(parity.loss_of(engine, 0))
+    assert "1.2 MiB more on disk" in caplog.text
+    parity.train(engine, 2)
+    assert caplog.text.count("hold the optimizer's own state") == 2
+
+
+def test_an_earlier_engine_that_holds_the_budget_is_named():
+    settings = config(offramp={"host_memory": "5MiB"})
+    earlier, *_ = offramp.initialize(model=mlp(20_000), config=settings)
+    with pytest.raises(ValueError, match=r"earlier engine holds its part until .* destroy\(\)"):
+        offramp.initialize(model=mlp(20_000), config=settings)
+    earlier.destroy()
+    parity.train(offramp.initialize(model=mlp(20_000), config=settings)[0], 1)

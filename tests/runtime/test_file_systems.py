@@ -23,7 +23,6 @@ import offramp
 import sandbox
 from offramp import _native
 from offramp._base.host_memory import HostMemory
-from offramp._base.vault import Vault
 from offramp._cli import main
 from parity import config, mlp, run_script
 from paths import with_test_modules
@@ -85,7 +84,7 @@ def on_btrfs(folder: Path) -> None:
         engine.synchronize()
         os.sync()
         assert shutil.disk_usage(drive).free > free_bytes - MIB
-    _shelf = _native.Shelf(str(drive))
+    _blob = _native.Blobs(drive, []).make(1)
     flags = [fcntl.ioctl(int(link.name), GET_FLAGS, bytes(8)) for link in swap_files(drive)]
     assert {int.from_bytes(one, sys.byteorder) & NO_COPY_ON_WRITE != 0 for one in flags} == {True}
     assert "btrfs, where swap" in report_of("doctor", "--path", drive)["drive"]["found"]
@@ -155,7 +154,7 @@ def on_a_virtual_disk(folder: Path) -> None:
     with pytest.raises(OSError, match="Windows drive"):
         engine.save_checkpoint(folder / "checkpoint")
     with pytest.raises(OSError, match="Windows drive"):
-        Vault([str(folder)]).reserve(32 * MIB).write(torch.zeros(8 * MIB))
+        _native.Blobs(folder, []).make(32 * MIB)
     copy = HostMemory(folder=str(folder), model_bytes=40 * MIB).empty_in_file(MIB, torch.float32)
     assert copy.untyped_storage().resizable(), "a scratch file would crowd the save out"
 

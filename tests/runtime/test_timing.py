@@ -8,6 +8,7 @@ import time
 import pytest
 
 import offramp
+from offramp._runtime import timing
 from parity import config, loss_of, mlp, train
 from test_process import large_engine
 from test_stage3 import stage3
@@ -26,13 +27,47 @@ def test_stats_count_the_bytes_and_name_the_limit(tmp_path):
         assert 0 < stats[f"{part}_seconds"] <= stats["seconds"]
     assert stats["upload_seconds"] == stats["upload_bytes"] == 0
 
-    def limit_with(stalls):
+    def limit_with(stalls, **pauses):
         usage = {name: {"busy_seconds": 0, "stalled_seconds": 0, "bytes": 0} for name in stalls}
         later = {name: usage[name] | {"stalled_seconds": stalls[name]} for name in stalls}
-        return offramp._runtime.timing._summary(usage, later, seconds=1)["limit"]
+        before = timing._Mark(0, usage, {}, dict.fromkeys(pauses, 0))
+        return timing._between(before, timing._Mark(1, later, {}, pauses))["limit"]
 
     assert limit_with({"disk": 0.3, "update": 0.1, "download": 0, "upload": 0}) == "disk"
-    assert limit_with({"disk": 0.03, "update": 0.01, "download": 0, "upload": 0}) == "compute"
+    stalls = {"disk": 0.03, "update": 0.01, "download": 0, "upload": 0}
+    assert limit_with(stalls, save=0.01, script=0.01) == "compute"
+    assert limit_with(stalls, save=0.01, script=0.2) == "script"
+
+
+def test_the_script_s_own_time_and_saves_are_no_compute(device, tmp_path):
+    engine, *_ = offramp.initialize(model=mlp(), config=config())
+    train(engine, 1)
+    time.sleep(0.1)
+    engine.save_checkpoint(tmp_path)
+    train(engine, 1)
+    engine.synchronize()
+    stats = engine.stats()
+    assert stats["script_seconds"] >= 0.09
+    assert 0 < stats["save_seconds"] <= stats["seconds"] - 0.1
+
+
+def test_a_job_ends_with_one_summary_that_counts_from_before_it_grew(tmp_path, caplog):
+    (model := mlp(5000))[0].requires_grad_(False)
+    engine, *_ = offramp.initialize(model=model, config=config(swap=tmp_path))
+    train(engine, 9)
+    engine.synchronize()
+    time.sleep(0.1)
+    before = engine.stats()["disk_written_bytes"]
+    model[0].requires_grad_()
+    train(engine, 1)
+    engine.synchronize()
+    written = engine.stats()["disk_written_bytes"]
+    engine.destroy()
+    engine.destroy()
+    (summary,) = [line for line in caplog.messages if line.startswith("the job took")]
+    assert written > before > 0
+    assert "s for the script and its data" in summary
+    assert f"wrote {offramp._native.format_bytes(written)} of weights" in summary
 
 
 def test_the_breakdown_is_logged(caplog):
@@ -94,4 +129,4 @@ def test_no_rank_s_timeline_replaces_another_file(tmp_path, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     (tmp_path / "time.rank1.json").write_text("mine")
     with pytest.raises(OSError, match=r"time\.rank1\.json is there already"):
-        offramp._runtime.timing.check_timeline(str(tmp_path / "time.json"))
+        offramp._runtime.timeline.check_timeline(str(tmp_path / "time.json"))

@@ -58,7 +58,11 @@ fn model() -> (NamedTempFile, Listing, Vec<Parameter>) {
     };
     let mut base = Parameter::new("base", ELEMENTS, Dtype::Bf16);
     (base.trainable, base.is_in_files) = (false, true);
-    (file, listing, vec![base, Parameter::new("adapter", 9, Dtype::Bf16)])
+    (
+        file,
+        listing,
+        vec![base, Parameter::new("adapter", 9, Dtype::Bf16)],
+    )
 }
 
 fn settings(folder: impl Into<std::path::PathBuf>, host_memory_bytes: Option<u64>) -> Settings {
@@ -78,7 +82,11 @@ fn read(engine: &Engine) -> Result<Vec<u8>> {
 #[test]
 fn a_frozen_weight_takes_no_swap_until_it_is_written() {
     let folder = tempfile::tempdir_in(env!("CARGO_MANIFEST_DIR")).unwrap();
-    for (cap_bytes, in_place) in [(None, 200_000..210_000), (Some(150_000), 1..200_000), (Some(1 << 30), 0..1)] {
+    for (cap_bytes, in_place) in [
+        (None, 200_000..210_000),
+        (Some(150_000), 1..200_000),
+        (Some(1 << 30), 0..1),
+    ] {
         let (file, listing, parameters) = model();
         let settings = settings(folder.path(), cap_bytes);
         let engine = Engine::from_files(parameters, listing, &settings, Arc::new(Host)).unwrap();
@@ -87,7 +95,10 @@ fn a_frozen_weight_takes_no_swap_until_it_is_written() {
         engine.write_weights(1, &[1; 18]).unwrap();
         let mut expected = weights();
         assert!(read(&engine).unwrap() == expected);
-        assert!(in_place.contains(&engine.plan().in_place_bytes()), "{cap_bytes:?}");
+        assert!(
+            in_place.contains(&engine.plan().in_place_bytes()),
+            "{cap_bytes:?}"
+        );
         assert!(engine.plan().disk_bytes() <= 3 * SECTOR_BYTES as u64);
         assert!(engine.traffic().written_bytes <= SECTOR_BYTES as u64);
         expected[2 * ELEMENTS - 2] ^= 1;
@@ -137,7 +148,10 @@ fn a_fault_schedule_over_a_model_s_file_ends_in_the_same_bits_or_in_an_error() {
             Err(text) => {
                 let is_nan = fault == Fault::FlippedRead && text.contains("non-finite");
                 let fits = (is_nan || text.contains(fault.cause())) && text.contains("drive/");
-                assert!(fits && schedule.strikes.load(Relaxed) > 0, "schedule {seed}: {text}");
+                assert!(
+                    fits && schedule.strikes.load(Relaxed) > 0,
+                    "schedule {seed}: {text}"
+                );
                 assert_eq!(engine.synchronize().unwrap_err().to_string(), text);
                 caught.extend(text.contains("drive/model").then_some(fault));
             }

@@ -11,6 +11,9 @@ const LATECOMER_BYTES: u64 = 256 << 20;
 const MIN_LATECOMER_BYTES: u64 = 1 << 20;
 const PINNED_RING_BYTES: u64 = 128 << 20;
 const MIN_PINNED_RING_BYTES: u64 = 128 << 10;
+/// A notebook keeps an engine that Ctrl-C has stopped.
+pub(super) const EARLIER_ENGINES: &str =
+    ". An earlier engine holds its part until you call its destroy()";
 
 /// The machine's RAM, and what the other engines of this process hold of it.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -94,14 +97,14 @@ impl<'a> Budget<'a> {
             .machine_bytes
             .filter(|&has| has < needed_bytes)
         {
-            let others = match self.settings.ram.held_bytes {
-                0 => "",
-                _ => " with the engines that it already has",
+            let (others, earlier) = match self.settings.ram.held_bytes {
+                0 => ("", ""),
+                _ => (" with the engines that it already has", EARLIER_ENGINES),
             };
             return Err(Error::Invalid(format!(
                 "this job needs {} of RAM{others}, and the machine has {}. Set \
                  zero_optimization.offload_optimizer.device to \"nvme\", and offramp.host_memory to \
-                 what the job may use",
+                 what the job may use{earlier}",
                 Bytes(needed_bytes),
                 Bytes(machine_bytes),
             )));
@@ -130,7 +133,7 @@ impl<'a> Budget<'a> {
         {
             log::warn!(
                 "the engines of this process share offramp.host_memory, which allows {}, but need \
-                 {} even with all of the newest on disk. Raise it",
+                 {} even with all of the newest on disk. Raise it{EARLIER_ENGINES}",
                 Bytes(cap_bytes),
                 Bytes(held_bytes),
             );

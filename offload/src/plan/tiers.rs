@@ -1,5 +1,6 @@
 //! Gives each page its tier.
 
+use super::budget::EARLIER_ENGINES;
 use super::{Budget, JournalPlan, Plan, Settings};
 use crate::base::{Bytes, Error, Result};
 
@@ -99,11 +100,14 @@ impl Plan {
             0 => String::new(),
             peers => format!(" for each of this machine's {} ranks", peers + 1),
         };
-        let others = match settings.ram.held_under_cap_bytes {
-            0 => String::new(),
-            held => format!(
-                " beside the {} of this process's other engines",
-                Bytes(held)
+        let (others, earlier) = match settings.ram.held_under_cap_bytes {
+            0 => (String::new(), ""),
+            held => (
+                format!(
+                    " beside the {} of this process's other engines",
+                    Bytes(held)
+                ),
+                EARLIER_ENGINES,
             ),
         };
         let remedy = match settings.folder_for_state() {
@@ -112,7 +116,7 @@ impl Plan {
         };
         Error::Invalid(format!(
             "offramp.host_memory allows {}{share}{others}, but this job needs {}: {} for weights, \
-             {} for gradients and {} for optimizer state. {remedy}",
+             {} for gradients and {} for optimizer state. {remedy}{earlier}",
             Bytes(cap_bytes),
             Bytes(self.host_bytes()),
             Bytes(self.weights.ram_bytes() as u64),

@@ -22,6 +22,7 @@ use crate::checkpoint::{
 use crate::engine::{Engine, Outcome};
 use crate::optim::Field;
 use crate::plan::in_bytes;
+use crate::store::Blobs;
 
 /// An engine that takes calls.
 pub struct Session {
@@ -68,6 +69,11 @@ impl Session {
     /// old engine's RAM is freed on the way, less its weights if it `keeps_weights`.
     pub fn succeed(&self, old: &Self, places: &[usize], keeps_weights: bool) -> Result<()> {
         self.engine.succeed(&old.engine, places, keeps_weights)
+    }
+
+    /// Counts the transfers of `blobs` as this engine's time on the disk.
+    pub fn meter(&self, blobs: &Blobs) {
+        blobs.report_to(self.engine.meters().clone());
     }
 
     /// `host` reaches the caller's RAM.

@@ -13,21 +13,22 @@
 //! and the other ranks read the arena and the swap file. The engine's milestones keep both apart
 //! from the update. Since ranks cannot see the ring, every write of weights is written back at once.
 
+mod blobs;
 pub(crate) mod disk;
 mod origins;
 mod pager;
 mod pages;
 mod scratch;
-mod shelf;
 mod swap;
+mod transfers;
 mod volume;
 
+pub use blobs::{Blob, Blobs};
 #[cfg(test)]
 pub(crate) use origins::{ListedFile, Origin};
 pub use origins::{Listing, Origins};
 pub(crate) use pages::{Page, Store};
 pub use scratch::Scratch;
-pub use shelf::{Shelf, Shelved};
 pub use swap::Traffic;
 pub(crate) use swap::{Files, JournalFiles, Swap};
 pub use volume::free_bytes;

@@ -4,7 +4,6 @@
 //! no checksums, so the first read of a run counts only if its files' sizes and times are still
 //! those of the load. Every later read is held to the checksum of the first.
 
-use std::cell::RefCell;
 use std::collections::HashMap;
 use std::fs::File;
 use std::io;
@@ -20,11 +19,10 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::disk::{Storage, checksum_of, read_at_least, storage_for_reading};
-use crate::base::{Arena, Error, OnProgress, Result, machine};
+use super::transfers::{side_by_side, with_sectors};
+use crate::base::{Error, Result, machine};
 use crate::plan::{Plan, SECTOR_BYTES};
 
-/// Enough reads in flight to keep a drive busy.
-const READERS: usize = 16;
 /// Of a read that no page bounds.
 const CHUNK_ELEMENTS: usize = 512 << 10;
 
@@ -236,49 +234,11 @@ impl Origins {
     }
 }
 
-/// Has several threads `work` through `items`. Each returns the bytes that `progress` hears of.
-pub(super) fn side_by_side<T>(
-    items: impl ExactSizeIterator<Item = T> + Send,
-    work: impl Fn(T) -> Result<u64> + Sync,
-    progress: OnProgress<'_>,
-) -> Result<()> {
-    if items.len() <= 1 {
-        return items.into_iter().try_for_each(|item| progress(work(item)?));
-    }
-    let (threads, items) = (READERS.min(items.len()), Mutex::new(items));
-    let next = || items.lock().next();
-    // Not rayon's pool, whose threads are too few to wait, and are missing in a forked process.
-    std::thread::scope(|scope| {
-        let (sender, results) = std::sync::mpsc::channel();
-        for sender in std::iter::repeat_n(sender, threads) {
-            let (next, work) = (&next, &work);
-            // They stop as soon as nobody listens.
-            scope.spawn(move || {
-                std::iter::from_fn(next).all(|item| sender.send(work(item)).is_ok())
-            });
-        }
-        results.into_iter().try_for_each(|bytes| progress(bytes?))
-    })
-}
-
 /// `O_DIRECT` moves whole sectors, and a tensor starts anywhere.
 fn read_unaligned(storage: &dyn Storage, offset_bytes: u64, out: &mut [u8]) -> io::Result<()> {
-    thread_local! {
-        static SECTORS: RefCell<Option<Arena>> = const { RefCell::new(None) };
-    }
     let lead_bytes = offset_bytes as usize % SECTOR_BYTES;
     let needed_bytes = lead_bytes + out.len();
-    let len_bytes = needed_bytes.next_multiple_of(SECTOR_BYTES);
-    SECTORS.with_borrow_mut(|kept| {
-        let buffer = match kept {
-            Some(buffer) if buffer.len_bytes() >= len_bytes => buffer,
-            _ => {
-                let larger = Arena::new(len_bytes.next_power_of_two()).map_err(io::Error::other)?;
-                larger.set_inherited(true); // A forked child has this thread's variables.
-                kept.insert(larger)
-            }
-        };
-        let sectors = &mut buffer.bytes_mut()[..len_bytes];
+    let read = with_sectors(needed_bytes, |sectors| {
         read_at_least(
             storage,
             sectors,
@@ -287,5 +247,6 @@ fn read_unaligned(storage: &dyn Storage, offset_bytes: u64, out: &mut [u8]) -> i
         )?;
         out.copy_from_slice(&sectors[lead_bytes..needed_bytes]);
         Ok(())
-    })
+    });
+    read.map_err(io::Error::other)?
 }

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use parking_lot::{RwLock, RwLockWriteGuard};
 
 use super::disk::SwapFile;
-use super::origins::{Origins, side_by_side};
+use super::origins::Origins;
 use super::pager::{Lease, Pager};
+use super::transfers::side_by_side;
 use crate::base::{Arena, Meters, OnProgress, Result};
 use crate::plan::{Layout, Plan};
 

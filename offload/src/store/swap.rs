@@ -19,6 +19,15 @@ pub struct Traffic {
     pub written_bytes: u64,
 }
 
+impl Traffic {
+    pub(super) fn of<'a>(files: impl Iterator<Item = &'a Arc<SwapFile>>) -> Self {
+        files.fold(Self::default(), |sum, file| Self {
+            read_bytes: sum.read_bytes + file.read_bytes.load(Relaxed),
+            written_bytes: sum.written_bytes + file.written_bytes.load(Relaxed),
+        })
+    }
+}
+
 /// The files of one layout: one on each of its drives, or none if it has nothing on disk.
 pub(crate) type Files = Vec<Arc<SwapFile>>;
 
@@ -152,14 +161,9 @@ impl Swap {
     }
 
     pub fn traffic(&self) -> Traffic {
-        let files = || self.files();
-        Traffic {
-            read_bytes: files()
-                .map(|file| file.read_bytes.load(Relaxed))
-                .sum::<u64>()
-                + (self.origins.as_ref()).map_or(0, |origins| origins.read_bytes.load(Relaxed)),
-            written_bytes: files().map(|file| file.written_bytes.load(Relaxed)).sum(),
-        }
+        let mut traffic = Traffic::of(self.files());
+        traffic.read_bytes += (self.origins.as_ref()).map_or(0, |all| all.read_bytes.load(Relaxed));
+        traffic
     }
 
     pub fn files(&self) -> impl Iterator<Item = &Arc<SwapFile>> {

@@ -2,6 +2,7 @@
 
 import os
 import weakref
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from offramp._base import pinned
 from offramp._base.heap import collect_dropped_engines
 from offramp._base.log import logger
 from offramp._base.tensors import Layout, tensor_at
-from offramp._base.vault import Place, Vault
+from offramp._native import format_bytes
 
 #: A tensor below the first, or of a model below the second, is not worth a file.
 _SMALL_TENSOR_BYTES, _SMALL_MODEL_BYTES = 64 << 10, 16 << 20
@@ -22,6 +23,10 @@ _SMALL_TENSOR_BYTES, _SMALL_MODEL_BYTES = 64 << 10, 16 << 20
 class _Claim(NamedTuple):
     memory: "HostMemory"
     size_bytes: int
+
+    @property
+    def held_bytes(self) -> int:
+        return self.size_bytes + self.memory.awaited_bytes
 
 
 #: By their engines, oldest first.
@@ -48,7 +53,13 @@ class HostMemory:
         self._model_bytes = model_bytes
         self._machine_bytes = _native.usable_ram_bytes() // ranks_on_machine
         self._has_warned, self._wants_state_on_disk = False, bool(state_folders)
-        self.vault = Vault([os.path.abspath(one) for one in state_folders] or [self._folder])
+        self._has_told_of_copies = False
+        named = [os.path.abspath(one) for one in state_folders or ([folder] if folder else [])]
+        #: None if the config names no folder. Nothing that a step rewrites goes to disk then.
+        self.blobs = _native.Blobs(named[0], named[1:]) if named else None
+        self.blob_folders, self._announced_bytes = named, 0
+        #: By their bytes, the tensors of an optimizer's own state that RAM is kept for.
+        self._awaited: Counter[int] = Counter()
 
     @classmethod
     def of_latest_engine(cls) -> "HostMemory":
@@ -72,6 +83,9 @@ class HostMemory:
     def release(self, engine: object) -> None:
         _CLAIMS.pop(engine, None)
 
+    def claimed_bytes(self) -> int:
+        return sum(claim.size_bytes for claim in list(_CLAIMS.values()) if claim.memory is self)
+
     def lift_cap(self) -> None:
         """The cap ends with its engine, and then only the machine limits copies."""
         self._cap_bytes = None
@@ -80,7 +94,15 @@ class HostMemory:
         """For a copy that will be used again: in RAM while the budget has room, else in a file."""
         if self.has_ram_for(elements * dtype.itemsize):
             return _in_ram(elements, dtype)
-        return self.empty_in_file(elements, dtype)
+        flat = self.empty_in_file(elements, dtype)
+        if not self._has_told_of_copies and not flat.untyped_storage().resizable():
+            self._has_told_of_copies = True
+            logger.info(
+                "the job's RAM is full, so copies of weights and gradients that the script keeps "
+                "are written to %s",
+                self._folder,
+            )
+        return flat
 
     def copy(self, values: Tensor) -> Tensor:
         """Their elements, flat and in their own order, in memory from `empty`."""
@@ -110,18 +132,71 @@ class HostMemory:
             flat = pinned.empty(size_bytes, device)
         return _in_ram(size_bytes, torch.uint8) if flat is None else _counted(flat)
 
-    def place_for_state(self, size_bytes: int) -> Place | None:
-        """None if it belongs in RAM. As in the engine, a cap keeps state there while it fits."""
+    def plan_state(self, sizes: Sequence[int], beside_bytes: int) -> None:
+        """Keeps RAM or disk for the tensors that a script's own optimizer will make, beside an
+        engine that has yet to be claimed. As in the engine, a cap keeps state in RAM while it fits."""
         is_sent = self._wants_state_on_disk and self._cap_bytes is None
-        is_on_disk = is_sent or not self.has_ram_for(size_bytes)
-        return self.vault.reserve(size_bytes) if is_on_disk and size_bytes else None
+        room_bytes, in_ram, on_disk = 0 if is_sent else self._room_bytes() - beside_bytes, [], []
+        for size_bytes in filter(None, sizes):
+            (in_ram if (fits := size_bytes <= room_bytes) else on_disk).append(size_bytes)
+            room_bytes -= size_bytes * fits
+        if on_disk:
+            blobs = self._blobs_for("the optimizer's own state", sum(sizes), beside_bytes)
+            blobs.set_aside(on_disk, self._ranks)
+        self._awaited.update(in_ram)
+
+    @property
+    def awaited_bytes(self) -> int:
+        return sum(size_bytes * count for size_bytes, count in self._awaited.items())
+
+    def place_state(self, elements: int, dtype: torch.dtype) -> "Tensor | _native.Blob":
+        if self._awaited[size_bytes := elements * dtype.itemsize]:
+            self._awaited[size_bytes] -= 1
+            return _in_ram(elements, dtype)
+        is_sent = self._wants_state_on_disk and self._cap_bytes is None
+        if not size_bytes or (not is_sent and self.has_ram_for(size_bytes)):
+            return _in_ram(elements, dtype)
+        return self.blob("the optimizer's own state", size_bytes)
+
+    def blob(self, what: str, size_bytes: int) -> _native.Blob:
+        """Room on disk for `what`, which has none in RAM."""
+        return self._blobs_for(what, size_bytes).make(size_bytes)
+
+    def blob_bytes(self) -> tuple[int, int, int]:
+        """The room that blobs take, and what was read and written of them."""
+        return (0, 0, 0) if self.blobs is None else self.blobs.usage()
+
+    def announce_blobs(self, what: str) -> None:
+        """Tells of the room on disk that has been taken since the last call, if any has."""
+        if added_bytes := (taken_bytes := self.blob_bytes()[0]) - self._announced_bytes:
+            more = " more" if self._announced_bytes else ""
+            self._announced_bytes, folders = taken_bytes, ", ".join(self.blob_folders)
+            logger.info(
+                "%s%s on disk in %s hold %s", format_bytes(added_bytes), more, folders, what
+            )
+
+    def _blobs_for(self, what: str, size_bytes: int, beside_bytes: int = 0) -> _native.Blobs:
+        if self.blobs is not None:
+            return self.blobs
+        has_cap, left_bytes = self._cap_bytes is not None, max(self._room_bytes() - beside_bytes, 0)
+        raise MemoryError(
+            f"there is no RAM for {format_bytes(size_bytes)} of {what}: {format_bytes(left_bytes)} "
+            f"are left of the {format_bytes(self._whole_bytes())} that "
+            f"{'offramp.host_memory allows' if has_cap else 'the machine has for training'}"
+            f"{' a rank' if self._ranks > 1 else ''}, and {format_bytes(HostMemory._copied_bytes)} "
+            f"of those hold activations, state and copies. {'Raise it, or s' if has_cap else 'S'}et "
+            'zero_optimization.offload_optimizer.device to "nvme"'
+        )
 
     def has_ram_for(self, size_bytes: int) -> bool:
-        all_bytes, under_cap_bytes = self._held()
-        room_bytes = self._machine_bytes - all_bytes
-        if self._cap_bytes is not None:
-            room_bytes = self._cap_bytes // self._ranks - under_cap_bytes
-        return HostMemory._copied_bytes + size_bytes <= room_bytes
+        return size_bytes <= self._room_bytes()
+
+    def _whole_bytes(self) -> int:
+        return self._machine_bytes if self._cap_bytes is None else self._cap_bytes // self._ranks
+
+    def _room_bytes(self) -> int:
+        held_bytes = self._held()[self._cap_bytes is not None]
+        return self._whole_bytes() - held_bytes - HostMemory._copied_bytes
 
     def _would_crowd_the_drive(self, size_bytes: int) -> bool:
         """The save itself may be going to the same one."""
@@ -131,7 +206,7 @@ class HostMemory:
     def _held(self, but: "HostMemory | None" = None) -> tuple[int, int]:
         claims = [claim for claim in list(_CLAIMS.values()) if claim.memory is not but]
         sharing = [c for c in claims if self._cap_bytes and c.memory._cap_bytes == self._cap_bytes]
-        return sum(c.size_bytes for c in claims), sum(c.size_bytes for c in sharing)
+        return sum(c.held_bytes for c in claims), sum(c.held_bytes for c in sharing)
 
 
 def _in_ram(elements: int, dtype: torch.dtype) -> Tensor:

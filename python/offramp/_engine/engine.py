@@ -12,7 +12,6 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from offramp import _checkpoint
 from offramp._base import compiler_internals as dynamo
 from offramp._base import torch_internals as internals
-from offramp._base.calls import ask
 from offramp._base.config import Config
 from offramp._base.interrupts import handlers_deferred
 from offramp._checkpoint.job import JobClient
@@ -26,7 +25,6 @@ from offramp._runtime.clipping import clip_gradients, note_clipping
 from offramp._runtime.growth import train_newcomers, train_newcomers_early
 from offramp._runtime.managed import ManagedModel
 from offramp._runtime.state import TrainingState, WindowEnd
-from offramp._runtime.timing import Timing
 
 #: Attributes that a script may replace, and the fields that must then follow.
 _IN_TRAINING_STATE = {"module": "module", "lr_scheduler": "scheduler"}
@@ -59,7 +57,7 @@ class Engine(Accessors):
         ranks = managed.connection.ranks
         self.global_rank, self.world_size = ranks.rank, ranks.size
         self.local_rank = int(os.environ.get("LOCAL_RANK", ranks.mates.index(ranks.rank)))
-        self._timing = Timing(managed.connection, config.timeline)
+        self._timing = managed.timing
         self._reports = StepReports(managed, training, self._timing)
         self.tput_timer = ThroughputTimer(config.train_batch_size or 1)
         if config.clips_by_default:
@@ -93,6 +91,7 @@ class Engine(Accessors):
     @internals.left_uncompiled
     def _before_forward(self, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         self._managed.connection.native.check()
+        self._timing.pauses.end()
         # Other ranks might not be running a forward, and another thread must not start this.
         is_alone = self.world_size == 1 and threading.current_thread() is threading.main_thread()
         if is_alone and torch.is_grad_enabled() and internals.backward_id() == -1:
@@ -118,9 +117,11 @@ class Engine(Accessors):
             raise ValueError(f"backward needs the loss as a tensor of one element, not {found}")
         if scale_wrt_gas and self._config.accumulation_steps > 1:
             loss = loss / self._config.accumulation_steps
+        self._timing.pauses.end()
         with self._timing.phase("backward"):
             run_backward(self._managed, loss, retain_graph=retain_graph)
         self._reports.add_loss(loss)
+        self._timing.pauses.begin()
         return loss
 
     def scale(self, loss: Tensor) -> Tensor:
@@ -151,7 +152,9 @@ class Engine(Accessors):
         """None leaves the scheduler to the script."""
         optimizer = self._require_optimizer("step")
         with handlers_deferred():
+            self._timing.pauses.end()
             self._count_or_update(optimizer, scheduler_arguments)
+            self._timing.pauses.begin()
 
     def _count_or_update(
         self, optimizer: EngineOptimizer, scheduler_arguments: dict[str, Any] | None
@@ -202,7 +205,7 @@ class Engine(Accessors):
         The default tag is `global_step<N>`. `client_state` may hold plain data, tensors and arrays.
         """
         name = f"global_step{self.global_steps}" if tag is None else str(tag)
-        with handlers_deferred():
+        with handlers_deferred(), self._timing.pauses.saving():
             self._managed.passes.close_sites()  # A hook or a signal's handler may be saving.
             _checkpoint.save(
                 self._managed,
@@ -261,7 +264,10 @@ class Engine(Accessors):
         self._managed.passes.close_sites()
         if self.global_rank == 0:
             path = os.path.join(_folder(save_dir), save_filename)
-            _checkpoint.save_weights(self._managed, self.module, path, exclude_frozen_parameters)
+            with self._timing.pauses.saving():
+                _checkpoint.save_weights(
+                    self._managed, self.module, path, exclude_frozen_parameters
+                )
         return True
 
     def destroy(self) -> None:
@@ -276,14 +282,10 @@ class Engine(Accessors):
     def stats(self) -> dict[str, Any]:
         """What this rank holds, the bytes that it has moved, and where its time has gone."""
         native, tenant = self._managed.connection.native, self._managed.weights.tenant
-        stats = ask(native, "stats")
+        stats = self._timing.engine_stats()
         del stats["usage"], stats["keeps_weights_resident"]
-        vault = self._managed.weights.memory.vault
         stashes = (one.stored for slot in self._managed.trained for one in slot.stashes)
         stats["host_bytes"] += sum(one.ram_bytes for one in stashes if isinstance(one, Stash))
-        stats["disk_bytes"] += vault.size_bytes
-        stats["disk_read_bytes"] += vault.read_bytes
-        stats["disk_written_bytes"] += vault.written_bytes
         activations = self._managed.passes.activations
         return {
             **stats,

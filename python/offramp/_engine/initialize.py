@@ -22,7 +22,7 @@ from offramp._ranks.group import connect, world_size
 from offramp._runtime.backwards import follow_backwards
 from offramp._runtime.managed import ManagedModel
 from offramp._runtime.state import TrainingState, Window
-from offramp._runtime.timing import check_timeline
+from offramp._runtime.timeline import check_timeline
 from offramp.schedulers import build_scheduler
 
 

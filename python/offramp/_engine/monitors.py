@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from offramp._base.log import logger
-from offramp._runtime.timing import open_unless_link
+from offramp._runtime.timeline import open_unless_link
 
 #: It gets the value of each series, and the number of samples that they belong to.
 _Writer = Callable[[dict[str, float], int], None]

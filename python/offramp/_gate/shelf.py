@@ -20,8 +20,8 @@ _AT_HAND_BYTES = 64 << 20
 class Shelf:
     """Keeps the latest few tensors at hand, since a layer initializes what it has just made."""
 
-    def __init__(self, native: _native.Shelf, memory: HostMemory) -> None:
-        self.native, self.memory = native, memory
+    def __init__(self, blobs: _native.Blobs, memory: HostMemory) -> None:
+        self.blobs, self.memory = blobs, memory
         self._at_hand: OrderedDict[ShelvedWeights, Tensor] = OrderedDict()
         self._at_hand_bytes = 0
 
@@ -54,7 +54,7 @@ class Shelf:
 
 class ShelvedWeights(Source):
     #: None until they are first saved.
-    _place: "_native.Shelved | None" = None
+    _place: _native.Blob | None = None
     #: Memory whose address was given out. It is their only home from then on.
     _exposed: Tensor | None = None
     #: Of that memory as it was given out, while they have an origin.
@@ -105,7 +105,7 @@ class ShelvedWeights(Source):
 
     def save(self, flat: Tensor) -> None:
         if not self._is_saved:
-            self._place = self._place or self._shelf.native.reserve(flat.nbytes)
+            self._place = self._place or self._shelf.blobs.make(flat.nbytes)
             self._place.write(span(flat))
             self._is_saved = True
 

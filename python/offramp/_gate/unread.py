@@ -96,7 +96,9 @@ def _join(operator: Operator, tensors: list[Tensor], dim: int = 0) -> Tensor | N
     shape = operator([torch.empty(tensor.shape, device="meta") for tensor in tensors], dim).shape
     rows = math.prod(shape[:dim])
     cuts = [(origin, origin.elements // rows) for origin in origins]
-    if any(rows > len(one.runs) and n * one.stored.itemsize < _SHORTEST_CUT_BYTES for one, n in cuts):
+    if any(
+        rows > len(one.runs) and n * one.stored.itemsize < _SHORTEST_CUT_BYTES for one, n in cuts
+    ):
         return None
     parts = [one.part(slice(row * n, (row + 1) * n)) for row in range(rows) for one, n in cuts]
     return (whole := joined(parts)) and unread(whole, shape)

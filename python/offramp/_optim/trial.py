@@ -95,6 +95,29 @@ def can_skip_groups(optimizer: Optimizer, device: torch.device, rank: int, ranks
     return False
 
 
+def state_types(optimizer: Optimizer, device: torch.device) -> dict[int, list[torch.dtype]]:
+    """By each parameter's id, the types of the tensors of its shape that a first step will make.
+    Those of other shapes, and all of an optimizer that needs the true shapes, stay unforeseen."""
+    members = _steppable(optimizer)
+    kinds = [(one.group, one.parameter.dim()) for one in members]
+    samples = dict(
+        sorted(zip(kinds, members, strict=True), key=lambda one: one[1].parameter.numel())
+    )
+    in_order = sorted(samples.items(), key=lambda one: (one[1].group, one[1].position))
+    plan = _Plan([member for _, member in in_order], _SHORT_SIZES, is_afresh=True)
+    try:
+        made = _run(optimizer, device, 0, plan, is_together=True).entries
+    except Exception:
+        return {}
+    types = {
+        kind: [
+            t.dtype for t in entries.tensors_in(entry) if [*t.shape] == _shape(one.parameter, plan)
+        ]
+        for (kind, one), entry in zip(in_order, made, strict=True)
+    }
+    return {id(one.parameter): types[kind] for one, kind in zip(members, kinds, strict=True)}
+
+
 def is_cheap_to_try(optimizer: Optimizer) -> bool:
     """A trial copies all that it holds beside its state."""
     held = internals.leaves_of(list(alone.values_of(optimizer).values()))

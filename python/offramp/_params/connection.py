@@ -22,7 +22,6 @@ class Connection:
         self.is_resumed = native.resumed() is not None
         #: Changes whenever an update may have started. A weight is waited for once in each.
         self.epoch = 0
-        self.successions = 0
         ranks.serve_from(native)
         _LIVE.add(self)
 
@@ -47,7 +46,6 @@ class Connection:
         """Goes on with an engine that has taken over from this one."""
         self._native = native
         self.epoch += 1
-        self.successions += 1
         self.ranks.serve_from(native)
 
     def close(self, is_job: bool) -> None:

@@ -1,6 +1,6 @@
 """A large tensor of the state that a script's own optimizer keeps, in RAM or on disk.
 
-Nobody knows its shape before that optimizer has stepped, so it is outside the engine's plan. Like
+Only a trial tells its shape before that optimizer has stepped, so it has no pages in the engine. Like
 the engine's moments it is sharded over the ranks, and any rank may read all of it.
 """
 
@@ -9,7 +9,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from offramp import _native
 from offramp._base.host_memory import HostMemory
+from offramp._base.tensors import span
 from offramp._params.connection import Connection
 from offramp._params.sharded import Sharded
 
@@ -21,10 +23,9 @@ class Stash(Sharded):
         """All ranks must make theirs in the same order."""
         super().__init__(connection, memory, connection.ranks.new_stash(), elements, "stash")
         self.dtype, length = dtype, self._ranks.shard_length(elements)
-        self._place = memory.place_for_state(length * dtype.itemsize)
-        self._flat = None if self._place else memory.empty(length, dtype)
-        self.ram_bytes = 0 if self._flat is None else self._flat.nbytes
-        self._read = self._place.read if self._place else partial(_copy_bytes, self._flat)
+        self._place = memory.place_state(length, dtype)
+        self.ram_bytes = self._place.nbytes if isinstance(self._place, Tensor) else 0
+        self._read = partial(_read, self._place)
         self._ranks.stashes[self._index] = self._read
 
     def retire(self) -> None:
@@ -32,15 +33,17 @@ class Stash(Sharded):
         self._ranks.stashes.pop(self._index, None)
 
     def store_own(self, shard: Tensor, scale: float = 1.0) -> None:
-        if self._place is not None:
-            self._place.write(shard)
-        elif self._flat is not None:
-            self._flat.copy_(shard)
+        if isinstance(self._place, Tensor):
+            self._place.copy_(shard)
+        else:
+            self._place.write(span(shard))
 
     def read_own_into(self, shard: Tensor) -> None:
         self._read(shard)
 
 
-def _copy_bytes(source: Tensor | None, target: Tensor) -> None:
-    if source is not None and target.numel():
+def _read(source: "Tensor | _native.Blob", target: Tensor) -> None:
+    if not isinstance(source, Tensor):
+        source.read(span(target))
+    elif target.numel():
         target.view(torch.uint8).copy_(source.view(torch.uint8))

@@ -17,7 +17,7 @@ from offramp._base import card
 from offramp._base import torch_internals as internals
 from offramp._base.device_plan import ACTIVATION_WINDOW_SHARE
 from offramp._base.host_memory import HostMemory
-from offramp._base.vault import Place
+from offramp._native import Blob
 from offramp._params.connection import Connection
 from offramp._passes.host_copy import Carrier, Transfer
 from offramp._passes.saved import Kept, written_since_saved
@@ -38,7 +38,7 @@ class _Moved:
         self.size_bytes, self.home = len(self.flat), torch.cuda.current_stream(tensor.device)
         self.operation, self.is_spoilt = internals.operations_so_far(), False
         self._original: Kept | None = Kept(tensor)
-        self._copy: list[Tensor] | list[Place] | None = None
+        self._copy: list[Tensor] | list[Blob] | None = None
         self._transfer: Transfer | None = None
 
     def __del__(self) -> None:

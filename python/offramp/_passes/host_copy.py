@@ -16,7 +16,8 @@ from offramp._base import card
 from offramp._base.heap import weakly
 from offramp._base.host_memory import HostMemory
 from offramp._base.pinned import block_bytes
-from offramp._base.vault import Place
+from offramp._base.tensors import span
+from offramp._native import Blob
 from offramp._params.connection import Connection
 
 
@@ -54,10 +55,11 @@ class Carrier:
 
     def send(
         self, flat: Tensor, home: torch.cuda.Stream
-    ) -> tuple[list[Tensor] | list[Place], Transfer]:
+    ) -> tuple[list[Tensor] | list[Blob], Transfer]:
         parts, down = flat.split(self._piece_bytes), card.side_stream(self._device, "down")
         sizes = [block_bytes(len(part)) for part in parts]
         has_ram = self._memory.has_ram_for(sum(sizes))
+        blobs = [] if has_ram else [self._memory.blob("saved activations", n) for n in sizes]
         pieces = [self._memory.pinned(size, self._device) for size in sizes]
         down.wait_stream(home)
         with torch.cuda.stream(down):
@@ -66,27 +68,28 @@ class Carrier:
         arrived = down.record_event()
         if has_ram:
             return pieces, Transfer(arrived, home)
-        places = [self._memory.vault.reserve(size) for size in sizes]
 
         def write(_kept: Tensor) -> None:
             arrived.synchronize()
-            for place in places:
-                place.write(pieces.pop(0))
+            for blob in blobs:
+                blob.write(span(pieces.pop(0)))
 
-        return places, self._on_drive(write, flat, home)
+        return blobs, self._on_drive(write, flat, home)
 
     def fetch(
-        self, copy: list[Tensor] | list[Place], flat: Tensor, home: torch.cuda.Stream
+        self, copy: list[Tensor] | list[Blob], flat: Tensor, home: torch.cuda.Stream
     ) -> Transfer:
+        if isinstance(copy[0], Blob):  # By now a whole forward's are known.
+            self._memory.announce_blobs("saved activations, which each micro-batch writes")
         up = card.side_stream(self._device, "up")
         up.wait_stream(home)
 
         def upload(target: Tensor) -> torch.cuda.Event:
             with torch.cuda.stream(up):
                 for piece, part in zip(copy, target.split(self._piece_bytes), strict=True):
-                    if isinstance(place := piece, Place):
+                    if isinstance(blob := piece, Blob):
                         piece = self._memory.pinned(block_bytes(len(part)), self._device)
-                        place.read(piece)
+                        blob.read(span(piece))
                     assert isinstance(piece, Tensor)
                     part.copy_(piece[: len(part)], non_blocking=True)
             arrived: torch.cuda.Event = up.record_event()

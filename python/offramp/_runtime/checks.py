@@ -17,7 +17,9 @@ from offramp._gate.model import CASTABLE, check_trainable, dtype_after_cast, is_
 from offramp._ranks.group import Ranks
 
 
-def check_model(model: nn.Module, trained: dict[str, Tensor], unread: Set[str], config: Config, ranks: Ranks) -> None:
+def check_model(
+    model: nn.Module, trained: dict[str, Tensor], unread: Set[str], config: Config, ranks: Ranks
+) -> None:
     """Refuses, on every rank, a model that cannot be trained. The engine checks the values of the
     `unread` weights as it reads them."""
     named = dict(model.named_parameters()) | trained

@@ -4,21 +4,25 @@ An entry is whatever that optimizer makes of it, with every tensor on the CPU. T
 lazy tensors over *stashes*, and all else is the same on every rank.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from offramp._base import torch_internals as internals
 from offramp._base.tensors import Layout
 from offramp._optim import entries
+from offramp._optim.trial import state_types
 from offramp._params.moment import Moment
 from offramp._params.slot import TrainedSlot
 from offramp._params.stash import Stash
+from offramp._ranks.group import Ranks
 
 Entry = dict[str, Any]
+OWN_STATE = "the optimizer's own state, which each step rewrites"
 _LEAST_STASHED_BYTES = 4096
 
 
@@ -43,6 +47,22 @@ def split(entry: Entry) -> tuple[Entry, list[Tensor]]:
         return Large(tuple(tensor.shape), tensor.dtype)
 
     return entries.mapped(Tensor, outline, dict(entry)), large
+
+
+def foreseen_bytes(
+    optimizer: Optimizer | None, ids: Set[int], ranks: Ranks, device: torch.device
+) -> list[int]:
+    """Of this rank's stashes for the parameters with these `ids`, as far as a trial shows them."""
+    if optimizer is None or not ids:
+        return []
+    types = state_types(optimizer, device)
+    return [
+        ranks.shard_length(p.numel()) * dtype.itemsize
+        for group in optimizer.param_groups
+        for p in group["params"]
+        for dtype in types.get(id(p), ())
+        if id(p) in ids and p.numel() * dtype.itemsize >= _LEAST_STASHED_BYTES
+    ]
 
 
 def flat_on_cpu(tensor: Tensor) -> Tensor:

@@ -53,6 +53,7 @@ def step_externally(managed: ManagedModel, slots: list[TrainedSlot], factor: flo
     try:
         with ThreadPoolExecutor(1, "offramp-lease") as mover:
             step.run(slots, mover)
+        managed.weights.memory.announce_blobs(external_state.OWN_STATE)
     except Exception as cause:
         if step.has_stored:
             connection.native.fail(

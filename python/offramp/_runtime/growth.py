@@ -18,6 +18,7 @@ from offramp._params.backward import Start
 from offramp._params.converted import refusal
 from offramp._ranks.group import Request
 from offramp._runtime import checks, takeover
+from offramp._runtime.external_state import OWN_STATE, foreseen_bytes
 from offramp._runtime.managed import ManagedModel
 
 
@@ -86,7 +87,11 @@ def _prepare(managed: ManagedModel, newcomers: dict[str, Tensor]) -> _native.Eng
     added = {name: p for name, p in newcomers.items() if managed.find_slot(p) is None}
     trained = [*managed.trained, *(slot for slot in managed.slots if id(slot.parameter) in ids)]
     managed.taken.external |= managed.external_ids() & ids
-    return takeover.start_successor(managed.taken, added, {slot.index for slot in trained})
+    external, device = managed.external_ids() & ids, managed.connection.device
+    stash_bytes = foreseen_bytes(managed.client, external, ranks, device)
+    return takeover.start_successor(
+        managed.taken, added, {slot.index for slot in trained}, stash_bytes
+    )
 
 
 def _grow(managed: ManagedModel, newcomers: dict[str, Tensor], new: _native.Engine) -> None:
@@ -104,12 +109,14 @@ def _grow(managed: ManagedModel, newcomers: dict[str, Tensor], new: _native.Engi
             places = [lap * total + index for lap in range(laps) for index in range(count)]
             keeps_weights = any(slot.weights.is_exposed() for slot in managed.slots)
             ranks.together(lambda: new.succeed(old, places, keeps_weights))
+            managed.timing.move_to(new)
             connection.move_to(new)
             taken.holders.parameters = total
             for slot in managed.slots:
                 slot.weights.rehome()
             _add_slots(managed, newcomers)
     logger.info("now training %s too", checks.listed(list(newcomers)))
+    managed.weights.memory.announce_blobs(OWN_STATE)
 
 
 def _check(managed: ManagedModel, newcomers: dict[str, Tensor]) -> None:

@@ -29,8 +29,10 @@ from offramp._passes.passes import Passes
 from offramp._ranks.group import Ranks, Request
 from offramp._runtime import agreement, optimizer_state, takeover
 from offramp._runtime.checks import check_model
+from offramp._runtime.external_state import foreseen_bytes
 from offramp._runtime.newcomers import Watch
 from offramp._runtime.state import HasClient, TrainingState
+from offramp._runtime.timing import Timing
 from offramp._runtime.unmanaged import move_rest
 
 
@@ -66,11 +68,15 @@ class ManagedModel(HasClient):
             earlier.destroy()
         if config.job and any(managed.config.job == config.job for managed in _LIVE):
             gc.collect()  # An engine that the script has dropped must not count as a live client.
+        external = self.external_ids()
+        stash_bytes = foreseen_bytes(client, external & ids, ranks, device)
         self.taken = taken = takeover.take_over(
-            model, trained, self.external_ids(), origins, config, device, ranks
+            model, trained, external, stash_bytes, origins, config, device, ranks
         )
         self.weights, self.backward = taken.weights, taken.backward
         self.connection, self.slots = taken.weights.connection, taken.slots
+        self.timing = Timing(self.connection, self.weights.memory, config.timeline)
+        weakref.finalize(self, self.timing.summarize, is_dropped=True).atexit = False
         self.passes = Passes(model, self.weights, config.offloads_activations)
         self.index_slots()
         self.watch = Watch(self.backward)
@@ -261,6 +267,7 @@ class ManagedModel(HasClient):
 
     def close(self) -> None:
         """Lets go of the engine, and leaves the model as it is."""
+        self.timing.summarize()
         self.connection.close(is_job=self.config.job is not None)
         self.weights.leave_budget()
         self.backward.parameters.clear()
@@ -334,3 +341,4 @@ def _drain_workers() -> None:
     for managed in list(_LIVE):
         with contextlib.suppress(OSError, RuntimeError):
             managed.connection.native.synchronize()
+        managed.timing.summarize()

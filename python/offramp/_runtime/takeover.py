@@ -67,7 +67,9 @@ class TakenOver:
         )
         dtype = dtype_after_cast(parameter, self.config.precision)
         weights = make_weights(self.weights, index, parameter, layout, dtype)
-        weights.place(None if connection.is_resumed or index in self.origins else values_of(parameter))
+        weights.place(
+            None if connection.is_resumed or index in self.origins else values_of(parameter)
+        )
         weights.name = name
         pass_gradients_on(weights.take_over(), parameter)
         assert isinstance(parameter, LazyTensor)
@@ -167,7 +169,9 @@ def managed_of(model: nn.Module, trained: dict[str, Tensor], config: Config) -> 
     if not config.streams_weights and not config.job:  # A job gives back its frozen weights too.
         return trained
     named = model.named_parameters()
-    return {name: p for name, p in named if name in trained or can_stream(p, config.precision)} | trained
+    return {
+        name: p for name, p in named if name in trained or can_stream(p, config.precision)
+    } | trained
 
 
 def origins_of(managed: dict[str, Tensor], config: Config, ranks: Ranks) -> dict[str, Origin]:
@@ -187,6 +191,7 @@ def take_over(
     model: nn.Module,
     trained: dict[str, Tensor],
     external: set[int],
+    stash_bytes: list[int],
     origins: dict[str, Origin],
     config: Config,
     device: torch.device,
@@ -202,6 +207,7 @@ def take_over(
     budget = Budget(model, managed, trained, config, device, ranks)
     holders = Holders(ranks, len(managed))
     native = _start_native(planned, outline, config, device, ranks, holders, budget.memory)
+    _plan_stashes(stash_bytes, native, budget.memory, ranks)
     if origins:
         with byte_progress("Reading weights", None, shown=ranks.rank == 0) as advance:
             ranks.together(lambda: ask(native, "load_origins", advance))
@@ -231,7 +237,7 @@ def take_over(
 
 
 def start_successor(
-    taken: TakenOver, added: dict[str, Tensor], trained: Set[int]
+    taken: TakenOver, added: dict[str, Tensor], trained: Set[int], stash_bytes: list[int]
 ) -> _native.Engine:
     """An empty engine that trains the parameters with the indices `trained`, and `added` ones."""
     connection, config = taken.weights.connection, taken.config
@@ -249,9 +255,18 @@ def start_successor(
     planned += [_plan(name, p, config, True, taken.external) for name, p in added.items()]
     device, ranks, memory = connection.device, connection.ranks, taken.weights.memory
     native = _start_native(planned, [], config, device, ranks, taken.holders, memory)
+    _plan_stashes(stash_bytes, native, memory, ranks)
     sizes = [(one.elements * one.dtype.itemsize, one.is_trained) for one in planned]
     readmit(taken.weights, config, native, sizes)
     return native
+
+
+def _plan_stashes(
+    sizes: list[int], native: _native.Engine, memory: HostMemory, ranks: Ranks
+) -> None:
+    if sizes:
+        added_bytes = ask(native, "stats")["host_bytes"] - memory.claimed_bytes()
+        ranks.together(lambda: memory.plan_state(sizes, added_bytes))
 
 
 def _plan(
@@ -294,7 +309,9 @@ def _start_native(
         held = memory.held_by_others()
         try:
             started.append(
-                _native.Engine(config.native, optimizer, (shapes, origins), ordinal, counts, held, outline)
+                _native.Engine(
+                    config.native, optimizer, (shapes, origins), ordinal, counts, held, outline
+                )
             )
         finally:
             for notice in dict.fromkeys(_native.take_notices()):

@@ -1,49 +1,61 @@
-"""Where a step's time goes: as figures, as log lines, and as a timeline that Perfetto opens."""
+"""Where a job's time goes, and what it reads and writes: as figures and as log lines."""
 
-import json
-import os
-import stat
-import tempfile
+import atexit
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from offramp import _native
 from offramp._base.calls import ask
+from offramp._base.host_memory import HostMemory
 from offramp._base.log import logger
+from offramp._native import format_bytes
 from offramp._params.connection import Connection
-from offramp._ranks.group import world_size
+from offramp._runtime.pauses import Pauses
+from offramp._runtime.timeline import Timeline
 
 #: Below this share of the time spent waiting, the model's own compute is the limit.
 _NEGLIGIBLE_STALL = 0.1
-_TIMELINE_STEPS = 100
-_TRACKS = ["forward", "backward", "step", "stalled", "download", "update", "disk", "upload"]
+_TRAFFIC = ("disk_read_bytes", "disk_written_bytes")
+_WAITS = {
+    "disk": "the disk",
+    "update": "the update",
+    "upload": "uploads",
+    "download": "downloads",
+    "save": "saves",
+    "script": "the script and its data",
+}
+#: The summary of the last engine that the script dropped. The collector is no place to log from.
+_UNTOLD: list[str] = []
 
 
 class _Mark(NamedTuple):
     at: float
     usage: dict[str, Any]
     phases: dict[str, float]
+    pauses: dict[str, float]
 
 
 class Timing:
-    #: For each reader of `since_last`, the counters as it last saw them.
-    _marks: dict[str, _Mark]
-    _successions: int
-
-    def __init__(self, connection: Connection, timeline: str | None) -> None:
-        self._connection = connection
+    def __init__(self, connection: Connection, memory: HostMemory, timeline: str | None) -> None:
+        self._connection, self._memory = connection, memory
         self._phases = dict.fromkeys(("forward", "backward", "step"), 0.0)
+        self.pauses = Pauses(connection.device)
+        #: The last counters of the engine that the present one has taken over from.
+        self._earlier: dict[str, Any] | None = None
+        self._meter_blobs(connection.native)
         self._restart()
         #: A script that calls only the module and the optimizer is timed from here until now.
         self._has_phases = False
-        self._timeline = None if timeline is None else _Timeline(Path(timeline), connection)
+        self._timeline = None if timeline is None else Timeline(Path(timeline), connection)
+        self._written_before_bytes, self._summarized_epoch = _written_by_process(), connection.epoch
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         start = time.monotonic()
-        self._restart_with_a_new_engine()
         if not self._has_phases:
             self._has_phases = True
             self._restart()
@@ -59,18 +71,25 @@ class Timing:
         if self._timeline is not None and not self._timeline.flush(steps):
             self._timeline = None
 
+    def move_to(self, successor: _native.Engine) -> None:
+        """Hears that the connection is about to go on with another engine."""
+        self._earlier = self._native_stats()
+        self._meter_blobs(successor)
+
+    def engine_stats(self) -> dict[str, Any]:
+        stats = self._native_stats()
+        for key, count in zip(("disk_bytes", *_TRAFFIC), self._memory.blob_bytes(), strict=True):
+            stats[key] += count
+        return stats
+
     def totals(self) -> dict[str, Any]:
-        self._restart_with_a_new_engine()
-        now = self._usage()
-        end = self._latest if self._has_phases else time.monotonic()
-        return _summary(self._first.usage, now, end - self._first.at)
+        return _between(self._first, self._last_mark())
 
     def since_last(self, reader: str) -> dict[str, Any]:
         """What happened since that reader last asked."""
-        self._restart_with_a_new_engine()
         before = self._marks.get(reader, self._first)
         now = self._marks[reader] = self._mark()
-        return _summary(before.usage, now.usage, now.at - before.at) | {
+        return _between(before, now) | {
             "disk_bytes": now.usage["disk"]["bytes"] - before.usage["disk"]["bytes"],
             "phases": {name: spent - before.phases[name] for name, spent in now.phases.items()},
         }
@@ -84,113 +103,89 @@ class Timing:
             "limited by {limit}"
         ).format(*(found[f"{way}_bytes"] / 1e6 for way in ("disk", "download", "upload")), **found)
 
-    def _restart_with_a_new_engine(self) -> None:
-        if self._successions != self._connection.successions:
-            self._restart()
+    def summarize(self, is_dropped: bool = False) -> None:
+        """On the first rank, if it has trained since the last summary."""
+        epoch, self._summarized_epoch = self._summarized_epoch, self._connection.epoch
+        if epoch != self._summarized_epoch and self._connection.ranks.rank == 0:
+            with suppress(OSError, RuntimeError):  # The service may be gone, or this is a fork.
+                _UNTOLD[:] = [self._summary()]
+                if not is_dropped:
+                    _tell()
+
+    def _summary(self) -> str:
+        now, stats = self._last_mark(), self.engine_stats()
+        waits = sorted(_waits(self._first, now).items(), key=lambda wait: -wait[1])
+        listed = [f"{spent:.1f} s for {_WAITS[name]}" for name, spent in waits if spent >= 0.05]
+        read, written = (format_bytes(stats[key]) for key in _TRAFFIC)
+        in_all = format_bytes(_written_by_process() - self._written_before_bytes)
+        return (
+            f"the job took {now.at - self._first.at:.1f} s, and waited "
+            f"{', '.join(listed) or 'for nothing'}. It read {read} and wrote {written} of weights, "
+            f"state and activations. With its saves, this process wrote {in_all} to drives"
+        )
 
     def _restart(self) -> None:
-        self._successions = self._connection.successions
-        self._first, self._marks = self._mark(), {}
+        self._first = self._mark()
+        #: For each reader of `since_last`, the counters as it last saw them.
+        self._marks: dict[str, _Mark] = {}
         self._latest = self._first.at
 
+    def _last_mark(self) -> _Mark:
+        """At the end of the latest work that it knows of."""
+        mark = self._mark()
+        return (
+            mark._replace(at=max(self._latest, self.pauses.ended_at)) if self._has_phases else mark
+        )
+
     def _mark(self) -> _Mark:
-        return _Mark(time.monotonic(), self._usage(), dict(self._phases))
+        usage = (stats := self.engine_stats())["usage"]
+        usage["disk"]["bytes"] = sum(stats[key] for key in _TRAFFIC)
+        return _Mark(time.monotonic(), usage, dict(self._phases), self.pauses.seconds())
 
-    def _usage(self) -> dict[str, Any]:
-        stats = ask(self._connection.native, "stats")
-        usage = dict(stats["usage"])
-        usage["disk"]["bytes"] = stats["disk_read_bytes"] + stats["disk_written_bytes"]
-        return usage
+    def _native_stats(self) -> dict[str, Any]:
+        stats: dict[str, Any] = ask(self._connection.native, "stats")
+        stats["usage"] = dict(stats["usage"])
+        if (earlier := self._earlier) is not None:
+            stats |= {key: stats[key] + earlier[key] for key in _TRAFFIC}
+            for resource, counts in stats["usage"].items():
+                counts |= {key: counts[key] + earlier["usage"][resource][key] for key in counts}
+        return stats
+
+    def _meter_blobs(self, native: _native.Engine) -> None:
+        if self._memory.blobs is not None:
+            native.meter(self._memory.blobs)
 
 
-def _summary(before: dict[str, Any], after: dict[str, Any], seconds: float) -> dict[str, Any]:
-    def growth(field: str) -> dict[str, Any]:
-        return {resource: after[resource][field] - before[resource][field] for resource in after}
+def _growth(before: _Mark, after: _Mark, field: str) -> dict[str, Any]:
+    return {name: after.usage[name][field] - before.usage[name][field] for name in after.usage}
 
-    stalls = growth("stalled_seconds")
-    stalled_seconds = sum(stalls.values())
-    is_stalled = stalled_seconds > _NEGLIGIBLE_STALL * seconds
+
+def _waits(before: _Mark, after: _Mark) -> dict[str, float]:
+    pauses = {name: spent - before.pauses[name] for name, spent in after.pauses.items()}
+    return _growth(before, after, "stalled_seconds") | pauses
+
+
+def _between(before: _Mark, after: _Mark) -> dict[str, Any]:
+    seconds, waits = after.at - before.at, _waits(before, after)
+    has_waited = sum(waits.values()) > _NEGLIGIBLE_STALL * seconds
+    busy = _growth(before, after, "busy_seconds") | {name: waits[name] for name in after.pauses}
     return {
         "seconds": seconds,
-        "stalled_seconds": stalled_seconds,
-        **{f"{resource}_seconds": busy for resource, busy in growth("busy_seconds").items()},
-        **{f"{way}_bytes": growth("bytes")[way] for way in ("download", "upload")},
-        "limit": max(stalls, key=stalls.__getitem__) if is_stalled else "compute",
+        "stalled_seconds": sum(waits[resource] for resource in after.usage),
+        **{f"{name}_seconds": spent for name, spent in busy.items()},
+        **{f"{way}_bytes": _growth(before, after, "bytes")[way] for way in ("download", "upload")},
+        "limit": max(waits, key=waits.__getitem__) if has_waited else "compute",
     }
 
 
-class _Timeline:
-    """A file in Chrome's trace format, which is whole JSON after each flush."""
-
-    def __init__(self, path: Path, connection: Connection) -> None:
-        self._connection, self._rank, self._steps = connection, connection.ranks.rank, 0
-        self._path = _file_of(path, self._rank).absolute()
-        with open(self._path, "w", opener=open_unless_link) as file:
-            file.write(f"{_heading(self._rank)}]")
-        self._events: list[dict[str, Any]] = []
-        ask(connection.native, "take_spans")
-
-    def add(self, track: str, name: str, start_seconds: float, end_seconds: float) -> None:
-        place = {"pid": self._rank, "tid": _TRACKS.index(track) + 1}
-        times = {"ts": start_seconds * 1e6, "dur": (end_seconds - start_seconds) * 1e6}
-        self._events.append({"ph": "X", "name": name, **place, **times})
-
-    def flush(self, steps: int) -> bool:
-        """Returns whether there is room for more."""
-        for span in ask(self._connection.native, "take_spans"):
-            track = "stalled" if span["is_stall"] else span["resource"]
-            self.add(track, span["resource"], span["start_seconds"], span["end_seconds"])
-        text = "".join(f",\n{json.dumps(event)}" for event in self._events)
-        try:
-            with open(self._path, "r+b", opener=open_unless_link) as file:
-                file.seek(-1, os.SEEK_END)
-                file.write(f"{text}]".encode())
-        except OSError as failure:  # It must not end the training.
-            logger.warning("the timeline has stopped: %s", failure)
-            return False
-        self._events.clear()
-        self._steps += steps
-        return self._steps < _TIMELINE_STEPS
+def _written_by_process() -> int:
+    """Zero on a kernel that does not count it."""
+    with suppress(OSError):
+        return sum(map(int, re.findall(r"\nwrite_bytes: (\d+)", Path("/proc/self/io").read_text())))
+    return 0
 
 
-def open_unless_link(path: str, flags: int) -> int:
-    """An opener for a file that a config names, where a link could lead anywhere."""
-    return os.open(path, flags | os.O_NOFOLLOW, 0o666)
-
-
-def check_timeline(path: str | None) -> None:
-    """Refuses a path that cannot be written, or is another's, before the engine takes the model."""
-    if path is None:
-        return
-    try:
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=Path(path).parent).close()
-        for rank in range(world_size()):  # All of them, so that the ranks refuse together.
-            with suppress(FileNotFoundError):
-                _check_replaceable(_file_of(Path(path), rank), rank)
-    except OSError as cause:
-        raise OSError(f"offramp.timeline: cannot write {path}: {cause.strerror}") from None
-
-
-def _check_replaceable(path: Path, rank: int) -> None:
-    if stat.S_ISREG(path.lstat().st_mode):
-        with path.open("r+b") as file:
-            start = file.read(len(heading := _heading(rank).encode()))
-        if start == heading or (not start and path.suffix == ".json"):
-            return
-    raise FileExistsError(
-        None, f"{path.name} is there already, and is no timeline. Name another file, or remove it"
-    )
-
-
-def _file_of(path: Path, rank: int) -> Path:
-    return path.with_stem(f"{path.stem}.rank{rank}") if rank else path
-
-
-def _heading(rank: int) -> str:
-    """What a timeline starts with, and is known by."""
-    names = [
-        {"ph": "M", "name": "thread_name", "pid": rank, "tid": at, "args": {"name": name}}
-        for at, name in enumerate(_TRACKS, 1)
-    ]
-    return json.dumps(names).removesuffix("]")
+@atexit.register
+def _tell() -> None:
+    if _UNTOLD:
+        logger.info(_UNTOLD.pop())

@@ -327,7 +327,7 @@ impl Engine {
 
 /// What ranks, checkpoints and the service need beyond the API. Ranges are theirs to check.
 impl Engine {
-    pub(crate) fn meters(&self) -> &Meters {
+    pub(crate) fn meters(&self) -> &Arc<Meters> {
         &self.meters
     }
 

@@ -218,7 +218,7 @@ pub(crate) fn try_fast_paths(folder: &Path) -> [std::result::Result<(), String>;
         .map(|tried| tried.map_err(|cause| cause.to_string()))
 }
 
-pub(super) fn refusal(folder: &SwapFolder, needed_bytes: u64, cause: &io::Error) -> Error {
+fn refusal(folder: &SwapFolder, needed_bytes: u64, cause: &io::Error) -> Error {
     Error::SwapFolder {
         key: folder.key.clone(),
         path: folder.path.clone(),

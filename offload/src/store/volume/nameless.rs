@@ -1,4 +1,4 @@
-//! Makes the files of swap, journals, shelves and scratch memory.
+//! Makes the files of swap, journals, blobs and scratch memory.
 
 use std::fs::File;
 use std::io;

@@ -131,7 +131,10 @@ def _train(theirs: Theirs, trainer: Any, *args: Any, **kwargs: Any) -> Any:
                 "its state to another engine. Set trainer.optimizer = None to make a new one"
             )
         trainer.accelerator.deepspeed_engine_wrapped = None  # Or `free_memory` destroys it.
-    return theirs(trainer, *args, **kwargs)
+    output = theirs(trainer, *args, **kwargs)
+    if trainer.is_deepspeed_enabled and (link := link_of(trainer.optimizer)):
+        link.engine._timing.summarize()
+    return output
 
 
 def _prepare(theirs: Theirs, trainer: Any, max_steps: int, *args: Any, **kwargs: Any) -> Any:
