@@ -58,7 +58,7 @@ pub mod binding {
 
     pub use crate::base::{Arena, OnProgress, format_bytes};
     pub use crate::checkpoint::{
-        Checkpoint, Role, Save, Tensor, TensorWriter, export, find_foreign,
+        Checkpoint, Place, Save, Tensor, TensorWriter, export, find_foreign,
     };
     pub use crate::config::launcher::read_any;
     pub use crate::config::resolve::{LIVE_PARAMETERS, PREFETCH_PARAMETERS};

@@ -3,15 +3,12 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use offramp::binding::{self, Role, Tensor};
+use offramp::binding::{self, Place, Tensor};
 use offramp::{Error, Result};
 use pyo3::prelude::*;
 
 use crate::calls::{detached, exception, from_json, to_json, with_progress};
 use crate::memory::{Span, dtype_named};
-
-/// The folder of a save, its token, and the rank that writes.
-type Place = (PathBuf, String, usize);
 
 /// Python ends these itself, since a traceback can keep an object alive for long.
 fn still_open<T>(value: Option<T>) -> Result<T> {
@@ -29,9 +26,11 @@ impl Save {
             .map(|save| Self(Some(save)))
     }
 
-    fn place(&self) -> PyResult<(OsString, String)> {
-        let save = still_open(self.0.as_ref()).map_err(exception)?;
-        Ok((save.folder().into(), save.token().to_owned()))
+    /// The fields of a `Place`, but for the rank.
+    fn place(&self) -> PyResult<(OsString, String, Vec<OsString>)> {
+        let place = still_open(self.0.as_ref()).map_err(exception)?.place(0);
+        let earlier = place.earlier.into_iter().map(Into::into).collect();
+        Ok((place.folder.into(), place.token, earlier))
     }
 
     fn commit(&mut self, py: Python<'_>, model: &str, shares: &str) -> PyResult<()> {
@@ -59,13 +58,11 @@ impl TensorWriter {
     }
 
     #[staticmethod]
-    fn local(py: Python<'_>, place: Place, outlines: &str) -> PyResult<Self> {
-        let (folder, token, rank) = place;
-        Self::new(
-            py,
-            folder.join(Role::Local.file_name(rank, &token)),
-            outlines,
-        )
+    fn in_save(py: Python<'_>, place: &str, role: &str, outlines: &str) -> PyResult<Self> {
+        detached(py, || {
+            from_json::<Place>(place)?.create(from_json(role)?, from_json(outlines)?)
+        })
+        .map(|writer| Self(Some(writer)))
     }
 
     fn append(&mut self, py: Python<'_>, source: Span) -> PyResult<()> {

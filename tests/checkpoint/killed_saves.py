@@ -39,7 +39,7 @@ def main(folder, ranks, kills):
     draw, unbroken, loaded = random.Random(0), start(), start(seed=2)
     unbroken.save_checkpoint(folder, "tag0")
     first, second = files_saved_by_a_fork(folder), files_saved_by_a_fork(folder)
-    assert len(first | second) == 8, "a save must not write over the last one's files"
+    assert len(first | second) == 10, "a save must not write over the last one's files"
     outcomes = {"old": 0, "new": 0}
     while sum(outcomes.values()) < kills:
         pids, pipe = fork_job(partial(save_for_ever, folder), ranks, folder)
@@ -64,7 +64,7 @@ def main(folder, ranks, kills):
 
     for tag in ("tag0", "tag1"):
         loaded.save_checkpoint(folder, tag)
-        assert len(list((folder / tag).iterdir())) == 5, "what the killed saves left is cleared"
+        assert len(list((folder / tag).iterdir())) == 6, "what the killed saves left is cleared"
     print(outcomes)
 
 

@@ -277,7 +277,7 @@ def test_a_damaged_checkpoint_is_refused_by_name_and_changes_nothing(folder):
     saved.save_checkpoint(folder, "tag")
     train(engine, 1)
     paths = sorted((folder / "tag").iterdir())
-    assert len(paths) == 1 + 5 * RANKS
+    assert len(paths) == 2 + 5 * RANKS
     for path in paths:
         with between_barriers():
             whole = path.read_bytes()
@@ -294,8 +294,8 @@ def test_a_damaged_checkpoint_is_refused_by_name_and_changes_nothing(folder):
     with between_barriers() as is_first:
         manifest = folder / "tag" / "manifest.json"
         if is_first:
-            manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
-    assert_refused(engine, folder, "version 2, which is newer")
+            manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 3}))
+    assert_refused(engine, folder, "version 3, which is newer")
 
 
 def test_a_checkpoint_of_another_job_is_refused_with_the_difference(folder):

@@ -89,8 +89,7 @@ fn write_tensors(
         let wanted = Tensor {
             dtype: dtype.filter(|_| is_cast).map_or(saved.dtype, stored_type),
             order: Vec::new(),
-            keys: Vec::new(),
-            ..saved.clone()
+            ..saved.without_keys()
         };
         let keys = saved.keys.iter().filter_map(|key| rename(key, saved.kind));
         entries.extend(keys.map(|key| (key, wanted.clone())));

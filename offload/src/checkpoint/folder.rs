@@ -11,6 +11,7 @@ use std::path::{Component, Path, PathBuf};
 use rustix::fs::OFlags;
 
 use super::manifest::{Contents, Model, Share};
+use super::place::Place;
 use crate::base::{Error, Result};
 
 pub(super) const MANIFEST: &str = "manifest.json";
@@ -63,9 +64,15 @@ impl Save {
         self.root.join(&self.tag)
     }
 
-    /// What their names must carry.
-    pub fn token(&self) -> &str {
-        &self.token
+    /// What `rank` needs to write its files.
+    pub fn place(&self, rank: usize) -> Place {
+        let latest = find(&self.root, None).ok().flatten();
+        Place {
+            folder: self.folder(),
+            token: self.token.clone(),
+            rank,
+            earlier: latest.into_iter().chain([self.folder()]).collect(),
+        }
     }
 
     /// Makes the ranks' files the checkpoint of this tag.
@@ -134,15 +141,31 @@ pub(super) struct Unfinished {
 
 impl Unfinished {
     pub fn create(path: &Path) -> Result<Self> {
-        let mut passing = path.as_os_str().to_owned();
-        let token = new_token().map_err(Error::writing(path))?;
-        passing.push(format!(".{token}{UNFINISHED}"));
+        let passing = passing_name(path).map_err(Error::writing(path))?;
         create_folder(parent_of(path))?;
         Ok(Self {
             path: path.to_owned(),
             file: File::create_new(&passing).map_err(Error::writing(path))?,
-            passing: passing.into(),
+            passing,
         })
+    }
+
+    /// Another name for `earlier`, open only for reading. None if that has another size than
+    /// `len_bytes`, or if the file system cannot link the two.
+    pub fn link(earlier: &Path, path: &Path, len_bytes: u64) -> Option<Self> {
+        let passing = passing_name(path).ok()?;
+        fs::hard_link(earlier, &passing).ok()?;
+        match open_regular(&passing) {
+            Ok((file, found_bytes)) if found_bytes == len_bytes => Some(Self {
+                path: path.to_owned(),
+                file,
+                passing,
+            }),
+            _ => {
+                let _ = fs::remove_file(&passing);
+                None
+            }
+        }
     }
 
     pub fn finish(self) -> Result<()> {
@@ -158,6 +181,12 @@ impl Drop for Unfinished {
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.passing);
     }
+}
+
+fn passing_name(path: &Path) -> io::Result<PathBuf> {
+    let mut passing = path.as_os_str().to_owned();
+    passing.push(format!(".{}{UNFINISHED}", new_token()?));
+    Ok(passing.into())
 }
 
 /// Atomic and durable.

@@ -13,7 +13,7 @@ use super::tensor_file::FileRecord;
 use crate::optim::{Field, PolicyState};
 
 const FORMAT: &str = "offramp-checkpoint";
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
 /// Far beyond any tensor, and small enough that no size in bytes overflows.
 const MAX_ELEMENTS: usize = 1 << 48;
 
@@ -76,7 +76,7 @@ pub enum Kind {
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
-    /// Shards of masters and of frozen weights.
+    /// Shards of masters, and in version 1 of frozen weights too.
     Weights,
     /// Shards of the first moment.
     ExpAvg,
@@ -86,6 +86,10 @@ pub enum Role {
     Gradients,
     /// Whole tensors that no engine holds.
     Local,
+    /// Shards of frozen weights.
+    Frozen,
+    /// Whole frozen weights that no engine holds, and the scales of quantized ones.
+    FrozenLocal,
 }
 
 /// What one rank saved.
@@ -204,6 +208,17 @@ impl Tensor {
         self.shape.iter().product()
     }
 
+    /// A copy that costs the same however many names it has.
+    pub(super) fn without_keys(&self) -> Self {
+        Self {
+            name: self.name.clone(),
+            keys: Vec::new(),
+            shape: self.shape.clone(),
+            order: self.order.clone(),
+            ..*self
+        }
+    }
+
     /// For each dimension, how far apart its elements are in memory.
     pub(super) fn strides(&self) -> Vec<usize> {
         let (mut strides, mut stride) = (vec![0; self.shape.len()], 1);
@@ -249,16 +264,18 @@ impl From<Field> for Role {
 }
 
 impl Role {
-    /// The file's name within a save whose files all carry `token`.
-    pub fn file_name(self, rank: usize, token: &str) -> String {
+    /// The file's name, up to the token of its save.
+    pub(super) fn start_of_name(self, rank: usize) -> String {
         let role = match self {
             Role::Weights => "weights",
             Role::ExpAvg => "exp_avg",
             Role::ExpAvgSq => "exp_avg_sq",
             Role::Gradients => "gradients",
             Role::Local => "local",
+            Role::Frozen => "frozen",
+            Role::FrozenLocal => "frozen_local",
         };
-        format!("{role}-rank{rank}-{token}.safetensors")
+        format!("{role}-rank{rank}-")
     }
 }
 

@@ -126,7 +126,7 @@ impl Checkpoint {
 
     /// Reads `wanted`'s weights in its type and layout, from element `start` on.
     pub fn read_weights(&mut self, wanted: &Tensor, start: usize, out: &mut [u8]) -> Result<()> {
-        let saved = self.counterpart(wanted)?.clone();
+        let saved = self.counterpart(wanted)?.without_keys();
         let stored = self.stored_as(&saved, Role::Weights)?;
         let Some(dtype) = float_type(wanted.dtype).filter(|_| stored != wanted.dtype) else {
             return self.read_stored(&saved, wanted, Role::Weights, start, out);
@@ -152,7 +152,7 @@ impl Checkpoint {
         start: usize,
         out: &mut [f32],
     ) -> Result<()> {
-        let saved = self.counterpart(wanted)?.clone();
+        let saved = self.counterpart(wanted)?.without_keys();
         let dtype = float_type(self.stored_as(&saved, role)?);
         let dtype =
             dtype.ok_or_else(|| self.wrong_model(format!("'{}' is no float", saved.name)))?;
@@ -186,7 +186,7 @@ impl Checkpoint {
 
     /// Holds the size that the manifest gives a tensor to what the files hold.
     pub(super) fn check_size(&mut self, wanted: &Tensor) -> Result<()> {
-        let saved = self.counterpart(wanted)?.clone();
+        let saved = self.counterpart(wanted)?.without_keys();
         self.check_held(&saved, Role::Weights)
     }
 
@@ -268,11 +268,13 @@ impl Checkpoint {
 
     /// Which files hold a tensor, and where. They are checked to hold all of it.
     fn pieces(&mut self, saved: &Tensor, role: Role) -> Result<(Role, Vec<Piece>)> {
-        let (role, ranks) = match saved.kind {
-            Kind::Trained | Kind::Frozen => (role, 0..self.contents.ranks.len()),
-            Kind::Unmanaged => (Role::Local, 0..1),
-            Kind::Buffer => (Role::Local, self.rank..self.rank + 1),
+        let (role, frozen, ranks) = match saved.kind {
+            Kind::Trained | Kind::Frozen => (role, Role::Frozen, 0..self.contents.ranks.len()),
+            Kind::Unmanaged => (Role::Local, Role::FrozenLocal, 0..1),
+            Kind::Buffer => (Role::Local, Role::FrozenLocal, self.rank..self.rank + 1),
         };
+        let is_apart = saved.kind != Kind::Trained && self.lists(ranks.start, frozen, saved)?;
+        let role = if is_apart { frozen } else { role };
         let (dtype, mut pieces) = (stored_in_own_files(saved), Vec::new());
         for rank in ranks {
             let info = self.file(rank, role)?.metadata.info(&saved.name);
@@ -288,6 +290,11 @@ impl Checkpoint {
             return Err(Error::refusing(&self.folder, cause));
         }
         Ok((role, pieces))
+    }
+
+    fn lists(&mut self, rank: usize, role: Role, saved: &Tensor) -> Result<bool> {
+        Ok(self.contents.ranks[rank].files.contains_key(&role)
+            && self.file(rank, role)?.metadata.info(&saved.name).is_some())
     }
 
     fn file(&mut self, rank: usize, role: Role) -> Result<&mut TensorReader> {

@@ -3,15 +3,14 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
-use std::path::Path;
 
 use offramp_simd::Dtype;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::manifest::{Kind, Optimizer, Role, Share, Tensor, stored_type};
+use super::place::Place;
 use super::reader::Checkpoint;
-use super::tensor_file::TensorWriter;
 use super::{CHUNK_ELEMENTS, chunks};
 use crate::base::{Error, OnProgress, Result};
 use crate::engine::Engine;
@@ -43,13 +42,13 @@ pub enum Restore {
     Everything,
 }
 
-/// Writes one rank's shards into the folder of a [`Save`](super::Save) with this `token`.
+/// Writes one rank's shards for a [`Save`](super::Save).
 ///
 /// The caller adds its state, and its local file, to the result.
 pub fn write_shards(
     engine: &Engine,
     shards: &[Shard],
-    (folder, token, rank): (&Path, &str, usize),
+    place: &Place,
     progress: OnProgress<'_>,
 ) -> Result<Share> {
     engine.synchronize()?;
@@ -75,10 +74,7 @@ pub fn write_shards(
             files.entry(role).or_default().push(outline.clone());
         }
     }
-    let create = |(role, outlines): (Role, _)| {
-        let writer = TensorWriter::create(&folder.join(role.file_name(rank, token)), outlines)?;
-        Ok((role, writer))
-    };
+    let create = |(role, outlines): (Role, _)| Ok((role, place.create(role, outlines)?));
     let mut writers = files
         .into_iter()
         .map(create)
@@ -131,18 +127,13 @@ fn optimizer_name(engine: &Engine) -> String {
 }
 
 fn roles(engine: &Engine, spec: &Parameter, with_gradient: bool) -> Vec<Role> {
-    let mut roles = vec![Role::Weights];
-    if spec.trainable {
-        roles.extend(
-            engine
-                .plan()
-                .moments_of(spec)
-                .iter()
-                .copied()
-                .map(Role::from),
-        );
-        roles.extend(with_gradient.then_some(Role::Gradients));
+    if !spec.trainable {
+        return vec![Role::Frozen];
     }
+    let mut roles = vec![Role::Weights];
+    let moments = engine.plan().moments_of(spec);
+    roles.extend(moments.iter().copied().map(Role::from));
+    roles.extend(with_gradient.then_some(Role::Gradients));
     roles
 }
 
@@ -167,7 +158,7 @@ fn read_chunk<'a>(
         Role::ExpAvg => engine.read(parameter, Field::ExpAvg, chunk.start, values),
         Role::ExpAvgSq => engine.read(parameter, Field::ExpAvgSq, chunk.start, values),
         Role::Gradients => engine.read_gradient(parameter, chunk.start, values),
-        Role::Weights | Role::Local => engine.read(parameter, Field::Master, chunk.start, values),
+        _ => engine.read(parameter, Field::Master, chunk.start, values),
     }?;
     Ok(bytemuck::cast_slice(values))
 }
@@ -281,7 +272,7 @@ fn visit(
                 let bytes = &mut bytemuck::cast_slice_mut(values)[..len_bytes];
                 let wanted = Tensor {
                     dtype: stored_type(spec.dtype),
-                    ..shard.tensor.clone()
+                    ..shard.tensor.without_keys()
                 };
                 checkpoint.read_weights(&wanted, start, bytes)?;
                 sink(shard.parameter, Role::Weights, chunk.start, bytes)?;

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::Write;
+use std::io::{self, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -34,6 +34,8 @@ pub type Outline = (String, StoredType, Vec<usize>);
 /// A file on its way to its name. If it is dropped unfinished, nothing is left.
 pub struct TensorWriter {
     target: Unfinished,
+    /// The target is a link to an earlier file, which has had the same bytes so far.
+    is_shared: bool,
     record: FileRecord,
     block: Vec<u8>,
     missing_bytes: u64,
@@ -43,6 +45,17 @@ impl TensorWriter {
     /// Starts a file of `tensors`. The widest types must come first, since readers need each
     /// tensor aligned.
     pub fn create(path: &Path, tensors: Vec<Outline>) -> Result<Self> {
+        Self::create_or_share(path, tensors, std::iter::empty())
+    }
+
+    /// The same, but it writes nothing if the file turns out to be the same as the first of
+    /// `earlier` that has its size. Bytes are compared, not checksums, so that a new checkpoint
+    /// never inherits an old one's damage.
+    pub(super) fn create_or_share(
+        path: &Path,
+        tensors: Vec<Outline>,
+        mut earlier: impl Iterator<Item = PathBuf>,
+    ) -> Result<Self> {
         let invalid = |cause: String| Error::Invalid(format!("{}: {cause}", path.display()));
         if !tensors.is_sorted_by(|a, b| a.1.bitsize() >= b.1.bitsize()) {
             return Err(invalid("its widest types must come first".to_owned()));
@@ -65,12 +78,11 @@ impl TensorWriter {
         header.resize(header.len().next_multiple_of(8), b' ');
 
         let bytes = PREFIX_BYTES + (header.len() + end) as u64;
-        let target = Unfinished::create(path)?;
-        let volume = Volume::of(path.parent().unwrap_or(path));
-        volume.check_room(bytes).map_err(Error::writing(path))?;
+        let link = earlier.find_map(|file| Unfinished::link(&file, path, bytes));
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let mut writer = Self {
-            target,
+            is_shared: link.is_some(),
+            target: link.map_or_else(|| create_with_room(path, bytes), Ok)?,
             record: FileRecord {
                 name: name.into_owned(),
                 bytes,
@@ -110,10 +122,38 @@ impl TensorWriter {
     }
 
     fn write_block(&mut self) -> Result<()> {
-        let written = self.target.file.write_all(&self.block);
-        written.map_err(Error::writing(&self.target.path))?;
+        if self.is_shared && !self.is_block_there() {
+            self.stop_sharing()?;
+        }
+        if !self.is_shared {
+            let written = self.target.file.write_all(&self.block);
+            written.map_err(Error::writing(&self.target.path))?;
+        }
         self.record.checksums.push(checksum_of(&self.block));
         self.block.clear();
+        Ok(())
+    }
+
+    fn is_block_there(&self) -> bool {
+        let start = (self.record.checksums.len() * BLOCK_BYTES) as u64;
+        let mut there = vec![0; self.block.len()];
+        self.target.file.read_exact_at(&mut there, start).is_ok() && there == self.block
+    }
+
+    /// Goes on in a file of its own, which gets a copy of the blocks so far.
+    fn stop_sharing(&mut self) -> Result<()> {
+        let mut own = create_with_room(&self.target.path, self.record.bytes)?;
+        let mut block = vec![0; BLOCK_BYTES];
+        let mut blocks = self.record.checksums.iter().enumerate();
+        let copied = blocks.try_for_each(|(index, checksum)| {
+            (self.target.file).read_exact_at(&mut block, (index * BLOCK_BYTES) as u64)?;
+            match checksum_of(&block) == *checksum {
+                true => own.file.write_all(&block),
+                false => Err(io::Error::other("an earlier checkpoint changed meanwhile")),
+            }
+        });
+        copied.map_err(Error::writing(&own.path))?;
+        (self.target, self.is_shared) = (own, false);
         Ok(())
     }
 
@@ -121,6 +161,13 @@ impl TensorWriter {
         let name = &self.record.name;
         Error::Invalid(format!("the bytes for {name} do not match its tensors"))
     }
+}
+
+fn create_with_room(path: &Path, len_bytes: u64) -> Result<Unfinished> {
+    let target = Unfinished::create(path)?;
+    let volume = Volume::of(path.parent().unwrap_or(path));
+    volume.check_room(len_bytes).map_err(Error::writing(path))?;
+    Ok(target)
 }
 
 /// A file of a checkpoint. Every byte that it gives out has been held to its checksum.

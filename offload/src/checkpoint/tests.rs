@@ -37,12 +37,7 @@ fn engine_and_shards() -> (Engine, Vec<Shard>) {
 
 fn save(root: &Path) -> Result<()> {
     let ((engine, shards), save) = (engine_and_shards(), Save::begin(root, "tag", true)?);
-    let share = write_shards(
-        &engine,
-        &shards,
-        (&save.folder(), save.token(), 0),
-        &mut |_| Ok(()),
-    )?;
+    let share = write_shards(&engine, &shards, &save.place(0), &mut |_| Ok(()))?;
     let model = Model {
         tensors: vec![shards[0].tensor.clone()],
         without_frozen: false,
@@ -136,7 +131,7 @@ fn a_tag_has_one_save_at_a_time_and_one_that_is_dropped_leaves_nothing() {
             .to_string()
             .contains("another job")
     );
-    let name = Role::Weights.file_name(0, first.token());
+    let name = format!("weights-rank0-{}.safetensors", first.place(0).token);
     std::fs::write(first.folder().join(name), "half").unwrap();
     drop(first);
     assert_eq!(std::fs::read_dir(root.path()).unwrap().count(), 0);

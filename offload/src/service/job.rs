@@ -11,7 +11,7 @@ use serde_json::value::{RawValue, to_raw_value};
 use super::handover::{Description, Memo};
 use super::registry::Reservation;
 use crate::base::{Error, OnProgress, Result};
-use crate::checkpoint::{Role, Save, TensorWriter, write_shards};
+use crate::checkpoint::{Role, Save, write_shards};
 use crate::session::Session;
 
 pub(super) struct Job {
@@ -178,11 +178,14 @@ impl Job {
         let (folder, mut shares) = (save.folder(), Vec::new());
         for (rank, (engine, snapshot, description)) in ranks.iter().enumerate() {
             let Snapshot { memo, tensors } = &**snapshot;
-            let place = (&*folder, save.token(), rank);
-            let mut share =
-                write_shards(&engine.session.engine, &description.shards, place, progress)?;
-            let path = folder.join(Role::Local.file_name(rank, save.token()));
-            let mut local = TensorWriter::create(&path, memo.tensors.clone())?;
+            let place = save.place(rank);
+            let mut share = write_shards(
+                &engine.session.engine,
+                &description.shards,
+                &place,
+                progress,
+            )?;
+            let mut local = place.create(Role::Local, memo.tensors.clone())?;
             local.append(tensors)?;
             share.files.insert(Role::Local, local.finish()?);
             share.state = state_to_save(memo, is_written)

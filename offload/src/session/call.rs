@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::base::{Arena, Error, OnProgress, Result};
-use crate::checkpoint::{Restore, Shard};
+use crate::checkpoint::{Place, Restore, Shard};
 use crate::engine::{Engine, Milestone, Norm, Placed, as_bits};
 use crate::optim::{Field, Group};
 
@@ -68,9 +68,7 @@ pub enum Call {
     TakeSpans,
     WriteShards {
         shards: Vec<Shard>,
-        folder: PathBuf,
-        token: String,
-        rank: usize,
+        place: Place,
     },
     /// Opens the checkpoint in `folder`, which must still be the one with this `identity`.
     Verify {

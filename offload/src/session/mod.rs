@@ -155,20 +155,9 @@ impl Session {
             (Call::Fail(message), _) => reply(engine.fail(message)),
             (Call::Stats, _) => Ok(self.stats()),
             (Call::TakeSpans, _) => reply(Ok(engine.meters().take_spans())),
-            (
-                Call::WriteShards {
-                    shards,
-                    folder,
-                    token,
-                    rank,
-                },
-                _,
-            ) => reply(write_shards(
-                engine,
-                &shards,
-                (&folder, &token, rank),
-                progress,
-            )),
+            (Call::WriteShards { shards, place }, _) => {
+                reply(write_shards(engine, &shards, &place, progress))
+            }
             (
                 Call::Verify {
                     shards,

@@ -15,7 +15,7 @@ from offramp._base.interrupts import uninterrupted
 from offramp._base.log import logger
 from offramp._base.progress import byte_progress
 from offramp._base.tensors import span
-from offramp._checkpoint import training_state
+from offramp._checkpoint import last_folder, training_state
 from offramp._checkpoint.external import Restorer
 from offramp._checkpoint.foreign import SavedByDeepSpeed
 from offramp._checkpoint.inventory import (
@@ -89,6 +89,7 @@ def load(
     with uninterrupted():
         managed.convert_back(managed.slots)
         loaded = loads[0].apply()
+    last_folder.note(managed, loaded[0])
     ranks.together(loads[0].run_loader)
     return loaded
 

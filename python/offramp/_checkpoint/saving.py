@@ -18,7 +18,7 @@ from offramp._base.log import logger
 from offramp._base.progress import byte_progress
 from offramp._base.rules import RULES
 from offramp._base.tensors import span
-from offramp._checkpoint import external, plain_data, training_state
+from offramp._checkpoint import external, last_folder, plain_data, training_state
 from offramp._checkpoint.inventory import (
     Item,
     describe_shards,
@@ -63,16 +63,18 @@ def save(
     with ExitStack() as cleanup:
         saves: list[_native.Save] = []
 
-        def begin() -> tuple[str, str] | None:
+        def begin() -> tuple[str, str, list[str]] | None:
             if ranks.rank > 0:
                 return None
             saves.append(cleanup.enter_context(closing(_native.Save(root, tag, updates_latest))))
             return saves[0].place()
 
         items: list[Item] = []
-        folder_and_token = ranks.together(begin)[0]
-        assert folder_and_token is not None
-        place = (*folder_and_token, ranks.rank)
+        begun = ranks.together(begin)[0]
+        assert begun is not None
+        folder, token, neighbours = begun
+        earlier = [one for one in (last_folder.find(managed), *neighbours) if one is not None]
+        place = {"folder": folder, "token": token, "rank": ranks.rank, "earlier": earlier}
 
         def write() -> Any:
             everything, extra_state = take_inventory(managed, training.module)
@@ -83,28 +85,42 @@ def save(
             if managed.rule not in RULES:
                 own_state["external"], large = external.capture(managed, items)
                 items.extend(large)
-            kinds = ("buffer", "unmanaged") if ranks.rank == 0 else ("buffer",)
-            local = {item.name: item.tensor for item in items if item.kind in kinds}
+            local, frozen = _whole_tensors(items, ranks.rank)
             state = training_state.capture(training, everything, extra_state)
             if rewinds:
                 _rewind(state, training)
             state["client_state"] = dict(client_state or {})
             state |= own_state
             encoded = plain_data.encode_each(state, local)
-            total_bytes = shard_bytes(items) + sum(tensor.nbytes for tensor in local.values())
+            total_bytes = shard_bytes(items) + sum(t.nbytes for t in (local | frozen).values())
             with byte_progress(f"saving {tag}", total_bytes, ranks.rank == 0) as progress:
                 shards = describe_shards(items, with_fresh=training.window.is_held_open)
                 for shard in shards if rewinds else ():
                     shard["with_gradient"] = False
-                where = dict(zip(("folder", "token", "rank"), place, strict=True))
-                share = ask(connection.native, "write_shards", progress, shards=shards, **where)
-                record = _write_file(partial(_native.TensorWriter.local, place), local, progress)
-            share["files"]["local"] = json.loads(record)
+                share = ask(connection.native, "write_shards", progress, shards=shards, place=place)
+                files = {"local": local} | ({"frozen_local": frozen} if frozen else {})
+                for role, tensors in files.items():
+                    create = partial(_native.TensorWriter.in_save, *map(json.dumps, (place, role)))
+                    share["files"][role] = json.loads(_write_file(create, tensors, progress))
             return share | {"state": encoded}
 
         shares = json.dumps(ranks.together(write))
         model = json.dumps(describe_model(training.module, items, without_frozen))
         ranks.together(lambda: saves[0].commit(model, shares) if saves else None)
+        last_folder.note(managed, folder)
+
+
+def _whole_tensors(items: list[Item], rank: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Those that `rank` saves outside the engine: the ones that change, and the frozen ones."""
+    kinds = ("buffer", "unmanaged") if rank == 0 else ("buffer",)
+    weights = {key for item in items if item.is_frozen and not item.is_state for key in item.keys}
+    local: dict[str, Tensor] = {}
+    frozen: dict[str, Tensor] = {}
+    for item in (item for item in items if item.kind in kinds):
+        # The scales of a quantized weight are under that weight's own key.
+        is_frozen = item.name in weights or item.name.rpartition(".")[0] in weights
+        (frozen if is_frozen else local)[item.name] = item.tensor
+    return local, frozen
 
 
 def describe_model(model: nn.Module, items: list[Item], without_frozen: bool) -> dict[str, Any]:
