@@ -58,7 +58,7 @@ pub mod binding {
 
     pub use crate::base::{Arena, OnProgress, format_bytes};
     pub use crate::checkpoint::{
-        Checkpoint, Place, Save, Tensor, TensorWriter, export, find_foreign,
+        Base, Checkpoint, Place, Save, Tensor, TensorWriter, export, find_foreign, merge,
     };
     pub use crate::config::launcher::read_any;
     pub use crate::config::resolve::{LIVE_PARAMETERS, PREFETCH_PARAMETERS};

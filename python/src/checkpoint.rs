@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use offramp::binding::{self, Place, Tensor};
+use offramp::binding::{self, Base, Place, Tensor};
 use offramp::{Error, Result};
 use pyo3::prelude::*;
 
@@ -124,6 +124,13 @@ impl Checkpoint {
         to_json(self.0.model()).map_err(exception)
     }
 
+    fn set_origin(&mut self, py: Python<'_>, origin: &str, adapter: &str) -> PyResult<()> {
+        detached(py, || {
+            self.0.set_origin(from_json(origin)?, from_json(adapter)?);
+            Ok(())
+        })
+    }
+
     fn state(&self) -> &str {
         self.0.state()
     }
@@ -176,6 +183,26 @@ impl Checkpoint {
         with_progress(py, progress, |progress| {
             let dtype = dtype.map(dtype_named).transpose()?;
             Ok(binding::export(&mut self.0, &out, dtype, progress)?.into())
+        })
+    }
+
+    fn merge(
+        &mut self,
+        py: Python<'_>,
+        base: Option<PathBuf>,
+        is_named: bool,
+        out: PathBuf,
+        dtype: Option<&str>,
+        progress: Py<PyAny>,
+    ) -> PyResult<OsString> {
+        let base = match &base {
+            Some(folder) if is_named => Base::Named(folder),
+            Some(folder) => Base::Found(folder),
+            None => Base::Missing,
+        };
+        with_progress(py, progress, |progress| {
+            let dtype = dtype.map(dtype_named).transpose()?;
+            Ok(binding::merge(&mut self.0, base, &out, dtype, progress)?.into())
         })
     }
 }

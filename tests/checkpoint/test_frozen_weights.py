@@ -99,7 +99,9 @@ def test_a_save_on_another_file_system_writes_its_own_base(tmp_path):
 
 def test_the_scales_of_a_quantized_base_are_shared_with_its_codes(tmp_path):
     model = mlp()
-    model[1].base = bitsandbytes.nn.Linear4bit(1024, 1024, False, compress_statistics=False).to("cpu")
+    model[1].base = bitsandbytes.nn.Linear4bit(1024, 1024, False, compress_statistics=False).to(
+        "cpu"
+    )
     engine, *_ = offramp.initialize(model=model, config=config())
     scales = engine.module.state_dict()["1.base.weight.absmax"]
     engine.save_checkpoint(tmp_path, "first")

@@ -248,7 +248,7 @@ pub(super) fn open_regular(path: &Path) -> io::Result<(File, u64)> {
     }
 }
 
-fn read_small(path: &Path, max_bytes: u64) -> io::Result<Vec<u8>> {
+pub(super) fn read_small(path: &Path, max_bytes: u64) -> io::Result<Vec<u8>> {
     let (file, len_bytes) = open_regular(path)?;
     if len_bytes > max_bytes {
         return Err(io::Error::other(format!("it has over {max_bytes} bytes")));

@@ -9,6 +9,7 @@ use serde_json::value::RawValue;
 use twox_hash::XxHash3_64;
 
 use super::StoredType;
+use super::origin::{Merging, Origin};
 use super::tensor_file::FileRecord;
 use crate::optim::{Field, PolicyState};
 
@@ -26,9 +27,12 @@ pub struct Model {
     pub without_frozen: bool,
     /// A Hugging Face model's `config.json`.
     pub config: Option<serde_json::Map<String, serde_json::Value>>,
-    /// A LoRA model's active adapter.
+    /// A PEFT model's active adapter.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub adapter: Option<Adapter>,
+    /// The files that a Hugging Face model came from, or that an adapter is merged into.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<Origin>,
 }
 
 /// What PEFT needs to load an adapter, beside its weights.
@@ -38,6 +42,9 @@ pub struct Adapter {
     pub name: String,
     /// Its `adapter_config.json`.
     pub config: serde_json::Map<String, serde_json::Value>,
+    /// Version 1 and DeepSpeed do not say.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub merging: Option<Merging>,
 }
 
 /// A parameter or a buffer.

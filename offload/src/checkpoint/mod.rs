@@ -8,6 +8,7 @@ mod export;
 mod folder;
 mod foreign;
 mod manifest;
+mod origin;
 mod place;
 mod reader;
 mod shards;
@@ -15,7 +16,7 @@ mod tensor_file;
 #[cfg(test)]
 mod tests;
 
-pub use export::export;
+pub use export::{Base, export, merge};
 pub(crate) use folder::LATEST;
 pub use folder::{Save, find_foreign};
 pub use manifest::{Model, Role, Tensor};

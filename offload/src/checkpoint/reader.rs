@@ -9,7 +9,8 @@ use offramp_simd::{Dtype, Floats, FloatsMut, Kernels, Landing, Weights};
 use super::StoredType;
 use super::folder::{find, read_manifest};
 use super::foreign::Foreign;
-use super::manifest::{Contents, Kind, Model, Role, Tensor, float_type};
+use super::manifest::{Adapter, Contents, Kind, Model, Role, Tensor, float_type};
+use super::origin::Origin;
 use super::tensor_file::{Outline, TensorReader};
 use crate::base::{Error, Result, machine};
 
@@ -95,6 +96,11 @@ impl Checkpoint {
         &self.contents.model
     }
 
+    /// Tells it what its files do not say. They stay as they are.
+    pub fn set_origin(&mut self, origin: Origin, adapter: Option<Adapter>) {
+        (self.contents.model.origin, self.contents.model.adapter) = (Some(origin), adapter);
+    }
+
     /// The JSON that this rank saved, or that the first did if the number of ranks has changed.
     pub fn state(&self) -> &str {
         self.contents.ranks[self.rank].state.get()
@@ -105,13 +111,21 @@ impl Checkpoint {
         &self.contents.optimizer().gradients
     }
 
+    /// The saved tensor that has this name or key.
+    pub(super) fn tensor(&self, name: &str) -> Option<&Tensor> {
+        let index = self.index_of.get(name)?;
+        Some(&self.contents.model.tensors[*index])
+    }
+
+    pub(super) fn needed(&self, name: &str) -> Result<&Tensor> {
+        (self.tensor(name)).ok_or_else(|| self.wrong_model(format!("it lacks '{name}'")))
+    }
+
     /// The saved tensor that has `wanted`'s name, if its values can become `wanted`'s.
     pub fn counterpart(&self, wanted: &Tensor) -> Result<&Tensor> {
         wanted.check().map_err(Error::Invalid)?;
         let name = &wanted.name;
-        let index = self.index_of.get(name);
-        let index = index.ok_or_else(|| self.wrong_model(format!("it lacks '{name}'")))?;
-        let saved = &self.contents.model.tensors[*index];
+        let saved = self.needed(name)?;
         let converts = float_type(saved.dtype)
             .and(float_type(wanted.dtype))
             .is_some();

@@ -17,7 +17,7 @@ use crate::store::Volume;
 
 const BLOCK_BYTES: usize = 1 << 20;
 /// The limit of every other safetensors reader.
-const MAX_HEADER_BYTES: u64 = 100_000_000;
+pub(super) const MAX_HEADER_BYTES: u64 = 100_000_000;
 const PREFIX_BYTES: u64 = size_of::<u64>() as u64;
 
 /// What the manifest knows of a file.
@@ -196,9 +196,7 @@ impl TensorReader {
                 "it is truncated or damaged: it has {bytes} bytes, not {expected}"
             )));
         }
-        if bytes < PREFIX_BYTES
-            || bytes.div_ceil(BLOCK_BYTES as u64) != record.checksums.len() as u64
-        {
+        if bytes.div_ceil(BLOCK_BYTES as u64) != record.checksums.len() as u64 {
             return Err(refuse(
                 "the manifest's checksums do not cover it".to_owned(),
             ));
@@ -210,20 +208,8 @@ impl TensorReader {
             held: None,
             bytes: Vec::new(),
         };
-        let mut prefix = [0; PREFIX_BYTES as usize];
-        blocks.read(0, &mut prefix)?;
-        let header_bytes = u64::from_le_bytes(prefix);
-        if header_bytes > MAX_HEADER_BYTES.min(bytes - PREFIX_BYTES) {
-            return Err(refuse(format!("its header claims {header_bytes} bytes")));
-        }
-        let mut header = vec![0; header_bytes as usize];
-        blocks.read(PREFIX_BYTES, &mut header)?;
-        let metadata: Metadata = serde_json::from_slice(&header)
-            .map_err(|cause| refuse(format!("its header is damaged: {cause}")))?;
-        let data_start = PREFIX_BYTES + header_bytes;
-        if metadata.data_len() as u64 != bytes - data_start {
-            return Err(refuse("its header does not match its size".to_owned()));
-        }
+        let (metadata, data_start) =
+            read_header(&path, bytes, &mut |at, out| blocks.read(at, out))?;
         Ok(Self {
             blocks,
             metadata,
@@ -240,6 +226,37 @@ impl TensorReader {
     pub fn rest(&mut self) {
         (self.blocks.held, self.blocks.bytes) = (None, Vec::new());
     }
+}
+
+/// The header of a file of `bytes`, checked against that size, and where the tensors start.
+pub(super) fn read_header(
+    path: &Path,
+    bytes: u64,
+    read: &mut dyn FnMut(u64, &mut [u8]) -> Result<()>,
+) -> Result<(Metadata, u64)> {
+    let refuse = |cause: String| Error::refusing(path, cause);
+    if bytes < PREFIX_BYTES {
+        return Err(refuse("it is truncated".to_owned()));
+    }
+    let mut prefix = [0; PREFIX_BYTES as usize];
+    read(0, &mut prefix)?;
+    let header_bytes = u64::from_le_bytes(prefix);
+    if header_bytes > MAX_HEADER_BYTES.min(bytes - PREFIX_BYTES) {
+        return Err(refuse(format!(
+            "it is truncated or no safetensors file: its header claims {header_bytes} bytes"
+        )));
+    }
+    let mut header = vec![0; header_bytes as usize];
+    read(PREFIX_BYTES, &mut header)?;
+    let metadata: Metadata = serde_json::from_slice(&header)
+        .map_err(|cause| refuse(format!("its header is damaged: {cause}")))?;
+    let data_start = PREFIX_BYTES + header_bytes;
+    if metadata.data_len() as u64 != bytes - data_start {
+        return Err(refuse(
+            "it is truncated or damaged: its header does not match its size".to_owned(),
+        ));
+    }
+    Ok((metadata, data_start))
 }
 
 impl Blocks {

@@ -43,6 +43,7 @@ fn save(root: &Path) -> Result<()> {
         without_frozen: false,
         config: None,
         adapter: None,
+        origin: None,
     };
     save.commit(model, vec![share])
 }

@@ -20,6 +20,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from offramp._base.log import logger, warn
 from offramp._base.tensors import span
 from offramp._checkpoint import later_save, plain_data, training_state
+from offramp._checkpoint.description import describe_model
 from offramp._checkpoint.inventory import (
     DTYPES_BY_NAME,
     Item,
@@ -29,7 +30,7 @@ from offramp._checkpoint.inventory import (
 )
 from offramp._checkpoint.job_trainer import JobTrainer
 from offramp._checkpoint.loading import Wanted, load, open_saved
-from offramp._checkpoint.saving import describe_model, hand_over_edits, scripts_own_state
+from offramp._checkpoint.saving import hand_over_edits, scripts_own_state
 from offramp._runtime import optimizer_state
 from offramp._runtime.agreement import has_unpublished_writes
 from offramp._runtime.managed import ManagedModel

@@ -19,6 +19,7 @@ from offramp._base.progress import byte_progress
 from offramp._base.rules import RULES
 from offramp._base.tensors import span
 from offramp._checkpoint import external, last_folder, plain_data, training_state
+from offramp._checkpoint.description import describe_model
 from offramp._checkpoint.inventory import (
     Item,
     describe_shards,
@@ -105,8 +106,13 @@ def save(
             return share | {"state": encoded}
 
         shares = json.dumps(ranks.together(write))
-        model = json.dumps(describe_model(training.module, items, without_frozen))
-        ranks.together(lambda: saves[0].commit(model, shares) if saves else None)
+
+        def commit() -> None:
+            if saves:
+                model = describe_model(training.module, items, without_frozen)
+                saves[0].commit(json.dumps(model), shares)
+
+        ranks.together(commit)
         last_folder.note(managed, folder)
 
 
@@ -121,33 +127,6 @@ def _whole_tensors(items: list[Item], rank: int) -> tuple[dict[str, Tensor], dic
         is_frozen = item.name in weights or item.name.rpartition(".")[0] in weights
         (frozen if is_frozen else local)[item.name] = item.tensor
     return local, frozen
-
-
-def describe_model(model: nn.Module, items: list[Item], without_frozen: bool) -> dict[str, Any]:
-    to_json = getattr(getattr(model, "config", None), "to_json_string", None)
-    config = None
-    # A wrapper passes the attribute on, but its own keys are not the ones that the config implies.
-    if to_json is not None and "config" in vars(model):
-        config = json.loads(to_json(), parse_constant=lambda name: {"__float__": name})
-        config["architectures"] = [type(model).__name__]
-    tensors = [item.describe() for item in items]
-    described = {"tensors": tensors, "without_frozen": without_frozen, "config": config}
-    return described | {"adapter": _describe_adapter(model)}
-
-
-def _describe_adapter(model: nn.Module) -> dict[str, Any] | None:
-    """The active one of a LoRA model, with the config that PEFT would save for it."""
-    if not (configs := getattr(model, "peft_config", None)):
-        return None
-    active: Any = getattr(model, "active_adapters", list(configs))
-    name = next(iter(active() if callable(active) else active), None)
-    if getattr(configs.get(name), "peft_type", None) != "LORA":
-        return None
-    options = configs[name].to_dict() | {"inference_mode": True}
-    text = json.dumps(
-        options, default=lambda one: sorted(one) if isinstance(one, set) else str(one)
-    )
-    return {"name": name, "config": json.loads(text)}
 
 
 def save_safetensors(tensors: dict[str, Tensor], path: str) -> None:

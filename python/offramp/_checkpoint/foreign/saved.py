@@ -253,6 +253,6 @@ def _configs_in(folder: Path) -> dict[str, Any]:
         return json.loads(path.read_bytes(), parse_constant=lambda word: {"__float__": word})
 
     adapter = read("adapter_config.json")
-    if adapter is not None and adapter.get("peft_type") == "LORA":
+    if adapter is not None:
         return {"adapter": {"name": "default", "config": adapter}}
     return {"config": read("config.json")}
