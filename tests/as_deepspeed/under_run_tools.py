@@ -135,6 +135,9 @@ def test_peft_loads_the_export_of_a_lora_run(folder):
     assert_near(loaded(tokens).logits, trainer.model.eval()(tokens).logits, "logits")
     with loaded.disable_adapter():
         assert not torch.allclose(loaded(tokens).logits, trainer.model(tokens).logits, atol=1e-3)
+    assert main(["export", str(folder), str(folder / "merged"), "--merge"]) == 0
+    merged = transformers.AutoModelForCausalLM.from_pretrained(folder / "merged")
+    assert_near(merged(tokens).logits, loaded(tokens).logits, "merged logits")
 
 
 @pytest.mark.parametrize("case", ["trainer", "trainer_lora"])

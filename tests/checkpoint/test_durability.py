@@ -37,9 +37,10 @@ def test_a_killed_save_leaves_the_old_or_the_new_checkpoint(ranks, tmp_path):
     subprocess.run(command, check=True, env=with_test_modules() | {"GLOO_SOCKET_IFNAME": "lo"})
 
 
-def test_the_committed_version_1_checkpoint_opens_whole():
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_committed_checkpoint_of_each_version_opens_whole(version):
     """It was saved on two ranks, three steps and half a window in. Never save it again."""
-    folder = TESTS / "checkpoint_v1"
+    folder = TESTS / f"checkpoint_v{version}"
     engine = resume_anywhere.start(seed=1, gradient_accumulation_steps=2)
     _, client_state = engine.load_checkpoint(folder)
     assert client_state == {"epoch": 3, "sizes": (1, 2)}

@@ -15,6 +15,7 @@ import offramp
 from moving_over import FIXTURES
 from moving_over import make_trainer as moved_trainer
 from parity import assert_near, assert_same_bits, config
+from paths import TESTS
 from test_stage3 import stage3
 from test_transformers import DECODER, MODELS, SMALL, tokens
 
@@ -75,7 +76,8 @@ def save(model, folder, dtype=torch.float32, without_frozen=False, **settings):
     engine, *_ = offramp.initialize(model=model, config=config(dtype, **settings))
     engine.backward(sum(p.float().square().sum() for p in model.parameters() if p.requires_grad))
     engine.step()
-    engine.save_checkpoint(folder, exclude_frozen_parameters=without_frozen)
+    with torch.inference_mode():  # As from a callback of an evaluation.
+        engine.save_checkpoint(folder, exclude_frozen_parameters=without_frozen)
     plain.load_state_dict(model.state_dict())
     return plain
 
@@ -180,17 +182,27 @@ def test_an_adapter_is_written_once_and_named(export, tmp_path):
 
 
 MERGES = {
-    "patterns": ("llama", ATTENTION | {"use_rslora": True, "rank_pattern": {"q_proj": 3}, "alpha_pattern": {"v_proj": 9}}),
+    "patterns": (
+        "llama",
+        ATTENTION
+        | {"use_rslora": True, "rank_pattern": {"q_proj": 3}, "alpha_pattern": {"v_proj": 9}},
+    ),
     "dora": ("llama", {"target_modules": "all-linear", "use_dora": True}),
-    "embeddings": ("llama", {"target_modules": ["embed_tokens", "lm_head"], "modules_to_save": ["norm"]}),
+    "embeddings": (
+        "llama",
+        {"target_modules": ["embed_tokens", "lm_head"], "modules_to_save": ["norm"]},
+    ),
     "tied": ("tied", ATTENTION),
-    "transposed": ("gpt2", {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True, "lora_bias": True}),
+    "transposed": (
+        "gpt2",
+        {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True, "lora_bias": True},
+    ),
     "biases": ("bert", {"target_modules": ["query"], "bias": "lora_only"}),
     "experts": ("mixtral", ATTENTION | {"target_parameters": ["gate_up_proj", "down_proj"]}),
     "transposed experts": ("qwen3_vl_moe", ATTENTION | {"target_parameters": ["gate_up_proj"]}),
     "vision": ("llava", {"target_modules": ["q_proj", "patch_embedding"]}),
     "joined": ("nomic_bert", {"target_modules": ["q_proj"], "modules_to_save": ["v_proj"]}),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize(
@@ -306,14 +318,22 @@ def test_the_base_is_found_in_the_hub_s_cache(export, tmp_path, monkeypatch):
     ("name", "adapter", "cause"),
     [
         ("llama", peft.IA3Config(**ATTENTION, feedforward_modules=[]), "of the kind IA3"),
-        ("llama", peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), "PROMPT_TUNING"),
-        ("llama", peft.LoraConfig(**ATTENTION, trainable_token_indices=[3]), "trainable_token_indices"),
+        (
+            "llama",
+            peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
+            "PROMPT_TUNING",
+        ),
+        (
+            "llama",
+            peft.LoraConfig(**ATTENTION, trainable_token_indices=[3]),
+            "trainable_token_indices",
+        ),
         ("llama", peft.LoraConfig(target_modules=["embed_tokens"], use_dora=True), "use_dora on"),
         ("nomic_bert", peft.LoraConfig(**ATTENTION, use_dora=True), "use_dora on"),
         ("tied", peft.LoraConfig(target_modules=["lm_head"]), "which is tied to"),
         ("llama", None, "holds no adapter"),
     ],
-)  # fmt: skip
+)
 def test_what_cannot_be_merged_is_refused_by_name(name, adapter, cause, export, tmp_path):
     model = save_base(name, tmp_path / "base")()
     save(peft.get_peft_model(model, adapter) if adapter else model, tmp_path / "saved")
@@ -346,3 +366,22 @@ def test_deepspeed_s_adapter_is_merged(export, tmp_path):
     load = transformers.AutoModelForCausalLM.from_pretrained
     expected = peft.PeftModel.from_pretrained(load(base), saved / "checkpoint-3").merge_and_unload()
     assert_merged(load(tmp_path / "out").state_dict(), expected.state_dict())
+
+
+def test_the_committed_version_2_adapter_is_merged(export, tmp_path):
+    """It was saved on two ranks, beside PEFT's own merge. Never save it again."""
+    folder = TESTS / "checkpoint_v2"
+    export("--merge", saved=folder / "lora")
+    expected = safetensors.torch.load_file(folder / "lora_merged.safetensors")
+    assert_merged(files_of(tmp_path / "out"), expected)
+
+
+def test_a_checkpoint_without_an_origin_gets_the_original_names(export, tmp_path, monkeypatch):
+    """DeepSpeed's checkpoints, and those of version 1, have only a config."""
+    load = save_base("mixtral", tmp_path / "base")
+    with monkeypatch.context() as patch:
+        patch.setattr("offramp._checkpoint.description.describe_origin", lambda _: {})
+        plain = save(load(), tmp_path / "saved")
+    export()
+    assert files_of(tmp_path / "out").keys() == files_of(tmp_path / "base").keys()
+    assert_same_bits(load(tmp_path / "out").state_dict(), plain.state_dict())

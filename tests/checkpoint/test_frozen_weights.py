@@ -29,6 +29,11 @@ def weights_of(engine):
     return {key: tensor.clone() for key, tensor in engine.module.state_dict().items()}
 
 
+def exported(root):
+    assert main(["export", str(root), str(root / "out.safetensors")]) == 0
+    return safetensors.torch.load_file(root / "out.safetensors")
+
+
 def written_by(save, *arguments):
     """The bytes that this process hands to the kernel."""
 
@@ -57,8 +62,7 @@ def test_later_saves_write_no_base_and_stand_alone(streamed, dtype, tmp_path):
     resumed.load_checkpoint(tmp_path / "second")
     assert written_by(resumed.save_checkpoint, tmp_path / "third") < 0.05 * BASE_BYTES
     shutil.rmtree(tmp_path / "second")
-    assert main(["export", str(tmp_path / "third"), str(out := tmp_path / "out.safetensors")]) == 0
-    assert_same_bits(safetensors.torch.load_file(out), weights_of(engine))
+    assert_same_bits(exported(tmp_path / "third"), weights_of(engine))
 
 
 @pytest.mark.parametrize("streamed", [False, True])
@@ -107,5 +111,4 @@ def test_the_scales_of_a_quantized_base_are_shared_with_its_codes(tmp_path):
     engine.save_checkpoint(tmp_path, "first")
     train(engine, 1)
     assert written_by(engine.save_checkpoint, tmp_path, "second") < scales.nbytes / 2
-    assert main(["export", str(tmp_path), str(out := tmp_path / "out.safetensors")]) == 0
-    assert_same_bits(safetensors.torch.load_file(out), weights_of(engine))
+    assert_same_bits(exported(tmp_path), weights_of(engine))
