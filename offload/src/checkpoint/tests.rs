@@ -138,3 +138,58 @@ fn a_tag_has_one_save_at_a_time_and_one_that_is_dropped_leaves_nothing() {
     assert_eq!(std::fs::read_dir(root.path()).unwrap().count(), 0);
     save(root.path()).unwrap();
 }
+
+/// The result of exporting or merging a checkpoint that gives "out" this `recipe`.
+fn with_recipe(recipe: Value, update: Option<Value>) -> Result<()> {
+    let root = tempfile::tempdir().unwrap();
+    save(root.path()).unwrap();
+    let mut checkpoint = Checkpoint::open(root.path(), None, 0, 1)?.unwrap();
+    let origin =
+        json!({"prefix": "", "tensors": [{"name": "out", "shape": [4], "recipe": recipe}]});
+    let adapter = update.map(|update| {
+        let merging = json!({"possible": {"updates": [update], "is_quantized": false}});
+        serde_json::from_value(json!({"name": "a", "config": {}, "merging": merging})).unwrap()
+    });
+    let (merges, out) = (adapter.is_some(), root.path().join("out"));
+    checkpoint.set_origin(serde_json::from_value(origin).unwrap(), adapter);
+    match merges {
+        true => merge(&mut checkpoint, Base::Missing, &out, None, &mut |_| Ok(())).map(drop),
+        false => export(&mut checkpoint, &out, None, &mut |_| Ok(())).map(drop),
+    }
+}
+
+#[test]
+fn forged_layouts_and_updates_are_refused() {
+    let view = |at: u64, shape: Value, strides: Value| -> Value {
+        json!({"of": "weight", "offset": at, "shape": shape, "strides": strides})
+    };
+    with_recipe(view(1, json!([2, 2]), json!([3, 1])), None).unwrap();
+    let impossible = [
+        view(2, json!([2, 2]), json!([3, 1])),
+        view(u64::MAX, json!([4]), json!([1])),
+        view(0, json!([2, 2]), json!([u64::MAX, 1])),
+        view(0, json!([u64::MAX, u64::MAX]), json!([0, 0])),
+        view(0, json!([2, 2]), json!([1])),
+        view(0, json!([0]), json!([1])),
+        json!({"turns": []}),
+        json!({"turns": [["weight", u64::MAX], ["weight", 2]]}),
+    ];
+    for recipe in impossible {
+        let error = with_recipe(recipe.clone(), None).unwrap_err().to_string();
+        assert!(error.contains("impossible layout"), "{recipe}: {error}");
+    }
+    let error = with_recipe(view(0, json!([3]), json!([2])), None).unwrap_err();
+    assert!(error.to_string().contains("past the end"), "{error}");
+    for (b, experts, cause) in [
+        ("weight", 1, "do not fit"),
+        ("weight", 0, "do not fit"),
+        ("gone", 1, "lacks"),
+    ] {
+        let update = json!({
+            "key": "weight", "a": "weight", "b": b,
+            "scale": 1, "experts": experts, "is_transposed": false,
+        });
+        let error = with_recipe(json!("weight"), Some(update)).unwrap_err();
+        assert!(error.to_string().contains(cause), "{error}");
+    }
+}

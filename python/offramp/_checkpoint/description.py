@@ -81,6 +81,7 @@ def _source_of(model: Any, adapter_config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+@torch.inference_mode(False)  # In it, an operator that copies may look like a view.
 def _lay_out(
     model: nn.Module,
     state: dict[str, Tensor],
@@ -116,6 +117,7 @@ def _with_ties(
 ) -> list[dict[str, Any]]:
     """`keys` are in the model's order, where an embedding comes before the head that repeats it."""
     names = {recipe: name for name, (_, recipe) in found.items() if isinstance(recipe, str)}
+    tensors: dict[str, dict[str, Any]]
     tensors = {name: {"name": name, "shape": s, "recipe": r} for name, (s, r) in found.items()}
     first_names: dict[int, str] = {}
     seen = set()

@@ -45,7 +45,7 @@ def trace(
 def _shapes_in(source: Path | None) -> dict[str, list[int]]:
     from safetensors import safe_open
 
-    shapes = {}
+    shapes: dict[str, list[int]] = {}
     for path in source.glob("model*.safetensors") if source else ():
         with safe_open(path, "pt") as file:
             shapes |= {name: file.get_slice(name).get_shape() for name in list(file.keys())}

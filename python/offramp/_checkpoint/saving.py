@@ -106,13 +106,8 @@ def save(
             return share | {"state": encoded}
 
         shares = json.dumps(ranks.together(write))
-
-        def commit() -> None:
-            if saves:
-                model = describe_model(training.module, items, without_frozen)
-                saves[0].commit(json.dumps(model), shares)
-
-        ranks.together(commit)
+        model = json.dumps(describe_model(training.module, items, without_frozen))
+        ranks.together(lambda: saves[0].commit(model, shares) if saves else None)
         last_folder.note(managed, folder)
 
 

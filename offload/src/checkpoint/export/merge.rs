@@ -233,7 +233,8 @@ impl<'a> Merger<'a> {
         let (mut weights, mut is_own) = (vec![0.0; len], vec![0u32; len]);
         widen(output.name, tensor.dtype, stored.bytes(), &mut weights)?;
         // The base may join weights that have trained with others that have not.
-        if let Some(recipe) = output.recipe {
+        let has_own = |recipe: &&Recipe| recipe.keys().iter().any(|k| plan.own_keys.contains(k));
+        if let Some(recipe) = output.recipe.filter(has_own) {
             let out = bytemuck::cast_slice_mut(&mut is_own);
             self.marks.read(recipe, start, out, &mut |key, _, out| {
                 out.fill(plan.own_keys.contains(key).into());
