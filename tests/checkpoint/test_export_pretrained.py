@@ -122,6 +122,16 @@ def test_a_model_has_the_names_and_layout_that_it_came_with(name, dtype, export,
     )
 
 
+def test_the_scales_of_a_quantized_weight_are_renamed_with_it(export, tmp_path):
+    load = save_base("llava", tmp_path / "base")
+    four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    model = load(quantization_config=four_bits, device_map="cpu")
+    model.save_pretrained(tmp_path / "codes")
+    offramp.initialize(model=model, config=config())[0].save_checkpoint(tmp_path / "saved")
+    export()
+    assert_same_bits(files_of(tmp_path / "out"), files_of(tmp_path / "codes"))
+
+
 def test_a_conversion_that_cannot_be_followed_costs_only_the_names(export, tmp_path, monkeypatch):
     def doubled(model, state):
         return {key: tensor * 2 for key, tensor in state.items()}

@@ -29,7 +29,8 @@ def describe_origin(model: Any) -> dict[str, Any]:
     if (adapter := active_adapter(model)) is None:
         if _config_of(model) is None:
             return {"origin": None, "adapter": None}
-        state = _weights_of(model)
+        entries = model.state_dict(keep_vars=True).items()
+        state = {key: entry for key, entry in entries if isinstance(entry, Tensor)}
         source = _source_of(model, {})
         tensors = _lay_out(model, state, {key: Keys(key, key) for key in state}, source)
         return {"origin": source | tensors, "adapter": None}
