@@ -57,6 +57,8 @@ test-long: build test-bundle
 	OFFRAMP_SCHEDULES=10000 cargo test --locked -p offramp --lib fault_schedule -- --nocapture
 	OFFRAMP_LONG=1 $(BIN)/pytest -s -k 'killed or several_ranks or left_with_a_write'
 	OFFRAMP_LONG=1 $(BIN)/pytest tests/card/test_card.py tests/engine/test_manual.py
+	OFFRAMP_LONG=1 $(BIN)/offramp run --num_gpus=1 --no_local_rank --module pytest \
+		-o tmp_path_retention_policy=none tests/as_deepspeed/under_run_architectures.py
 	OFFRAMP_LONG=1 $(BIN)/pytest -k 'sequences or unwatched'
 
 lint: $(VENV)/.ready

@@ -205,7 +205,7 @@ def test_ram_that_was_planned_for_that_state_is_kept_from_copies(tmp_path, monke
     memory = engine._managed.weights.memory
     assert not memory.has_ram_for(MIB)
     _taken = [memory.empty(1 << 10, torch.float32) for _ in range(256) if memory.has_ram_for(4096)]
-    parity.train(engine, 2)
+    train(engine, 2)
     assert engine.stats()["disk_written_bytes"] == 0
     assert "on disk" not in caplog.text
 
@@ -215,12 +215,12 @@ def test_that_state_is_reserved_and_announced_before_the_first_step(tmp_path, ca
     engine = with_nadam(config(swap=tmp_path), model)
     planned = engine.stats()["disk_bytes"]
     assert f"472.0 KiB on disk in {tmp_path} hold the optimizer's own state" in caplog.text
-    parity.train(engine, 2)
+    train(engine, 2)
     assert engine.stats()["disk_bytes"] == planned
     model[0].requires_grad_()
-    engine.backward(parity.loss_of(engine, 0))
+    engine.backward(loss_of(engine, 0))
     assert "1.2 MiB more on disk" in caplog.text
-    parity.train(engine, 2)
+    train(engine, 2)
     assert caplog.text.count("hold the optimizer's own state") == 2
 
 
@@ -230,4 +230,4 @@ def test_an_earlier_engine_that_holds_the_budget_is_named():
     with pytest.raises(ValueError, match=r"earlier engine holds its part until .* destroy\(\)"):
         offramp.initialize(model=mlp(20_000), config=settings)
     earlier.destroy()
-    parity.train(offramp.initialize(model=mlp(20_000), config=settings)[0], 1)
+    train(offramp.initialize(model=mlp(20_000), config=settings)[0], 1)

@@ -49,7 +49,7 @@ class Pauses:
         return dict(zip(("script", "save"), self._seconds, strict=True))
 
     def _read(self) -> None:
-        while self._unread and self._unread[0][1].query():
+        while self._unread and all(event.query() for event in self._unread[0][:2]):
             start, end, was_saving = self._unread.popleft()
             self._seconds[was_saving] += max(start.elapsed_time(end), 0) / 1e3
 

@@ -51,7 +51,7 @@ class Timing:
         #: A script that calls only the module and the optimizer is timed from here until now.
         self._has_phases = False
         self._timeline = None if timeline is None else Timeline(Path(timeline), connection)
-        self._written_before_bytes, self._summarized_epoch = _written_by_process(), connection.epoch
+        self._summarized_epoch = connection.epoch
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -117,11 +117,11 @@ class Timing:
         waits = sorted(_waits(self._first, now).items(), key=lambda wait: -wait[1])
         listed = [f"{spent:.1f} s for {_WAITS[name]}" for name, spent in waits if spent >= 0.05]
         read, written = (format_bytes(stats[key]) for key in _TRAFFIC)
-        in_all = format_bytes(_written_by_process() - self._written_before_bytes)
+        in_all = format_bytes(_written_by_process())
         return (
             f"the job took {now.at - self._first.at:.1f} s, and waited "
             f"{', '.join(listed) or 'for nothing'}. It read {read} and wrote {written} of weights, "
-            f"state and activations. With its saves, this process wrote {in_all} to drives"
+            f"state and activations. With its saves, this process has written {in_all} to drives"
         )
 
     def _restart(self) -> None:
