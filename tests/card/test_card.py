@@ -31,6 +31,8 @@ ON_ONE_CARD = [
     "runtime/test_overflow.py::test_the_dynamic_loss_scale_follows_deepspeed[cuda-2-False]",
     "params/test_stage3.py::test_adapters_on_a_frozen_base_under_checkpointing[cuda-streamed-True]",
     "params/test_stage3.py::test_the_cache_is_bounded_and_filled_ahead[cuda]",
+    "params/test_loading.py::test_lora_writes_nothing_of_its_base[cuda-experts]",
+    "runtime/test_timing.py::test_the_script_s_own_time_and_saves_are_no_compute[cuda]",
     "params/test_stage3.py::test_the_founding_gan_loop_runs_unchanged[cuda-served]",
     "engine/test_training.py::test_memory_formats_and_sparse_gradients[cuda]",
     "params/test_transformers.py::test_it_matches_and_generates_between_steps[cuda-gpt2-False]",

@@ -22,6 +22,8 @@ ALWAYS = [
     "ranks/on_ranks_writes.py::test_each_rank_s_rows_of_an_embedding_stay_normalized[cpu-dtype1]",
     "ranks/on_ranks_writes.py::test_a_backward_that_one_rank_has_discarded_is_not_trained_on",
     "ranks/on_ranks_writes.py::test_different_writes_to_one_element_raise_until_one_rank_is_chosen",
+    "params/test_loading.py::test_frozen_weights_take_edits_before_and_after_initialize_and_unfreeze",
+    "params/test_loading.py::test_ranks_that_load_different_files_get_the_first_ones_weights",
     "runtime/test_clipping.py::test_what_comes_after_it_sees_clipped_gradients[cpu-backward]",
     "params/test_stage3.py::test_sizes_that_do_not_divide_by_the_ranks[streamed-False]",
     "params/test_stage3.py::test_sizes_that_do_not_divide_by_the_ranks[streamed-True]",
