@@ -73,7 +73,7 @@ class Init(AbstractContextManager["Init"]):
                 raise ValueError("zero.Init cannot take a group of only some of the job's ranks")
         source = config if config_dict_or_path is None else config_dict_or_path
         settings = None if source is None else Config(source, world_size())
-        shelf = settings and _open_shelf(settings)
+        shelf = None if settings is None else _open_shelf(settings)
         if remote_device == "nvme" and shelf is None:
             raise ValueError(
                 'remote_device="nvme" needs a config with zero_optimization.offload_param.nvme_path'
@@ -149,7 +149,8 @@ def _open_shelf(settings: Config) -> Shelf | None:
     blobs = _native.Blobs.for_weights(settings.native)
     for notice in _native.take_notices():
         logger.debug(notice)  # `initialize` says the same of this folder.
-    return blobs and Shelf(blobs, HostMemory(settings.host_memory_bytes, settings.swap_folder))
+    memory = HostMemory(settings.host_memory_bytes, settings.swap_folder)
+    return None if blobs is None else Shelf(blobs, memory)
 
 
 @contextmanager

@@ -84,7 +84,7 @@ fn a_frozen_weight_takes_no_swap_until_it_is_written() {
     let folder = tempfile::tempdir_in(env!("CARGO_MANIFEST_DIR")).unwrap();
     for (cap_bytes, in_place) in [
         (None, 200_000..210_000),
-        (Some(150_000), 1..200_000),
+        (Some(199_000), 1..200_000),
         (Some(1 << 30), 0..1),
     ] {
         let (file, listing, parameters) = model();

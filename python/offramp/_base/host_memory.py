@@ -52,8 +52,8 @@ class HostMemory:
         self._folder = os.path.abspath(folder or os.environ.get("TMPDIR") or "/var/tmp")
         self._model_bytes = model_bytes
         self._machine_bytes = _native.usable_ram_bytes() // ranks_on_machine
-        self._has_warned, self._wants_state_on_disk = False, bool(state_folders)
-        self._has_told_of_copies = False
+        self._sends_state = bool(state_folders) and cap_bytes is None
+        self._has_warned = self._has_told_of_copies = False
         named = [os.path.abspath(one) for one in state_folders or ([folder] if folder else [])]
         #: None if the config names no folder. Nothing that a step rewrites goes to disk then.
         self.blobs = _native.Blobs(named[0], named[1:]) if named else None
@@ -134,9 +134,10 @@ class HostMemory:
 
     def plan_state(self, sizes: Sequence[int], beside_bytes: int) -> None:
         """Keeps RAM or disk for the tensors that a script's own optimizer will make, beside an
-        engine that has yet to be claimed. As in the engine, a cap keeps state in RAM while it fits."""
-        is_sent = self._wants_state_on_disk and self._cap_bytes is None
-        room_bytes, in_ram, on_disk = 0 if is_sent else self._room_bytes() - beside_bytes, [], []
+        engine that is not claimed yet. As in the engine, a cap keeps state in RAM while it fits."""
+        room_bytes = 0 if self._sends_state else self._room_bytes() - beside_bytes
+        in_ram: list[int] = []
+        on_disk: list[int] = []
         for size_bytes in filter(None, sizes):
             (in_ram if (fits := size_bytes <= room_bytes) else on_disk).append(size_bytes)
             room_bytes -= size_bytes * fits
@@ -153,8 +154,7 @@ class HostMemory:
         if self._awaited[size_bytes := elements * dtype.itemsize]:
             self._awaited[size_bytes] -= 1
             return _in_ram(elements, dtype)
-        is_sent = self._wants_state_on_disk and self._cap_bytes is None
-        if not size_bytes or (not is_sent and self.has_ram_for(size_bytes)):
+        if not size_bytes or (not self._sends_state and self.has_ram_for(size_bytes)):
             return _in_ram(elements, dtype)
         return self.blob("the optimizer's own state", size_bytes)
 
@@ -178,14 +178,15 @@ class HostMemory:
     def _blobs_for(self, what: str, size_bytes: int, beside_bytes: int = 0) -> _native.Blobs:
         if self.blobs is not None:
             return self.blobs
-        has_cap, left_bytes = self._cap_bytes is not None, max(self._room_bytes() - beside_bytes, 0)
+        owner, remedy = "offramp.host_memory allows", "Raise it, or set"
+        if self._cap_bytes is None:
+            owner, remedy = "the machine has for training", "Set"
+        left, whole = max(self._room_bytes() - beside_bytes, 0), self._whole_bytes()
         raise MemoryError(
-            f"there is no RAM for {format_bytes(size_bytes)} of {what}: {format_bytes(left_bytes)} "
-            f"are left of the {format_bytes(self._whole_bytes())} that "
-            f"{'offramp.host_memory allows' if has_cap else 'the machine has for training'}"
-            f"{' a rank' if self._ranks > 1 else ''}, and {format_bytes(HostMemory._copied_bytes)} "
-            f"of those hold activations, state and copies. {'Raise it, or s' if has_cap else 'S'}et "
-            'zero_optimization.offload_optimizer.device to "nvme"'
+            f"there is no RAM for {format_bytes(size_bytes)} of {what}: {format_bytes(left)} are "
+            f"left of the {format_bytes(whole)} that {owner}{' a rank' * (self._ranks > 1)}. "
+            f"Activations, state and copies hold {format_bytes(HostMemory._copied_bytes)} so far. "
+            f'{remedy} zero_optimization.offload_optimizer.device to "nvme"'
         )
 
     def has_ram_for(self, size_bytes: int) -> bool:

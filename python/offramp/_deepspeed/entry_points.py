@@ -32,7 +32,7 @@ def initialize(*args: Any, **kwargs: Any) -> Any:
 
 class Init(zero.Init):
     def __enter__(self) -> zero.Init:
-        if self._enabled:
+        if self._placer is not None:
             with on_device(_device_of_accelerate()):
                 init_distributed()
         return super().__enter__()

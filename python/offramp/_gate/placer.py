@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -51,7 +52,8 @@ class Placer:
         with ExitStack() as block:
             block.callback(PLACER.reset, PLACER.set(PLACER.get() or self))
             block.enter_context(register_module_parameter_registration_hook(self._place))
-            block.enter_context(register_module_buffer_registration_hook(_place_buffer))
+            replaces: Any = _place_buffer  # PyTorch's annotation lacks the result.
+            block.enter_context(register_module_buffer_registration_hook(replaces))
             if self._casts_buffers and self._dtype is not None:
                 self._types = types = BufferTypes(self._dtype)
                 block.callback(types.cast_buffers)

@@ -101,4 +101,4 @@ def _join(operator: Operator, tensors: list[Tensor], dim: int = 0) -> Tensor | N
     ):
         return None
     parts = [one.part(slice(row * n, (row + 1) * n)) for row in range(rows) for one, n in cuts]
-    return (whole := joined(parts)) and unread(whole, shape)
+    return None if (whole := joined(parts)) is None else unread(whole, shape)

@@ -1,6 +1,6 @@
 """A large tensor of the state that a script's own optimizer keeps, in RAM or on disk.
 
-Only a trial tells its shape before that optimizer has stepped, so it has no pages in the engine. Like
+Its shape is not certain before that optimizer has stepped, so it has no pages in the engine. Like
 the engine's moments it is sharded over the ranks, and any rank may read all of it.
 """
 

@@ -47,15 +47,15 @@ def _load(
         state_dict = {name: entry for path in paths for name, entry in _entries(path).items()}
     # Its threads would miss the mode, and would read the whole model ahead of the placer.
     in_order = patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")
-    with in_order, placer.loading(model), CopiesStayUnread():
+    with in_order, placer.loading(model), CopiesStayUnread():  # type: ignore[no-untyped-call]
         return theirs(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
 
 
 def _entries(path: str) -> dict[str, Any]:
     from safetensors import safe_open
 
-    file, checked = ModelFile(path), safe_open(path, "pt")  # type: ignore[no-untyped-call]
-    floats = {name: unread(origin, shape) for name, shape, origin in file.floats()}
+    checked: Any = safe_open(path, "pt")
+    floats = {name: unread(origin, shape) for name, shape, origin in ModelFile(path).floats()}
     names: list[str] = checked.keys()
     return {name: floats[name] if name in floats else checked.get_slice(name) for name in names}
 

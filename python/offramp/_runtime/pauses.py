@@ -1,4 +1,4 @@
-"""The time in which the device has no work of the model's, since the script or a save has the turn."""
+"""The time in which the device waits for the script, or for a save."""
 
 import time
 from collections import deque

@@ -6,7 +6,6 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
-from offramp import zero
 from offramp._gate.placer import PLACER
 from offramp._patches.checked import around, target
 
@@ -53,8 +52,9 @@ def _from_config(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return theirs(*args, **kwargs)
 
 
-def _zero_init() -> zero.Init:
-    from transformers.integrations import deepspeed
+def _zero_init() -> Any:
+    import deepspeed
+    from transformers.integrations.deepspeed import deepspeed_config, is_deepspeed_zero3_enabled
 
-    is_wanted = deepspeed.is_deepspeed_zero3_enabled() and PLACER.get() is None
-    return zero.Init(config_dict_or_path=deepspeed.deepspeed_config(), enabled=is_wanted)
+    is_wanted = is_deepspeed_zero3_enabled() and PLACER.get() is None
+    return deepspeed.zero.Init(config_dict_or_path=deepspeed_config(), enabled=is_wanted)
