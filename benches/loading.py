@@ -9,7 +9,10 @@ import os
 import re
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from operator import truediv
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +23,7 @@ from transformers.initialization import no_init_weights
 
 import offramp
 import simulated_card
+from offramp import _native
 from offramp._base.heap import collect_dropped_engines
 from offramp._cli._benchmarks.drive import BLOCK_BYTES, THREADS
 from offramp._cli._benchmarks.timing import describe_machine, ratios, summary
@@ -87,11 +91,28 @@ def start_lora(folder: Path, ram_bytes: int) -> tuple[float, int]:
     return seconds, written_bytes() - before_bytes
 
 
+def report(
+    label: str, folder: Path, base_bytes: int, read: Callable[[], float], rounds: int
+) -> None:
+    reads, starts = [], []
+    for _ in range(rounds):
+        reads.append(read())
+        starts.append(start_lora(folder, base_bytes // 2))
+        collect_dropped_engines()
+    seconds = [one for one, _ in starts]
+    print(
+        f"{label}: one read {summary(reads)} s; to the end of the first forward "
+        f"{summary(seconds)} s, or {summary(ratios(seconds, reads))} reads; "
+        f"{max(written for _, written in starts) / base_bytes:.4f} bases written"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(MODELS))
     parser.add_argument("--path", type=Path, default=Path(), help="a folder on the drive to use")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--modelled-gb-per-second", type=float, default=2)
     arguments = parser.parse_args()
     print(describe_machine())
     simulated_card.compute(skip_matmuls=True)
@@ -100,17 +121,14 @@ def main() -> None:
         with tempfile.TemporaryDirectory(dir=arguments.path) as temporary:
             write_base(MODELS[name], folder := Path(temporary))
             files = list(folder.glob("*.safetensors"))
-            base_bytes, reads, starts = sum(path.stat().st_size for path in files), [], []
-            for _ in range(arguments.rounds):
-                reads.append(seconds_to_read(files))
-                starts.append(start_lora(folder, base_bytes // 2))
-                collect_dropped_engines()
-        seconds = [one for one, _ in starts]
-        print(
-            f"{name}, {base_bytes / 1e9:.1f} GB: one read {summary(reads)} s; to the end of the "
-            f"first forward {summary(seconds)} s, or {summary(ratios(seconds, reads))} reads; "
-            f"{max(written for _, written in starts) / base_bytes:.4f} bases written"
-        )
+            base_bytes = sum(path.stat().st_size for path in files)
+            label = f"{name}, {base_bytes / 1e9:.1f} GB"
+            report(label, folder, base_bytes, partial(seconds_to_read, files), arguments.rounds)
+            rate = arguments.modelled_gb_per_second * 1e9
+            _native.model_drive(folder, rate, rate)
+            report(
+                "  on a modelled drive", folder, base_bytes, partial(truediv, base_bytes, rate), 1
+            )
 
 
 if __name__ == "__main__":
