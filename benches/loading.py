@@ -125,7 +125,7 @@ def main() -> None:
             label = f"{name}, {base_bytes / 1e9:.1f} GB"
             report(label, folder, base_bytes, partial(seconds_to_read, files), arguments.rounds)
             rate = arguments.modelled_gb_per_second * 1e9
-            _native.model_drive(folder, rate, rate)
+            _native.model_drive(str(folder), rate, rate)
             report(
                 "  on a modelled drive", folder, base_bytes, partial(truediv, base_bytes, rate), 1
             )
