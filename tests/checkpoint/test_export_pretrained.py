@@ -324,6 +324,55 @@ def test_the_base_is_found_in_the_hub_s_cache(export, tmp_path, monkeypatch):
     assert_merged(files_of(tmp_path / "out"), plain.merge_and_unload().state_dict())
 
 
+def test_the_revision_that_was_loaded_is_the_base(export, tmp_path, monkeypatch):
+    repository = tmp_path / "cache/models--someone--tiny"
+    load, _ = (save_base("llama", repository / "snapshots" / (digit * 40)) for digit in "ab")
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("b" * 40)
+    with offramp.zero.Init():
+        model = load()
+    model.name_or_path, model.config._commit_hash = "someone/tiny", None
+    plain = save(lora(model, **ATTENTION), tmp_path / "saved", without_frozen=True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+    export("--merge")
+    assert_merged(files_of(tmp_path / "out"), plain.merge_and_unload().state_dict())
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "edited"),
+    [
+        ("llama", torch.float32, "model.embed_tokens.weight"),
+        ("llama", torch.float16, "model.layers.1.self_attn.q_proj.weight"),
+        ("qwen3_moe", torch.bfloat16, "model.layers.1.mlp.experts.gate_up_proj"),
+    ],
+)
+def test_a_base_with_other_values_than_were_trained_on_is_refused(
+    name, dtype, edited, export, tmp_path
+):
+    load = save_base(name, tmp_path / "base")
+    save(lora(load(), **ATTENTION), tmp_path / "saved", dtype, without_frozen=True)
+    export("--merge", out=tmp_path / "unedited")
+    (model := load()).get_parameter(edited).data.view(-1)[5] += 0.01
+    save(lora(model, **ATTENTION), tmp_path / "saved", dtype, without_frozen=True)
+    said = export("--merge", fails=True)
+    assert f"{edited.removesuffix('.weight')}" in said
+    assert "has other values" in said
+    assert not (tmp_path / "out").exists()
+    export("--merge", "--base", tmp_path / "base")
+
+
+def test_an_adapter_is_exported_whole_and_never_beside_a_model(export, tmp_path):
+    load = save_base("llama", tmp_path / "base")
+    save(lora(load(), **ATTENTION), tmp_path / "saved", without_frozen=True)
+    export("--merge")
+    assert "holds a whole model" in export(fails=True)
+    model = lora(load(), **ATTENTION)
+    for name, p in model.named_parameters():
+        p.requires_grad_("lora_B" in name)
+    save(model, tmp_path / "saved", without_frozen=True)
+    assert "lacks the adapter's" in export(out=tmp_path / "adapter", fails=True)
+
+
 @pytest.mark.parametrize(
     ("name", "adapter", "cause"),
     [

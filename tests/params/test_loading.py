@@ -1,8 +1,10 @@
 """`from_pretrained` inside `zero.Init`, whose weights are read from the files that they lie in."""
 
 import copy
+import gc
 import os
 import shutil
+from pathlib import Path
 
 import peft
 import pytest
@@ -128,9 +130,13 @@ def test_a_cast_a_copy_and_a_look_at_the_addresses_leave_weights_in_their_files(
     base, settings = saved(folder), config(**stage3(folder / "swap"))
     model, expected = load(base, settings).bfloat16(), load(base).bfloat16().state_dict()
     twin = copy.deepcopy(model)
+    widened = load(base := saved(folder / "narrow", dtype=torch.bfloat16), settings)
+    for p in widened.parameters():
+        p.data = p.data.float()
+    assert_same_bits(widened.lm_head.weight.clone(), load(base).lm_head.weight.float())
     safetensors.torch.save_file(model.state_dict(), folder / f"{RANK}.safetensors")
     assert_same_bits(safetensors.torch.load_file(folder / f"{RANK}.safetensors"), expected)
-    assert all(origin_of(p) for one in (model, twin) for p in one.parameters())
+    assert all(origin_of(p) for one in (model, twin, widened) for p in one.parameters())
     assert_same_bits({n: p.clone() for n, p in twin.state_dict().items()}, expected)
 
 
@@ -181,7 +187,7 @@ def test_a_file_that_changes_is_named(harm, steps_before, folder):
         half = file.seek(path.stat().st_size // 2)
         file.truncate() if harm == "cut short" else file.write(bytes(half))
     for _ in range(2):
-        with pytest.raises(OSError, match=f"{path} failed: it was overwritten after"):
+        with pytest.raises(OSError, match=f"{path} failed: it was overwritten or touched"):
             losses_of(engine)
 
 
@@ -214,3 +220,17 @@ def test_ranks_that_load_different_files_get_the_first_ones_weights(folder):
     settings = config(**stage3(folder / "swap"))
     engine = start(load(folder / str(RANK), settings), settings)
     assert_same_state(engine.module.state_dict(), load(folder / "0").state_dict())
+
+
+@on_one_rank
+def test_a_destroyed_engine_lets_go_of_the_files(folder):
+    def are_open():
+        links = (path.resolve() for path in Path("/proc/self/fd").iterdir())
+        return any(link.parent == base for link in links)
+
+    base, settings = saved(folder), config(**stage3(folder / "swap"))
+    losses_of(engine := start(with_lora(load(base, settings)), settings), 1)
+    assert are_open()
+    engine.destroy()
+    gc.collect()
+    assert not are_open()

@@ -231,3 +231,25 @@ def test_an_earlier_engine_that_holds_the_budget_is_named():
         offramp.initialize(model=mlp(20_000), config=settings)
     earlier.destroy()
     train(offramp.initialize(model=mlp(20_000), config=settings)[0], 1)
+
+
+class LowRank(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+
+    @torch.no_grad()
+    def step(self):
+        for p in (p for group in self.param_groups for p in group["params"] if p.grad is not None):
+            rows = p.grad[:16]
+            sums = self.state[p].setdefault("sums", torch.zeros_like(rows)).add_(rows)
+            p[:16] -= 0.1 * sums
+
+
+def test_state_of_a_low_rank_is_not_taken_for_state_of_the_full_shape():
+    model = nn.Linear(512, 1024, bias=False)
+    settings = config(offramp={"host_memory": "5MiB"}) | {"optimizer": None}
+    optimizer = LowRank(model.parameters())
+    engine, *_ = offramp.initialize(model=model, optimizer=optimizer, config=settings)
+    engine.backward(model.weight.sum())
+    engine.step()
+    assert optimizer.state[model.weight]["sums"].shape == (16, 512)

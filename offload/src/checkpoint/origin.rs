@@ -1,6 +1,8 @@
 //! What a manifest says for the sake of an export: the files that a model came from, and how its
 //! adapter changes them. It is worked out at the save, where the model's code is at hand.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -76,6 +78,19 @@ pub struct Merge {
     pub is_quantized: bool,
     /// The way of starting the adapter, if that has changed the frozen weights.
     pub base_changed_by: Option<String>,
+    /// By their keys, of the frozen weights that the checkpoint leaves out.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub traces: BTreeMap<String, Trace>,
+}
+
+/// What a weight is known by, however a file lays it out.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub struct Trace {
+    pub elements: usize,
+    /// Whether it is fp16. Any other is rounded to bf16, as its file may be of either width.
+    pub is_fp16: bool,
+    /// The sum of the squares of its elements' bits, each taken as a signed integer.
+    pub squares: u64,
 }
 
 /// What LoRA adds to one tensor: `scale` times the product of `b` and `a`. All three are keys.

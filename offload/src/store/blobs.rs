@@ -233,8 +233,8 @@ fn in_sectors(len_bytes: usize) -> u64 {
 mod tests {
     use std::collections::HashSet;
 
-    use super::super::disk::simulated::{Fault, Schedule};
     use super::*;
+    use crate::store::disk::simulated::{Fault, Schedule};
 
     const LENGTHS: [usize; 3] = [2 * PAGE_BYTES + 5, 4097, 0];
 

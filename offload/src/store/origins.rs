@@ -217,7 +217,7 @@ impl Origins {
                 {
                     return Ok(());
                 }
-                "it was overwritten after the model was loaded from it. Load the model again".into()
+                "it was overwritten or touched after the model was loaded from it. Load the model again".into()
             }
         };
         Err(self.failure_of(file, cause))

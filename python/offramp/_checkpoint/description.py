@@ -6,6 +6,8 @@ manifest gets the cause, and the export reports it.
 
 import json
 import os
+import re
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -16,12 +18,35 @@ from offramp._base import hub
 from offramp._checkpoint import layout
 from offramp._checkpoint.adapters import Adapter, Keys, UnmergeableError, active_adapter
 from offramp._checkpoint.inventory import Item
+from offramp._gate.lazy import LazyTensor, values_of_lazy
+from offramp._patches.loading import LOADED_FROM
+
+_TRACED_ELEMENTS = 1 << 20
 
 
 def describe_model(model: nn.Module, items: list[Item], without_frozen: bool) -> dict[str, Any]:
     tensors = [item.describe() for item in items]
     described = {"tensors": tensors, "without_frozen": without_frozen, "config": _config_of(model)}
     return described | describe_origin(model)
+
+
+def add_traces(described: dict[str, Any], left_out: Iterable[Item]) -> None:
+    """Of the frozen weights that a merge will take from the base, so that it knows another one."""
+    merge = ((described.get("adapter") or {}).get("merging") or {}).get("possible")
+    if merge is None or merge["is_quantized"]:
+        return
+    with suppress(torch.OutOfMemoryError, OSError):
+        floats = (item for item in left_out if item.tensor.is_floating_point())
+        traces = [(item.keys, _trace_of(item.tensor)) for item in floats]
+        merge["traces"] = {key: trace for keys, trace in traces for key in keys}
+
+
+def _trace_of(weight: Tensor) -> dict[str, Any]:
+    values = values_of_lazy(weight) if isinstance(weight, LazyTensor) else weight.detach()
+    dtype = torch.float16 if (is_fp16 := values.dtype == torch.float16) else torch.bfloat16
+    parts = values.reshape(-1).split(_TRACED_ELEMENTS)
+    squares = sum(part.to(dtype).view(torch.int16).int().square_().sum() for part in parts)
+    return {"elements": values.numel(), "is_fp16": is_fp16, "squares": int(squares) % 2**64}
 
 
 def describe_origin(model: Any) -> dict[str, Any]:
@@ -71,6 +96,10 @@ def _source_of(model: Any, adapter_config: dict[str, Any]) -> dict[str, Any]:
     name = adapter_config.get("base_model_name_or_path") or vars(model).get("name_or_path") or ""
     name = os.path.abspath(name) if os.path.isdir(name) else name
     revision = getattr(vars(model).get("config"), "_commit_hash", None)
+    if (folder := vars(model).get(LOADED_FROM)) and os.path.isdir(name):
+        name = folder if folder.startswith(name + os.sep) else name
+    elif snapshot := re.search(r"/snapshots/(\w{40})", folder or ""):
+        revision = snapshot[1]
     generation_config = None
     with suppress(AttributeError, TypeError):  # It has none, or a value that JSON lacks.
         generation_config = model.generation_config.to_json_string()

@@ -19,7 +19,7 @@ from offramp._base.progress import byte_progress
 from offramp._base.rules import RULES
 from offramp._base.tensors import span
 from offramp._checkpoint import external, last_folder, plain_data, training_state
-from offramp._checkpoint.description import describe_model
+from offramp._checkpoint.description import add_traces, describe_model
 from offramp._checkpoint.inventory import (
     Item,
     describe_shards,
@@ -71,6 +71,7 @@ def save(
             return saves[0].place()
 
         items: list[Item] = []
+        left_out: list[Item] = []
         begun = ranks.together(begin)[0]
         assert begun is not None
         folder, token, neighbours = begun
@@ -81,7 +82,8 @@ def save(
             everything, extra_state = take_inventory(managed, training.module)
             known = {id(item.tensor) for item in everything}
             everything += [Item(name, p, None) for name, p in left.items() if id(p) not in known]
-            items.extend(item for item in everything if not (without_frozen and item.is_frozen))
+            for item in everything:
+                (left_out if without_frozen and item.is_frozen else items).append(item)
             own_state = scripts_own_state(managed, items)
             if managed.rule not in RULES:
                 own_state["external"], large = external.capture(managed, items)
@@ -106,8 +108,12 @@ def save(
             return share | {"state": encoded}
 
         shares = json.dumps(ranks.together(write))
-        model = json.dumps(describe_model(training.module, items, without_frozen))
-        ranks.together(lambda: saves[0].commit(model, shares) if saves else None)
+
+        def commit() -> None:
+            add_traces(model := describe_model(training.module, items, without_frozen), left_out)
+            saves[0].commit(json.dumps(model), shares)
+
+        ranks.together(commit if saves else lambda: None)
         last_folder.note(managed, folder)
 
 

@@ -1,5 +1,6 @@
 """What an engine tells the user: where its bytes are, and how each step went."""
 
+import os
 import time
 
 from torch import Tensor
@@ -29,7 +30,9 @@ def announce(managed: ManagedModel) -> None:
     if disk_bytes := stats["disk_bytes"] + stats["journal_bytes"]:
         places.append(f"{format_bytes(disk_bytes)} on disk in {config.swap_folder}")
     if stats["in_place_bytes"]:
-        places.append(f"{format_bytes(stats['in_place_bytes'])} read from the model's own files")
+        first = next(iter(managed.taken.origins.values())).runs[0].file
+        in_place, folder = format_bytes(stats["in_place_bytes"]), os.path.dirname(first.path)
+        places.append(f"{in_place} read from the model's own files in {folder}")
     logger.info(
         "Offramp %s %s, with %s%s",
         __version__,

@@ -10,7 +10,7 @@ from offramp import _native
 from offramp._base.heap import note_freed
 from offramp._base.host_memory import HostMemory
 from offramp._base.origin import Origin
-from offramp._base.tensors import Layout, span
+from offramp._base.tensors import Layout, same_bits, span
 from offramp._gate.lazy import LazyTensor, Link, Source, put_behind_gate
 from offramp._gate.unread import origin_of, unread
 
@@ -114,18 +114,26 @@ class ShelvedWeights(Source):
 
     def assign(self, tensor: LazyTensor, value: Tensor) -> None:
         # Nothing is planned yet, so any shape and dtype will do.
-        self._shelf.put(tensor, value, value.dtype)
+        self._shelf.put(tensor, self._unread_if_a_cast(value), value.dtype)
 
     def adopt(self, copy: Tensor) -> Tensor:
         if isinstance(copy, torch.nn.Parameter):
-            is_whole = copy.is_contiguous() and copy.numel() == self._elements
-            origin = self.origin() if is_whole and copy.dtype == self._dtype else None
-            values = copy.detach() if origin is None else unread(origin, copy.shape)
-            self._shelf.put(copy, values, copy.dtype)
+            self._shelf.put(copy, self._unread_if_a_cast(copy.detach()), copy.dtype)
         return copy
 
     def stash(self, values: Tensor, memory: HostMemory) -> Source:
-        return self._shelf.store(values, values.dtype)
+        return self._shelf.store(self._unread_if_a_cast(values), values.dtype)
+
+    def _unread_if_a_cast(self, values: Tensor) -> Tensor:
+        """So that `p.data = p.data.float()` and a deep copy write nothing."""
+        is_alike = values.layout == torch.strided and values.numel() == self._elements
+        if isinstance(values, LazyTensor) or not is_alike or not values.is_contiguous():
+            return values
+        origin = self.origin()
+        if origin is None or (cast := origin.cast(values.dtype)) is None or values.is_meta:
+            return values
+        is_same = same_bits(self.read().to(values.dtype), values.detach().view(-1))
+        return unread(cast, values.shape) if is_same else values
 
 
 def is_shelved(parameter: Tensor) -> bool:

@@ -29,6 +29,7 @@ from offramp._base.optimizer_internals import bare_attributes, step_without_hook
 from offramp._optim import alone, entries
 from offramp._optim.alone import Member
 from offramp._optim.carrying import is_note
+from offramp._optim.muon import MuonWithAuxAdam
 
 #: One for each step. Some terms show only with small gradients, and clipping only with large ones.
 _GRADIENT_SIZES, _SHORT_SIZES = [1e-4] * 3 + [1.0] * 11, [1.0] * 2
@@ -97,7 +98,9 @@ def can_skip_groups(optimizer: Optimizer, device: torch.device, rank: int, ranks
 
 def state_types(optimizer: Optimizer, device: torch.device) -> dict[int, list[torch.dtype]]:
     """By each parameter's id, the types of the tensors of its shape that a first step will make.
-    Those of other shapes, and all of an optimizer that needs the true shapes, stay unforeseen."""
+    Only for PyTorch's own and Muon: on a small stand-in, another's low rank may look full."""
+    if not alone.is_pytorchs(optimizer) and not isinstance(optimizer, MuonWithAuxAdam):
+        return {}
     members = _steppable(optimizer)
     kinds = [(one.group, one.parameter.dim()) for one in members]
     samples = dict(

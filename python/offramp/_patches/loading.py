@@ -7,24 +7,28 @@ out, so each parameter ends up knowing where in the files it lies.
 import importlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
-from unittest.mock import patch
 
 from offramp._base.origin import ModelFile
 from offramp._gate.placer import PLACER
 from offramp._gate.unread import CopiesStayUnread, unread
 from offramp._patches.checked import around
 
+#: On a model: the folder of its files, which tells its revision and its subfolder.
+LOADED_FROM = "offramp_loaded_from"
+_IN_ORDER = "HF_DEACTIVATE_ASYNC_LOAD"
+
 
 def load_through_placers() -> None:
     if "transformers" in sys.modules:
-        _adjust(importlib.import_module("transformers.modeling_utils").PreTrainedModel)
+        adjust(importlib.import_module("transformers.modeling_utils").PreTrainedModel)
 
 
 @cache
-def _adjust(model: type) -> None:
+def adjust(model: type) -> None:
     takes = ["model", "load_config"]
     around(model, "_load_pretrained_model", _load, [*takes, "state_dict", "checkpoint_files"])
     around(model, "_finalize_model_loading", _finalize, takes)
@@ -39,16 +43,27 @@ def _load(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
+    if paths := list(map(os.fspath, checkpoint_files or ())):
+        vars(model).setdefault(LOADED_FROM, os.path.abspath(os.path.dirname(paths[0])))
     if (placer := PLACER.get()) is None or load_config.is_quantized:
         return theirs(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
-    paths = list(map(os.fspath, checkpoint_files or ()))
     can_wait = state_dict is None and load_config.device_map is None
     if can_wait and paths and all(path.endswith(".safetensors") for path in paths):
         state_dict = {name: entry for path in paths for name, entry in _entries(path).items()}
-    # Its threads would miss the mode, and would read the whole model ahead of the placer.
-    in_order = patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")
-    with in_order, placer.loading(model), CopiesStayUnread():  # type: ignore[no-untyped-call]
+    with _in_order(), placer.loading(model), CopiesStayUnread():  # type: ignore[no-untyped-call]
         return theirs(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
+
+
+@contextmanager
+def _in_order() -> Iterator[None]:
+    """Its threads would miss the mode, and would read the whole model ahead of the placer."""
+    before, os.environ[_IN_ORDER] = os.environ.get(_IN_ORDER), "1"
+    try:
+        yield
+    finally:
+        os.environ.pop(_IN_ORDER, None) if before is None else os.environ.update(
+            {_IN_ORDER: before}
+        )
 
 
 def _entries(path: str) -> dict[str, Any]:

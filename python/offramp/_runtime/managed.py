@@ -271,6 +271,7 @@ class ManagedModel(HasClient):
         self.connection.close(is_job=self.config.job is not None)
         self.weights.leave_budget()
         self.backward.parameters.clear()
+        self.taken.origins.clear()  # They keep the model's files open.
 
     def prepare_for_change(self, slots: Sequence[Slot]) -> None:
         """Collects what was written past the gate, and gives copies their own values."""

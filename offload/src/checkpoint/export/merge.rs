@@ -10,6 +10,7 @@ use super::assembly::{Assembly, Buffer};
 use super::lora::Factors;
 use super::merge_plan::{MergePlan, Output};
 use super::pretrained::{CONFIG, Pretrained, remove_weights, shard_name, write_index};
+use super::same_base::check_same;
 use super::{ADAPTER_CONFIG, read_key, read_widened, widen, write_config, write_file};
 use crate::base::{Error, OnProgress, Result, machine};
 use crate::checkpoint::Checkpoint;
@@ -46,7 +47,8 @@ pub fn merge(
         _ => return Err(cannot_merge("the checkpoint holds no adapter")),
     };
     check_target(out, base)?;
-    let takes_frozen = !merge.is_quantized && !matches!(base, Base::Named(_));
+    let is_named = matches!(base, Base::Named(_));
+    let takes_frozen = !merge.is_quantized && !is_named;
     let is_whole = takes_frozen && !model.without_frozen;
     if let Some(method) = merge.base_changed_by.as_ref().filter(|_| !is_whole) {
         return Err(cannot_merge(&format!(
@@ -73,6 +75,9 @@ pub fn merge(
         takes_frozen,
         dtype,
     )?;
+    if let Some(base) = base.as_ref().filter(|_| !is_named) {
+        check_same(base, &plan.taken, &merge.traces, progress)?;
+    }
     remove_weights(out)?;
     let path = write_shards(checkpoint, &plan, out, progress)?;
     write_config(&out.join(CONFIG), merge.config.clone(), plan.dtype).map(|()| path)

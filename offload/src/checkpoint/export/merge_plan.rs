@@ -1,7 +1,7 @@
 //! Which tensors a merged model has, and where each one's values come from. All that can be
 //! refused is refused here, before anything is written.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use offramp_simd::Dtype;
 
@@ -20,6 +20,8 @@ pub(super) struct MergePlan<'a> {
     /// The keys whose values are the checkpoint's, and not the base's.
     pub own_keys: HashSet<&'a str>,
     pub products: HashMap<&'a str, Product<'a>>,
+    /// The base's tensors that it takes whole, by the keys of the weights that they make up.
+    pub taken: BTreeMap<Vec<&'a str>, Vec<&'a Stored>>,
     /// That of the merged weights.
     pub dtype: Option<Dtype>,
 }
@@ -69,6 +71,7 @@ impl<'a> MergePlan<'a> {
             .map(|update| Ok((&*update.key, Product::new(checkpoint, update)?)));
         let mut plan = Self {
             outputs: Vec::new(),
+            taken: BTreeMap::new(),
             own_keys: keys.filter(is_own).collect(),
             products: products.collect::<Result<_>>()?,
             dtype,
@@ -164,6 +167,9 @@ impl<'a> MergePlan<'a> {
         let dtype = cast(own_dtype, dtype.filter(|_| !is_buffer));
         if float_type(dtype).is_none() && (is_adapted || (own > 0 && in_base.is_some())) {
             return Err(cannot_merge(&format!("'{name}' is of the type {dtype}")));
+        }
+        if let Some(stored) = in_base.filter(|_| own == 0) {
+            self.taken.entry(keys).or_default().push(stored);
         }
         if is_adapted {
             self.dtype = self.dtype.or(float_type(dtype));

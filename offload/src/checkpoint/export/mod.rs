@@ -6,6 +6,7 @@ mod merge;
 mod merge_plan;
 mod plain;
 mod pretrained;
+mod same_base;
 
 use std::cmp::Reverse;
 use std::path::Path;

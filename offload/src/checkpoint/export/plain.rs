@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 use offramp_simd::Dtype;
 
 use super::assembly::Assembly;
-use super::pretrained::{CONFIG, WEIGHTS};
+use super::lora::Product;
+use super::pretrained::{CONFIG, INDEX, WEIGHTS};
 use super::{ADAPTER_CONFIG, check_sizes, checked, read_key, write_config, write_file};
 use crate::base::{Error, OnProgress, Result};
 use crate::checkpoint::folder::MANIFEST;
 use crate::checkpoint::manifest::{Kind, Tensor, float_type, stored_type};
-use crate::checkpoint::origin::{Original, Recipe};
+use crate::checkpoint::origin::{Merging, Original, Recipe};
 use crate::checkpoint::{Checkpoint, StoredType};
 
 /// Writes the model with parameters in `dtype` or else their own type, and returns its file.
@@ -38,7 +39,28 @@ pub fn export(
         .adapter
         .as_ref()
         .filter(|adapter| (adapter.config.get("peft_type")).is_some_and(|kind| kind == "LORA"));
+    let (other, is_other_there) = match lora {
+        Some(_) => (
+            "a whole model",
+            [WEIGHTS, INDEX].iter().any(|name| out.join(name).exists())
+                && out.join(CONFIG).exists(),
+        ),
+        None => (
+            "an adapter",
+            model.config.is_some() && out.join(ADAPTER_CONFIG).exists(),
+        ),
+    };
+    if is_other_there {
+        return Err(Error::Invalid(format!(
+            "{} holds {other}, and from_pretrained would load the two together. Choose another folder",
+            out.display()
+        )));
+    }
     if let Some(adapter) = lora {
+        if let Some(Merging::Possible(merge)) = &adapter.merging {
+            // A factor may be frozen, and left out.
+            (merge.updates.iter()).try_for_each(|one| Product::new(checkpoint, one).map(drop))?;
+        }
         let rename = |key: &str, kind| key_in_adapter(key, kind, &adapter.name);
         let (path, tensors) = (
             out.join("adapter_model.safetensors"),

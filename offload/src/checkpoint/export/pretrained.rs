@@ -16,7 +16,7 @@ use crate::checkpoint::tensor_file::{MAX_HEADER_BYTES, read_header};
 
 pub(super) const WEIGHTS: &str = "model.safetensors";
 pub(super) const CONFIG: &str = "config.json";
-const INDEX: &str = "model.safetensors.index.json";
+pub(super) const INDEX: &str = "model.safetensors.index.json";
 
 #[derive(Deserialize)]
 struct Index {

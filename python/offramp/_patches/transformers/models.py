@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from offramp._gate.placer import PLACER
+from offramp._patches import loading
 from offramp._patches.checked import around, target
 
 _IS_STAGE_3 = "is_deepspeed_zero3_enabled"
@@ -27,6 +28,7 @@ def build_as_anywhere_else(module: ModuleType) -> None:
     model = module.PreTrainedModel
     target(model, "_load_pretrained_model", uses=[_IS_STAGE_3])
     let_ranks_differ(module)
+    loading.adjust(model)
     around(model, "from_pretrained", _from_pretrained, uses=["get_init_context"])
     around(model, "get_init_context", _get_init_context, ["dtype", "is_quantized"])
     around(model, "_from_config", _from_config)
