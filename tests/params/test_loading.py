@@ -213,13 +213,10 @@ def test_a_damaged_weight_is_named_by_the_first_forward(section, folder):
 
 @pytest.mark.skipif(RANKS == 1, reason="needs several ranks")
 def test_ranks_that_load_different_files_get_the_first_ones_weights(folder):
-    torch.manual_seed(RANK)
-    type(model := build("llama"))(model.config).apply(
-        lambda module: [p.data.add_(RANK) for p in module.parameters(recurse=False)]
-    ).save_pretrained(folder / str(RANK))
+    bases = [saved(folder / str(rank), seed=rank) for rank in range(RANKS)]
     settings = config(**stage3(folder / "swap"))
-    engine = start(load(folder / str(RANK), settings), settings)
-    assert_same_state(engine.module.state_dict(), load(folder / "0").state_dict())
+    engine = start(load(bases[RANK], settings), settings)
+    assert_same_state(engine.module.state_dict(), load(bases[0]).state_dict())
 
 
 @on_one_rank

@@ -149,8 +149,13 @@ def test_a_drive_that_fails_under_them_latches(tmp_path):
     before = torch.cuda.memory_allocated()
     engine = start(Deep("plain", 24), swap=tmp_path, offramp={"host_memory": "16MiB"})
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (MIB, limits[1]))
     try:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
+        with pytest.raises(OSError, match="nvme_path: cannot keep"):  # Nothing is lost yet.
+            trained(engine)
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        trained(engine)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
         for _ in range(2):
             with pytest.raises(RuntimeError, match="a saved activation is lost"):
                 trained(engine)

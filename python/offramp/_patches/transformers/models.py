@@ -27,11 +27,12 @@ def build_as_anywhere_else(module: ModuleType) -> None:
     leaves some uninitialized and unfreezes others. Here the usual code runs, in `zero.Init`."""
     model = module.PreTrainedModel
     target(model, "_load_pretrained_model", uses=[_IS_STAGE_3])
-    let_ranks_differ(module)
-    loading.adjust(model)
     around(model, "from_pretrained", _from_pretrained, uses=["get_init_context"])
     around(model, "get_init_context", _get_init_context, ["dtype", "is_quantized"])
     around(model, "_from_config", _from_config)
+    around(model, "resize_token_embeddings", _resize)
+    loading.adjust(model)
+    let_ranks_differ(module)
 
 
 def _from_pretrained(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -52,6 +53,19 @@ def _get_init_context(
 def _from_config(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with _zero_init() if _LOAD.get() is None else nullcontext():
         return theirs(*args, **kwargs)
+
+
+def _resize(theirs: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    """The new rows are random, and a model that gets no engine must be the same on all ranks."""
+    import deepspeed
+    from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
+
+    embeddings = theirs(model, *args, **kwargs)
+    head = model.get_output_embeddings()
+    resized = [*embeddings.parameters(), *(() if head is None else head.parameters())]
+    is_shared = is_deepspeed_zero3_enabled() and getattr(model, "hf_quantizer", None) is None
+    with deepspeed.zero.GatheredParameters(resized, modifier_rank=0, enabled=is_shared):
+        return embeddings
 
 
 def _zero_init() -> Any:
