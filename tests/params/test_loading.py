@@ -231,3 +231,18 @@ def test_a_destroyed_engine_lets_go_of_the_files(folder):
     engine.destroy()
     gc.collect()
     assert not are_open()
+
+
+@pytest.mark.parametrize("with_embeddings", [False, True])
+def test_peft_saves_its_adapter_without_reading_the_base(with_embeddings, folder, device):
+    base, settings, files = saved(folder), config(**stage3(folder / "swap")), []
+    with torch.device("cpu"):
+        model, plain = (with_lora(load(base, given)) for given in (settings, None))
+    before = (engine := start(model, settings)).stats()["disk_read_bytes"]
+    for name, one in (("ours", model), ("plain", plain)):
+        one.save_pretrained(out := folder / f"{name}{RANK}", save_embedding_layers=with_embeddings)
+        files.append(safetensors.torch.load_file(out / "adapter_model.safetensors"))
+    assert_same_bits(*files)
+    if not with_embeddings:  # Their pages hold much of so small a model.
+        base_bytes = sum(path.stat().st_size for path in files_of(base))
+        assert engine.stats()["disk_read_bytes"] - before < base_bytes / 20

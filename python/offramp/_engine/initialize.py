@@ -18,6 +18,7 @@ from offramp._engine.engine import Engine
 from offramp._engine.optimizer import EngineOptimizer, copy_state, take_over_optimizer
 from offramp._engine.reports import announce
 from offramp._engine.sections import build_optimizer, schedule_own
+from offramp._patches.peft import spare_the_base
 from offramp._ranks.group import connect, world_size
 from offramp._runtime.backwards import follow_backwards
 from offramp._runtime.managed import ManagedModel
@@ -83,6 +84,7 @@ def initialize(
     training = TrainingState(model, window, settings.rule, lr_scheduler, client)
     managed.keep_parameters_in(training)
     follow_backwards()
+    spare_the_base()
     job = None if settings.job is None else JobClient(managed, training, settings.job)
     wrapped = client and take_over_optimizer(
         managed, training, job, client, client_state if has_state else None

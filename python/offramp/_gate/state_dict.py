@@ -1,6 +1,7 @@
 """`state_dict()` of a managed model: ordinary tensors, which any program can save and load."""
 
 from collections.abc import Set
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -10,6 +11,9 @@ from offramp._base import torch_internals as internals
 from offramp._base.host_memory import HostMemory
 from offramp._base.tensors import Layout
 from offramp._gate.lazy import LazyTensor, Link, Source
+
+#: Set by a caller who will drop most entries of frozen weights. Those then stay lazy.
+LEAVES_FROZEN = ContextVar("leaves_frozen", default=False)
 
 
 def add_state_dict_hooks(model: nn.Module, managed_ids: Set[int]) -> None:
@@ -26,7 +30,8 @@ def expose_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, _: 
         if (base := internals.parameter_of(parameter)) is not parameter and type(entry) is Tensor:
             # While its block runs, a view stands in for the parameter.
             entry = base.detach() if internals.is_same_view(entry, parameter) else entry
-        if isinstance(entry, LazyTensor) and id(entry) != id(parameter):
+        is_wanted = parameter.requires_grad or not LEAVES_FROZEN.get()
+        if isinstance(entry, LazyTensor) and id(entry) != id(parameter) and is_wanted:
             state[prefix + name] = entry.exposed()
 
 

@@ -1,8 +1,14 @@
-"""Takes PEFT's layers off the detours that they make for stage 3."""
+"""Takes PEFT off its detours for stage 3, and keeps its saves from copying the base."""
 
+import sys
+from collections.abc import Callable
+from functools import cache
 from types import ModuleType
+from typing import Any
 
-from offramp._patches.checked import target
+from offramp._gate.lazy import LazyTensor
+from offramp._gate.state_dict import LEAVES_FROZEN
+from offramp._patches.checked import around, target
 
 
 def read_tokens_directly(module: ModuleType) -> None:
@@ -10,3 +16,23 @@ def read_tokens_directly(module: ModuleType) -> None:
     name = "check_deepspeed_zero3_enabled"
     target(module.TrainableTokensLayer, "update_layer", uses=[name])
     vars(module)[name] = lambda: False
+
+
+def spare_the_base() -> None:
+    """PEFT saves an adapter by picking it from `state_dict()`, which would copy the whole base."""
+    if (module := sys.modules.get("peft.peft_model")) is not None:
+        _adjust_saves(module)
+
+
+@cache
+def _adjust_saves(module: ModuleType) -> None:
+    around(module, "get_peft_model_state_dict", _pick_adapter)
+
+
+def _pick_adapter(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Any]:
+    token = LEAVES_FROZEN.set(True)
+    try:
+        picked = theirs(*args, **kwargs)
+    finally:
+        LEAVES_FROZEN.reset(token)
+    return {k: v.exposed() if isinstance(v, LazyTensor) else v for k, v in picked.items()}
