@@ -44,7 +44,7 @@ def test_no_sequence_differs_when_nothing_looks_between_steps():
 @only_when_long
 def test_it_finds_a_prefetch_that_undoes_a_write(monkeypatch):
     monkeypatch.setattr(StreamedWeights, "is_apart", False)
-    with pytest.raises(AssertionError, match="not equal"):
+    with pytest.raises(AssertionError, match=r"not (equal|close)"):
         run(1000, shrinks=False)
 
 

@@ -29,6 +29,7 @@ from torch.utils.checkpoint import checkpoint
 import offramp
 import offramp._params.weights
 import offramp._runtime.takeover
+from offramp._runtime.managed import manager_of
 from offramp.utils import safe_get_full_fp32_param, safe_get_full_grad
 from parity import (
     MOMENTS,
@@ -314,6 +315,8 @@ class Script(RuleBasedStateMachine):
     @rule(name=names)
     def write_an_element_on_each_rank(self, name):
         ours, theirs = self.pair(name)
+        if manager_of(ours) is None:  # Frozen and not streamed, so each rank's own, as under DDP.
+            return
         self.save()  # Each sees the others' writes only as they meet.
         ours.data.view(-1)[RANK] = RANK + 0.5
         theirs.data.view(-1)[:RANKS] = torch.arange(RANKS) + 0.5
