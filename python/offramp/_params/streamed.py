@@ -103,7 +103,7 @@ class StreamedWeights(Weights, OffDevice):
     def copy_into(self, flat: Tensor) -> None:
         with GATE_LOCK:
             self.commit()
-            self.written.copy_newest(flat)
+            self.seat.cache.allocate(lambda: self.written.copy_newest(flat))
 
     def begin_write(self, only_scales: bool) -> Tensor:
         self.detach_casts()
