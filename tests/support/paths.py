@@ -6,7 +6,7 @@ from pathlib import Path
 TESTS = Path(__file__).parent.parent
 ROOT = TESTS.parent
 #: Modules import each other by their bare names, whichever folder they are in.
-FOLDERS = sorted({str(module.parent) for module in TESTS.glob("*/*.py")})
+FOLDERS = sorted({str(TESTS), *(str(module.parent) for module in TESTS.glob("*/*.py"))})
 
 
 def with_test_modules():
