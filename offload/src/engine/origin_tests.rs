@@ -117,13 +117,7 @@ fn a_fault_schedule_over_a_model_s_file_ends_in_the_same_bits_or_in_an_error() {
     edited[50_000..150_000].fill(0);
     let (mut clean, mut caught) = (0, HashSet::new());
     for seed in 0..schedules {
-        let fault = Fault::OF_REAL_DRIVES[seed as usize % Fault::OF_REAL_DRIVES.len()];
-        let schedule = Schedule {
-            seed,
-            faults: vec![fault],
-            rarity: 30,
-            ..Schedule::default()
-        };
+        let (schedule, fault) = Schedule::with_one_fault(seed, 30);
         let mut plan = Plan::new(parameters.clone(), &settings, 0).unwrap();
         plan.swap_everything(1);
         let mut origins = Origins::open(listing.clone()).unwrap();

@@ -287,13 +287,7 @@ mod tests {
             std::env::var("OFFRAMP_SCHEDULES").map_or(120, |text| text.parse().unwrap());
         let (mut clean, mut caught) = (0, HashSet::new());
         for seed in 0..schedules {
-            let fault = Fault::OF_REAL_DRIVES[seed as usize % Fault::OF_REAL_DRIVES.len()];
-            let schedule = Schedule {
-                seed,
-                faults: vec![fault],
-                rarity: 12,
-                ..Schedule::default()
-            };
+            let (schedule, fault) = Schedule::with_one_fault(seed, 12);
             let (blobs, len_bytes) = (Blobs::new(Vec::new()), 3 * PAGE_BYTES);
             let file = SwapFile::over(schedule.drive(vec![0; len_bytes]), "drive".into());
             blobs

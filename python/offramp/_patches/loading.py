@@ -61,9 +61,10 @@ def _in_order() -> Iterator[None]:
     try:
         yield
     finally:
-        os.environ.pop(_IN_ORDER, None) if before is None else os.environ.update(
-            {_IN_ORDER: before}
-        )
+        if before is None:
+            os.environ.pop(_IN_ORDER, None)
+        else:
+            os.environ[_IN_ORDER] = before
 
 
 def _entries(path: str) -> dict[str, Any]:

@@ -86,9 +86,9 @@ def _prepare(managed: ManagedModel, newcomers: dict[str, Tensor]) -> _native.Eng
         raise RuntimeError("the ranks have unfrozen different parameters; all must train the same")
     added = {name: p for name, p in newcomers.items() if managed.find_slot(p) is None}
     trained = [*managed.trained, *(slot for slot in managed.slots if id(slot.parameter) in ids)]
-    managed.taken.external |= managed.external_ids() & ids
-    external, device = managed.external_ids() & ids, managed.connection.device
-    stash_bytes = foreseen_bytes(managed.client, external, ranks, device)
+    external = managed.external_ids() & ids
+    managed.taken.external |= external
+    stash_bytes = foreseen_bytes(managed.client, external, ranks, managed.connection.device)
     return takeover.start_successor(
         managed.taken, added, {slot.index for slot in trained}, stash_bytes
     )

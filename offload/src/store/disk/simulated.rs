@@ -66,6 +66,18 @@ pub(crate) struct Schedule {
 }
 
 impl Schedule {
+    /// With one of a real drive's faults, which the seeds take in turn.
+    pub fn with_one_fault(seed: u64, rarity: u32) -> (Self, Fault) {
+        let fault = Fault::OF_REAL_DRIVES[seed as usize % Fault::OF_REAL_DRIVES.len()];
+        let schedule = Self {
+            seed,
+            faults: vec![fault],
+            rarity,
+            ..Self::default()
+        };
+        (schedule, fault)
+    }
+
     pub fn drive(&self, bytes: Vec<u8>) -> Box<dyn Storage> {
         Box::new(Drive {
             schedule: self.clone(),
