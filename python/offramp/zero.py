@@ -20,7 +20,8 @@ from offramp._base.config import Config
 from offramp._base.devices import choose_device
 from offramp._base.host_memory import HostMemory
 from offramp._base.log import logger
-from offramp._gate.model import can_gate, is_packed
+from offramp._gate.model import can_gate
+from offramp._gate.packed import is_packed
 from offramp._gate.placer import PLACER, Placer
 from offramp._gate.shelf import Shelf
 from offramp._params.slot import Slot
@@ -150,7 +151,7 @@ def _open_shelf(settings: Config) -> Shelf | None:
     for notice in _native.take_notices():
         logger.debug(notice)  # `initialize` says the same of this folder.
     memory = HostMemory(settings.host_memory_bytes, settings.swap_folder)
-    return None if blobs is None else Shelf(blobs, memory)
+    return None if blobs is None else Shelf(blobs, settings.swap_folder, memory)
 
 
 @contextmanager

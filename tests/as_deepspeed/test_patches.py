@@ -31,7 +31,7 @@ def changed(renamed=None):
         ("accelerate.accelerator", "Accelerator.clip_grad_norm_", changed, "take 'parameters'"),
         ("transformers.trainer", "Trainer._prepare_for_training", changed, "take 'max_steps'"),
         ("transformers.trainer_utils", "get_last_checkpoint", changed, "take 'folder'"),
-        (MODELS, "PreTrainedModel.get_init_context", changed, "take 'dtype'"),
+        (MODELS, "get_hf_quantizer", changed, "take 'device_map'"),
         ("lightning.fabric.strategies.deepspeed", "DeepSpeedStrategy", None, "to exist"),
     ],
 )

@@ -249,10 +249,11 @@ impl Tensor {
         let mut dimensions = self.dimensions();
         dimensions.sort_unstable();
         let is_sharded = matches!(self.kind, Kind::Trained | Kind::Frozen);
+        let is_packed = (self.kind, self.dtype) == (Kind::Frozen, StoredType::U8);
         let is_sound = bound.is_some_and(|elements| elements <= MAX_ELEMENTS)
             && dimensions.into_iter().eq(0..self.shape.len())
             && self.dtype.bitsize().is_multiple_of(8)
-            && (!is_sharded || float_type(self.dtype).is_some());
+            && (!is_sharded || is_packed || float_type(self.dtype).is_some());
         match is_sound {
             true => Ok(()),
             false => Err(format!("'{}' has an impossible shape or type", self.name)),

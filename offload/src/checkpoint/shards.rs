@@ -4,14 +4,13 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 
-use offramp_simd::Dtype;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::manifest::{Kind, Optimizer, Role, Share, Tensor, stored_type};
 use super::place::Place;
 use super::reader::Checkpoint;
-use super::{CHUNK_ELEMENTS, chunks};
+use super::{CHUNK_ELEMENTS, StoredType, chunks};
 use crate::base::{Error, OnProgress, Result};
 use crate::engine::Engine;
 use crate::optim::Field;
@@ -56,20 +55,18 @@ pub fn write_shards(
         .iter()
         .map(|s| Ok((s, engine.plan().parameter(s.parameter)?)));
     let mut shards = described.collect::<Result<Vec<_>>>()?;
-    shards.sort_by_key(|(_, spec)| Reverse(stored_dtype(spec).size_bytes()));
+    shards.sort_by_key(|(shard, spec)| Reverse(stored_as(shard, spec).0.bitsize()));
     let mut files = BTreeMap::<Role, Vec<_>>::new();
     for (shard, spec) in &shards {
-        let is_whole = spec.elements == shard.tensor.elements() && shard.tensor.order.is_empty();
+        let (stored, each) = stored_as(shard, spec);
+        let elements = spec.elements * each;
+        let is_whole = elements == shard.tensor.elements() && shard.tensor.order.is_empty();
         let shape = if is_whole {
             shard.tensor.shape.clone()
         } else {
-            vec![spec.elements]
+            vec![elements]
         };
-        let outline = (
-            shard.tensor.name.clone(),
-            stored_type(stored_dtype(spec)),
-            shape,
-        );
+        let outline = (shard.tensor.name.clone(), stored, shape);
         for role in roles(engine, spec, shard.with_gradient) {
             files.entry(role).or_default().push(outline.clone());
         }
@@ -114,11 +111,13 @@ pub fn write_shards(
     })
 }
 
-fn stored_dtype(spec: &Parameter) -> Dtype {
-    if spec.trainable {
-        Dtype::F32
-    } else {
-        spec.dtype
+/// Its type in the files, and how many of that make one of the engine's elements. An engine knows
+/// only floats, so it holds the bytes of a quantized weight several to an element.
+fn stored_as(shard: &Shard, spec: &Parameter) -> (StoredType, usize) {
+    match shard.tensor.dtype {
+        _ if spec.trainable => (StoredType::F32, 1),
+        StoredType::U8 => (StoredType::U8, spec.dtype.size_bytes()),
+        _ => (stored_type(spec.dtype), 1),
     }
 }
 
@@ -263,15 +262,16 @@ fn visit(
             Restore::Weights => vec![Role::Weights],
             _ => roles(engine, spec, has_state && gradients.contains(&saved.name)),
         };
+        let (stored, each) = stored_as(shard, spec);
         // An empty shard has a gradient too, since every rank must count the same steps.
         for chunk in chunks(spec.elements).chain((spec.elements == 0).then_some(0..0)) {
             let values = &mut buffer[..chunk.len()];
-            let start = shard.start.saturating_add(chunk.start);
+            let start = shard.start.saturating_add(chunk.start * each);
             if !spec.trainable {
                 let len_bytes = chunk.len() * spec.dtype.size_bytes();
                 let bytes = &mut bytemuck::cast_slice_mut(values)[..len_bytes];
                 let wanted = Tensor {
-                    dtype: stored_type(spec.dtype),
+                    dtype: stored,
                     ..shard.tensor.without_keys()
                 };
                 checkpoint.read_weights(&wanted, start, bytes)?;

@@ -53,6 +53,7 @@ fn model() -> (NamedTempFile, Listing, Vec<Parameter>) {
         origins: vec![Some(Origin {
             stored: Dtype::F32,
             dtype: Dtype::Bf16,
+            is_packed: false,
             runs: vec![(0, middle, status.len()), (0, HEADER_BYTES as u64, middle)],
         })],
     };

@@ -49,6 +49,8 @@ pub(crate) struct Origin {
     /// The type in the files, and the one that a read gives.
     pub stored: Dtype,
     pub dtype: Dtype,
+    /// Whether its bytes only pass for floats, as the codes of a quantized weight do.
+    pub is_packed: bool,
     /// Each a file's index, a start and an end. Back to back, they are the tensor.
     pub runs: Vec<(usize, u64, u64)>,
 }
@@ -122,7 +124,7 @@ impl Origins {
                 out.fill(0);
                 continue;
             };
-            if !self.read(tensor, segment.elements.start, out)? {
+            if !self.read(tensor, segment.elements.start, out)? || origin.is_packed {
                 continue;
             }
             // Not at start-up, which would cost a read of the whole model.

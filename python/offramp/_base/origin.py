@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from offramp import _native
-from offramp._base.tensors import span
+from offramp._base.tensors import DTYPE_NAMES, as_held, span
 
 #: As a header names them.
-_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "U8": torch.uint8}
 _NAMES = {dtype: name.lower() for name, dtype in _DTYPES.items()}
 _LENGTH_BYTES = 8
 
@@ -30,7 +30,7 @@ class ModelFile:
         weakref.finalize(self, os.close, self.descriptor).atexit = False
         self.status = os.fstat(self.descriptor)
 
-    def floats(self) -> Iterator[tuple[str, list[int], "Origin"]]:
+    def tensors(self) -> Iterator[tuple[str, list[int], "Origin"]]:
         """The name, shape and origin of each tensor that an engine could hold. The caller has had
         the header checked."""
         length = int.from_bytes(os.pread(self.descriptor, _LENGTH_BYTES, 0), "little")
@@ -55,6 +55,8 @@ class Origin:
     runs: tuple[Run, ...]
     stored: torch.dtype
     dtype: torch.dtype
+    #: Whether its bytes only pass for floats, as the codes of a quantized weight do.
+    is_packed: bool = False
 
     @cached_property
     def _starts(self) -> list[int]:
@@ -78,11 +80,17 @@ class Origin:
     def cast(self, dtype: torch.dtype) -> "Origin | None":
         """None if one cast from the files would not give the same bits."""
         is_exact = self.dtype in (dtype, self.stored, torch.float32)
-        return replace(self, dtype=dtype) if is_exact and dtype in _NAMES else None
+        is_known = dtype == self.dtype or {self.dtype, dtype} <= DTYPE_NAMES.keys()
+        return replace(self, dtype=dtype) if is_exact and is_known else None
+
+    def packed(self) -> "Origin":
+        """As an engine holds the codes or the scales of a quantized weight."""
+        stored, dtype = (as_held(0, one)[1] for one in (self.stored, self.dtype))
+        return Origin(self.runs, stored, dtype, is_packed=True)
 
     def read(self) -> Tensor:
         flat = torch.empty(self.elements, dtype=self.dtype, device="cpu")
-        _native.read_origin(listing([self]), span(flat))
+        _native.read_origin(listing([self.packed()]), span(flat))
         return flat
 
     def identity(self) -> str:
@@ -107,6 +115,7 @@ def listing(origins: Iterable[Origin | None]) -> str:
         and {
             "stored": _NAMES[origin.stored],
             "dtype": _NAMES[origin.dtype],
+            "is_packed": origin.is_packed,
             "runs": [(files.setdefault(file, len(files)), *ends) for file, *ends in origin.runs],
         }
         for origin in origins

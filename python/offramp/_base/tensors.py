@@ -15,6 +15,11 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _T = TypeVar("_T")
 
 
+def as_held(elements: int, dtype: torch.dtype) -> tuple[int, torch.dtype]:
+    """What an engine takes a frozen tensor for. It knows only floats, so bytes go in pairs."""
+    return (elements // 2, torch.bfloat16) if dtype == torch.uint8 else (elements, dtype)
+
+
 def current_stream(device: torch.device) -> int:
     """For the engine's copies to follow."""
     if device.type != "cuda":

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from offramp._base.tensors import as_held
+from offramp._gate.packed import is_scales, weights_of
 from offramp._params.slot import Slot, TrainedSlot
 from offramp._runtime.managed import ManagedModel
 
@@ -51,7 +53,8 @@ class Item:
 
     @property
     def is_frozen(self) -> bool:
-        return self.kind in ("frozen", "unmanaged") and not self.tensor.requires_grad
+        is_weight = self.kind in ("frozen", "unmanaged") or is_scales(self.tensor)
+        return is_weight and not self.tensor.requires_grad
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -76,7 +79,7 @@ def order_of(tensor: Tensor) -> list[int]:
 def take_inventory(managed: ManagedModel, model: nn.Module) -> tuple[list[Item], dict[str, Any]]:
     """The tensors, and whatever else the model's `state_dict()` holds."""
     items = {id(slot.parameter): Item(slot.name, slot.parameter, slot) for slot in managed.slots}
-    registered = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+    registered = {id(tensor) for tensor in (*weights_of(model), *model.buffers())}
     extra_state = {}
     for key, value in model.state_dict(keep_vars=True).items():
         if not isinstance(value, Tensor) or key.endswith("_extra_state"):
@@ -100,13 +103,19 @@ def describe_shards(items: Iterable[Item], with_fresh: bool = False) -> list[dic
         {
             "parameter": item.slot.index,
             "tensor": item.describe(),
-            "start": item.slot.connection.ranks.shard(item.tensor.numel()).start,
+            "start": _shard_start(item.slot),
             "with_gradient": isinstance(item.slot, TrainedSlot)
             and (item.slot.gradient.is_present if with_fresh else item.slot.gradient.has_counted),
         }
         for item in items
         if item.slot is not None
     ]
+
+
+def _shard_start(slot: Slot) -> int:
+    elements, dtype = as_held(slot.layout.elements, slot.weights.dtype)
+    start: int = slot.connection.ranks.shard(elements).start
+    return start * dtype.itemsize // slot.weights.dtype.itemsize
 
 
 def shard_bytes(items: Iterable[Item]) -> int:

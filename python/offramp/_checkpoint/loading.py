@@ -27,6 +27,7 @@ from offramp._checkpoint.inventory import (
 )
 from offramp._checkpoint.saved import Saved
 from offramp._checkpoint.trainers import calling_trainer
+from offramp._gate.packed import load_state
 from offramp._params.slot import TrainedSlot
 from offramp._ranks.group import Request
 from offramp._runtime import optimizer_state
@@ -174,6 +175,8 @@ class _Load:
         torch.autograd.graph.increment_version([slot.parameter for slot in slots])
         if wanted.loader is None and self._extra_state:
             self._training.module.load_state_dict(self._extra_state, strict=False)
+            for item in self._items:
+                load_state(item.name, item.tensor, self._extra_state)
         if not wanted.module_only:
             managed.backward.loss_scale = connection.native.loss_scale()
             self._adopt_gradients()

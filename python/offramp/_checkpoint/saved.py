@@ -41,7 +41,7 @@ class Saved:
             if not with_frozen and tensor["kind"] in ("frozen", "unmanaged"):
                 continue
             own = DTYPES_BY_NAME[tensor["dtype"]]
-            is_packed = f"{tensor['name']}.absmax" in keys
+            is_packed = f"{tensor['name'].removesuffix('.absmax')}.absmax" in keys
             is_cast = tensor["kind"] != "buffer" and own.is_floating_point and not is_packed
             lazy = self._lazy(tensor, dtype if dtype and is_cast else own)
             entries |= dict.fromkeys(tensor["keys"], lazy)

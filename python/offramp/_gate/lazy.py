@@ -243,6 +243,8 @@ class LazyTensor(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         plain = self._plain(_read(self).clone())
+        if self.plain_class is not torch.nn.Parameter:
+            plain = internals.as_leaf(self.plain_class, plain).requires_grad_(self.requires_grad)
         plain = memo[id(self)] = self.offramp_link.source.adopt(plain)
         vars(plain).update(copy.deepcopy(self.user_attributes(), memo))
         return plain

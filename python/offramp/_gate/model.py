@@ -10,6 +10,7 @@ from offramp._base import torch_internals as internals
 from offramp._base.tensors import DTYPE_NAMES, outside_inference
 from offramp._gate.lazy import LazyTensor, Snapshot
 from offramp._gate.off_device import is_parked, read_on_host
+from offramp._gate.packed import allow_repacking, is_packed, is_repacked
 from offramp._gate.shelf import is_shelved
 from offramp._gate.state_dict import buffers_follow_weights, expose_state_dict
 
@@ -34,7 +35,15 @@ def values_of(parameter: Tensor) -> Tensor:
 
 def can_stream(parameter: Tensor, precision: torch.dtype | None) -> bool:
     """Whether an engine can hold these weights, and no other one does."""
-    return can_gate(parameter) and dtype_after_cast(parameter, precision) in DTYPE_NAMES
+    return can_gate(parameter) and has_engine_type(parameter, precision)
+
+
+def has_engine_type(parameter: Tensor, precision: torch.dtype | None) -> bool:
+    if is_repacked(parameter):
+        return False
+    if parameter.dtype == torch.uint8:
+        return is_packed(parameter) and parameter.numel() % 2 == 0
+    return dtype_after_cast(parameter, precision) in DTYPE_NAMES
 
 
 def can_gate(parameter: Tensor) -> bool:
@@ -44,11 +53,6 @@ def can_gate(parameter: Tensor) -> bool:
         and parameter.layout == torch.strided
         and parameter.device.type in ("cpu", "cuda")
     )
-
-
-def is_packed(tensor: Tensor) -> bool:
-    """Whether it holds bitsandbytes' 4-bit codes, which may be stored as if they were floats."""
-    return vars(tensor).get("quant_state") is not None
 
 
 def dtype_after_cast(tensor: Tensor, precision: torch.dtype | None) -> torch.dtype:
@@ -122,6 +126,7 @@ def remove_hooks(model: nn.Module) -> None:
         if all(isinstance(p.offramp_link.source, Snapshot) for p in lazies):
             internals.remove_state_dict_hook(module, expose_state_dict)
             internals.remove_forward_pre_hook(module, _show_storage)
+            allow_repacking(module)
     internals.remove_state_dict_hook(model, buffers_follow_weights)
 
 

@@ -19,7 +19,8 @@ from offramp._base.progress import byte_progress
 from offramp._base.tensors import Layout
 from offramp._gate.buffer_types import BufferTypes
 from offramp._gate.lazy import LazyTensor, Link, Snapshot, put_behind_gate, take_from_gate
-from offramp._gate.model import can_stream, dtype_after_cast, keep_in_fp32
+from offramp._gate.model import can_stream, dtype_after_cast, has_engine_type, keep_in_fp32
+from offramp._gate.packed import weights_of, with_scales
 from offramp._gate.shelf import Shelf, is_shelved
 from offramp._gate.unread import is_being_loaded, origin_of, unread
 from offramp._gate.waiting import keep_off_the_gpu
@@ -30,6 +31,7 @@ _SERIALS = itertools.count()
 #: That of the outermost block, whose hooks come first.
 PLACER: "ContextVar[Placer | None]" = ContextVar("placer", default=None)
 _IS_LOADING = ContextVar("is_loading", default=False)
+_IS_INITIALIZING = ContextVar("is_initializing", default=False)
 
 
 class Placer:
@@ -64,25 +66,26 @@ class Placer:
             yield
 
     @contextmanager
-    def loading(self, model: nn.Module) -> Iterator[None]:
+    def loading(self, model: nn.Module, initializes: bool = False) -> Iterator[None]:
         """In this block the parameters of `model` keep the types that its loader gives them, so
-        that it computes what it would anywhere else. `place_all` must follow."""
+        that it computes what it would anywhere else. If it `initializes`, they keep their
+        devices too, whose random numbers they get. `place_all` must follow."""
         keep_in_fp32(model, self._dtype, self._fp32_patterns)
         if self._types is not None:
             self._types.cast_buffers()  # A loader's buffer gets the type of the one it replaces.
-        token = _IS_LOADING.set(True)
-        try:
+        with ExitStack() as block:
+            block.callback(_IS_LOADING.reset, _IS_LOADING.set(True))
+            block.callback(_IS_INITIALIZING.reset, _IS_INITIALIZING.set(initializes))
             yield
-        finally:
-            _IS_LOADING.reset(token)
 
     def place_all(self, model: nn.Module) -> None:
         keep_in_fp32(model, self._dtype, self._fp32_patterns)
-        unread_bytes = sum(p.nbytes for p in model.parameters() if is_being_loaded(p))
+        unread_bytes = sum(p.nbytes for p in weights_of(model) if is_being_loaded(p))
         with byte_progress("Reading weights", unread_bytes) as advance:
             for owner in model.modules():
                 for name, parameter in owner.named_parameters(recurse=False):
-                    size_bytes = parameter.nbytes if is_being_loaded(parameter) else 0
+                    parts = (weights for _, weights in with_scales(name, parameter))
+                    size_bytes = sum(part.nbytes for part in parts if is_being_loaded(part))
                     if is_shelved(parameter):
                         self._cast(parameter)
                     self._place(owner, name, parameter)
@@ -107,11 +110,17 @@ class Placer:
 
     def _place(self, owner: nn.Module, name: str, parameter: Tensor) -> None:
         self._built.setdefault(owner, False)
+        for key, weights in with_scales(name, parameter):
+            self._place_weights(owner, key, weights)
+
+    def _place_weights(self, owner: nn.Module, name: str, parameter: Tensor) -> None:
         dtype = dtype_after_cast(parameter, self._dtype)
         if not nn.parameter.is_lazy(parameter):
             self._sizes[id(owner), name] = parameter.numel() * dtype.itemsize
         keep_off_the_gpu(owner, self._sizes)
         _number(parameter)
+        if parameter.is_cuda and _IS_INITIALIZING.get():
+            return
         is_plain = type(parameter).__torch_dispatch__ is Tensor.__torch_dispatch__
         if is_plain and can_stream(parameter, self._dtype):
             self._move(parameter, parameter.dtype if _IS_LOADING.get() else dtype)
@@ -119,7 +128,7 @@ class Placer:
             self._move(parameter, dtype)
 
     def _move(self, parameter: Tensor, dtype: torch.dtype) -> None:
-        if self._shelf is not None:
+        if self._shelf is not None and has_engine_type(parameter, self._dtype):
             self._shelf.put(parameter, parameter.detach(), dtype)
             before_conversions(_cast_what_is_unread)
         elif isinstance(parameter, LazyTensor):

@@ -9,6 +9,7 @@ from torch import Tensor
 from offramp import _native
 from offramp._base.heap import note_freed
 from offramp._base.host_memory import HostMemory
+from offramp._base.log import logger
 from offramp._base.origin import Origin
 from offramp._base.tensors import Layout, same_bits, span
 from offramp._gate.lazy import LazyTensor, Link, Source, put_behind_gate
@@ -20,10 +21,11 @@ _AT_HAND_BYTES = 64 << 20
 class Shelf:
     """Keeps the latest few tensors at hand, since a layer initializes what it has just made."""
 
-    def __init__(self, blobs: _native.Blobs, memory: HostMemory) -> None:
-        self.blobs, self.memory = blobs, memory
+    def __init__(self, blobs: _native.Blobs, folder: str | None, memory: HostMemory) -> None:
+        self._blobs, self._folder, self.memory = blobs, folder, memory
         self._at_hand: OrderedDict[ShelvedWeights, Tensor] = OrderedDict()
         self._at_hand_bytes = 0
+        self._has_announced = False
 
     def put(self, parameter: Tensor, values: Tensor, dtype: torch.dtype) -> None:
         """Makes `parameter` stand for a copy of `values` on this shelf."""
@@ -35,6 +37,16 @@ class Shelf:
         if origin is None:
             weights.end_write(Layout(values).copy(values, "cpu", dtype))
         return weights
+
+    def make_room(self, size_bytes: int) -> _native.Blob:
+        if not self._has_announced:
+            self._has_announced = True
+            logger.info(
+                "weights that are new, quantized or otherwise not as in a model's files are "
+                "written to %s, and wait there for initialize",
+                self._folder,
+            )
+        return self._blobs.make(size_bytes)
 
     def take_from_hand(self, weights: "ShelvedWeights") -> Tensor | None:
         if (flat := self._at_hand.pop(weights, None)) is not None:
@@ -105,7 +117,7 @@ class ShelvedWeights(Source):
 
     def save(self, flat: Tensor) -> None:
         if not self._is_saved:
-            self._place = self._place or self._shelf.blobs.make(flat.nbytes)
+            self._place = self._place or self._shelf.make_room(flat.nbytes)
             self._place.write(span(flat))
             self._is_saved = True
 

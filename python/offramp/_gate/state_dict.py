@@ -11,6 +11,7 @@ from offramp._base import torch_internals as internals
 from offramp._base.host_memory import HostMemory
 from offramp._base.tensors import Layout
 from offramp._gate.lazy import LazyTensor, Link, Source
+from offramp._gate.packed import named_weights, weights_of
 
 #: Set by a caller who will drop most entries of frozen weights. Those then stay lazy.
 LEAVES_FROZEN = ContextVar("leaves_frozen", default=False)
@@ -18,14 +19,14 @@ LEAVES_FROZEN = ContextVar("leaves_frozen", default=False)
 
 def add_state_dict_hooks(model: nn.Module, managed_ids: Set[int]) -> None:
     for module in model.modules():
-        if any(id(parameter) in managed_ids for parameter in module.parameters(recurse=False)):
+        if any(id(weights) in managed_ids for weights in weights_of(module, recurse=False)):
             internals.add_state_dict_hook(module, expose_state_dict)
     if any(p.is_cuda for p in model.parameters()) and next(model.buffers(), None) is not None:
         internals.add_state_dict_hook(model, buffers_follow_weights)
 
 
 def expose_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
-    for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+    for name, parameter in named_weights(module, recurse=False, remove_duplicate=False):
         entry = state.get(prefix + name)
         if (base := internals.parameter_of(parameter)) is not parameter and type(entry) is Tensor:
             # While its block runs, a view stands in for the parameter.

@@ -17,6 +17,7 @@ from offramp._base.tensors import Layout
 from offramp._gate.lazy import LazyTensor, Snapshot
 from offramp._gate.model import can_stream, is_waiting, open_to_cudnn
 from offramp._gate.off_device import is_parked, park_parameter, unpark
+from offramp._gate.packed import move_state_with_codes, weights_of
 from offramp._gate.state_dict import add_state_dict_hooks
 from offramp._patches.pytorch import before_conversions
 
@@ -28,6 +29,7 @@ def keep_off_the_gpu(module: nn.Module, sizes: dict[object, int]) -> None:
     """`sizes` has, or will have, the bytes of every parameter that is built along with these."""
     if torch.cuda.is_available():
         vars(module)[_MARK] = sizes
+        move_state_with_codes()  # The later hook runs first.
         before_conversions(_park_what_would_move)
 
 
@@ -41,7 +43,7 @@ def stop_waiting(model: nn.Module) -> None:
 def _move_if_small(module: nn.Module, *_: object) -> None:
     internals.remove_forward_pre_hook(module, _move_if_small)
     model_bytes = sum(vars(module).get(_MARK, {}).values())
-    for parameter in module.parameters(recurse=False):
+    for parameter in weights_of(module, recurse=False):
         if isinstance(parameter, LazyTensor) and is_parked(parameter):
             if model_bytes > card.capacity_bytes(parameter.device) // 2:
                 return
@@ -51,7 +53,7 @@ def _move_if_small(module: nn.Module, *_: object) -> None:
 def _park_what_would_move(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     if _MARK not in vars(module):
         return
-    for parameter in module.parameters(recurse=False):
+    for parameter in weights_of(module, recurse=False):
         if not parameter.is_cpu or not can_stream(parameter, None):
             continue
         target = convert(torch.empty(0, dtype=parameter.dtype, device="cpu")).device

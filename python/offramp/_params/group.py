@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from offramp._gate.packed import is_scales, weights_of
 from offramp._params.block import Block
 from offramp._params.cache import cache_of
 from offramp._params.streamed import StreamedWeights
@@ -24,7 +25,7 @@ class Blocks:
         """Gives a block to each weight that has none. Each list of modules is `called` as one."""
         callers: dict[int, dict[int, None]] = defaultdict(dict)
         for at, modules in enumerate(called):
-            for parameter in (p for one in modules for p in one.parameters(recurse=False)):
+            for parameter in (p for one in modules for p in weights_of(one, recurse=False)):
                 callers[id(parameter)][at] = None
         alike: dict[tuple[int, ...], list[Weights]] = defaultdict(list)
         for key, weights in by_id.items():
@@ -51,7 +52,8 @@ def _make_blocks(weights: Sequence[StreamedWeights], is_one_module: bool) -> lis
     piece_bytes = 0
     for one in weights:
         piece_bytes += one.stored.size_bytes
-        if not pieces or (not is_whole and piece_bytes > room_bytes // 4):
+        is_full = not is_whole and piece_bytes > room_bytes // 4
+        if not pieces or (is_full and not is_scales(one.parameter)):  # They follow their codes.
             pieces.append([])
             piece_bytes = one.stored.size_bytes
         pieces[-1].append(one)

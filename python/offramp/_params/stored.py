@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from offramp import _native
-from offramp._base.tensors import Layout, Span, bits_of, outside_inference, same_bits, span
+from offramp._base.tensors import Layout, Span, as_held, bits_of, outside_inference, same_bits, span
 from offramp._base.torch_internals import Form
 from offramp._gate.loans import Place
 from offramp._params.connection import Connection
@@ -25,12 +25,15 @@ class StoredWeights:
         index: int,
         layout: Layout,
         dtype: torch.dtype,
+        is_packed: bool,
     ) -> None:
         self._connection, self.ranks, self._holders = connection, connection.ranks, holders
         self.index, self._elements, self._dtype = index, layout.elements, dtype
         self.device, self.form = connection.device, Form(dtype, layout.shape, layout.strides, 0)
         self.size_bytes = layout.elements * dtype.itemsize
-        self.is_small = len(layout.shape) < 2 and self.size_bytes <= _SMALL_BYTES
+        self.is_small = len(layout.shape) < 2 and self.size_bytes <= _SMALL_BYTES and not is_packed
+        #: What the ranks' shards are cut from.
+        self._held_elements, self._held_dtype = as_held(layout.elements, dtype)
 
     @property
     def native(self) -> _native.Engine:
@@ -39,12 +42,12 @@ class StoredWeights:
     def is_on_disk(self) -> bool:
         return self.native.weights_offset(self.index) is None
 
-    def allocate(self, elements: int | None = None) -> Tensor:
-        """Room on the device; by default, for all of them."""
-        elements = self._elements if elements is None else elements
-        return outside_inference(
-            lambda: torch.empty(elements, dtype=self._dtype, device=self.device)
-        )
+    def allocate(self) -> Tensor:
+        """Room on the device."""
+        return self._allocate(self._elements, self._dtype)
+
+    def _allocate(self, elements: int, dtype: torch.dtype) -> Tensor:
+        return outside_inference(lambda: torch.empty(elements, dtype=dtype, device=self.device))
 
     def new_place(self) -> Place:
         flat = self.allocate()
@@ -80,7 +83,8 @@ class StoredWeights:
             is_theirs, is_taken = bits_of(theirs) != bits_of(old), bits_of(merged) != bits_of(old)
             both = is_theirs & is_taken
             # A row that one rank has normalized twice and another once differs in its last bits.
-            rounding = max(torch.finfo(self._dtype).eps, 1e-4)
+            is_float = self._dtype.is_floating_point
+            rounding = max(torch.finfo(self._dtype).eps, 1e-4) if is_float else 0
             if not torch.allclose(theirs[both], merged[both], rounding, 0, equal_nan=True):
                 raise RuntimeError(
                     f"rank {writer} and a lower one wrote different values to an element of "
@@ -104,13 +108,13 @@ class StoredWeights:
 
     def copy_between_machines(self) -> None:
         """Brings this machine's copies of other machines' shards up to date. All ranks call it."""
-        own = self.allocate(self.ranks.shard_length(self._elements))
+        own = self._allocate(self.ranks.shard_length(self._held_elements), self._held_dtype)
         self.start_fetch([(self.index, [(None, self.index)], 0, own.nbytes)], span(own))
         self.wait_fetched()
-        flat = self.ranks.gather(own, self._elements)
+        flat = self.ranks.gather(own, self._held_elements)
         for rank in self._holders.copied:
             self._store_shard(flat, rank)
 
     def _store_shard(self, flat: Tensor, rank: int) -> None:
-        shard = flat[self.ranks.shard(self._elements, rank)].cpu()
+        shard = flat.view(self._held_dtype)[self.ranks.shard(self._held_elements, rank)].cpu()
         self.native.write_weights(self._holders.parts(self.index)[rank][1], span(shard))

@@ -15,6 +15,7 @@ from offramp._gate.lazy import Snapshot, Source
 from offramp._gate.loans import Loan, Place, admit, asker_of
 from offramp._gate.lock import GATE_LOCK
 from offramp._gate.off_device import OffDevice, park, park_copy
+from offramp._gate.packed import is_packed
 from offramp._params.entry import CopiedEntry, LiveEntry
 from offramp._params.seat import Seat
 from offramp._params.stored import StoredWeights
@@ -37,7 +38,9 @@ class StreamedWeights(Weights, OffDevice):
         dtype: torch.dtype,
     ) -> None:
         self.device, self.memory = weight_set.connection.device, weight_set.memory
-        self.stored = StoredWeights(weight_set.connection, holders, index, layout, dtype)
+        self.stored = StoredWeights(
+            weight_set.connection, holders, index, layout, dtype, is_packed(parameter)
+        )
         self.written = Written(self.stored, self.memory)
         self.seat = Seat(weight_set.cache, weight_set.tenant)
         self._entry: LiveEntry | CopiedEntry | None = None

@@ -13,7 +13,8 @@ from offramp._base.config import Config
 from offramp._base.log import warn
 from offramp._base.tensors import Layout
 from offramp._gate.lazy import LazyTensor
-from offramp._gate.model import CASTABLE, check_trainable, dtype_after_cast, is_packed, values_of
+from offramp._gate.model import CASTABLE, check_trainable, dtype_after_cast, values_of
+from offramp._gate.packed import is_packed
 from offramp._ranks.group import Ranks
 
 

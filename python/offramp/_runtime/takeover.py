@@ -19,10 +19,11 @@ from offramp._base.host_memory import HostMemory
 from offramp._base.log import logger
 from offramp._base.origin import Origin, listing
 from offramp._base.progress import byte_progress
-from offramp._base.tensors import DTYPE_NAMES, Layout
+from offramp._base.tensors import DTYPE_NAMES, Layout, as_held
 from offramp._gate.followers import Follower, find_followers
 from offramp._gate.lazy import LazyTensor
 from offramp._gate.model import can_stream, dtype_after_cast, open_to_cudnn, values_of
+from offramp._gate.packed import is_packed, named_weights
 from offramp._gate.state_dict import add_state_dict_hooks
 from offramp._gate.unread import origin_of
 from offramp._gate.waiting import stop_waiting
@@ -168,7 +169,7 @@ def name_parameters(
 def managed_of(model: nn.Module, trained: dict[str, Tensor], config: Config) -> dict[str, Tensor]:
     if not config.streams_weights and not config.job:  # A job gives back its frozen weights too.
         return trained
-    named = model.named_parameters()
+    named = named_weights(model)
     return {
         name: p for name, p in named if name in trained or can_stream(p, config.precision)
     } | trained
@@ -177,7 +178,7 @@ def managed_of(model: nn.Module, trained: dict[str, Tensor], config: Config) -> 
 def origins_of(managed: dict[str, Tensor], config: Config, ranks: Ranks) -> dict[str, Origin]:
     """Of the weights that all ranks have from the same place. A job outlives its script's files."""
     found = {
-        name: origin
+        name: origin.packed() if is_packed(p) else origin
         for name, p in managed.items()
         if not config.job and (origin := origin_of(p, dtype_after_cast(p, config.precision)))
     }
@@ -244,8 +245,7 @@ def start_successor(
     planned = [
         _Planned(
             slot.name,
-            slot.layout.elements,
-            slot.weights.dtype,
+            *as_held(slot.layout.elements, slot.weights.dtype),
             slot.index in trained,
             id(slot.parameter) in taken.external,
             taken.origins.get(slot.index),
@@ -272,8 +272,8 @@ def _plan_stashes(
 def _plan(
     name: str, parameter: Tensor, config: Config, is_trained: bool, external: set[int]
 ) -> _Planned:
-    dtype = dtype_after_cast(parameter, config.precision)
-    return _Planned(name, parameter.numel(), dtype, is_trained, id(parameter) in external)
+    elements, dtype = as_held(parameter.numel(), dtype_after_cast(parameter, config.precision))
+    return _Planned(name, elements, dtype, is_trained, id(parameter) in external)
 
 
 def _start_native(

@@ -7,8 +7,15 @@ from torch import Tensor, nn
 
 from offramp._base import torch_internals as internals
 from offramp._gate.lazy import LazyTensor, take_from_gate
-from offramp._gate.model import dtype_after_cast, is_packed, is_waiting
+from offramp._gate.model import dtype_after_cast, is_waiting
 from offramp._gate.off_device import read_on_host
+from offramp._gate.packed import (
+    keep_packing,
+    move_state_with_codes,
+    state_of,
+    state_tensors,
+    weights_of,
+)
 from offramp._ranks.group import Ranks
 
 
@@ -21,17 +28,21 @@ def place_rest(
 ) -> None:
     """Casts and moves them, and gives all ranks the first one's. Buffers keep their dtype."""
     rest: list[tuple[Tensor, torch.dtype | None]] = []
+    for weights in weights_of(model):
+        if isinstance(weights, LazyTensor) and is_waiting(weights):
+            take_from_gate(weights, read_on_host(weights.offramp_link.source))
     for parameter in model.parameters():
-        if isinstance(parameter, LazyTensor) and is_waiting(parameter):
-            take_from_gate(parameter, read_on_host(parameter.offramp_link.source))
         if not isinstance(parameter, LazyTensor):
             rest.append((parameter, precision))
+        rest.extend((t, None) for t in state_tensors(parameter) if not isinstance(t, LazyTensor))
     for module in model.modules():
         wanted = precision if precision and internals.is_batch_statistics(module) else buffer_dtype
         rest.extend((buffer, wanted) for buffer in module.buffers(recurse=False))
     for tensor, wanted in rest:
         tensor.data = _towards(tensor.data, device).to(device, dtype_after_cast(tensor, wanted))
     move_rest(model, device)
+    keep_packing(model)
+    move_state_with_codes()
     for tensor, _ in rest:
         _copy_from_first_rank(tensor, ranks)
 
@@ -42,8 +53,8 @@ def move_rest(model: nn.Module, device: torch.device) -> None:
     for tensor in chain(model.parameters(), model.buffers()):
         if not isinstance(tensor, LazyTensor) and tensor.device != device:
             tensor.data = tensor.data.to(device)
-        if is_packed(tensor):
-            vars(tensor)["quant_state"].to(device)
+        if (state := state_of(tensor)) is not None:
+            state.to(device)
     internals.convert_tensors(
         model, lambda t: t if isinstance(t, LazyTensor) else _towards(t, device).to(device)
     )

@@ -9,6 +9,7 @@ from offramp._gate.loans import end_loans
 from offramp._gate.lock import GATE_LOCK
 from offramp._gate.model import can_gate
 from offramp._gate.off_device import is_parked, park_parameter, unpark
+from offramp._gate.packed import weights_of
 from offramp._gate.state_dict import add_state_dict_hooks
 from offramp._native import release_tensors
 from offramp._params.streamed import StreamedWeights
@@ -44,7 +45,7 @@ def vacate(managed: ManagedModel) -> None:
             if isinstance(slot.weights, StreamedWeights):
                 slot.weights.end_loan()
         memory, model = managed.weights.memory, managed.model
-        rest = [p for p in model.parameters() if p.is_cuda and not isinstance(p, LazyTensor)]
+        rest = [p for p in weights_of(model) if p.is_cuda and not isinstance(p, LazyTensor)]
         for parameter in rest:
             if can_gate(parameter) and not parameter.requires_grad:
                 park_parameter(parameter, Snapshot(memory.copy(parameter)), parameter, memory)
@@ -57,7 +58,7 @@ def move_back(managed: ManagedModel) -> None:
     with GATE_LOCK:
         for weights in _mirrored(managed):
             weights.read()
-        for parameter in managed.model.parameters():
+        for parameter in weights_of(managed.model):
             if isinstance(parameter, LazyTensor) and is_parked(parameter):
                 unpark(parameter)
 

@@ -148,7 +148,8 @@ fn write_tensors(
 fn type_in_export(checkpoint: &Checkpoint, key: &str, dtype: Option<Dtype>) -> Result<StoredType> {
     let saved = checkpoint.needed(key)?;
     // bitsandbytes saves scales beside each weight that holds 4-bit codes.
-    let is_packed = checkpoint.tensor(&format!("{key}.absmax")).is_some();
+    let is_packed =
+        key.ends_with(".absmax") || checkpoint.tensor(&format!("{key}.absmax")).is_some();
     let is_cast = saved.kind != Kind::Buffer && float_type(saved.dtype).is_some() && !is_packed;
     Ok(dtype.filter(|_| is_cast).map_or(saved.dtype, stored_type))
 }

@@ -3,16 +3,28 @@
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
 from offramp._gate.placer import PLACER
-from offramp._patches import loading
+from offramp._patches import four_bits, loading
 from offramp._patches.checked import around, target
 
 _IS_STAGE_3 = "is_deepspeed_zero3_enabled"
-#: What ends with the running `from_pretrained`.
-_LOAD: ContextVar[ExitStack | None] = ContextVar("load", default=None)
+
+
+@dataclass
+class _Load:
+    """The running `from_pretrained`."""
+
+    #: What ends with it.
+    blocks: ExitStack = field(default_factory=ExitStack)
+    #: The script's, which in stage 3 is kept from Transformers until the quantizer is known.
+    device_map: Any = None
+
+
+_LOAD: ContextVar[_Load | None] = ContextVar("load", default=None)
 
 
 def let_ranks_differ(module: ModuleType) -> None:
@@ -27,8 +39,8 @@ def build_as_anywhere_else(module: ModuleType) -> None:
     leaves some uninitialized and unfreezes others. Here the usual code runs, in `zero.Init`."""
     model = module.PreTrainedModel
     target(model, "_load_pretrained_model", uses=[_IS_STAGE_3])
-    around(model, "from_pretrained", _from_pretrained, uses=["get_init_context"])
-    around(model, "get_init_context", _get_init_context, ["dtype", "is_quantized"])
+    around(model, "from_pretrained", _from_pretrained, uses=["get_hf_quantizer"])
+    around(module, "get_hf_quantizer", _get_quantizer, ["device_map"])
     around(model, "_from_config", _from_config)
     around(model, "resize_token_embeddings", _resize)
     loading.adjust(model)
@@ -36,18 +48,27 @@ def build_as_anywhere_else(module: ModuleType) -> None:
 
 
 def _from_pretrained(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    with ExitStack() as load:
-        load.callback(_LOAD.reset, _LOAD.set(load))
+    with (load := _Load()).blocks:
+        load.blocks.callback(_LOAD.reset, _LOAD.set(load))
+        if _is_stage_3():
+            load.device_map = kwargs.pop("device_map", None)
         return theirs(*args, **kwargs)
 
 
-def _get_init_context(
-    theirs: Callable[..., Any], cls: type, dtype: Any, is_quantized: bool, *args: Any, **kwargs: Any
-) -> Any:
+def _get_quantizer(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Only now is it known whether a quantizer places the weights."""
-    if not is_quantized and (load := _LOAD.get()) is not None:
-        load.enter_context(_zero_init())
-    return theirs(cls, dtype, is_quantized, *args, **kwargs)
+    from transformers.integrations.accelerate import check_and_set_device_map
+
+    quantizer, config, device_map = theirs(*args, **kwargs)
+    if (load := _LOAD.get()) is None:
+        return quantizer, config, device_map
+    wanted = device_map if load.device_map is None else load.device_map
+    has_four_bits = _is_stage_3() and four_bits.device_for(quantizer, wanted) is not None
+    if load.device_map is not None and not has_four_bits:
+        check_and_set_device_map(load.device_map)  # It refuses any, as it would have.
+    if quantizer is None or has_four_bits:
+        load.blocks.enter_context(_zero_init())
+    return quantizer, config, wanted
 
 
 def _from_config(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -58,19 +79,24 @@ def _from_config(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def _resize(theirs: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     """The new rows are random, and a model that gets no engine must be the same on all ranks."""
     import deepspeed
-    from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 
     embeddings = theirs(model, *args, **kwargs)
     head = model.get_output_embeddings()
     resized = [*embeddings.parameters(), *(() if head is None else head.parameters())]
-    is_shared = is_deepspeed_zero3_enabled() and getattr(model, "hf_quantizer", None) is None
+    is_shared = _is_stage_3() and getattr(model, "hf_quantizer", None) is None
     with deepspeed.zero.GatheredParameters(resized, modifier_rank=0, enabled=is_shared):
         return embeddings
 
 
 def _zero_init() -> Any:
     import deepspeed
-    from transformers.integrations.deepspeed import deepspeed_config, is_deepspeed_zero3_enabled
+    from transformers.integrations.deepspeed import deepspeed_config
 
-    is_wanted = is_deepspeed_zero3_enabled() and PLACER.get() is None
+    is_wanted = _is_stage_3() and PLACER.get() is None
     return deepspeed.zero.Init(config_dict_or_path=deepspeed_config(), enabled=is_wanted)
+
+
+def _is_stage_3() -> bool:
+    from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
+
+    return bool(is_deepspeed_zero3_enabled())

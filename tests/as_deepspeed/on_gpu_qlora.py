@@ -1,0 +1,123 @@
+"""QLoRA on a GPU that is smaller than the 4-bit model. It runs under `offramp exec`.
+
+The run that does not offload comes first, and has a larger card.
+"""
+
+import pytest
+import torch
+import transformers
+
+pytest.importorskip("bitsandbytes")
+pytest.importorskip("peft")
+
+import peft
+
+import four_bit_kernels
+from conftest import resize_card, simulated_card
+from offramp._base.heap import collect_dropped_engines
+from under_run_trainer import (
+    AUTO,
+    _as_in_a_new_process,  # noqa: F401
+    ds_config,
+    forget_the_last_run,
+    logged,
+    sentences,
+)
+
+pytestmark = pytest.mark.usefixtures("small_card")
+
+#: A real card needs room for its libraries, and is fast enough for larger layers.
+WIDTH, DEPTH, CARD_MIB = (256, 40, 12) if simulated_card else (1024, 48, 192)
+
+
+def four_bits(is_nested):
+    return transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=is_nested,
+        bnb_4bit_compute_dtype=torch.bfloat16,
+    )
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    four_bit_kernels.install()
+    torch.manual_seed(0)
+    shape = {"hidden_size": WIDTH, "intermediate_size": 2 * WIDTH, "num_hidden_layers": DEPTH}
+    shape = transformers.LlamaConfig(vocab_size=64, num_attention_heads=WIDTH // 64, **shape)
+    model = transformers.AutoModelForCausalLM.from_config(shape, dtype=torch.bfloat16)
+    model.save_pretrained(folder := tmp_path_factory.mktemp("base"))
+    return folder
+
+
+def train(source, folder, config, checkpointing, **options):
+    """A user's script. It gives its logs, and the engine's `stats()`."""
+    forget_the_last_run()
+    arguments = transformers.TrainingArguments(
+        str(folder),
+        deepspeed=config,
+        bf16=True,
+        per_device_train_batch_size=1,
+        max_steps=2,
+        learning_rate=1e-3,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    model = load(source, attn_implementation="eager", **options)  # It repeats bit for bit.
+    model = peft.prepare_model_for_kbit_training(model, checkpointing)
+    transformers.set_seed(0)
+    lora = peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"], task_type="CAUSAL_LM")
+    model = peft.get_peft_model(model, lora)
+    trainer = transformers.Trainer(model, arguments, train_dataset=sentences(2, 0))
+    trainer.train()
+    return logged(trainer), trainer.model_wrapped.stats()
+
+
+@pytest.mark.parametrize(
+    ("is_stored_quantized", "is_nested", "checkpointing", "tier", "device_map"),
+    [
+        (True, True, True, "nvme", "auto"),
+        (True, False, False, "cpu", {"": 0}),
+        (False, True, False, "nvme", None),
+        (False, False, True, "cpu", "cuda"),
+    ],
+    ids=str,
+)
+def test_qlora_trains_a_model_larger_than_the_card_as_a_large_card_does(
+    is_stored_quantized, is_nested, checkpointing, tier, device_map, base, folder
+):
+    options = {"quantization_config": four_bits(is_nested)}
+    codes_bytes = 5 * DEPTH * WIDTH**2
+    resize_card(4096)
+    if is_stored_quantized:
+        load = transformers.AutoModelForCausalLM.from_pretrained
+        load(base, **options).save_pretrained(base := folder / "codes")
+        options = {}
+    expected, _ = train(base, folder, ds_config(folder, 2), checkpointing, **options)
+    assert torch.cuda.max_memory_allocated() > codes_bytes > CARD_MIB << 20
+
+    forget_the_last_run()
+    collect_dropped_engines()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    resize_card(CARD_MIB)
+    offload = {"device": tier, "nvme_path": str(folder / "swap")}
+    config = AUTO | {"zero_optimization": {"stage": 3, "offload_param": offload}}
+    logs, stats = train(base, folder, config, checkpointing, device_map=device_map, **options)
+    assert 0 < torch.cuda.max_memory_allocated() < CARD_MIB << 20
+    assert stats["upload_bytes"] > 2 * codes_bytes
+    assert stats["cache_prefetches"] > 0
+    if is_stored_quantized:
+        assert stats["disk_bytes"] < codes_bytes // 2
+    assert min(expected["grad_norm"]) > 0
+    assert logs == expected
+
+
+def test_a_device_map_is_still_refused_for_any_other_model(base, folder):
+    arguments = transformers.TrainingArguments(str(folder), deepspeed=ds_config(folder, 3))
+    with pytest.raises(ValueError, match="not compatible with passing a `device_map`"):
+        transformers.AutoModelForCausalLM.from_pretrained(base, device_map="auto")
+    assert arguments.deepspeed
