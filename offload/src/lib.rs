@@ -66,7 +66,8 @@ pub mod binding {
     pub use crate::engine::{Part, Placed};
     pub use crate::optim::{InPlaceOptimizer, InPlaceTensor, check_hyperparameter};
     pub use crate::plan::{
-        Budget, DevicePlan, DeviceRequest, Gauge, ModelBytes, Move, Ram, Schedule, Share, Visit,
+        Account, Budget, DevicePlan, DeviceRequest, Gauge, ModelBytes, Move, Ram, Schedule, Share,
+        Visit,
     };
     pub use crate::service::{Client, Control, Opening, Options, Saves, Server};
     pub use crate::session::{Call, Operand, Session, Step, StepReport, Transport};

@@ -13,7 +13,7 @@ use crate::memory::Span;
 #[pyclass(frozen, module = "offramp._native")]
 pub struct Blobs(pub Unforked<Arc<binding::Blobs>>);
 
-#[pyclass(frozen, module = "offramp._native")]
+#[pyclass(frozen, weakref, module = "offramp._native")]
 pub struct Blob(Unforked<binding::Blob>);
 
 #[pymethods]
@@ -45,6 +45,10 @@ impl Blobs {
     fn make(&self, py: Python<'_>, len_bytes: usize) -> PyResult<Blob> {
         let blobs = self.0.get()?;
         detached(py, || blobs.make(len_bytes)).map(|blob| Blob(Unforked::new(blob)))
+    }
+
+    fn announcement(&self, what: &str) -> PyResult<Option<String>> {
+        Ok(self.0.get()?.announcement(what))
     }
 
     /// The room that they take, and the bytes that were read and written.

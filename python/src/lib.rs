@@ -2,6 +2,7 @@
 //!
 //! Tensors cross as addresses, which only the package can vouch for; see [`memory`].
 
+mod account;
 mod blobs;
 mod buckets;
 mod calls;
@@ -23,6 +24,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     notices::install();
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("PREFETCH_PARAMETERS", binding::PREFETCH_PARAMETERS)?;
+    module.add_class::<account::Account>()?;
     module.add_class::<blobs::Blob>()?;
     module.add_class::<blobs::Blobs>()?;
     module.add_class::<card::Schedule>()?;

@@ -4,8 +4,8 @@ use std::fs::File;
 use std::io;
 use std::mem::ManuallyDrop;
 use std::ops::Range;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 use offramp_gpu::{Device, PinnedInPlace};
@@ -22,6 +22,8 @@ pub struct Arena {
     /// What other processes open to map it.
     file: Option<File>,
     creator_pid: u32,
+    /// From its start. The rest is only addresses.
+    used_bytes: AtomicUsize,
     pinning: ManuallyDrop<Mutex<Pinning>>,
     /// What uploads must still carry through the ring before it is pinned again.
     wait_bytes: AtomicU64,
@@ -78,6 +80,7 @@ impl Arena {
 
     fn over(map: MmapRaw, file: Option<File>) -> Self {
         let arena = Self {
+            used_bytes: map.len().into(),
             map: ManuallyDrop::new(map),
             file,
             creator_pid: std::process::id(),
@@ -111,7 +114,8 @@ impl Arena {
         let pinning = &mut *self.pinning.lock();
         let is_waiting = self.wait_bytes.load(Relaxed) > 0;
         if inherited && (is_waiting || matches!(pinning, Pinning::Pinned { .. })) {
-            (self.wait_bytes).store(PASSES_TO_PIN_AGAIN * self.len_bytes() as u64, Relaxed);
+            let used_bytes = self.used_bytes.load(Relaxed) as u64;
+            (self.wait_bytes).store(PASSES_TO_PIN_AGAIN * used_bytes, Relaxed);
         }
         match (&*pinning, inherited) {
             (Pinning::Possible | Pinning::Pinned { .. }, true) => {
@@ -127,11 +131,12 @@ impl Arena {
         });
     }
 
-    /// Lets `device` read it in place, if that is possible just now. All of it becomes resident.
+    /// Lets `device` read it in place, if that is possible just now. All that is used becomes resident.
     pub(crate) fn pin_for(&self, device: &dyn Device) {
         let pinning = &mut *self.pinning.lock();
         if matches!(pinning, Pinning::Possible) && self.wait_bytes.load(Relaxed) == 0 {
-            let bytes = std::ptr::slice_from_raw_parts(self.as_ptr(), self.len_bytes());
+            let bytes =
+                std::ptr::slice_from_raw_parts(self.as_ptr(), self.used_bytes.load(Relaxed));
             // SAFETY: the pin ends before the memory is unmapped, discarded or inherited.
             let pin = unsafe { device.pin_in_place(bytes) };
             *pinning = pin.map_or(Pinning::Never, |_pin| Pinning::Pinned { _pin });
@@ -147,6 +152,22 @@ impl Arena {
         *self.pinning.lock() = Pinning::Never;
     }
 
+    /// Uses only the first `used_bytes`, and gives the kernel back the rest. The next upload pins
+    /// those anew.
+    ///
+    /// # Safety
+    ///
+    /// No reference to the rest may be alive, and no device may be reading any of it.
+    pub(crate) unsafe fn use_only(&self, used_bytes: usize) {
+        let (pinning, used_bytes) = (&mut *self.pinning.lock(), used_bytes.max(1));
+        if matches!(pinning, Pinning::Pinned { .. }) {
+            *pinning = Pinning::Possible;
+        }
+        self.used_bytes.store(used_bytes, Relaxed);
+        // SAFETY: the caller's promise, and the pin has ended.
+        unsafe { self.give_back(used_bytes..self.len_bytes()) }
+    }
+
     /// Gives the kernel back the memory that lies wholly within `bytes`, which then reads as zeros.
     ///
     /// # Safety
@@ -154,9 +175,20 @@ impl Arena {
     /// No reference to those bytes may be alive.
     pub(crate) unsafe fn discard(&self, bytes: Range<usize>) {
         self.unpin_for_good();
+        // SAFETY: the caller's promise, and the pin has ended.
+        unsafe { self.give_back(bytes) }
+    }
+
+    /// # Safety
+    ///
+    /// Those bytes are neither pinned nor referred to.
+    unsafe fn give_back(&self, bytes: Range<usize>) {
         let page_bytes = rustix::param::page_size();
         let start = bytes.start.next_multiple_of(page_bytes);
         let len_bytes = (bytes.end - bytes.end % page_bytes).saturating_sub(start);
+        if len_bytes == 0 {
+            return;
+        }
         let advice = match self.file {
             Some(_) => UncheckedAdvice::Remove,
             None => UncheckedAdvice::DontNeed,

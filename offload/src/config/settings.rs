@@ -53,10 +53,7 @@ impl From<&Config> for Settings {
             further_weights_folders: further(&config.further_parameter_paths, "offload_param"),
             peers: 0,
             shares_weights: false,
-            ram: Ram {
-                holds_activations: config.offloads_activations,
-                ..Ram::default()
-            },
+            ram: Ram::default(),
             host_memory_bytes: config.host_memory_bytes,
             threads: config.threads,
         }

@@ -68,15 +68,17 @@ pub(super) struct Fetchers {
 }
 
 impl Fetchers {
+    /// With the peers that `earlier` has joined.
     pub fn start(
         plan: &Plan,
         weights: &Arc<HostWeights>,
         bus: &Bus,
         tracker: &Arc<Tracker>,
+        earlier: Option<&Self>,
     ) -> Result<Self> {
         let sources = Arc::new(Sources {
             weights: weights.clone(),
-            peers: OnceLock::new(),
+            peers: earlier.map_or_else(Arc::default, |earlier| earlier.sources.peers.clone()),
             bus: bus.clone(),
             tracker: tracker.clone(),
         });
@@ -148,7 +150,7 @@ impl Fetchers {
 struct Sources {
     weights: Arc<HostWeights>,
     /// The weights of the other ranks on this machine.
-    peers: OnceLock<Vec<Peer>>,
+    peers: Arc<OnceLock<Vec<Peer>>>,
     bus: Bus,
     tracker: Arc<Tracker>,
 }

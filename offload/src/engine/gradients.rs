@@ -98,8 +98,15 @@ impl Gradients {
         })
     }
 
-    pub fn store(&self) -> &Store {
+    pub fn store(&self) -> &Arc<Store> {
         &self.sums.store
+    }
+
+    /// Takes the squares of `earlier`, whose pages this has.
+    pub fn go_on_from(&self, earlier: &Self) {
+        for (own, theirs) in self.sums.squares.iter().zip(&earlier.sums.squares) {
+            own.lock().clone_from(&theirs.lock());
+        }
     }
 
     pub fn lock(&self, page: usize) -> Result<Page<'_>> {

@@ -19,9 +19,9 @@ use parking_lot::Mutex;
 use twox_hash::XxHash3_64;
 
 use super::arithmetic::{Arithmetic, Steps};
-use crate::base::{Error, Meters, Result};
+use crate::base::{Error, Result};
 use crate::plan::{JOURNAL_STEPS, JournalPlan};
-use crate::store::{JournalFiles, Page, Store};
+use crate::store::{Page, Store};
 
 struct Log {
     /// Of each logged gradient.
@@ -42,10 +42,10 @@ struct Log {
 pub(super) struct Journal {
     plan: JournalPlan,
     arithmetic: Arc<Arithmetic>,
-    bases: Store,
+    bases: Arc<Store>,
     /// The engine's own gradients, and the logged ones.
     current: Arc<Store>,
-    gradients: Store,
+    gradients: Arc<Store>,
     logs: Vec<Mutex<Log>>,
 }
 
@@ -71,11 +71,10 @@ pub(super) struct Entry<'a> {
 impl Journal {
     pub fn new(
         plan: &JournalPlan,
-        files: &JournalFiles,
+        [bases, gradients]: [Arc<Store>; 2],
         current: Arc<Store>,
         arithmetic: Arc<Arithmetic>,
-        meters: &Arc<Meters>,
-    ) -> Result<Self> {
+    ) -> Self {
         let log = |page| Log {
             steps: Vec::new(),
             is_pending: false,
@@ -84,9 +83,9 @@ impl Journal {
             was_visited: false,
             failure: None,
         };
-        Ok(Self {
-            bases: Store::new(&plan.bases, &files.bases, false, meters)?,
-            gradients: Store::new(&plan.logs, &files.logs, false, meters)?,
+        Self {
+            bases,
+            gradients,
             logs: (0..plan.bases.extents.len())
                 .map(log)
                 .map(Mutex::new)
@@ -94,11 +93,30 @@ impl Journal {
             plan: plan.clone(),
             current,
             arithmetic,
-        })
+        }
+    }
+
+    /// Of the bases, and of the logged gradients.
+    pub fn stores(&self) -> [&Arc<Store>; 2] {
+        [&self.bases, &self.gradients]
+    }
+
+    /// Takes the logs of the pages that `earlier` covers too.
+    pub fn go_on_from(&self, earlier: &Self) {
+        for page in (0..self.logs.len()).filter(|&page| self.covers(page) && earlier.covers(page)) {
+            std::mem::swap(
+                &mut *self.logs[page].lock(),
+                &mut *earlier.logs[page].lock(),
+            );
+        }
     }
 
     pub fn covers(&self, page: usize) -> bool {
         self.plan.covers(page)
+    }
+
+    pub fn has_steps(&self, page: usize) -> bool {
+        !self.logs[page].lock().steps.is_empty()
     }
 
     /// Logs the page's last gradient, if that was put off. Afterwards it may be overwritten.

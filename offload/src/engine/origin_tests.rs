@@ -108,6 +108,44 @@ fn a_frozen_weight_takes_no_swap_until_it_is_written() {
     }
 }
 
+#[test]
+fn a_weight_leaves_ram_unwritten_only_if_its_file_still_has_it() {
+    let folder = tempfile::tempdir_in(env!("CARGO_MANIFEST_DIR")).unwrap();
+    for change in ["none", "through its address", "to the file"] {
+        let (file, listing, parameters) = model();
+        let settings = settings(folder.path(), Some(4 << 20));
+        let mut engine =
+            Engine::from_files(parameters, listing, &settings, Arc::new(Host)).unwrap();
+        engine.load_origins(&mut |_| Ok(())).unwrap();
+        let (mut expected, address) = (weights(), engine.weights_address(0).unwrap().unwrap());
+        if change == "through its address" {
+            expected[5] ^= 1;
+            // SAFETY: the engine is idle, and has these weights there.
+            unsafe { *address.add(5) ^= 1 };
+        } else if change == "to the file" {
+            file.as_file().set_len(0).unwrap();
+        }
+        let all = engine.plan().pages.len();
+        for pages in [0, all] {
+            let plan = engine.plan().with_resident_pages([pages, all, all], 2);
+            engine.move_to(plan, Swap::create).unwrap();
+            assert!(read(&engine).unwrap() == expected, "{change}");
+            assert_eq!(
+                engine.weights_address(0).unwrap(),
+                (pages > 0).then_some(address)
+            );
+        }
+        let written_pages =
+            engine.traffic().written_bytes / engine.plan().weights.extents[0].len() as u64;
+        let expected_pages = match change {
+            "none" => 0,
+            "through its address" => 1,
+            _ => 6,
+        };
+        assert_eq!(written_pages, expected_pages, "{change}");
+    }
+}
+
 /// A file has no checksums, so a first read that is wrong shows only at the second.
 #[test]
 fn a_fault_schedule_over_a_model_s_file_ends_in_the_same_bits_or_in_an_error() {

@@ -168,13 +168,12 @@ impl Peer {
             .as_ref()
             .zip(self.invitation.disk.as_ref())
             .expect("the page is on disk");
-        let index = run.page - resident.len();
         let DiskPage {
             drive,
             offset_bytes,
             len_bytes,
             ..
-        } = disk.pages[index];
+        } = disk.pages[run.page];
         let idle = self
             .idle_buffers
             .lock()
@@ -182,7 +181,7 @@ impl Peer {
             .filter(|buffer| buffer.len_bytes() >= len_bytes);
         let mut buffer = idle.map_or_else(|| Arena::new(len_bytes), Ok)?;
         let page = &mut buffer.bytes_mut()[..len_bytes];
-        match checksums.at(index).load(Acquire) {
+        match checksums.at(run.page).load(Acquire) {
             0 if origins.of(parameter).is_some() => {
                 origins.read(parameter, run.start, &mut page[run.bytes.clone()])?;
             }

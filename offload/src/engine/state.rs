@@ -20,7 +20,7 @@ use crate::store::{Page, Store};
 pub(super) struct OptimizerState {
     plan: Arc<Plan>,
     kernels: Kernels,
-    store: Store,
+    store: Arc<Store>,
     journal: Option<Arc<Journal>>,
     weights: Arc<HostWeights>,
 }
@@ -29,21 +29,20 @@ impl OptimizerState {
     pub fn new(
         plan: Arc<Plan>,
         kernels: Kernels,
-        store: Store,
+        store: Arc<Store>,
         journal: Option<Arc<Journal>>,
         weights: Arc<HostWeights>,
-    ) -> Result<Self> {
-        let state = Self {
+    ) -> Self {
+        Self {
             plan,
             kernels,
             store,
             journal,
             weights,
-        };
-        state.fill_fresh_sums().map(|()| state)
+        }
     }
 
-    pub fn store(&self) -> &Store {
+    pub fn store(&self) -> &Arc<Store> {
         &self.store
     }
 
@@ -53,14 +52,12 @@ impl OptimizerState {
         self.store.lock(page)
     }
 
-    pub fn has_journal(&self) -> bool {
-        self.journal.is_some()
+    pub fn journal(&self) -> Option<&Journal> {
+        self.journal.as_deref()
     }
 
     pub fn journal_of(&self, page: usize) -> Option<&Journal> {
-        self.journal
-            .as_deref()
-            .filter(|journal| journal.covers(page))
+        self.journal().filter(|journal| journal.covers(page))
     }
 
     pub fn is_overdue(&self, page: usize) -> bool {
@@ -76,7 +73,7 @@ impl OptimizerState {
     }
 
     /// The page after its last step. Whoever looks once will look again, so it is compacted.
-    fn lock_current(&self, page: usize) -> Result<Page<'_>> {
+    pub fn lock_current(&self, page: usize) -> Result<Page<'_>> {
         let mut state = self.store.lock(page)?;
         if let Some(journal) = self.journal_of(page) {
             journal.compact(page, &mut state)?;
@@ -186,7 +183,7 @@ impl OptimizerState {
     }
 
     /// Gives Adagrad's sums their first value. Pages start as zeros, which suits the other moments.
-    fn fill_fresh_sums(&self) -> Result<()> {
+    pub fn fill_fresh_sums(&self) -> Result<()> {
         let plan = &self.plan;
         if plan.fresh_moment == 0.0 {
             return Ok(());

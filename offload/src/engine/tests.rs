@@ -6,13 +6,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
+use fastrand::Rng;
 use offramp_gpu::{Event, Host};
 use offramp_simd::{Dtype, Floats};
 
 use super::Engine;
 use crate::base::{Error, Result};
 use crate::optim::{Field, Group};
-use crate::plan::{Layout, Parameter, Plan, Settings, SwapFolder};
+use crate::plan::{Parameter, Plan, SECTOR_BYTES, Settings, SwapFolder};
 use crate::store::disk::simulated::{Fault, Schedule};
 use crate::store::disk::{Storage, SwapFile};
 use crate::store::{JournalFiles, Swap};
@@ -39,20 +40,19 @@ fn engine_on(schedule: &Schedule, ring_slots: usize) -> Engine {
         threads: Some(2),
         ..Settings::default()
     };
-    let mut plan = Plan::new(parameters(), &settings, 0).unwrap();
+    let plan = Plan::new(parameters(), &settings, 0).unwrap();
     assert!(plan.pages.len() > ring_slots + 2);
-    let gradients_in_ram = Layout {
-        resident_pages: plan.pages.len(),
-        ring_slots: 0,
-        ..plan.gradients.clone()
-    };
-    plan.swap_everything(ring_slots);
-    if schedule.seed % 5 == 4 {
-        plan.gradients = gradients_in_ram; // Those are logged late.
-    }
-    let journal = plan.journal.as_ref().unwrap();
-    let swap = Swap {
-        journal: Some(JournalFiles {
+    // Gradients in RAM are logged late.
+    let gradient_pages = usize::from(schedule.seed % 5 == 4) * plan.pages.len();
+    let plan = plan.with_resident_pages([0, gradient_pages, 0], ring_slots);
+    assert!(plan.journal.is_some());
+    let swap = swap_on(schedule, &plan);
+    Engine::over(plan, &settings, Arc::new(Host), swap).unwrap()
+}
+
+fn swap_on(schedule: &Schedule, plan: &Plan) -> Swap {
+    Swap {
+        journal: plan.journal.as_ref().map(|journal| JournalFiles {
             bases: schedule.swap_files("drive/bases", &journal.bases),
             logs: schedule.swap_files("drive/logs", &journal.logs),
         }),
@@ -60,8 +60,19 @@ fn engine_on(schedule: &Schedule, ring_slots: usize) -> Engine {
         gradients: schedule.swap_files("drive/gradients", &plan.gradients),
         weights: schedule.swap_files("drive/weights", &plan.weights),
         origins: None,
+    }
+}
+
+/// Gives the pages other tiers. Now and then the drive has no room for a larger journal.
+fn move_at_random(engine: &mut Engine, schedule: &Schedule, random: &mut Rng) -> Result<()> {
+    let pages = [(); 3].map(|()| random.usize(..=engine.plan().pages.len()));
+    let plan = (engine.plan()).with_resident_pages(pages, 1 + schedule.seed as usize % 3);
+    let reserve = |plan: &Plan, _: &Settings| {
+        let mut swap = swap_on(schedule, plan);
+        swap.journal.take_if(|_| random.u8(..4) == 0);
+        Ok(swap)
     };
-    Engine::over(plan, &settings, Arc::new(Host), swap).unwrap()
+    engine.move_to(plan, reserve).map(drop)
 }
 
 fn add_gradients(engine: &Engine, seed: usize) -> Result<()> {
@@ -79,10 +90,15 @@ fn step(engine: &Engine) -> Result<()> {
         .map(drop)
 }
 
-/// The bits of every master and moment after a few steps.
-fn train(engine: &Engine) -> Result<Vec<u32>> {
+/// The bits of every master and moment after a few steps, with `meddle` before and after each.
+fn train(
+    engine: &mut Engine,
+    mut meddle: impl FnMut(&mut Engine) -> Result<()>,
+) -> Result<Vec<u32>> {
     for seed in 0..7 {
+        meddle(engine)?;
         add_gradients(engine, seed)?;
+        meddle(engine)?;
         if seed != 1 {
             step(engine)?;
         }
@@ -103,8 +119,12 @@ fn run_without_hanging(schedule: &Schedule) -> Result<Vec<u32>> {
     let (sender, receiver) = mpsc::channel();
     let (schedule, seed) = (schedule.clone(), schedule.seed);
     std::thread::spawn(move || {
-        let engine = engine_on(&schedule, 1 + seed as usize % 3);
-        let result = train(&engine);
+        let mut engine = engine_on(&schedule, 1 + seed as usize % 3);
+        let mut random = Rng::with_seed(seed);
+        let result = train(&mut engine, |engine| match seed % 7 < 3 && random.bool() {
+            true => move_at_random(engine, &schedule, &mut random),
+            false => Ok(()),
+        });
         let later = [
             engine.synchronize(),
             engine.norm().map(drop),
@@ -129,11 +149,11 @@ fn run_without_hanging(schedule: &Schedule) -> Result<Vec<u32>> {
 #[test]
 fn a_fault_schedule_ends_in_the_same_bits_or_in_an_error_that_names_its_cause() {
     let schedules = std::env::var("OFFRAMP_SCHEDULES").map_or(300, |text| text.parse().unwrap());
-    let in_ram = Engine::new(parameters(), &Settings::default(), Arc::new(Host)).unwrap();
-    let expected = train(&in_ram).unwrap();
+    let mut in_ram = Engine::new(parameters(), &Settings::default(), Arc::new(Host)).unwrap();
+    let expected = train(&mut in_ram, |_| Ok(())).unwrap();
     let (mut clean, mut survived, mut caught) = (0, 0, HashSet::new());
     for seed in 0..schedules {
-        let mut random = fastrand::Rng::with_seed(seed);
+        let mut random = Rng::with_seed(seed);
         let count = random.usize(..3);
         let schedule = Schedule {
             seed,
@@ -165,6 +185,40 @@ fn a_fault_schedule_ends_in_the_same_bits_or_in_an_error_that_names_its_cause() 
     println!("{clean} of {schedules} gave the same bits, {survived} of them despite a fault");
     assert_eq!(caught.len(), Fault::OF_REAL_DRIVES.len(), "{caught:?}");
     assert!(clean > schedules / 4);
+}
+
+#[test]
+fn a_move_writes_only_what_leaves_and_a_full_drive_moves_nothing() {
+    let (schedule, mut bits) = (Schedule::default(), Vec::new());
+    for moves in [false, true] {
+        let mut engine = engine_on(&schedule, 2);
+        let (all, mut calls) = (engine.plan().pages.len(), 0);
+        let move_to = |engine: &mut Engine, pages| {
+            let plan = engine.plan().with_resident_pages(pages, 2);
+            engine.move_to(plan, |plan, _| Ok(swap_on(&schedule, plan)))?;
+            Ok::<_, Error>(engine.traffic().written_bytes)
+        };
+        let meddle = |engine: &mut Engine| {
+            calls += 1;
+            if !moves || calls != 10 {
+                return Ok(());
+            }
+            let before = move_to(engine, [2, 2, 0])?;
+            let full = |_: &Plan, _: &Settings| Err(Error::Invalid("full".to_owned()));
+            let plan = engine.plan().with_resident_pages([0; 3], 2);
+            assert!(engine.move_to(plan, full).is_err());
+            assert_eq!(move_to(engine, [all, 2, 0])?, before);
+            let last_bytes = engine.plan().weights.extents[all - 1].len();
+            let written_bytes = move_to(engine, [all - 1, 2, 0])? - before;
+            assert_eq!(
+                written_bytes as usize,
+                last_bytes.next_multiple_of(SECTOR_BYTES)
+            );
+            Ok(())
+        };
+        bits.push(train(&mut engine, meddle).unwrap());
+    }
+    assert!(bits[0] == bits[1]);
 }
 
 #[test]
@@ -238,7 +292,7 @@ fn the_first_gradient_starts_the_reads() {
 
 #[test]
 fn bad_arguments_do_not_latch() {
-    let engine = engine_on(&Schedule::default(), 2);
+    let mut engine = engine_on(&Schedule::default(), 2);
     let refusals = [
         engine.add_gradient(0, Floats::F32(&[1.0])),
         engine.clear_gradient(SIZES.len()),
@@ -253,5 +307,5 @@ fn bad_arguments_do_not_latch() {
             .iter()
             .all(|result| matches!(result, Err(Error::Invalid(_))))
     );
-    train(&engine).unwrap();
+    train(&mut engine, |_| Ok(())).unwrap();
 }

@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 
 use offramp_gpu::Event;
+use rayon::ThreadPool;
 
 use super::arithmetic::{Arithmetic, Steps};
 use super::compactor::Compactor;
@@ -41,7 +42,7 @@ impl Updater {
         let threads = update.arithmetic.pool.current_num_threads();
         Ok(Self {
             lanes: Lanes::start(update.plan.state.ring_slots.max(2 * threads))?,
-            compactor: (update.state.has_journal())
+            compactor: (update.state.journal().is_some())
                 .then(|| {
                     Compactor::start(&update.state, &update.tracker, &update.arithmetic.meters)
                 })
@@ -53,7 +54,11 @@ impl Updater {
     }
 
     pub fn threads(&self) -> usize {
-        self.update.arithmetic.pool.current_num_threads()
+        self.pool().current_num_threads()
+    }
+
+    pub fn pool(&self) -> &Arc<ThreadPool> {
+        &self.update.arithmetic.pool
     }
 
     /// Starts `pass` and returns. The last pass must be over.

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::bus::Bus;
 use super::overwrites::Overwrites;
-use crate::base::Result;
+use crate::base::{Arena, Result};
 use crate::plan::{Plan, Segment, Settings, in_bytes};
 use crate::store::{Page, Store};
 
@@ -24,20 +24,26 @@ pub(super) struct Run {
     pub start: usize,
 }
 
+#[derive(Clone)]
 pub(super) struct HostWeights {
     plan: Arc<Plan>,
-    store: Store,
+    store: Arc<Store>,
     /// Whoever uses the remainders in a page of state must first apply these to them.
-    pub overwrites: Overwrites,
+    pub overwrites: Arc<Overwrites>,
     /// For each parameter, the device's copy that is kept up to date.
-    mirrors: Vec<Mutex<Option<DeviceBuffer>>>,
+    mirrors: Arc<[Mutex<Option<DeviceBuffer>>]>,
     bus: Bus,
+    pin: Arc<Pin>,
 }
 
+/// Lets the device read an arena in place for as long as it lives.
+struct Pin(Arc<Arena>);
+
 impl HostWeights {
-    pub fn new(plan: Arc<Plan>, store: Store, bus: Bus, settings: &Settings) -> Self {
+    pub fn new(plan: Arc<Plan>, store: Arc<Store>, bus: Bus, settings: &Settings) -> Self {
         Self {
-            overwrites: Overwrites::new(plan.clone(), settings),
+            overwrites: Arc::new(Overwrites::new(plan.clone(), settings)),
+            pin: Arc::new(Pin(store.arena().clone())),
             mirrors: plan.parameters.iter().map(|_| Mutex::default()).collect(),
             plan,
             store,
@@ -45,8 +51,16 @@ impl HostWeights {
         }
     }
 
+    /// The same weights, in a store with other tiers.
+    pub fn over(&self, store: Arc<Store>) -> Self {
+        Self {
+            store,
+            ..self.clone()
+        }
+    }
+
     /// For those who map it, or open its file.
-    pub fn store(&self) -> &Store {
+    pub fn store(&self) -> &Arc<Store> {
         &self.store
     }
 
@@ -78,7 +92,7 @@ impl HostWeights {
     /// For whoever queues uploads. Before the first, the caller may hold the model's RAM too. No
     /// worker may call it: it waits for the device, which may wait for a rank that needs the worker.
     pub fn pin(&self) {
-        self.store.arena().pin_for(self.bus.untimed());
+        self.pin.0.pin_for(self.bus.untimed());
     }
 
     /// None if any of the parameter's weights are on disk.
@@ -220,8 +234,8 @@ impl HostWeights {
     }
 }
 
-impl Drop for HostWeights {
+impl Drop for Pin {
     fn drop(&mut self) {
-        self.store.arena().unpin_for_good(); // Tensors may keep it, and need no device.
+        self.0.unpin_for_good(); // Tensors may keep it, and need no device.
     }
 }

@@ -24,8 +24,6 @@ pub struct Ram {
     pub held_bytes: u64,
     /// Held by those with the same `host_memory`, which is one budget for them all.
     pub held_under_cap_bytes: u64,
-    /// Whether saved activations will want RAM too.
-    pub holds_activations: bool,
 }
 
 impl Ram {
@@ -56,7 +54,7 @@ impl<'a> Budget<'a> {
     /// start, since they may have taken the rest before anyone knew of it.
     pub(crate) fn cap_bytes(&self) -> Option<u64> {
         let cap_bytes = self.settings.host_memory_bytes?;
-        let left_bytes = cap_bytes.saturating_sub(self.settings.ram.held_under_cap_bytes);
+        let left_bytes = self.left_bytes()?;
         Some(match self.settings.folder_for_state() {
             Some(_) => left_bytes.max(latecomer_bytes(cap_bytes).min(cap_bytes)),
             None => left_bytes,
@@ -69,16 +67,23 @@ impl<'a> Budget<'a> {
         both.map_or(0, |(whole, left)| latecomer_bytes(whole).min(left / 2))
     }
 
-    /// What optimizer state leaves to activations, whose size is not known before they come.
-    pub(super) fn activation_bytes(&self) -> u64 {
-        u64::from(self.settings.ram.holds_activations) * self.cap_bytes().unwrap_or(0) / 4
+    /// This rank's share of `host_memory`, or else of the machine.
+    pub(super) fn whole_bytes(&self) -> Option<u64> {
+        let share = |machine_bytes| Ram::usable_bytes(machine_bytes) / self.ranks_on_machine();
+        (self.settings.host_memory_bytes).or(self.settings.ram.machine_bytes.map(share))
     }
 
-    /// This rank's share of the machine, past which an engine without a cap spills.
-    pub(super) fn default_budget_bytes(&self) -> Option<u64> {
-        let share_bytes =
-            Ram::usable_bytes(self.settings.ram.machine_bytes?) / self.ranks_on_machine();
-        Some(share_bytes.saturating_sub(self.settings.ram.held_bytes))
+    /// What the engines in [`Ram`] have left of that. An engine without a cap spills past it.
+    pub(super) fn left_bytes(&self) -> Option<u64> {
+        Some(self.whole_bytes()?.saturating_sub(self.held_bytes()))
+    }
+
+    /// What they hold of it.
+    pub(super) fn held_bytes(&self) -> u64 {
+        match self.settings.host_memory_bytes {
+            Some(_) => self.settings.ram.held_under_cap_bytes,
+            None => self.settings.ram.held_bytes,
+        }
     }
 
     /// The pinned memory that a GPU's copies pass through.

@@ -8,7 +8,7 @@ use super::{Layout, Plan};
 /// cost more than the writes that they save.
 pub(crate) const JOURNAL_STEPS: usize = 4;
 /// How much longer a consumer drive takes to write a byte than to read one, once its cache is spent.
-const WRITE_COST: usize = 3;
+pub(super) const WRITE_COST: usize = 3;
 
 /// Every page is on disk, and those that keep no journal are empty.
 #[derive(Clone, Debug, Default)]
@@ -53,13 +53,19 @@ impl PageBytes {
 impl JournalPlan {
     /// None if no page would gain. Compact moments gain too little to be worth the arithmetic.
     pub fn new(plan: &Plan) -> Option<Self> {
+        Self::among(plan, |_| true)
+    }
+
+    /// [`new`](Self::new) for only the pages that `may_have` one.
+    pub fn among(plan: &Plan, may_have: impl Fn(usize) -> bool) -> Option<Self> {
         if plan.moment_format != MomentFormat::Fp32 {
             return None;
         }
         let mut journal = Self::default();
         for page in 0..plan.pages.len() {
             let bytes = PageBytes::of(plan, page);
-            let is_kept = usize::from(page >= plan.state.resident_pages && bytes.gains());
+            let is_on_disk = page >= plan.state.resident_pages;
+            let is_kept = usize::from(is_on_disk && bytes.gains() && may_have(page));
             journal.bases.open_page();
             journal.bases.append(is_kept * bytes.weights);
             for _ in 0..JOURNAL_STEPS {
@@ -77,7 +83,7 @@ impl JournalPlan {
     }
 
     pub fn disk_bytes(&self) -> u64 {
-        self.bases.disk_bytes() + self.logs.disk_bytes()
+        self.bases.reserved_bytes() + self.logs.reserved_bytes()
     }
 
     pub(super) fn ram_bytes(&self) -> usize {

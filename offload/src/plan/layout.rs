@@ -10,8 +10,8 @@ const CACHE_LINE_BYTES: usize = 64;
 /// 2^64 over the golden ratio.
 const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
 
-/// Where a page that is not resident lies.
-#[derive(Clone, Copy, Deserialize, Serialize)]
+/// A page's place on disk. One that has none has no length.
+#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
 pub(crate) struct DiskPage {
     /// Which of its layout's files has it.
     pub drive: usize,
@@ -31,6 +31,10 @@ pub(crate) struct Layout {
     /// In order, the pages of frozen weights that a model's files hold. Few are ever written, so
     /// on disk they lie past the end of their file, which grows for one that is.
     pub unreserved_pages: Vec<usize>,
+    /// The most that a later plan may keep in RAM.
+    pub most_resident_bytes: usize,
+    /// The places that an earlier plan has given its pages, and the number of their files.
+    inherited: (Vec<DiskPage>, usize),
 }
 
 impl Layout {
@@ -47,7 +51,7 @@ impl Layout {
         start..start + bytes
     }
 
-    fn total_bytes(&self) -> usize {
+    pub(super) fn total_bytes(&self) -> usize {
         self.extents.last().map_or(0, |extent| extent.end)
     }
 
@@ -63,32 +67,81 @@ impl Layout {
         swapped.map(|extent| extent.len().next_multiple_of(SECTOR_BYTES))
     }
 
-    /// Deals those pages over a file on each of `drives`, and returns the files' sizes too.
+    /// Leaves the pages the places that they have in `earlier`, which has that many `files`. Those
+    /// that come to RAM keep theirs for their return, unless all do.
+    pub fn inherit(&mut self, earlier: &Self, files: usize) {
+        self.inherited = match files > 0 && self.disk_bytes() > 0 {
+            true => (earlier.places_in(files), files),
+            false => Default::default(),
+        };
+    }
+
+    pub fn inherited_files(&self) -> usize {
+        self.inherited.1
+    }
+
+    /// Every page's place in that many `files`, of which the inherited ones come first.
+    pub fn places_in(&self, files: usize) -> Vec<DiskPage> {
+        self.dealt_over(files - self.inherited_files()).0
+    }
+
+    /// The pages on disk that have inherited no place, each with the one that it wants.
+    pub fn unplaced(&self) -> impl Iterator<Item = (usize, DiskPage)> {
+        let pages = (self.resident_pages..).zip(self.swapped_page_bytes());
+        pages.filter_map(|(page, len_bytes)| {
+            let is_reserved = self.unreserved_pages.binary_search(&page).is_err();
+            let had = self.inherited.0.get(page).copied().unwrap_or_default();
+            let wanted = DiskPage {
+                len_bytes,
+                is_reserved,
+                ..DiskPage::default()
+            };
+            let suits = had.len_bytes == len_bytes && had.is_reserved >= is_reserved;
+            (len_bytes > 0 && !suits).then_some((page, wanted))
+        })
+    }
+
+    /// Deals those pages over a new file on each of `drives`. Returns every page's place, and the
+    /// new files' sizes.
     ///
     /// Not in turn: the journal rewrites every fourth page, and those would all meet on one of two
     /// drives. Steps of the golden ratio spread any such series evenly.
     pub fn dealt_over(&self, drives: usize) -> (Vec<DiskPage>, Vec<u64>) {
-        let pages = self.swapped_page_bytes().enumerate();
-        let pages = pages.map(|(index, len_bytes)| DiskPage {
-            drive: ((((index as u64).wrapping_mul(GOLDEN) >> 32) * drives as u64) >> 32) as usize,
-            offset_bytes: 0,
-            len_bytes,
-            is_reserved: (self.unreserved_pages)
-                .binary_search(&(self.resident_pages + index))
-                .is_err(),
-        });
-        let (mut pages, mut ends) = (pages.collect::<Vec<_>>(), vec![0; drives]);
+        let (mut places, mut ends) = (self.inherited.0.clone(), vec![0; drives]);
+        places.resize(self.extents.len(), DiskPage::default());
         let [sizes, _] = [true, false].map(|is_reserved| {
-            for page in pages
-                .iter_mut()
-                .filter(|page| page.is_reserved == is_reserved)
-            {
-                page.offset_bytes = ends[page.drive];
-                ends[page.drive] += page.len_bytes as u64;
+            for (page, mut place) in self.unplaced() {
+                if place.is_reserved == is_reserved {
+                    let turn = ((page - self.resident_pages) as u64).wrapping_mul(GOLDEN) >> 32;
+                    let drive = ((turn * drives as u64) >> 32) as usize;
+                    (place.drive, place.offset_bytes) =
+                        (self.inherited_files() + drive, ends[drive]);
+                    ends[drive] += place.len_bytes as u64;
+                    places[page] = place;
+                }
             }
             ends.clone()
         });
-        (pages, sizes)
+        (places, sizes)
+    }
+
+    /// The room that its files have set aside, also for pages that are in RAM for now.
+    pub fn reserved_bytes(&self) -> u64 {
+        let reserved = self
+            .dealt_over(1)
+            .0
+            .into_iter()
+            .filter(|place| place.is_reserved);
+        reserved.map(|place| place.len_bytes as u64).sum()
+    }
+
+    /// The part of that which new files must set aside.
+    pub fn added_bytes(&self) -> u64 {
+        self.dealt_over(1).1[0]
+    }
+
+    pub fn has_tiers_of(&self, other: &Self) -> bool {
+        (self.resident_pages, &self.extents) == (other.resident_pages, &other.extents)
     }
 
     /// The part of [`disk_bytes`](Self::disk_bytes) that takes no room in a swap file.

@@ -4,8 +4,9 @@
 //! extent in three layouts: optimizer state, gradients and weights. A layout keeps its first pages
 //! in RAM and the rest in the swap file, behind a ring of page-sized slots.
 //!
-//! Sizes and budgets belong here. Nothing here allocates them, or opens a file.
+//! Sizes and budgets belong here, and the accounts of what the process holds. Nothing here allocates them, or opens a file.
 
+mod account;
 mod budget;
 mod card;
 mod checks;
@@ -13,11 +14,13 @@ mod journal;
 mod layout;
 mod pages;
 mod placement;
+mod replanning;
 mod settings;
 #[cfg(test)]
 mod tests;
 mod tiers;
 
+pub use account::Account;
 pub use budget::{Budget, Ram};
 pub use card::{DevicePlan, DeviceRequest, Gauge, ModelBytes, Move, Schedule, Share, Visit};
 pub(crate) use journal::{JOURNAL_STEPS, JournalPlan};
@@ -25,4 +28,6 @@ pub(crate) use layout::{DiskPage, Layout};
 pub(crate) use pages::{BLOCK_ELEMENTS, Piece, Segment, in_bytes};
 pub use placement::Plan;
 pub(crate) use placement::{MAX_RING_SLOTS, SECTOR_BYTES};
+pub use replanning::Demand;
+pub(crate) use replanning::Replanner;
 pub use settings::{Parameter, Settings, SwapFolder};

@@ -44,7 +44,11 @@ pub struct Plan {
     pub(crate) fresh_moment: f32,
     pub(super) segments_of: Vec<Range<usize>>,
     gradient_dtype: Option<Dtype>,
-    pub(super) overhead_bytes: usize,
+    overhead_bytes: usize,
+    /// What the rings of a journal may take.
+    pub(super) journal_ring_bytes: usize,
+    /// Of a layout with pages on disk.
+    pub(super) ring_slots: usize,
     pub(super) has_card: bool,
 }
 
@@ -103,22 +107,24 @@ impl Plan {
             gradient_dtype: settings.gradient_dtype,
             overhead_bytes: pinned_bytes + elements / BLOCK_ELEMENTS * size_of::<f64>(),
             has_card: pinned_bytes > 0,
+            ring_slots,
             ..Plan::default()
         };
         plan.gradients.is_staged = true;
         plan.cut_pages(page_elements);
-        plan.choose_tiers(settings, ring_slots)?;
-        Ok(plan.with_journal(settings, ring_slots).unwrap_or(plan))
+        plan.allow_moves(settings);
+        plan.arranged(|plan| plan.choose_tiers(settings))
     }
 
     /// The RAM that an engine with this plan holds.
     pub fn host_bytes(&self) -> u64 {
-        (self.overhead_bytes + self.layouts().map(Layout::ram_bytes).sum::<usize>()) as u64
+        let pages_bytes: usize = self.layouts().map(Layout::ram_bytes).sum();
+        (self.overhead_bytes + self.journal_ring_bytes + pages_bytes) as u64
     }
 
     /// The size of its swap files. A drive with room to spare gets a journal too.
     pub fn disk_bytes(&self) -> u64 {
-        self.layouts().map(Layout::disk_bytes).sum::<u64>() - self.in_place_bytes()
+        self.layouts().map(Layout::reserved_bytes).sum()
     }
 
     /// The frozen weights that are not in RAM, and are read from the model's own files.
@@ -192,11 +198,11 @@ impl Plan {
         self.weights.disk_bytes() + self.gradients.disk_bytes()
     }
 
-    fn layouts(&self) -> impl Iterator<Item = &Layout> {
-        [&self.state, &self.gradients, &self.weights].into_iter()
+    pub(crate) fn layouts(&self) -> impl Iterator<Item = &Layout> {
+        [&self.weights, &self.gradients, &self.state].into_iter()
     }
 
-    pub(super) fn layouts_mut(&mut self) -> [&mut Layout; 3] {
+    pub(crate) fn layouts_mut(&mut self) -> [&mut Layout; 3] {
         [&mut self.weights, &mut self.gradients, &mut self.state]
     }
 }

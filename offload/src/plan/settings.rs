@@ -108,12 +108,14 @@ impl Settings {
     /// `ranks_on_cores` share this one's cores.
     #[doc(hidden)]
     pub fn shared_by(mut self, ranks: usize, ranks_on_cores: usize) -> Self {
-        self.peers = ranks.saturating_sub(1);
-        self.host_memory_bytes = self
-            .host_memory_bytes
-            .map(|bytes| bytes / ranks.max(1) as u64);
         self.threads
             .get_or_insert((machine::cores() / ranks_on_cores.max(1)).max(1));
+        self.sharing_ram_with(ranks)
+    }
+
+    pub(super) fn sharing_ram_with(mut self, ranks: usize) -> Self {
+        self.peers = ranks.saturating_sub(1);
+        self.host_memory_bytes = (self.host_memory_bytes).map(|bytes| bytes / ranks.max(1) as u64);
         self
     }
 
@@ -132,6 +134,20 @@ impl Settings {
 
     pub(crate) fn folder_for_state(&self) -> Option<&SwapFolder> {
         self.swap_folder.as_ref().or(self.weights_folder.as_ref())
+    }
+
+    /// Whether the weights, the gradients and the state were given a folder.
+    pub(super) fn asked_on_disk(&self) -> [bool; 3] {
+        [
+            self.weights_folder.is_some(),
+            false,
+            self.swap_folder.is_some(),
+        ]
+    }
+
+    /// The same, for those that get no RAM even if there is some.
+    pub(super) fn staying_on_disk(&self) -> [bool; 3] {
+        (self.asked_on_disk()).map(|is_asked| is_asked && self.host_memory_bytes.is_none())
     }
 
     pub(crate) fn check_folders(&self) -> Result<()> {

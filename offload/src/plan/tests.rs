@@ -183,3 +183,90 @@ fn every_turn_of_the_journal_is_spread_over_all_drives() {
         }
     }
 }
+
+fn on_card(parameters: Vec<Parameter>, cap_bytes: u64) -> (Plan, Settings) {
+    let settings = on_nvme(Some(cap_bytes));
+    (
+        Plan::new(parameters, &settings, 128 << 20).unwrap(),
+        settings,
+    )
+}
+
+fn demand(budget_bytes: u64, activation_bytes: u64, passes: u32) -> Demand {
+    Demand {
+        budget_bytes,
+        activation_bytes,
+        passes,
+        weights_stay: false,
+    }
+}
+
+/// In GiB: the weights, the gradients and the state that are in RAM.
+fn resident(plan: &Plan) -> Vec<u64> {
+    (plan
+        .layouts()
+        .map(|layout| layout.resident_bytes() as u64 / GIB))
+    .collect()
+}
+
+#[test]
+fn beside_activations_few_passes_keep_the_weights_in_ram_and_many_the_gradients() {
+    let (plan, settings) = on_card(seven_billion(true), 24 * GIB);
+    for (passes, expected) in [(1, [13, 1, 0]), (2, [13, 1, 0]), (16, [1, 13, 0])] {
+        let wanted = demand(24 * GIB, 8 * GIB, passes);
+        let new = Replanner::at_start_of(&plan)
+            .answer(&plan, &settings, wanted)
+            .1
+            .unwrap();
+        assert_eq!(resident(&new), expected, "{passes} passes");
+        assert!(new.host_bytes() <= 16 * GIB && new.journal.is_some());
+    }
+}
+
+#[test]
+fn the_margin_of_activations_pushes_no_weight_out() {
+    let (plan, settings) = on_card(seven_billion(true), 22 * GIB);
+    let wanted = demand(22 * GIB, 8 * GIB, 1);
+    let new = Replanner::at_start_of(&plan)
+        .answer(&plan, &settings, wanted)
+        .1
+        .unwrap();
+    assert!(new.keeps_weights_resident() && new.host_bytes() <= 14 * GIB);
+}
+
+#[test]
+fn activations_come_before_frozen_weights_and_can_have_all_but_the_rings() {
+    let (plan, settings) = on_card(seven_billion(false), 16 * GIB);
+    let wanted = demand(16 * GIB, 100 * GIB, 1);
+    let room_bytes = plan.activation_room(&settings, wanted);
+    assert!((15 * GIB..16 * GIB).contains(&room_bytes));
+    let new = Replanner::at_start_of(&plan)
+        .answer(&plan, &settings, wanted)
+        .1
+        .unwrap();
+    assert_eq!(new.host_bytes() + room_bytes, 16 * GIB);
+
+    let held = Demand {
+        weights_stay: true,
+        ..wanted
+    };
+    let (replanner, new) = Replanner::at_start_of(&plan).answer(&plan, &settings, held);
+    assert!(new.is_none() && plan.activation_room(&settings, held) < 3 * GIB);
+    assert!(replanner.answer(&plan, &settings, wanted).1.is_some());
+}
+
+#[test]
+fn batches_that_vary_a_little_move_nothing() {
+    let (mut plan, settings) = on_card(seven_billion(true), 40 * GIB);
+    let (mut replanner, first) = (Replanner::at_start_of(&plan), resident(&plan));
+    let moves = [80, 88, 50, 89, 80, 95, 30, 0].map(|tenths| {
+        let wanted = demand(40 * GIB, tenths * GIB / 10, 16);
+        let new;
+        (replanner, new) = replanner.answer(&plan, &settings, wanted);
+        let has_moved = new.map(|new| plan = new).is_some();
+        assert!(plan.host_bytes() + wanted.activation_bytes <= 40 * GIB);
+        has_moved
+    });
+    assert_eq!(moves, [true, false, false, false, false, true, true, true]);
+    assert_eq!(resident(&plan), first);
+}

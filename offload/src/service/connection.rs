@@ -178,7 +178,7 @@ impl Trainer<'_> {
             None => note(format_args!("job '{}': rank {rank} starts", job.name)),
         }
         respond(stream, reply(Ok(memo)), Vec::new())?;
-        let engine = &engine.session.engine;
+        let engine = &*engine.session.engine();
         let arenas = [
             engine.weights_arena(),
             engine.board().arena(),
@@ -267,13 +267,13 @@ impl Trainer<'_> {
 
     fn step(&mut self, step: Step) -> Result<StepReport> {
         let session = &self.seat.engine.session;
-        step.groups_for(&session.engine)?; // After the commit, nothing may refuse it.
+        step.groups_for(&session.engine())?; // After the commit, nothing may refuse it.
         let memo = self
             .staged
             .take()
             .ok_or_else(|| Error::Invalid("a step needs a staged memo".to_owned()))?;
         // Gradients that were still on their way when the client went must not be stepped on.
-        session.engine.synchronize()?;
+        session.engine().synchronize()?;
         if self.link.is_closed() {
             return Err(Error::Service("the client has gone".to_owned()));
         }

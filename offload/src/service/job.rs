@@ -139,19 +139,19 @@ impl Job {
 
     pub fn summary(&self) -> Summary {
         let state = self.state.lock();
-        let plans = || {
+        let engines = || {
             state
                 .ranks
                 .iter()
-                .filter_map(|rank| Some(rank.engine.as_ref()?.session.engine.plan()))
+                .filter_map(|rank| Some(rank.engine.as_ref()?.session.engine()))
         };
         Summary {
             job: self.name.clone(),
             step: (state.ranks[0].memo.as_ref()).map(|snapshot| snapshot.memo.step),
             ranks: Some(state.ranks.len()),
             attached: state.any_held_by(Holder::Client),
-            host_bytes: plans().map(|plan| plan.host_bytes()).sum(),
-            disk_bytes: plans().map(|plan| plan.disk_bytes()).sum(),
+            host_bytes: engines().map(|engine| engine.plan().host_bytes()).sum(),
+            disk_bytes: engines().map(|engine| engine.plan().disk_bytes()).sum(),
         }
     }
 
@@ -180,7 +180,7 @@ impl Job {
             let Snapshot { memo, tensors } = &**snapshot;
             let place = save.place(rank);
             let mut share = write_shards(
-                &engine.session.engine,
+                &engine.session.engine(),
                 &description.shards,
                 &place,
                 progress,

@@ -85,7 +85,7 @@ impl Registry {
         let rank = opening.rank;
         let engine = match engine {
             Some(engine) => {
-                engine.session.engine.adopt_policy(&opening.settings);
+                engine.session.engine().adopt_policy(&opening.settings);
                 engine
             }
             None => Error::catching(|| self.start_engine(opening)).inspect_err(|_| {
@@ -111,7 +111,7 @@ impl Registry {
             engine,
         } = seat;
         job.lose(rank, generation);
-        let finished = engine.session.engine.forget_client();
+        let finished = engine.session.engine().forget_client();
         let is_committed = job.state.lock().is_committed();
         match finished {
             Ok(()) if is_committed => {

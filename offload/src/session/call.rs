@@ -12,6 +12,7 @@ use crate::base::{Arena, Error, OnProgress, Result};
 use crate::checkpoint::{Place, Restore, Shard};
 use crate::engine::{Engine, Milestone, Norm, Placed, as_bits};
 use crate::optim::{Field, Group};
+use crate::plan::Demand;
 
 /// Each is the method of [`Engine`] with the same name. A bare number is a parameter's index.
 ///
@@ -64,6 +65,10 @@ pub enum Call {
         timeout_seconds: u64,
     },
     Fail(String),
+    ActivationRoom(Demand),
+    MustReplan(Demand),
+    /// Gives None if nothing had to move.
+    Replan(Demand),
     Stats,
     TakeSpans,
     WriteShards {

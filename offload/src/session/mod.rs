@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use offramp_gpu::{Device, DeviceBuffer, Event, Host};
 use offramp_simd::Dtype;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -26,14 +26,17 @@ use crate::store::Blobs;
 
 /// An engine that takes calls.
 pub struct Session {
-    pub(crate) engine: Engine,
+    /// Locked for writing only while its pages change tier.
+    engine: RwLock<Engine>,
+    weights: Arc<Arena>,
     verified: Mutex<Option<Checkpoint>>,
 }
 
 impl From<Engine> for Session {
     fn from(engine: Engine) -> Self {
         Self {
-            engine,
+            weights: engine.weights_arena().clone(),
+            engine: RwLock::new(engine),
             verified: Mutex::default(),
         }
     }
@@ -45,7 +48,8 @@ impl Transport for Session {
     }
 
     fn take_step(&self, step: Step, weights_free: Event) -> Result<StepReport> {
-        let (engine, groups) = (&self.engine, step.groups_for(&self.engine)?);
+        let engine = self.engine();
+        let groups = step.groups_for(&engine)?;
         let outcome = engine.step_with_clip(step.norm, step.clip, &groups, weights_free)?;
         let (norm, culprit) = match outcome {
             Outcome::Applied { norm } => (norm, None),
@@ -60,20 +64,24 @@ impl Transport for Session {
     }
 
     fn weights(&self) -> &Arc<Arena> {
-        self.engine.weights_arena()
+        &self.weights
     }
 }
 
 impl Session {
+    pub(crate) fn engine(&self) -> RwLockReadGuard<'_, Engine> {
+        self.engine.read_recursive()
+    }
+
     /// Takes over all that `old` holds. `places` has the index here of each parameter there. The
     /// old engine's RAM is freed on the way, less its weights if it `keeps_weights`.
     pub fn succeed(&self, old: &Self, places: &[usize], keeps_weights: bool) -> Result<()> {
-        self.engine.succeed(&old.engine, places, keeps_weights)
+        self.engine().succeed(&old.engine(), places, keeps_weights)
     }
 
     /// Counts the transfers of `blobs` as this engine's time on the disk.
     pub fn meter(&self, blobs: &Blobs) {
-        blobs.report_to(self.engine.meters().clone());
+        blobs.report_to(self.engine().meters().clone());
     }
 
     /// `host` reaches the caller's RAM.
@@ -85,7 +93,12 @@ impl Session {
         progress: OnProgress<'_>,
     ) -> Result<Value> {
         use Operand::{Device as OnDevice, Host as InRam};
-        let engine = &self.engine;
+        if let Call::Replan(demand) = call
+            && self.engine().must_replan(demand)
+        {
+            return reply(self.engine.write().replan(demand));
+        }
+        let engine = &*self.engine();
         match (call, operand) {
             (
                 Call::Wait {
@@ -153,6 +166,9 @@ impl Session {
                 _,
             ) => reply(engine.join(&invitations, Duration::from_secs(timeout_seconds))),
             (Call::Fail(message), _) => reply(engine.fail(message)),
+            (Call::ActivationRoom(demand), _) => reply(Ok(engine.activation_room(demand))),
+            (Call::MustReplan(demand), _) => reply(Ok(engine.must_replan(demand))),
+            (Call::Replan(_), _) => Ok(Value::Null),
             (Call::Stats, _) => Ok(self.stats()),
             (Call::TakeSpans, _) => reply(Ok(engine.meters().take_spans())),
             (Call::WriteShards { shards, place }, _) => {
@@ -207,7 +223,7 @@ impl Session {
         restore: Restore,
         progress: OnProgress<'_>,
     ) -> Result<()> {
-        verify_shards(&mut checkpoint, &self.engine, shards, restore, progress)?;
+        verify_shards(&mut checkpoint, &self.engine(), shards, restore, progress)?;
         *self.verified.lock() = Some(checkpoint);
         Ok(())
     }
@@ -219,13 +235,13 @@ impl Session {
         out: &DeviceBuffer,
         host: &dyn Device,
     ) -> Result<()> {
-        self.engine
+        self.engine()
             .plan()
             .check_whole(parameter, out.len_bytes(), Dtype::F32)?;
         let mut values = Vec::new();
         for chunk in chunks(out.len_bytes() / size_of::<f32>()) {
             values.resize(chunk.len(), 0.0);
-            self.engine
+            self.engine()
                 .read(parameter, field, chunk.start, &mut values)?;
             let target = out.slice(in_bytes(&chunk, size_of::<f32>()));
             host.upload(&[(target, bytemuck::cast_slice(&values))])?;
@@ -240,7 +256,7 @@ impl Session {
         values: DeviceBuffer,
         host: &dyn Device,
     ) -> Result<()> {
-        self.engine
+        self.engine()
             .plan()
             .check_whole(parameter, values.len_bytes(), Dtype::F32)?;
         let mut written = Ok(());
@@ -251,13 +267,14 @@ impl Session {
             );
             written = written
                 .clone()
-                .and_then(|()| self.engine.write(parameter, field, start, values));
+                .and_then(|()| self.engine().write(parameter, field, start, values));
         })?;
         written
     }
 
     fn stats(&self) -> Value {
-        let (engine, traffic) = (&self.engine, self.engine.traffic());
+        let engine = self.engine();
+        let traffic = engine.traffic();
         json!({
             "instruction_set": engine.instruction_set(),
             "threads": engine.threads(),

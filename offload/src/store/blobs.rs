@@ -12,7 +12,7 @@ use parking_lot::{Mutex, RwLock};
 use super::Traffic;
 use super::disk::SwapFile;
 use super::transfers::{side_by_side, with_sectors};
-use crate::base::{Error, Meters, Resource, Result};
+use crate::base::{Error, Meters, Resource, Result, format_bytes};
 use crate::plan::{SECTOR_BYTES, Settings, SwapFolder};
 
 const PAGE_BYTES: usize = 1 << 20;
@@ -34,6 +34,8 @@ struct Room {
     free: HashMap<u64, Vec<Place>>,
     /// What blobs have or have had.
     taken_bytes: u64,
+    /// The part of that which the user has been told of.
+    announced_bytes: u64,
 }
 
 type Place = (Arc<SwapFile>, u64);
@@ -136,6 +138,23 @@ impl Blobs {
     /// The room that blobs have or have had, or that was set aside for them.
     pub fn taken_bytes(&self) -> u64 {
         self.room.lock().taken_bytes
+    }
+
+    /// A line on the room that `what` has taken since the last one, if it has taken any.
+    pub fn announcement(&self, what: &str) -> Option<String> {
+        let room = &mut *self.room.lock();
+        let told_bytes = std::mem::replace(&mut room.announced_bytes, room.taken_bytes);
+        (room.taken_bytes > told_bytes).then(|| {
+            let folders: Vec<_> = (self.folders.iter())
+                .map(|one| one.path.to_string_lossy())
+                .collect();
+            format!(
+                "{}{} on disk in {} hold {what}",
+                format_bytes((room.taken_bytes - told_bytes) as f64),
+                if told_bytes > 0 { " more" } else { "" },
+                folders.join(", "),
+            )
+        })
     }
 
     /// What has moved so far.

@@ -15,6 +15,7 @@
 
 mod blobs;
 pub(crate) mod disk;
+mod moves;
 mod origins;
 mod pager;
 mod pages;
@@ -24,6 +25,7 @@ mod transfers;
 mod volume;
 
 pub use blobs::{Blob, Blobs};
+pub(crate) use moves::Move;
 #[cfg(test)]
 pub(crate) use origins::{ListedFile, Origin};
 pub use origins::{Listing, Origins};

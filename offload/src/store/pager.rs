@@ -14,7 +14,7 @@ use crate::base::{Arena, Counters, Meters, Resource, Result};
 use crate::plan::{DiskPage, Layout, Plan};
 
 pub(crate) struct Pager {
-    /// One on each drive.
+    /// One on each drive, and as many more for each later plan that has needed room.
     pub files: Vec<Arc<SwapFile>>,
     pub pages: Vec<DiskPage>,
     pub checksums: Counters,
@@ -67,8 +67,8 @@ impl Pager {
             files: files.to_vec(),
             origins: None,
             meters,
-            checksums: Counters::new(layout.extents.len() - layout.resident_pages, shared)?,
-            pages: layout.dealt_over(files.len()).0,
+            checksums: Counters::new(layout.extents.len(), shared)?,
+            pages: layout.places_in(files.len()),
             ring: Mutex::new(Ring {
                 slots: slots.collect(),
                 clock: 0,
@@ -104,6 +104,15 @@ impl Pager {
                 }
             }
         }
+    }
+
+    /// Writes every change that only the ring has.
+    pub fn flush(&self) -> Result<()> {
+        let ring = self.ring.lock();
+        let changed = ring.slots.iter().filter(|slot| slot.dirty);
+        let changed: Vec<_> = changed.filter_map(|slot| slot.page).collect();
+        drop(ring);
+        (changed.into_iter()).try_for_each(|page| self.lease(page, true)?.write_back())
     }
 
     fn take(&self, ring: &mut Ring, index: usize, page: usize) -> Lease<'_> {
@@ -167,9 +176,7 @@ impl Lease<'_> {
         let checksum = pager.checksums.at(page).load(Acquire);
         let place = pager.pages[page];
         let read = || match &pager.origins {
-            Some((plan, origins)) if checksum == 0 => {
-                origins.fill(plan, plan.weights.resident_pages + page, self.bytes_mut())
-            }
+            Some((plan, origins)) if checksum == 0 => origins.fill(plan, page, self.bytes_mut()),
             _ => pager.files[place.drive].read(self.bytes_mut(), place.offset_bytes, checksum),
         };
         pager.meters.time(Resource::Disk, 0, read)?;

@@ -9,11 +9,11 @@ use super::disk::SwapFile;
 use super::origins::Origins;
 use super::pager::{Lease, Pager};
 use super::transfers::side_by_side;
-use crate::base::{Arena, Meters, OnProgress, Result};
+use crate::base::{Arena, Error, Meters, OnProgress, Result};
 use crate::plan::{Layout, Plan};
 
 pub(crate) struct Store {
-    layout: Layout,
+    pub(super) layout: Layout,
     /// Shared, since tensors over the weights may outlive the engine.
     arena: Arc<Arena>,
     resident_locks: Vec<RwLock<()>>,
@@ -40,10 +40,29 @@ impl Store {
         shared: bool,
         meters: &Arc<Meters>,
     ) -> Result<Self> {
+        let used_bytes = layout.resident_bytes();
+        // Addresses cost nothing, unless the system limits them. Fewer pages can then come to RAM.
+        let arena = Arena::create(used_bytes.max(layout.most_resident_bytes), shared)
+            .or_else(|_| Arena::create(used_bytes, shared))?;
+        // SAFETY: it is new.
+        unsafe { arena.use_only(used_bytes) };
+        Self::over(Arc::new(arena), layout, files, meters)
+    }
+
+    pub(super) fn over(
+        arena: Arc<Arena>,
+        layout: &Layout,
+        files: &[Arc<SwapFile>],
+        meters: &Arc<Meters>,
+    ) -> Result<Self> {
+        if layout.resident_bytes() > arena.len_bytes() {
+            return Err(Error::Invalid("the process may map no more RAM".to_owned()));
+        }
         let swaps = !files.is_empty() && layout.resident_pages < layout.extents.len();
+        let shared = arena.file().is_some();
         Ok(Self {
             layout: layout.clone(),
-            arena: Arc::new(Arena::create(layout.resident_bytes(), shared)?),
+            arena,
             resident_locks: (0..layout.resident_pages)
                 .map(|_| RwLock::new(()))
                 .collect(),
@@ -88,9 +107,7 @@ impl Store {
                 .pager
                 .as_ref()
                 .expect("the plan swaps only with a swap file");
-            return pager
-                .lease(page - self.layout.resident_pages, needs_contents)
-                .map(Page::Swapped);
+            return pager.lease(page, needs_contents).map(Page::Swapped);
         };
         let (lock, extent) = (lock.write(), &self.layout.extents[page]);
         // SAFETY: resident extents lie within the arena and do not overlap, and the page's lock

@@ -20,11 +20,19 @@ pub struct Traffic {
 }
 
 impl Traffic {
+    pub(crate) fn and(self, other: Self) -> Self {
+        Self {
+            read_bytes: self.read_bytes + other.read_bytes,
+            written_bytes: self.written_bytes + other.written_bytes,
+        }
+    }
+
     pub(super) fn of<'a>(files: impl Iterator<Item = &'a Arc<SwapFile>>) -> Self {
-        files.fold(Self::default(), |sum, file| Self {
-            read_bytes: sum.read_bytes + file.read_bytes.load(Relaxed),
-            written_bytes: sum.written_bytes + file.written_bytes.load(Relaxed),
-        })
+        let each = files.map(|file| Self {
+            read_bytes: file.read_bytes.load(Relaxed),
+            written_bytes: file.written_bytes.load(Relaxed),
+        });
+        each.fold(Self::default(), Self::and)
     }
 }
 
@@ -42,13 +50,15 @@ pub(crate) struct Swap {
     pub origins: Option<Arc<Origins>>,
 }
 
+#[derive(Default)]
 pub(crate) struct JournalFiles {
     pub bases: Files,
     pub logs: Files,
 }
 
 fn create_files(layout: &Layout, folders: &[&SwapFolder], settings: &Settings) -> Result<Files> {
-    if folders.is_empty() {
+    let is_needed = layout.unplaced().next().is_some();
+    if folders.is_empty() || (!is_needed && layout.inherited_files() > 0) {
         return Ok(Files::new());
     }
     // The service has the files of all ranks in one process, which counts each of them.
@@ -61,7 +71,7 @@ fn create_files(layout: &Layout, folders: &[&SwapFolder], settings: &Settings) -
     let mut files = files
         .map(|file| file.map(Arc::new))
         .collect::<Result<Files>>()?;
-    files.retain(|_| layout.disk_bytes() > 0);
+    files.retain(|_| is_needed);
     Ok(files)
 }
 
@@ -85,6 +95,10 @@ impl JournalFiles {
         beside: &Swap,
     ) -> Option<Self> {
         let journal = plan.journal.as_ref()?;
+        let added_bytes = journal.bases.added_bytes() + journal.logs.added_bytes();
+        if added_bytes == 0 {
+            return Some(Self::default());
+        }
         let volumes: Vec<_> = folders.iter().map(|one| Volume::of(&one.path)).collect();
         if volumes.iter().any(Volume::is_in_ram) {
             return None;
@@ -101,7 +115,7 @@ impl JournalFiles {
         // A save keeps the last checkpoint until the next is whole. Other ranks need as much.
         let wanted = room_wanted(
             &pools,
-            journal.disk_bytes() * ranks,
+            added_bytes * ranks,
             2 * plan.checkpoint_bytes() * ranks,
         );
         let short = zip(&volumes, &wanted)
@@ -125,6 +139,7 @@ impl JournalFiles {
 }
 
 impl Swap {
+    /// The files for the pages that have no place yet.
     pub fn create(plan: &Plan, settings: &Settings) -> Result<Self> {
         let [for_state, for_weights] = &settings.drives();
         let create = |layout: &Layout, own: &[&SwapFolder], other: &[&SwapFolder]| {
@@ -160,6 +175,59 @@ impl Swap {
         Ok(swap)
     }
 
+    /// Those of the layouts in the order of [`Plan::layouts`], and then of the journal's two.
+    fn by_layout(&self) -> impl Iterator<Item = &Files> {
+        let journal = self.journal.iter().flat_map(|of| [&of.bases, &of.logs]);
+        [&self.weights, &self.gradients, &self.state]
+            .into_iter()
+            .chain(journal)
+    }
+
+    /// Leaves the pages of `plan` the places that they have here under the `earlier` one.
+    pub fn bequeath(&self, earlier: &Plan, plan: &mut Plan) {
+        let journal = earlier.journal.iter().flat_map(|of| [&of.bases, &of.logs]);
+        let mut had = earlier.layouts().chain(journal).zip(self.by_layout());
+        let mut inherit = |layout: &mut Layout| {
+            if let Some((earlier, files)) = had.next() {
+                layout.inherit(earlier, files.len());
+            }
+        };
+        plan.layouts_mut().into_iter().for_each(&mut inherit);
+        if let Some(journal) = &mut plan.journal {
+            [&mut journal.bases, &mut journal.logs]
+                .into_iter()
+                .for_each(inherit);
+        }
+    }
+
+    /// These files, behind those that `plan` has inherited from `earlier`.
+    pub fn behind(self, earlier: &Self, plan: &Plan) -> Self {
+        let join = |layout: &Layout, had: &Files, added: Files| {
+            [&had[..layout.inherited_files()], &added].concat()
+        };
+        let none = JournalFiles::default();
+        let had = earlier.journal.as_ref().unwrap_or(&none);
+        Self {
+            weights: join(&plan.weights, &earlier.weights, self.weights),
+            gradients: join(&plan.gradients, &earlier.gradients, self.gradients),
+            state: join(&plan.state, &earlier.state, self.state),
+            journal: (plan.journal.as_ref().zip(self.journal)).map(|(planned, added)| {
+                JournalFiles {
+                    bases: join(&planned.bases, &had.bases, added.bases),
+                    logs: join(&planned.logs, &had.logs, added.logs),
+                }
+            }),
+            origins: earlier.origins.clone(),
+        }
+    }
+
+    /// What has moved through those of its files that `later` lacks.
+    pub fn traffic_lost_to(&self, later: &Self) -> Traffic {
+        Traffic::of(
+            (self.files()).filter(|file| !later.files().any(|kept| Arc::ptr_eq(file, kept))),
+        )
+    }
+
     pub fn traffic(&self) -> Traffic {
         let mut traffic = Traffic::of(self.files());
         traffic.read_bytes += (self.origins.as_ref()).map_or(0, |all| all.read_bytes.load(Relaxed));
@@ -167,15 +235,7 @@ impl Swap {
     }
 
     pub fn files(&self) -> impl Iterator<Item = &Arc<SwapFile>> {
-        self.state
-            .iter()
-            .chain(&self.gradients)
-            .chain(&self.weights)
-            .chain(
-                self.journal
-                    .iter()
-                    .flat_map(|files| files.bases.iter().chain(&files.logs)),
-            )
+        self.by_layout().flatten()
     }
 }
 

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use parking_lot::Mutex;
 
-use crate::base::{Arena, OnProgress, Result};
+use crate::base::{Arena, Error, OnProgress, Result};
 use crate::plan::SECTOR_BYTES;
 
 /// Enough transfers in flight to keep a drive busy.
@@ -28,7 +28,8 @@ pub(super) fn side_by_side<T>(
             let (next, work) = (&next, &work);
             // They stop as soon as nobody listens.
             scope.spawn(move || {
-                std::iter::from_fn(next).all(|item| sender.send(work(item)).is_ok())
+                std::iter::from_fn(next)
+                    .all(|item| sender.send(Error::catching(|| work(item))).is_ok())
             });
         }
         results.into_iter().try_for_each(|bytes| progress(bytes?))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from offramp import _native
+from offramp._base import torch_internals as internals
 from offramp._base.log import logger
 
 
@@ -48,6 +49,13 @@ class _Blocks:
         weakref.finalize(flat.untyped_storage(), self._count, block, -1)
         return flat
 
+    def give_back(self, device: torch.device) -> None:
+        """Frees the blocks that the allocator has kept, since pages are about to take their RAM."""
+        with self._lock:
+            torch.cuda.synchronize(device)  # It keeps a block whose copies may not be over.
+            internals.empty_pinned_cache()
+            self._most_used = self._used.copy()
+
     def _count(self, block: int, change: int) -> None:
         self._used[block] += change
 
@@ -69,4 +77,5 @@ class _Blocks:
         self._refused_bytes = min(self._refused_bytes, block)
 
 
-empty = _Blocks().empty
+_BLOCKS = _Blocks()
+empty, give_back = _BLOCKS.empty, _BLOCKS.give_back

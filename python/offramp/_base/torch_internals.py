@@ -450,6 +450,10 @@ def operations_so_far() -> int:
     return int(_C._autograd._get_sequence_nr())
 
 
+def empty_pinned_cache() -> None:
+    _C._host_emptyCache()
+
+
 def backward_id() -> int:
     return int(_C._current_graph_task_id())
 

@@ -9,7 +9,7 @@ from offramp._base.calls import ask
 from offramp._base.log import logger
 from offramp._engine.monitors import Monitors
 from offramp._native import __version__, format_bytes
-from offramp._runtime.external_state import OWN_STATE
+from offramp._params.stash import announce_stashes
 from offramp._runtime.managed import ManagedModel
 from offramp._runtime.state import TrainingState
 from offramp._runtime.timing import Timing
@@ -23,7 +23,7 @@ def announce(managed: ManagedModel) -> None:
     stats = ask(connection.native, "stats")
     trained = sum(slot.layout.elements for slot in managed.trained)
     memory = managed.weights.memory
-    places = [f"{format_bytes(stats['host_bytes'] + memory.awaited_bytes)} in RAM"]
+    places = [f"{format_bytes(stats['host_bytes'] + memory.account.awaited_bytes())} in RAM"]
     if connection.device.type == "cuda":
         device_bytes = format_bytes(managed.weights.plan.total_bytes)
         places.insert(0, f"up to {device_bytes} on {connection.device} beside the activations")
@@ -40,7 +40,7 @@ def announce(managed: ManagedModel) -> None:
         ", ".join(places),
         f" on the first of {connection.ranks.size} ranks" if connection.ranks.size > 1 else "",
     )
-    memory.announce_blobs(OWN_STATE)
+    announce_stashes(memory)
     if stats["disk_bytes"] + stats["in_place_bytes"] and (held_bytes := memory.held_by_others()[1]):
         logger.info(
             "earlier engines hold %s of offramp.host_memory, until you call their destroy()",

@@ -4,16 +4,19 @@ Its shape is not certain before that optimizer has stepped, so it has no pages i
 the engine's moments it is sharded over the ranks, and any rank may read all of it.
 """
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from offramp import _native
-from offramp._base.host_memory import HostMemory
+from offramp._base.host_memory import HostMemory, in_ram
 from offramp._base.tensors import span
 from offramp._params.connection import Connection
 from offramp._params.sharded import Sharded
+
+_OWN_STATE = "the optimizer's own state"
 
 
 class Stash(Sharded):
@@ -23,7 +26,7 @@ class Stash(Sharded):
         """All ranks must make theirs in the same order."""
         super().__init__(connection, memory, connection.ranks.new_stash(), elements, "stash")
         self.dtype, length = dtype, self._ranks.shard_length(elements)
-        self._place = memory.place_state(length, dtype)
+        self._place = _place(memory, length, dtype)
         self.ram_bytes = self._place.nbytes if isinstance(self._place, Tensor) else 0
         self._read = partial(_read, self._place)
         self._ranks.stashes[self._index] = self._read
@@ -40,6 +43,30 @@ class Stash(Sharded):
 
     def read_own_into(self, shard: Tensor) -> None:
         self._read(shard)
+
+
+def plan_stashes(memory: HostMemory, sizes: Sequence[int], engine_bytes: int, ranks: int) -> None:
+    """Keeps RAM or disk for those that an optimizer will make, beside an engine that is not claimed
+    yet. Each of the machine's `ranks` does the same."""
+    sizes = list(filter(None, sizes))
+    held, on_disk = (
+        ([], sizes) if memory.sends_state else memory.account.divide_stashes(sizes, engine_bytes)
+    )
+    if on_disk:
+        memory.blobs_for(_OWN_STATE, sum(sizes), engine_bytes).set_aside(on_disk, ranks)
+    memory.account.await_stashes(held)
+
+
+def announce_stashes(memory: HostMemory) -> None:
+    memory.announce_blobs(f"{_OWN_STATE}, which each step rewrites")
+
+
+def _place(memory: HostMemory, elements: int, dtype: torch.dtype) -> "Tensor | _native.Blob":
+    size_bytes = elements * dtype.itemsize
+    is_kept = not size_bytes or memory.account.take_awaited(size_bytes)
+    if is_kept or (not memory.sends_state and memory.has_ram_for(size_bytes)):
+        return in_ram(elements, dtype)
+    return memory.blobs_for(_OWN_STATE, size_bytes).make(size_bytes)
 
 
 def _read(source: "Tensor | _native.Blob", target: Tensor) -> None:

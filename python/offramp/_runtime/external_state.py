@@ -22,7 +22,6 @@ from offramp._params.stash import Stash
 from offramp._ranks.group import Ranks
 
 Entry = dict[str, Any]
-OWN_STATE = "the optimizer's own state, which each step rewrites"
 _LEAST_STASHED_BYTES = 4096
 
 

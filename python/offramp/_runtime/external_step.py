@@ -20,6 +20,7 @@ from offramp._optim import alone, entries
 from offramp._optim.trial import can_skip_groups, is_cheap_to_try, late_objection_to
 from offramp._params.sharded import Sharded
 from offramp._params.slot import TrainedSlot
+from offramp._params.stash import announce_stashes
 from offramp._runtime import external_state, optimizer_state
 from offramp._runtime.external_state import Entry
 from offramp._runtime.managed import ManagedModel
@@ -53,7 +54,7 @@ def step_externally(managed: ManagedModel, slots: list[TrainedSlot], factor: flo
     try:
         with ThreadPoolExecutor(1, "offramp-lease") as mover:
             step.run(slots, mover)
-        managed.weights.memory.announce_blobs(external_state.OWN_STATE)
+        announce_stashes(managed.weights.memory)
     except Exception as cause:
         if step.has_stored:
             connection.native.fail(

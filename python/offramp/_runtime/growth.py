@@ -16,9 +16,10 @@ from offramp._gate.lock import GATE_LOCK
 from offramp._gate.model import can_stream, check_trainable, dtype_after_cast
 from offramp._params.backward import Start
 from offramp._params.converted import refusal
+from offramp._params.stash import announce_stashes
 from offramp._ranks.group import Request
 from offramp._runtime import checks, takeover
-from offramp._runtime.external_state import OWN_STATE, foreseen_bytes
+from offramp._runtime.external_state import foreseen_bytes
 from offramp._runtime.managed import ManagedModel
 
 
@@ -116,7 +117,7 @@ def _grow(managed: ManagedModel, newcomers: dict[str, Tensor], new: _native.Engi
                 slot.weights.rehome()
             _add_slots(managed, newcomers)
     logger.info("now training %s too", checks.listed(list(newcomers)))
-    managed.weights.memory.announce_blobs(OWN_STATE)
+    announce_stashes(managed.weights.memory)
 
 
 def _check(managed: ManagedModel, newcomers: dict[str, Tensor]) -> None:

@@ -242,7 +242,7 @@ class ManagedModel(HasClient):
             keep = healthy and self.connection.ranks.size == 1
             if healthy:
                 self.prepare_for_change(slots)
-            self.weights.memory.lift_cap()
+            self.weights.memory.account.lift_cap()
             if keep:
                 optimizer_state.take_out(self.shown_state, trained)
             gradients = {slot: slot.release_gradient(keep) for slot in trained}

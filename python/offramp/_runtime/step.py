@@ -18,6 +18,7 @@ from offramp._runtime.external_step import step_externally
 from offramp._runtime.growth import train_newcomers
 from offramp._runtime.managed import ManagedModel, refresh_aliases
 from offramp._runtime.state import TrainingState
+from offramp._runtime.tiers import fit_activations
 
 
 class Step:
@@ -49,6 +50,7 @@ class Step:
         self._updated = [slot for slot in managed.trained if slot.gradient.is_present]
         self._exposed = [slot for slot in managed.slots if slot.weights.is_exposed()]
         connection.native.weights().set_inherited(bool(self._exposed))
+        fit_activations(managed)
         if not self._updated:
             warn(
                 "step() found no gradients, so nothing changed. The usual cause is a zero_grad() "

@@ -33,6 +33,7 @@ from offramp._params.gradient import Gradient
 from offramp._params.moment import Moment
 from offramp._params.sharded import HostGradient, Sharded
 from offramp._params.slot import Slot, TrainedSlot
+from offramp._params.stash import plan_stashes
 from offramp._params.streamed import StreamedWeights
 from offramp._params.weights import Weights, WeightSet, resident_class
 from offramp._ranks.group import Ranks
@@ -265,8 +266,8 @@ def _plan_stashes(
     sizes: list[int], native: _native.Engine, memory: HostMemory, ranks: Ranks
 ) -> None:
     if sizes:
-        added_bytes = ask(native, "stats")["host_bytes"] - memory.claimed_bytes()
-        ranks.together(lambda: memory.plan_state(sizes, added_bytes))
+        engine_bytes = ask(native, "stats")["host_bytes"]
+        ranks.together(lambda: plan_stashes(memory, sizes, engine_bytes, len(ranks.mates)))
 
 
 def _plan(

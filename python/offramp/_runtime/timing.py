@@ -78,8 +78,9 @@ class Timing:
 
     def engine_stats(self) -> dict[str, Any]:
         stats = self._native_stats()
-        for key, count in zip(("disk_bytes", *_TRAFFIC), self._memory.blob_bytes(), strict=True):
-            stats[key] += count
+        if (blobs := self._memory.blobs) is not None:
+            for key, count in zip(("disk_bytes", *_TRAFFIC), blobs.usage(), strict=True):
+                stats[key] += count
         return stats
 
     def totals(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 mod start;
 mod step;
+mod tiers;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -25,7 +26,7 @@ use super::update::Updater;
 use super::weights::HostWeights;
 use crate::base::{Arena, Error, Meters, Result};
 use crate::optim::{Field, PolicyState};
-use crate::plan::{Parameter, Plan, Settings};
+use crate::plan::{Parameter, Plan, Replanner, Settings};
 use crate::store::{Swap, Traffic};
 
 /// An optimizer over a fixed list of parameters, which methods name by their index.
@@ -44,6 +45,10 @@ pub struct Engine {
     weights: Arc<HostWeights>,
     bus: Bus,
     swap: Swap,
+    /// Of the files that it has had.
+    closed_traffic: Traffic,
+    settings: Settings,
+    replanner: Mutex<Replanner>,
     ledger: Mutex<Ledger>,
     tracker: Arc<Tracker>,
     meters: Arc<Meters>,
@@ -69,7 +74,7 @@ impl Engine {
 
     /// The disk traffic so far.
     pub fn traffic(&self) -> Traffic {
-        self.swap.traffic()
+        self.swap.traffic().and(self.closed_traffic)
     }
 
     /// The factor that the gradients of the next step must carry; 1 without a loss scale.

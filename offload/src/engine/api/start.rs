@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use rayon::ThreadPool;
 
 use super::Engine;
-use crate::base::{Error, OnProgress, Result, machine};
+use crate::base::{Error, Meters, OnProgress, Result, machine};
 use crate::engine::arithmetic::Arithmetic;
 use crate::engine::bus::{Bus, Lookout};
 use crate::engine::fetch::Fetchers;
@@ -19,8 +19,16 @@ use crate::engine::state::OptimizerState;
 use crate::engine::tracker::Tracker;
 use crate::engine::update::{PageUpdate, Updater};
 use crate::engine::weights::HostWeights;
-use crate::plan::{Budget, Parameter, Plan, Settings};
-use crate::store::{Listing, Origins, Store, Swap};
+use crate::plan::{Budget, Parameter, Plan, Replanner, Settings};
+use crate::store::{Files, Listing, Origins, Store, Swap, Traffic};
+
+/// What an engine keeps when its pages change tier.
+pub(super) struct Lasting {
+    pub bus: Bus,
+    pub pool: Arc<ThreadPool>,
+    pub tracker: Arc<Tracker>,
+    pub meters: Arc<Meters>,
+}
 
 impl Engine {
     /// Plans `parameters`, given in forward order, and reserves their disk and memory.
@@ -77,44 +85,84 @@ impl Engine {
         swap: Swap,
         pool: Arc<ThreadPool>,
     ) -> Result<Self> {
-        let (plan, kernels, meters) = (Arc::new(plan), machine::kernels()?, Arc::default());
-        let has_peers = settings.peers > 0;
-        let is_shared = has_peers || settings.shares_weights;
+        let is_shared = settings.peers > 0 || settings.shares_weights;
         let tracker = Arc::new(Tracker::new(plan.parameters.len(), is_shared)?);
-        let bus = Bus::new(device, Arc::clone(&meters));
+        let meters = Arc::default();
+        let lasting = Lasting {
+            bus: Bus::new(device, Arc::clone(&meters)),
+            pool,
+            tracker,
+            meters,
+        };
+        let engine = Self::assemble(plan, settings, swap, lasting, None)?;
+        Error::catching(|| engine.state.fill_fresh_sums()).map(|()| engine)
+    }
 
-        let store = Store::new(&plan.weights, &swap.weights, is_shared, &meters)?;
-        let store = store.reading_from(&plan, swap.origins.clone());
-        let weights = Arc::new(HostWeights::new(plan.clone(), store, bus.clone(), settings));
+    /// Its stores are new, or lie over those of the `earlier` engine.
+    pub(super) fn assemble(
+        plan: Plan,
+        settings: &Settings,
+        swap: Swap,
+        lasting: Lasting,
+        earlier: Option<&Self>,
+    ) -> Result<Self> {
+        let Lasting {
+            bus,
+            pool,
+            tracker,
+            meters,
+        } = lasting;
+        let (plan, kernels) = (Arc::new(plan), machine::kernels()?);
+        let store = |layout, files: &Files, had: Option<&Arc<Store>>, are_weights: bool| {
+            let is_shared = are_weights && (settings.peers > 0 || settings.shares_weights);
+            let store = match had {
+                None => Store::new(layout, files, is_shared, &meters)?,
+                Some(had) => match had.under(layout, files, &meters)? {
+                    Some(store) => store,
+                    None => return Ok(had.clone()),
+                },
+            };
+            let origins = swap.origins.clone().filter(|_| are_weights);
+            Ok::<_, Error>(Arc::new(store.reading_from(&plan, origins)))
+        };
+
+        let had = earlier.map(|engine| engine.weights.store());
+        let weights = store(&plan.weights, &swap.weights, had, true)?;
+        let weights = Arc::new(match earlier {
+            Some(engine) => engine.weights.over(weights),
+            None => HostWeights::new(plan.clone(), weights, bus.clone(), settings),
+        });
         let arithmetic = Arc::new(Arithmetic {
             plan: plan.clone(),
             kernels,
             pool,
             meters: meters.clone(),
         });
-        let store = Arc::new(Store::new(
-            &plan.gradients,
-            &swap.gradients,
-            false,
-            &meters,
-        )?);
+        let had = earlier.map(|engine| engine.gradients.store());
+        let sums = store(&plan.gradients, &swap.gradients, had, false)?;
+        let had = earlier.and_then(|engine| engine.state.journal().map(Journal::stores));
         let journal = (plan.journal.as_ref().zip(swap.journal.as_ref()))
             .map(|(planned, files)| {
-                Journal::new(planned, files, store.clone(), arithmetic.clone(), &meters)
-                    .map(Arc::new)
+                let stores = [
+                    store(&planned.bases, &files.bases, had.map(|had| had[0]), false)?,
+                    store(&planned.logs, &files.logs, had.map(|had| had[1]), false)?,
+                ];
+                let journal = Journal::new(planned, stores, sums.clone(), arithmetic.clone());
+                Ok::<_, Error>(Arc::new(journal))
             })
             .transpose()?;
         let gradients = Arc::new(Gradients::new(
             plan.clone(),
             kernels,
-            store,
+            sums,
             journal.clone(),
             tracker.clone(),
             arithmetic.pool.current_num_threads(),
         )?);
-        let store = Store::new(&plan.state, &swap.state, false, &meters)?;
-        let state = || OptimizerState::new(plan.clone(), kernels, store, journal, weights.clone());
-        let state = Arc::new(Error::catching(state)?);
+        let had = earlier.map(|engine| engine.state.store());
+        let state = store(&plan.state, &swap.state, had, false)?;
+        let state = OptimizerState::new(plan.clone(), kernels, state, journal, weights.clone());
+        let state = Arc::new(state);
 
         let update = PageUpdate {
             plan: plan.clone(),
@@ -125,13 +173,22 @@ impl Engine {
             tracker: tracker.clone(),
         };
         // In the service, the engines of all ranks update on one pool.
-        let shares_pool = has_peers && settings.shares_weights;
+        let shares_pool = settings.peers > 0 && settings.shares_weights;
         Ok(Self {
             updater: Updater::start(update, shares_pool || swap.files().next().is_some())?,
             landing: LandingQueue::start(&gradients, &bus, &tracker)?,
-            fetchers: Fetchers::start(&plan, &weights, &bus, &tracker)?,
+            fetchers: Fetchers::start(
+                &plan,
+                &weights,
+                &bus,
+                &tracker,
+                earlier.map(|engine| &engine.fetchers),
+            )?,
             lookout: Lookout::start(&bus, &tracker)?,
             ledger: Mutex::new(Ledger::new(plan.parameters.len(), settings)),
+            replanner: Mutex::new(Replanner::at_start_of(&plan)),
+            settings: settings.clone(),
+            closed_traffic: Traffic::default(),
             state,
             gradients,
             weights,

@@ -93,7 +93,8 @@ impl Schedule {
             Arc::new(SwapFile::over(drive, name.into()))
         };
         let sizes = layout.dealt_over(1 + self.seed as usize % 2).1;
-        sizes.into_iter().map(file).collect()
+        let is_needed = layout.unplaced().next().is_some();
+        sizes.into_iter().filter(|_| is_needed).map(file).collect()
     }
 }
 

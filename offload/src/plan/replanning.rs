@@ -1,0 +1,147 @@
+//! Plans the tiers anew, once a job has shown what its activations need.
+//!
+//! Activations get RAM first: no byte of a page crosses the drive more often than theirs would.
+
+use serde::{Deserialize, Serialize};
+
+use super::journal::WRITE_COST;
+use super::tiers::{GRADIENTS, STATE, WEIGHTS};
+use super::{Plan, Settings};
+use crate::base::Error;
+
+/// Activations get such a part more than they ask for, so that a slightly longer batch moves nothing:
+/// the first that does not begin to push weights or gradients out of RAM.
+const MARGIN_SHARES: [u64; 3] = [8, 16, 32];
+/// They give RAM back once they ask for less than this part of what they have.
+const SLACK_SHARE: u64 = 2;
+
+/// What a job's steps want of the RAM.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+pub struct Demand {
+    /// What the engine and the activations may hold together.
+    pub budget_bytes: u64,
+    /// What saved activations want at their peak.
+    pub activation_bytes: u64,
+    /// How often a step fetches the weights for forward and backward, and lands all gradients.
+    pub passes: u32,
+    /// Whether the caller uses weights through their address.
+    pub weights_stay: bool,
+}
+
+/// What the present tiers were planned for.
+#[derive(Clone, Copy)]
+pub(crate) struct Replanner {
+    kept_bytes: u64,
+    claims: [usize; 3],
+    weights_stayed: bool,
+}
+
+impl Replanner {
+    pub fn at_start_of(plan: &Plan) -> Self {
+        Self {
+            kept_bytes: 0,
+            claims: plan.first_claims(),
+            weights_stayed: false,
+        }
+    }
+
+    /// Itself after `demand`, and the plan for that unless `plan` will do.
+    pub fn answer(self, plan: &Plan, settings: &Settings, demand: Demand) -> (Self, Option<Plan>) {
+        let (claims, wanted_bytes) = (plan.claims_for(demand.passes), demand.activation_bytes);
+        let free_bytes = demand.budget_bytes.saturating_sub(plan.host_bytes());
+        let is_served = (self.kept_bytes / SLACK_SHARE..=self.kept_bytes.max(free_bytes))
+            .contains(&wanted_bytes);
+        if is_served && claims == self.claims && self.weights_stayed <= demand.weights_stay {
+            return (self, None);
+        }
+        let room_bytes = plan.activation_room(settings, demand);
+        let keeping = |kept_bytes: u64| {
+            (
+                kept_bytes,
+                plan.beside(kept_bytes.min(room_bytes), settings, demand),
+            )
+        };
+        let (tight, spills) = (keeping(wanted_bytes), |new: &Option<Plan>| {
+            new.as_ref().map(Plan::spills)
+        });
+        let (kept_bytes, new) = (MARGIN_SHARES.into_iter())
+            .map(|share| keeping(wanted_bytes.saturating_add(wanted_bytes / share)))
+            .find(|(_, new)| spills(new) == spills(&tight.1))
+            .unwrap_or(tight);
+        let next = Self {
+            kept_bytes,
+            claims,
+            weights_stayed: demand.weights_stay,
+        };
+        let differs =
+            |new: &Plan| !(new.layouts().zip(plan.layouts())).all(|(a, b)| a.has_tiers_of(b));
+        (next, new.filter(differs))
+    }
+}
+
+impl Plan {
+    /// Notes how much of each layout a later plan may bring to RAM.
+    pub(super) fn allow_moves(&mut self, settings: &Settings) {
+        let limits = [settings.host_memory_bytes, settings.ram.machine_bytes];
+        let most_bytes = limits.into_iter().flatten().min().unwrap_or(u64::MAX) as usize;
+        for claim in movable(self.first_claims(), settings, false) {
+            let layout = &mut self.layouts_mut()[claim];
+            if !settings.staying_on_disk()[claim] {
+                layout.most_resident_bytes = layout.total_bytes().min(most_bytes);
+            }
+        }
+    }
+
+    /// The most of its budget that `demand` could get for activations.
+    pub(crate) fn activation_room(&self, settings: &Settings, demand: Demand) -> u64 {
+        let least_bytes = self
+            .beside(demand.budget_bytes, settings, demand)
+            .map_or(u64::MAX, |least| least.host_bytes());
+        (demand.budget_bytes).saturating_sub(least_bytes.min(self.host_bytes()))
+    }
+
+    /// With as little on disk as `kept_bytes` allow. None if even its rings overdraw the budget.
+    fn beside(&self, kept_bytes: u64, settings: &Settings, demand: Demand) -> Option<Self> {
+        let claims = movable(
+            self.claims_for(demand.passes),
+            settings,
+            demand.weights_stay,
+        );
+        let budget_bytes =
+            (demand.budget_bytes).min(settings.ram.machine_bytes.unwrap_or(u64::MAX));
+        let arrange = |plan: &mut Self| {
+            plan.spill(settings, [budget_bytes, kept_bytes], &claims);
+            let fits = plan.host_bytes() <= demand.budget_bytes.max(self.host_bytes());
+            fits.then_some(()).ok_or(Error::Invalid(String::new()))
+        };
+        (!claims.is_empty()).then(|| self.clone().arranged(arrange).ok())?
+    }
+
+    /// The layouts, by the time that a byte of them on disk costs a step.
+    fn claims_for(&self, passes: u32) -> [usize; 3] {
+        let mut claims = [WEIGHTS, GRADIENTS, STATE];
+        if !self.has_card {
+            return self.first_claims();
+        }
+        let (mut all, mut trained) = (0, 0);
+        for parameter in &self.parameters {
+            all += parameter.elements;
+            trained += parameter.elements * usize::from(parameter.trainable);
+        }
+        // In reads. Of equals the weights come first, since the next forward waits for their writes.
+        let (passes, rewrite) = (passes.max(1) as usize, 1 + WRITE_COST);
+        let update = (rewrite * trained + all / 2) / all.max(1);
+        let costs = [2 * passes + update, rewrite * passes, rewrite];
+        claims.sort_by_key(|&claim| std::cmp::Reverse(costs[claim]));
+        claims
+    }
+}
+
+/// Those of `claims` that can change tier. Other ranks have mapped the weights where they are, and
+/// a service has divided its RAM among its jobs.
+fn movable(claims: [usize; 3], settings: &Settings, weights_stay: bool) -> Vec<usize> {
+    let any_moves = settings.folder_for_state().is_some() && !settings.shares_weights;
+    let weights_move = settings.peers == 0 && !weights_stay;
+    let moves = |&claim: &usize| any_moves && (claim != WEIGHTS || weights_move);
+    claims.into_iter().filter(moves).collect()
+}
