@@ -94,7 +94,8 @@ def test_qlora_trains_as_if_its_base_stayed(checkpointing, is_nested, folder, de
 
 @on_one_rank
 @nested_or_not
-def test_the_gradients_are_pytorch_s(is_nested, folder):
+@pytest.mark.parametrize("autocasts", [False, True])
+def test_the_gradients_are_pytorch_s(autocasts, is_nested, folder):
     codes, settings = quantized(folder, is_nested=is_nested), config(**stage3(folder / "swap"))
     model, plain = (with_lora(load(codes, given, device_map="cpu")) for given in (settings, None))
     for one in (model, plain):
@@ -103,7 +104,9 @@ def test_the_gradients_are_pytorch_s(is_nested, folder):
             nn.init.normal_(parameter, std=0.1)
     start(model, settings)
     for one in (model, plain):
-        language_loss(one.train(), 0).backward()
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocasts):
+            loss = language_loss(one.train(), 0)
+        loss.backward()
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
         assert_same_bits(ours.grad.clone() if ours.requires_grad else None, theirs.grad)
 
@@ -242,6 +245,25 @@ def test_odd_numbers_of_bytes_train_too(shape, device):
         return loss.item(), engine.get_global_grad_norm()
 
     assert run(config(**stage3())) == run(config())
+
+
+@on_one_rank
+def test_it_leaves_the_device_and_returns_with_a_bias_that_bitsandbytes_has_cast(device):
+    def run(settings, leaves):
+        torch.manual_seed(0)
+        layer = bitsandbytes.nn.Linear4bit(64, 64, compute_dtype=torch.float32)
+        engine = start(
+            nn.Sequential(nn.Linear(4, 64), layer.requires_grad_(False)).to(device), settings
+        )
+        first = engine(inputs := torch.ones(2, 4, dtype=torch.bfloat16))
+        if leaves:
+            engine.offload_states()
+            engine.reload_states()
+        return first, engine(inputs)
+
+    expected = run(config(torch.bfloat16), leaves=False)
+    for settings in (config(torch.bfloat16), config(torch.bfloat16, **stage3())):
+        assert_same_bits(run(settings, leaves=True), expected)
 
 
 @on_one_rank

@@ -7,13 +7,14 @@ operator asks the tensor's source for the real values, and reports a write throu
 import copy
 import weakref
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from contextvars import ContextVar
 from functools import cache, lru_cache, wraps
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import enable_reentrant_dispatch
 
 from offramp._base import torch_internals as internals
 from offramp._base.host_memory import HostMemory
@@ -186,7 +187,10 @@ class LazyTensor(Tensor):
         # hold the lock for too long.
         with GATE_LOCK if torch.cuda.is_initialized() else _UNLOCKED:
             kwargs = kwargs and {name: _read(value) for name, value in kwargs.items()}
-            return operator(*[_read(arg) for arg in args], **kwargs)
+            reals = [_read(arg) for arg in args]
+            if operator.namespace != "aten" and internals.is_autocasting():
+                return _as_under_autocast(operator, reals, kwargs)
+            return operator(*reals, **kwargs)
 
     __hash__ = Tensor.__hash__
 
@@ -456,6 +460,16 @@ def _autocast(
     if (source := link.source.cast(dtype)) is None:
         return None
     return Link(source, dtype, link.device, link.elements).tensor(Layout(tensor))
+
+
+def _as_under_autocast(operator: Operator, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """Dispatch has switched autocast off, but a library's kernel may call PyTorch's operators."""
+    with enable_reentrant_dispatch():
+        kinds = [kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)]
+    with ExitStack() as modes:
+        for kind in kinds:
+            modes.enter_context(torch.autocast(kind, torch.get_autocast_dtype(kind)))
+        return operator(*args, **kwargs)
 
 
 def _change_shape(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

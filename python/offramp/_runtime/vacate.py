@@ -7,7 +7,7 @@ from offramp._base.interrupts import uninterrupted
 from offramp._gate.lazy import LazyTensor, Snapshot
 from offramp._gate.loans import end_loans
 from offramp._gate.lock import GATE_LOCK
-from offramp._gate.model import can_gate
+from offramp._gate.model import can_gate, is_waiting
 from offramp._gate.off_device import is_parked, park_parameter, unpark
 from offramp._gate.packed import weights_of
 from offramp._gate.state_dict import add_state_dict_hooks
@@ -59,7 +59,7 @@ def move_back(managed: ManagedModel) -> None:
         for weights in _mirrored(managed):
             weights.read()
         for parameter in weights_of(managed.model):
-            if isinstance(parameter, LazyTensor) and is_parked(parameter):
+            if isinstance(parameter, LazyTensor) and is_parked(parameter) and is_waiting(parameter):
                 unpark(parameter)
 
 
