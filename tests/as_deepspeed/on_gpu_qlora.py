@@ -28,6 +28,17 @@ pytestmark = pytest.mark.usefixtures("small_card")
 
 #: A real card needs room for its libraries, and is fast enough for larger layers.
 WIDTH, DEPTH, CARD_MIB = (256, 40, 12) if simulated_card else (1024, 48, 192)
+STEPS = {
+    "bf16": True,
+    "per_device_train_batch_size": 1,
+    "max_steps": 2,
+    "learning_rate": 1e-3,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+}
+four_bit_kernels.install()
 
 
 def four_bits(is_nested):
@@ -41,7 +52,6 @@ def four_bits(is_nested):
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
-    four_bit_kernels.install()
     torch.manual_seed(0)
     shape = {"hidden_size": WIDTH, "intermediate_size": 2 * WIDTH, "num_hidden_layers": DEPTH}
     shape = transformers.LlamaConfig(vocab_size=64, num_attention_heads=WIDTH // 64, **shape)
@@ -53,18 +63,7 @@ def base(tmp_path_factory):
 def train(source, folder, config, checkpointing, **options):
     """A user's script. It gives its logs, and the engine's `stats()`."""
     forget_the_last_run()
-    arguments = transformers.TrainingArguments(
-        str(folder),
-        deepspeed=config,
-        bf16=True,
-        per_device_train_batch_size=1,
-        max_steps=2,
-        learning_rate=1e-3,
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-    )
+    arguments = transformers.TrainingArguments(str(folder), deepspeed=config, **STEPS)
     load = transformers.AutoModelForCausalLM.from_pretrained
     model = load(source, attn_implementation="eager", **options)  # It repeats bit for bit.
     model = peft.prepare_model_for_kbit_training(model, checkpointing)
@@ -114,6 +113,37 @@ def test_qlora_trains_a_model_larger_than_the_card_as_a_large_card_does(
         assert stats["disk_bytes"] < codes_bytes // 2
     assert min(expected["grad_norm"]) > 0
     assert logs == expected
+
+
+@pytest.mark.parametrize("kind", ["SFT", "DPO"])
+def test_trl_loads_and_adapts_a_4_bit_model_by_itself(kind, folder):
+    trl = pytest.importorskip("trl")
+    import datasets
+
+    from trl_jobs import TRL, assert_streams, tiny_llama
+
+    def run(stage):
+        forget_the_last_run()
+        options = {"quantization_config": four_bits(True), "attn_implementation": "eager"}
+        arguments = getattr(trl, f"{kind}Config")(
+            str(folder), deepspeed=ds_config(folder, stage), model_init_kwargs=options, **STEPS
+        )
+        transformers.set_seed(0)
+        trainer = getattr(trl, f"{kind}Trainer")(
+            model=source,
+            args=arguments,
+            train_dataset=datasets.Dataset.from_dict(TRL[kind][0]),
+            peft_config=peft.LoraConfig(r=2, target_modules="all-linear", task_type="CAUSAL_LM"),
+        )
+        trainer.train()
+        return trainer
+
+    source = tiny_llama(folder)
+    resize_card(4096)
+    resident, streamed = run(2), run(3)
+    assert_streams(streamed.model_wrapped)
+    assert min(logged(resident)["grad_norm"]) > 0
+    assert logged(streamed) == logged(resident)
 
 
 def test_a_device_map_is_still_refused_for_any_other_model(base, folder):

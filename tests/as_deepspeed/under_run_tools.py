@@ -30,18 +30,19 @@ from under_run_trainer import (
 on_one_rank = pytest.mark.skipif(RANKS > 1, reason="nothing in it depends on the ranks")
 
 
-def with_4_bit_base(source):
+def with_4_bit_base(source, storage=torch.uint8):
     bits = transformers.BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=torch.bfloat16,
-        bnb_4bit_quant_storage=torch.bfloat16,
+        bnb_4bit_quant_storage=storage,
     )
     model = transformers.AutoModelForCausalLM.from_pretrained(
         source, quantization_config=bits, dtype=torch.bfloat16
     )
-    assert any(p.isnan().any() for p in model.parameters()), "some codes must look like NaN"
+    halves = (p.detach().flatten().view(torch.bfloat16) for p in model.parameters())
+    assert any(one.isnan().any() for one in halves), "some codes must look like NaN"
     lora = peft.LoraConfig(r=2, target_modules="all-linear", task_type="CAUSAL_LM")
     return peft.get_peft_model(model, lora)
 
@@ -60,9 +61,9 @@ def test_qlora_streams_its_codes_and_resumes(folder):
             "SFT", source, folder, with_4_bit_base, deepspeed=config, bf16=True, **options
         )
         codes = trainer.model.get_submodule("base_model.model.model.layers.0.mlp.up_proj").weight
-        before = codes.detach().view(torch.int16).clone()
+        before = codes.detach().clone()
         trainer.train(resume_from_checkpoint=resume)
-        assert torch.equal(codes.view(torch.int16), before)
+        assert torch.equal(codes, before)
         return trainer
 
     plain = make_trl("SFT", source, folder, with_4_bit_base)
@@ -80,14 +81,14 @@ def test_qlora_streams_its_codes_and_resumes(folder):
 def test_codes_survive_another_precision_and_a_whole_checkpoint(folder):
     def start():
         config = {"fp16": {"enabled": True}, "optimizer": {"type": "AdamW"}}
-        model = with_4_bit_base(tiny_llama(folder))
+        model = with_4_bit_base(tiny_llama(folder), torch.bfloat16)
         return offramp.initialize(model=model, config=config | {"offramp": {"device_memory": 1}})[0]
 
     def codes(model):
         packed = (p for p in model.parameters() if isinstance(p, bitsandbytes.nn.Params4bit))
         return [p.detach().view(torch.int16) for p in packed]
 
-    expected = codes(with_4_bit_base(tiny_llama(folder)))
+    expected = codes(with_4_bit_base(tiny_llama(folder), torch.bfloat16))
     start().save_checkpoint(folder / "saved")
     for weights in codes(engine := start()):
         weights.zero_()

@@ -223,6 +223,18 @@ def test_peft_merges_into_streamed_codes(folder):
 
 
 @on_one_rank
+def test_the_export_merges_as_it_does_for_codes_that_stayed(folder):
+    base, merged = saved(folder), []
+    for given in (config(**stage3(folder / "swap")), None):
+        model = with_lora(load(base, given, device_map="cpu", **four_bits(is_nested=False)))
+        steps_of(engine := start(model, given or config()))
+        engine.save_checkpoint(out := folder / str(len(merged)))
+        assert main(["export", str(out), str(out / "merged"), "--merge"]) == 0
+        merged.append(entries(load(out / "merged")))
+    assert_same_bits(*merged)
+
+
+@on_one_rank
 def test_an_adapter_s_folder_loads_its_quantized_base(folder, device):
     model = with_lora(load(quantized(folder), device_map="cpu"))
     model.save_pretrained(folder / "adapter")
