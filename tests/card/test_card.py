@@ -32,6 +32,9 @@ ON_ONE_CARD = [
     "params/test_stage3.py::test_adapters_on_a_frozen_base_under_checkpointing[cuda-streamed-True]",
     "params/test_stage3.py::test_the_cache_is_bounded_and_filled_ahead[cuda]",
     "params/test_loading.py::test_lora_writes_nothing_of_its_base[cuda-experts]",
+    "params/test_four_bits.py::test_a_new_head_is_drawn_as_in_a_plain_run[cuda]",
+    "params/test_four_bits.py::test_it_saves_copies_and_ends_as_an_ordinary_model[cuda-True]",
+    "params/test_four_bits.py::test_odd_numbers_of_bytes_train_too[cuda-(3, 6)]",
     "runtime/test_timing.py::test_the_script_s_own_time_and_saves_are_no_compute[cuda]",
     "params/test_stage3.py::test_the_founding_gan_loop_runs_unchanged[cuda-served]",
     "engine/test_training.py::test_memory_formats_and_sparse_gradients[cuda]",
@@ -118,9 +121,10 @@ def test_habits_on_one_card(tmp_path):
     )
 
 
-def test_trl_on_one_card(tmp_path):
+@pytest.mark.parametrize("name", ["trl", "qlora"])
+def test_trainers_on_one_card(name, tmp_path):
     assert_all_pass(
-        1, ["as_deepspeed/on_gpu_trl.py"], tmp_path, [sys.executable, "-m", "offramp", "exec"]
+        1, [f"as_deepspeed/on_gpu_{name}.py"], tmp_path, [sys.executable, "-m", "offramp", "exec"]
     )
 
 

@@ -178,14 +178,15 @@ def test_checkpoints_keep_the_bytes_and_resume(is_nested, folder):
         for key, entry in safetensors.torch.load_file(out).items():
             if "_proj.weight" in key or "base_layer" in key:
                 assert_same_bits(entry, state[key])
-    for name, other in [("saved", settings), ("saved", config()), ("adapter", config())]:
+    turns = [("saved", settings), ("saved", config()), ("again", settings), ("adapter", config())]
+    for name, other in turns:
         resumed = begin(other)
-        for weights in weights_of(resumed) if name == "saved" else ():
+        for weights in weights_of(resumed) if name != "adapter" else ():
             weights.data.zero_()
-        for p in resumed.parameters() if name == "saved" and is_nested else ():
-            if isinstance(p, bitsandbytes.nn.Params4bit):
-                p.quant_state.state2.absmax.zero_()
+            if is_nested and isinstance(weights, bitsandbytes.nn.Params4bit):
+                weights.quant_state.state2.absmax.zero_()
         resumed.load_checkpoint(folder / name)
+        resumed.save_checkpoint(folder / "again")
         assert steps_of(resumed) == expected
 
 

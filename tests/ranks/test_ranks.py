@@ -24,6 +24,8 @@ ALWAYS = [
     "ranks/on_ranks_writes.py::test_different_writes_to_one_element_raise_until_one_rank_is_chosen",
     "params/test_loading.py::test_frozen_weights_take_edits_before_and_after_initialize_and_unfreeze",
     "params/test_loading.py::test_ranks_that_load_different_files_get_the_first_ones_weights",
+    "params/test_four_bits.py::test_checkpoints_keep_the_bytes_and_resume[nested]",
+    "params/test_four_bits.py::test_odd_numbers_of_bytes_train_too[cpu-(16, 1032)]",
     "runtime/test_clipping.py::test_what_comes_after_it_sees_clipped_gradients[cpu-backward]",
     "params/test_stage3.py::test_sizes_that_do_not_divide_by_the_ranks[streamed-False]",
     "params/test_stage3.py::test_sizes_that_do_not_divide_by_the_ranks[streamed-True]",
