@@ -1,6 +1,7 @@
 """The 4-bit weights of bitsandbytes: loaded where they lie, and streamed with their scales."""
 
 import copy
+import weakref
 
 import bitsandbytes
 import peft
@@ -12,6 +13,7 @@ from torch import nn
 
 import four_bit_kernels
 import offramp
+from offramp._base.origin import Origin
 from offramp._cli import main
 from offramp._gate.lazy import LazyTensor
 from offramp._gate.packed import weights_of
@@ -133,6 +135,20 @@ def test_what_is_quantized_on_the_way_goes_to_the_drive_announced(folder, caplog
     model = load(saved(folder), settings, device_map="cpu", **four_bits())
     assert caplog.text.count(f"written to {folder / 'swap'}") == 1
     assert origin_of(model.lm_head.weight)
+
+
+@on_one_rank
+def test_only_one_weight_at_a_time_is_read_to_be_quantized(folder, monkeypatch):
+    base, read, storages, counts = saved(folder), Origin.read, [], []
+
+    def counting(origin):
+        counts.append(sum(storage() is not None for storage in storages))
+        storages.append(weakref.ref((flat := read(origin)).untyped_storage()))
+        return flat
+
+    monkeypatch.setattr(Origin, "read", counting)
+    load(base, config(**stage3(folder / "swap")), device_map="cpu", **four_bits())
+    assert counts == [0] * 21
 
 
 @on_one_rank

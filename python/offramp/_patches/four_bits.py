@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from offramp._base.devices import choose_device
+from offramp._base.heap import note_freed
 from offramp._base.tensors import Layout
-from offramp._gate.lazy import LazyTensor, put_behind_gate
+from offramp._gate.lazy import LazyTensor, put_behind_gate, values_of_lazy
 from offramp._gate.packed import read_small_state
 from offramp._patches.checked import around
 
@@ -58,7 +59,8 @@ def _quantize(
     def read(values: Tensor | list[Tensor]) -> Any:
         if isinstance(values, list):
             return list(map(read, values))
-        return (values.exposed() if isinstance(values, LazyTensor) else values).to(device)
+        note_freed(values.nbytes)
+        return (values_of_lazy(values) if isinstance(values, LazyTensor) else values).to(device)
 
     if (device := _DEVICE.get()) is not None:
         input_dict = {name: read(values) for name, values in input_dict.items()}
