@@ -15,10 +15,8 @@ def stress(folder: _Path, size_bytes: int, seconds: float, progress: _Progress) 
 def plan(
     config: Config,
     shapes: Sequence[_Shape],
-    has_gpu: bool,
-    machine_bytes: int,
-    ranks: int,
-    held_bytes: int,
+    around: tuple[bool, int, int, int],
+    saved: tuple[int, int],
 ) -> str: ...
 def plan_device(request: str) -> str: ...
 def plan_buckets(

@@ -14,17 +14,17 @@ use crate::memory::Span;
 use crate::start::{Shape, parameters_of};
 
 /// One rank's RAM, and the RAM and disk of its weights, its gradients and its state, beside an
-/// earlier engine that holds `held_bytes`.
+/// earlier engine that holds `held_bytes`. With `saved` come the bytes of its saved activations, and
+/// the passes of a step.
 #[pyfunction]
 pub fn plan(
     py: Python<'_>,
     config: &Config,
     shapes: Vec<Shape>,
-    has_gpu: bool,
-    machine_bytes: u64,
-    ranks: usize,
-    held_bytes: u64,
+    around: (bool, u64, usize, u64),
+    saved: (u64, u32),
 ) -> PyResult<String> {
+    let ((has_gpu, machine_bytes, ranks, held_bytes), (activation_bytes, passes)) = (around, saved);
     detached(py, || {
         let mut settings = Settings::from(&config.0).shared_by(ranks, ranks);
         (settings.ram.held_bytes, settings.ram.held_under_cap_bytes) = (held_bytes, held_bytes);
@@ -33,6 +33,7 @@ pub fn plan(
         let has_card = has_gpu && config.0.service.is_none();
         let pinned_bytes = usize::from(has_card) * Budget::of(&settings).pinned_ring_bytes();
         let plan = Plan::new(parameters_of(shapes)?, &settings, pinned_bytes)?;
+        let plan = plan.after_first_step(&settings, activation_bytes * u64::from(has_card), passes);
         to_json(&serde_json::json!({
             "host_bytes": plan.host_bytes(),
             "tiers": plan.tiers(),

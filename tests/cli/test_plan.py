@@ -141,6 +141,29 @@ def test_a_plan_keeps_the_tokens_of_a_step_and_its_config_plans_the_same(plan_7b
         assert given[key] == chosen[key], key
 
 
+def test_state_gives_its_ram_to_activations(plan_7b, tmp_path):
+    def places(offloads):
+        settings = config(torch.bfloat16, train_micro_batch_size_per_gpu=2)
+        nvme = {"device": "nvme", "nvme_path": str(tmp_path)}
+        settings["zero_optimization"] = {
+            "stage": 3,
+            "offload_optimizer": nvme,
+            "offload_param": nvme,
+        }
+        settings["activation_checkpointing"] = {"cpu_checkpointing": offloads}
+        settings["offramp"] = {"host_memory": "48GiB"}
+        (path := tmp_path / "config.json").write_text(json.dumps(settings))
+        return plan_7b("--config", path, "--host-memory", "64GiB", "--gpu-memory", "80GiB")[
+            "places"
+        ]
+
+    before, after = places(False), places(True)
+    saved_bytes = after["activations"]["ram_bytes"]
+    given_bytes = before["optimizer state"]["ram_bytes"] - after["optimizer state"]["ram_bytes"]
+    assert after["activations"]["disk_bytes"] == 0
+    assert 0.7 * saved_bytes < given_bytes < 1.2 * saved_bytes
+
+
 def test_the_default_step_has_many_divisors(plan_7b):
     assert plan_7b("--seq-len", 3000)["tokens_per_step"] == 12 * 3000
 

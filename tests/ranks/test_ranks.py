@@ -26,6 +26,7 @@ ALWAYS = [
     "params/test_loading.py::test_ranks_that_load_different_files_get_the_first_ones_weights",
     "params/test_four_bits.py::test_checkpoints_keep_the_bytes_and_resume[nested]",
     "params/test_four_bits.py::test_odd_numbers_of_bytes_train_too[cpu-(16, 1032)]",
+    "runtime/test_tiers.py::test_no_move_changes_a_bit_even_in_an_open_window[streamed-dtype1-3]",
     "runtime/test_clipping.py::test_what_comes_after_it_sees_clipped_gradients[cpu-backward]",
     "params/test_stage3.py::test_sizes_that_do_not_divide_by_the_ranks[streamed-False]",
     "params/test_stage3.py::test_sizes_that_do_not_divide_by_the_ranks[streamed-True]",

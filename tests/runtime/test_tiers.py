@@ -52,13 +52,13 @@ def trained(engine, after_batch=lambda _: None, batches=12):
 def test_no_move_changes_a_bit_even_in_an_open_window(dtype, stage, folder, device, caplog):
     expected, engine = trained(small(folder, dtype, stage)), small(folder, dtype, stage)
     managed = engine._managed
-    room_bytes = activation_room(managed)
 
     def move(seed):
+        room_bytes = activation_room(managed)
         wanted_bytes = room_bytes * [10, 0, 7, 10, 3, 6][seed % 6] // 10
         given_bytes = replan(managed, wanted_bytes, [1, 16][seed % 4 // 2])
         assert wanted_bytes <= given_bytes <= room_bytes == activation_room(managed)
-        assert managed.config.job or given_bytes + engine.stats()["host_bytes"] == CAP
+        assert managed.config.job or given_bytes + engine.stats()["host_bytes"] <= CAP
 
     assert_same_bits(trained(engine, move), expected)
     assert managed.config.job or "of optimizer state went to RAM" in "".join(moves_in(caplog))

@@ -62,6 +62,11 @@ impl JournalPlan {
             return None;
         }
         let mut journal = Self::default();
+        journal.bases.extents.reserve_exact(plan.pages.len());
+        journal
+            .logs
+            .extents
+            .reserve_exact(JOURNAL_STEPS * plan.pages.len());
         for page in 0..plan.pages.len() {
             let bytes = PageBytes::of(plan, page);
             let is_on_disk = page >= plan.state.resident_pages;
@@ -75,7 +80,7 @@ impl JournalPlan {
         }
         journal.bases.swap_out(plan.state.ring_slots);
         journal.logs.swap_out(plan.state.ring_slots);
-        (journal.disk_bytes() > 0).then_some(journal)
+        (journal.bases.total_bytes() > 0).then_some(journal)
     }
 
     pub fn covers(&self, page: usize) -> bool {

@@ -33,6 +33,8 @@ pub(crate) struct Layout {
     pub unreserved_pages: Vec<usize>,
     /// The most that a later plan may keep in RAM.
     pub most_resident_bytes: usize,
+    /// Of any page.
+    longest_bytes: usize,
     /// The places that an earlier plan has given its pages, and the number of their files.
     inherited: (Vec<DiskPage>, usize),
 }
@@ -48,6 +50,7 @@ impl Layout {
         let extent = self.extents.last_mut().expect("a page is open");
         let start = extent.len();
         extent.end += bytes.next_multiple_of(CACHE_LINE_BYTES);
+        self.longest_bytes = self.longest_bytes.max(extent.len());
         start..start + bytes
     }
 
@@ -127,17 +130,12 @@ impl Layout {
 
     /// The room that its files have set aside, also for pages that are in RAM for now.
     pub fn reserved_bytes(&self) -> u64 {
-        let reserved = self
-            .dealt_over(1)
-            .0
-            .into_iter()
-            .filter(|place| place.is_reserved);
-        reserved.map(|place| place.len_bytes as u64).sum()
+        reserved_bytes_of(self.inherited.0.iter().copied()) + self.added_bytes()
     }
 
     /// The part of that which new files must set aside.
     pub fn added_bytes(&self) -> u64 {
-        self.dealt_over(1).1[0]
+        reserved_bytes_of(self.unplaced().map(|(_, place)| place))
     }
 
     pub fn has_tiers_of(&self, other: &Self) -> bool {
@@ -152,7 +150,12 @@ impl Layout {
     }
 
     pub fn slot_bytes(&self) -> usize {
-        self.swapped_page_bytes().max().unwrap_or(0)
+        // Planning asks often, and one of the first pages is usually as long as any.
+        let most_bytes = self.longest_bytes.next_multiple_of(SECTOR_BYTES);
+        let found = self.swapped_page_bytes().find(|&bytes| bytes == most_bytes);
+        found
+            .or_else(|| self.swapped_page_bytes().max())
+            .unwrap_or(0)
     }
 
     pub fn disk_bytes(&self) -> u64 {
@@ -160,7 +163,10 @@ impl Layout {
     }
 
     pub fn staging_bytes(&self) -> usize {
-        usize::from(self.is_staged) * self.ring_slots * self.slot_bytes()
+        match self.is_staged {
+            true => self.ring_slots * self.slot_bytes(),
+            false => 0,
+        }
     }
 
     pub(super) fn ram_bytes(&self) -> usize {
@@ -190,4 +196,9 @@ impl Layout {
             self.resident_pages = self.extents.partition_point(|page| page.end <= spare_bytes);
         }
     }
+}
+
+fn reserved_bytes_of(places: impl Iterator<Item = DiskPage>) -> u64 {
+    let reserved = places.filter(|place| place.is_reserved);
+    reserved.map(|place| place.len_bytes as u64).sum()
 }

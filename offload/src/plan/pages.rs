@@ -1,6 +1,7 @@
 //! Cuts parameters into pages, and finds the segments that hold their elements.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::{Parameter, Plan};
 use crate::optim::Field;
@@ -147,7 +148,7 @@ impl Plan {
             });
         let page = self.pages.len() - 1;
         self.pages[page].end += 1;
-        self.segments.push(Segment {
+        Arc::make_mut(&mut self.segments).push(Segment {
             parameter,
             page,
             elements,

@@ -1,6 +1,7 @@
 //! The plan itself: the size of its pages and rings, and what it takes.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use offramp_simd::{Dtype, MomentFormat};
 
@@ -31,7 +32,8 @@ const MAX_PAGES: usize = MAX_TOTAL_ELEMENTS / MAX_PAGE_ELEMENTS;
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
     pub(crate) parameters: Vec<Parameter>,
-    pub(crate) segments: Vec<Segment>,
+    /// Shared, since choosing tiers tries many copies of a plan.
+    pub(crate) segments: Arc<Vec<Segment>>,
     /// For each page, its range of `segments`.
     pub(crate) pages: Vec<Range<usize>>,
     pub(crate) state: Layout,

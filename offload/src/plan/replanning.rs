@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::journal::WRITE_COST;
 use super::tiers::{GRADIENTS, STATE, WEIGHTS};
-use super::{Plan, Settings};
+use super::{Budget, Plan, Settings};
 use crate::base::Error;
 
 /// Activations get such a part more than they ask for, so that a slightly longer batch moves nothing:
@@ -54,20 +54,18 @@ impl Replanner {
         if is_served && claims == self.claims && self.weights_stayed <= demand.weights_stay {
             return (self, None);
         }
-        let room_bytes = plan.activation_room(settings, demand);
-        let keeping = |kept_bytes: u64| {
-            (
-                kept_bytes,
-                plan.beside(kept_bytes.min(room_bytes), settings, demand),
-            )
+        let mut trial = plan.clone();
+        let mut spills = |kept_bytes| {
+            trial.spill_beside(kept_bytes, settings, demand);
+            trial.spills()
         };
-        let (tight, spills) = (keeping(wanted_bytes), |new: &Option<Plan>| {
-            new.as_ref().map(Plan::spills)
-        });
-        let (kept_bytes, new) = (MARGIN_SHARES.into_iter())
-            .map(|share| keeping(wanted_bytes.saturating_add(wanted_bytes / share)))
-            .find(|(_, new)| spills(new) == spills(&tight.1))
-            .unwrap_or(tight);
+        let tight = spills(wanted_bytes);
+        let ample = MARGIN_SHARES.map(|share| wanted_bytes.saturating_add(wanted_bytes / share));
+        let kept_bytes = ample
+            .into_iter()
+            .find(|&bytes| spills(bytes) == tight)
+            .unwrap_or(wanted_bytes);
+        let new = trial.beside(kept_bytes, settings, demand, plan.host_bytes());
         let next = Self {
             kept_bytes,
             claims,
@@ -80,6 +78,24 @@ impl Replanner {
 }
 
 impl Plan {
+    /// What an engine with this plan moves to, once a step's activations have outgrown their RAM.
+    #[doc(hidden)]
+    pub fn after_first_step(self, settings: &Settings, activation_bytes: u64, passes: u32) -> Self {
+        let demand = Demand {
+            budget_bytes: Budget::of(settings).left_bytes().unwrap_or(u64::MAX),
+            activation_bytes,
+            passes,
+            weights_stay: false,
+        };
+        if activation_bytes <= demand.budget_bytes.saturating_sub(self.host_bytes()) {
+            return self;
+        }
+        (Replanner::at_start_of(&self)
+            .answer(&self, settings, demand)
+            .1)
+            .unwrap_or(self)
+    }
+
     /// Notes how much of each layout a later plan may bring to RAM.
     pub(super) fn allow_moves(&mut self, settings: &Settings) {
         let limits = [settings.host_memory_bytes, settings.ram.machine_bytes];
@@ -94,27 +110,44 @@ impl Plan {
 
     /// The most of its budget that `demand` could get for activations.
     pub(crate) fn activation_room(&self, settings: &Settings, demand: Demand) -> u64 {
-        let least_bytes = self
-            .beside(demand.budget_bytes, settings, demand)
-            .map_or(u64::MAX, |least| least.host_bytes());
+        let least = self
+            .clone()
+            .beside(u64::MAX, settings, demand, self.host_bytes());
+        let least_bytes = least.map_or(u64::MAX, |least| least.host_bytes());
         (demand.budget_bytes).saturating_sub(least_bytes.min(self.host_bytes()))
     }
 
-    /// With as little on disk as `kept_bytes` allow. None if even its rings overdraw the budget.
-    fn beside(&self, kept_bytes: u64, settings: &Settings, demand: Demand) -> Option<Self> {
+    /// With as little on disk as `kept_bytes` allow. None if nothing can move, or if its rings
+    /// alone take more than both the budget and the `held_bytes` that the engine has now.
+    fn beside(
+        self,
+        kept_bytes: u64,
+        settings: &Settings,
+        demand: Demand,
+        held_bytes: u64,
+    ) -> Option<Self> {
+        let arrange = |plan: &mut Self| {
+            plan.spill_beside(kept_bytes, settings, demand);
+            match plan.host_bytes() <= demand.budget_bytes.max(held_bytes) {
+                true => Ok(()),
+                false => Err(Error::Invalid("its rings do not fit".to_owned())),
+            }
+        };
+        can_move(settings).then(|| self.arranged(arrange).ok())?
+    }
+
+    fn spill_beside(&mut self, kept_bytes: u64, settings: &Settings, demand: Demand) {
         let claims = movable(
             self.claims_for(demand.passes),
             settings,
             demand.weights_stay,
         );
-        let budget_bytes =
-            (demand.budget_bytes).min(settings.ram.machine_bytes.unwrap_or(u64::MAX));
-        let arrange = |plan: &mut Self| {
-            plan.spill(settings, [budget_bytes, kept_bytes], &claims);
-            let fits = plan.host_bytes() <= demand.budget_bytes.max(self.host_bytes());
-            fits.then_some(()).ok_or(Error::Invalid(String::new()))
-        };
-        (!claims.is_empty()).then(|| self.clone().arranged(arrange).ok())?
+        let machine_bytes = settings.ram.machine_bytes.unwrap_or(u64::MAX);
+        self.spill(
+            settings,
+            [demand.budget_bytes.min(machine_bytes), kept_bytes],
+            &claims,
+        );
     }
 
     /// The layouts, by the time that a byte of them on disk costs a step.
@@ -137,11 +170,14 @@ impl Plan {
     }
 }
 
-/// Those of `claims` that can change tier. Other ranks have mapped the weights where they are, and
-/// a service has divided its RAM among its jobs.
+/// Not in a service, which has divided its RAM among its jobs.
+fn can_move(settings: &Settings) -> bool {
+    settings.folder_for_state().is_some() && !settings.shares_weights
+}
+
+/// Those of `claims` that can change tier. Other ranks have mapped the weights where they are.
 fn movable(claims: [usize; 3], settings: &Settings, weights_stay: bool) -> Vec<usize> {
-    let any_moves = settings.folder_for_state().is_some() && !settings.shares_weights;
     let weights_move = settings.peers == 0 && !weights_stay;
-    let moves = |&claim: &usize| any_moves && (claim != WEIGHTS || weights_move);
+    let moves = |&claim: &usize| can_move(settings) && (claim != WEIGHTS || weights_move);
     claims.into_iter().filter(moves).collect()
 }

@@ -53,7 +53,8 @@ impl Plan {
 
     /// Whether any weights, and any gradients, are on disk.
     pub(super) fn spills(&self) -> [bool; 2] {
-        [&self.weights, &self.gradients].map(|layout| layout.disk_bytes() > 0)
+        [&self.weights, &self.gradients]
+            .map(|layout| layout.resident_bytes() < layout.total_bytes())
     }
 
     pub(super) fn choose_tiers(&mut self, settings: &Settings) -> Result<()> {

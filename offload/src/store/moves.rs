@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use super::Store;
 use super::disk::SwapFile;
 use super::origins::Origins;
+use super::pager::Pager;
 use super::transfers::side_by_side;
 use crate::base::{Meters, Result};
 use crate::plan::{Layout, Plan};
@@ -72,8 +73,8 @@ impl Move<'_> {
 
     fn send_out(&self) -> Result<()> {
         let (was, is) = (&self.from.layout, &self.to.layout);
+        self.from.pager.iter().try_for_each(Pager::vacate)?;
         if let Some((from, to)) = self.from.pager.as_ref().zip(self.to.pager.as_ref()) {
-            from.flush()?;
             for page in was.resident_pages.max(is.resident_pages)..is.extents.len() {
                 (to.checksums.at(page)).store(from.checksums.at(page).load(Acquire), Release);
             }
@@ -87,7 +88,7 @@ impl Move<'_> {
             };
             if !is_implied && !held.is_empty() {
                 let mut slot = self.to.lock_for(page, false)?;
-                slot.forget_on_drop(); // So that a few slots serve, while the old ring holds RAM too.
+                slot.forget_on_drop(); // So that a few slots serve, and the ring takes no RAM yet.
                 slot[..held.len()].copy_from_slice(&held);
                 slot.write_back()?;
             }
@@ -103,7 +104,9 @@ impl Move<'_> {
         let bring = |page| {
             let mut held = self.to.lock(page)?;
             if let len_bytes @ 1.. = held.len() {
-                held.copy_from_slice(&self.from.lock(page)?[..len_bytes]);
+                let mut slot = self.from.lock(page)?;
+                slot.forget_on_drop();
+                held.copy_from_slice(&slot[..len_bytes]);
             }
             Ok(0)
         };

@@ -106,13 +106,20 @@ impl Pager {
         }
     }
 
-    /// Writes every change that only the ring has.
-    pub fn flush(&self) -> Result<()> {
+    /// Writes every change that only the ring has, and gives back its RAM if nobody is using it.
+    pub fn vacate(&self) -> Result<()> {
         let ring = self.ring.lock();
         let changed = ring.slots.iter().filter(|slot| slot.dirty);
         let changed: Vec<_> = changed.filter_map(|slot| slot.page).collect();
         drop(ring);
-        (changed.into_iter()).try_for_each(|page| self.lease(page, true)?.write_back())
+        (changed.into_iter()).try_for_each(|page| self.lease(page, true)?.write_back())?;
+        let mut ring = self.ring.lock();
+        if !ring.slots.iter().any(|slot| slot.is_leased || slot.dirty) {
+            ring.slots.fill_with(PageSlot::default);
+            // SAFETY: only a lease refers to a slot, and none can begin while the ring is locked.
+            unsafe { self.buffers.discard(0..self.buffers.len_bytes()) };
+        }
+        Ok(())
     }
 
     fn take(&self, ring: &mut Ring, index: usize, page: usize) -> Lease<'_> {

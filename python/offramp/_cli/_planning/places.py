@@ -95,8 +95,13 @@ def place(job: Job) -> Placement:
     """Raises a ValueError if the engine would refuse the job's RAM."""
     workload, machine = job.workload, job.machine
     reference = _plan_engine(job, 0, is_reference=True) if workload.has_reference_weights else None
-    engine = _plan_engine(job, reference.host_bytes if reference else 0, is_reference=False)
+    held_bytes = reference.host_bytes if reference else 0
+    engine = _plan_engine(job, held_bytes, is_reference=False)
     device = _plan_device(job, engine)
+    on_gpu = _on_gpu(job, device)
+    is_crowded = _saved_bytes(job) > max(_budget_bytes(job) - held_bytes - engine.host_bytes, 0)
+    if is_crowded and device.fits and not on_gpu.problems:  # Or no step would ever come.
+        engine = _plan_engine(job, held_bytes, is_reference=False, makes_room=True)
     tiers_bytes = engine.weights.ram_bytes + engine.gradients.ram_bytes + engine.state.ram_bytes
     places = {"weights": engine.weights, "gradients": engine.gradients}
     places["optimizer state"] = engine.state
@@ -105,7 +110,6 @@ def place(job: Job) -> Placement:
     places["buffers"] = Place(0, engine.host_bytes - tiers_bytes)
     places["saving"] = Place(0, min(_SAVE_BYTES, workload.size_bytes()))
     problems = [] if device.fits else [device.refusal]
-    on_gpu = _on_gpu(job, device)
     if machine.gpu_bytes:
         places["weights"] = engine.weights._replace(gpu_bytes=on_gpu.weight_bytes)
         places["gradients"] = engine.gradients._replace(gpu_bytes=on_gpu.gradient_bytes)
@@ -134,7 +138,9 @@ def in_mebibytes(size_bytes: int) -> str:
     return f"{mebibytes}MiB" if mebibytes % 1024 else f"{mebibytes >> 10}GiB"
 
 
-def _plan_engine(job: Job, held_bytes: int, is_reference: bool) -> EnginePlan:
+def _plan_engine(
+    job: Job, held_bytes: int, is_reference: bool, makes_room: bool = False
+) -> EnginePlan:
     workload, ranks = job.workload, job.machine.gpus
     is_managed = streams_weights(job.resolved, ranks) or job.resolved["service"] is not None
     roles = ((one, one.is_trained and not is_reference) for one in workload.weights)
@@ -145,7 +151,10 @@ def _plan_engine(job: Job, held_bytes: int, is_reference: bool) -> EnginePlan:
     )
     around = bool(job.machine.gpu_bytes), job.machine.ram_bytes, ranks, held_bytes // ranks
     deciding = {key: value for key, value in job.resolved.items() if key not in _NOT_DECIDING}
-    planned = _ask_engine(_Keyed(job.config, json.dumps(deciding)), shapes, around)
+    saved = 0, 1
+    if makes_room and job.batch is not None:
+        saved = _saved_bytes(job) // ranks, job.batch.accumulation_steps
+    planned = _ask_engine(_Keyed(job.config, json.dumps(deciding)), shapes, around, saved)
     tiers = [Place(0, ram * ranks, disk * ranks) for ram, disk in planned["tiers"]]
     read, written = planned["state_traffic_bytes"]
     host_bytes, journal_bytes = planned["host_bytes"] * ranks, planned["journal_bytes"] * ranks
@@ -170,8 +179,10 @@ class _Keyed(str):
 
 
 @lru_cache(maxsize=256)
-def _ask_engine(keyed: _Keyed, shapes: Any, around: tuple[bool, int, int, int]) -> Any:
-    return json.loads(_native.plan(keyed.config, shapes, *around))
+def _ask_engine(
+    keyed: _Keyed, shapes: Any, around: tuple[bool, int, int, int], saved: tuple[int, int]
+) -> Any:
+    return json.loads(_native.plan(keyed.config, shapes, around, saved))
 
 
 def _plan_device(job: Job, engine: EnginePlan) -> DevicePlan:
@@ -267,13 +278,22 @@ def _window_bytes(job: Job) -> int:
     return max(share_bytes, job.one_pass.saved_piece_bytes * job.batch.sequences)
 
 
+def _saved_bytes(job: Job) -> int:
+    """The activations that leave all GPUs in one pass."""
+    if job.batch is None or not job.offloads_activations:
+        return 0
+    return job.one_pass.leaving_bytes * job.batch.sequences * job.machine.gpus
+
+
+def _budget_bytes(job: Job) -> int:
+    return int(job.resolved["host_memory_bytes"] or job.machine.usable_ram_bytes)
+
+
 def _place_activations(job: Job, on_device_bytes: int, others: dict[str, Place]) -> Place:
     assert job.batch is not None
     machine = job.machine
     if not machine.gpu_bytes:
         return Place(0, on_device_bytes * machine.gpus)
-    saved_bytes = job.one_pass.leaving_bytes * job.batch.sequences * machine.gpus
-    saved_bytes *= job.offloads_activations
-    budget_bytes = job.resolved["host_memory_bytes"] or machine.usable_ram_bytes
-    room_bytes = max(budget_bytes - sum(one.ram_bytes for one in others.values()), 0)
+    saved_bytes = _saved_bytes(job)
+    room_bytes = max(_budget_bytes(job) - sum(one.ram_bytes for one in others.values()), 0)
     return Place(on_device_bytes, min(saved_bytes, room_bytes), max(saved_bytes - room_bytes, 0))
