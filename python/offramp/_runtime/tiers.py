@@ -35,7 +35,7 @@ def replan(managed: ManagedModel, activation_bytes: int, passes: int) -> int:
 
 
 def activation_room(managed: ManagedModel) -> int:
-    """The most that `replan` could give to activations."""
+    """The most that `replan` could give to activations, while a journal keeps its rings."""
     if managed.config.job:  # The service has its pages.
         return managed.weights.memory.account.activation_bytes()
     return int(ask(managed.connection.native, "activation_room", **_demand(managed, 0, 1)))
