@@ -58,7 +58,7 @@ def test_no_move_changes_a_bit_even_in_an_open_window(dtype, stage, folder, devi
         wanted_bytes = room_bytes * [10, 0, 7, 10, 3, 6][seed % 6] // 10
         given_bytes = replan(managed, wanted_bytes, [1, 16][seed % 4 // 2])
         assert given_bytes >= wanted_bytes
-        assert activation_room(managed) >= max(room_bytes, given_bytes)
+        assert activation_room(managed) == room_bytes
         assert managed.config.job or given_bytes + engine.stats()["host_bytes"] <= CAP
 
     assert_same_bits(trained(engine, move), expected)

@@ -113,8 +113,7 @@ impl Plan {
         let least = self
             .clone()
             .beside(u64::MAX, settings, demand, self.host_bytes());
-        let least_bytes = least.map_or(u64::MAX, |least| least.host_bytes());
-        (demand.budget_bytes).saturating_sub(least_bytes.min(self.host_bytes()))
+        (demand.budget_bytes).saturating_sub(least.as_ref().unwrap_or(self).host_bytes())
     }
 
     /// With as little on disk as `kept_bytes` allow. None if nothing can move, or if its rings
