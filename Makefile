@@ -90,6 +90,7 @@ bench: build
 	$(BIN)/python benches/drives.py
 	$(BIN)/python benches/moments.py --steps 0
 	PYTHON=$(PYO3_PYTHON) gpu/double/on-card --mib 192 $(BIN)/python benches/yardstick.py
+	PYTHON=$(PYO3_PYTHON) gpu/double/on-card --mib 192 $(BIN)/python benches/busy.py
 	PYTHON=$(PYO3_PYTHON) gpu/double/on-card --mib 192 $(BIN)/python benches/activations.py
 	MALLOC_MMAP_THRESHOLD_=1048576 PYTHON=$(PYO3_PYTHON) \
 		gpu/double/on-card --mib 192 $(BIN)/python benches/planner.py

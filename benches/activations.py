@@ -1,6 +1,6 @@
 """How large a micro-batch a SIMULATED RTX 3060 takes with `cpu_checkpointing`, and at what cost.
 
-Run it under `gpu/double/on-card --mib 192`. The model is that of `yardstick.py`, with its state in
+Run it under `gpu/double/on-card --mib 192`. The model is that of `busy.py`, with its state in
 RAM. A sequence has an eighth of the 2,048 tokens that it stands for, so activations too have 1/64
 of their bytes. The step that is timed has TRL's chunked loss, and twice the sequences that fit
 with neither that nor the offload.
@@ -17,7 +17,7 @@ from trl.kernels import chunked_logprob
 
 import offramp
 import simulated_card
-from yardstick import FLOPS, JOBS, SHAPE, SHRINK, build
+from busy import FLOPS, JOBS, SHAPE, SHRINK, build
 
 TOKENS, FEWER_TOKENS, WORDS_A_CHUNK = 2048, 8, 250
 JOB = JOBS["ram-12"]

@@ -1,142 +1,181 @@
-"""The share of time in which a SIMULATED RTX 3060 computes, on a Llama 7B in miniature.
+"""Four jobs under an unchanged Trainer, in miniature, on a SIMULATED RTX 3060 with one drive.
 
-Run it under `gpu/double/on-card --mib 192`. The model is an eighth as wide, so it has 1/64 of the
-bytes, and so have the card and the RAM. The rates of the card, the bus and the drive are divided by
-64 too, and then by --slowdown, which keeps the host's own time small. Only matrix products cost
-time. The batch is tiny, and the card's rate is scaled so that it stands for the tokens.
+Run it under `gpu/double/on-card --mib 192`. A model and its sequences are an eighth as wide and as
+long, so they have 1/64 of the bytes and 1/512 of the work. The card, the RAM, the bus and the drive
+are scaled likewise, so a step takes its true time, and the host's own time counts in full. Only
+matrix products and attention cost the card time.
 """
 
 import argparse
+import os
+import subprocess
+import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import peft
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
+import transformers
 
-import offramp
 import simulated_card
+from busy import FLOPS, HOST_MEMORY_BYTES, READ_RATE, SHRINK, STEPS_TO_WARM_UP, WRITE_RATE
 from offramp import _native
 
-SHAPE: dict[str, Any] = {
-    "hidden_size": 512,
-    "intermediate_size": 1376,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 4,
-    "vocab_size": 4000,
-    "use_cache": False,
-}
-SHRINK, REAL_TOKENS = 64, 4
-FLOPS, READ_RATE, WRITE_RATE = 22e12, 6.5e9, 1.8e9
-HOST_MEMORY_BYTES = 26 << 30
-#: The journal's pages take turns over four steps, so any later step is as long as the next.
-STEPS_TO_WARM_UP = 6
+NARROWING, BUS_GB_PER_SECOND, MICRO_BATCHES, TOKENS = 8, 12, 16, 2048
+#: What a consumer drive of 1 TB is rated to be written.
+ENDURANCE_BYTES = 600e12
+_LAUNCHER = [sys.executable, "-m", "offramp", "exec"]
 
 
 @dataclass(frozen=True)
 class Job:
-    micro_batches: int
-    tokens: int
-    bus_gb_per_second: float
-    #: With none, the state is in RAM.
-    drives: int
-    #: Of the 7B's 26 GiB, the share that the job has. Less stands for a larger model.
-    ram_share: float = 1
+    kind: str
+    #: The true model's. Those in the first are narrowed.
+    widths: dict[str, int]
+    counts: dict[str, int]
+    is_lora: bool = False
+    #: Of the whole machine, where the simulator's own time would be in the way.
+    slowdown: float = 1
+
+    def shape(self) -> Any:
+        narrowed = {name: size // NARROWING for name, size in self.widths.items()}
+        return transformers.AutoConfig.for_model(self.kind, **narrowed, **self.counts)
+
+
+def widths(hidden: int, intermediate: int, words: int, **more: int) -> dict[str, int]:
+    sizes = {"hidden_size": hidden, "intermediate_size": intermediate, "vocab_size": words}
+    return sizes | {"head_dim": 128} | more
+
+
+def counts(layers: int, heads: int, shared_heads: int, **more: int) -> dict[str, int]:
+    attention = {"num_attention_heads": heads, "num_key_value_heads": shared_heads}
+    return attention | {"num_hidden_layers": layers} | more
 
 
 JOBS = {
-    "16x2048": Job(16, 2048, 12, drives=1),
-    "4x16384": Job(4, 16384, 12, drives=1),
-    "ram-12": Job(1, 2048, 12, drives=0),
-    "ram-24": Job(1, 1024, 24, drives=0),
-    "two-drives": Job(16, 2048, 12, drives=2),
-    "8b": Job(16, 2048, 12, drives=1, ram_share=6.74 / 8.03),
+    "8b": Job("llama", widths(4096, 14336, 128_256), counts(32, 32, 8)),
+    "14b": Job("qwen3", widths(5120, 17408, 151_936), counts(40, 40, 8)),
+    "32b-lora": Job("qwen2", widths(5120, 27648, 152_064), counts(64, 40, 8), is_lora=True),
+    "30b-a3b-lora": Job(
+        "qwen3_moe",
+        widths(2048, 6144, 151_936, moe_intermediate_size=768),
+        counts(48, 32, 4, num_experts=128, num_experts_per_tok=8),
+        is_lora=True,
+        slowdown=2,
+    ),
 }
+COLUMNS = (
+    *("GPU busy, %", "s a step", "round", "uploads", "GB read"),
+    *("GB written", "of weights", "GB of disk", "days to wear"),
+)
 
 
-def build(job: Job, folders: list[str], sections: dict[str, Any] | None = None) -> offramp.Engine:
-    config: dict[str, Any] = {
-        "gradient_accumulation_steps": job.micro_batches,
-        "gradient_clipping": 1.0,
-        "bf16": {"enabled": True},
-        "optimizer": {"type": "AdamW", "params": {"lr": 1e-5}},
-        "zero_optimization": {
-            "stage": 3,
-            "offload_optimizer": {"device": "cpu"},
-            "offload_param": {"device": "cpu"},
-            # What Trainer makes of "auto", and DeepSpeed's default.
-            "stage3_prefetch_bucket_size": 0.9 * SHAPE["hidden_size"] ** 2,
-            "stage3_max_live_parameters": 1e9 / SHRINK,
-        },
+class Meter(transformers.TrainerCallback):
+    """Times steps from one update's start to another's, after some at the simulator's pace."""
+
+    def __init__(self, job: Job, folder: Path, steps: int) -> None:
+        self._job, self._folder, self._steps, self._tracing = job, folder, steps, ExitStack()
+        self.engine: Any = None
+        self.figures: list[float] = []
+        self.set_rates(1)
+
+    def set_rates(self, divisor: float) -> None:
+        _native.model_drive(str(self._folder), READ_RATE / divisor, WRITE_RATE / divisor)
+        simulated_card.bus(BUS_GB_PER_SECOND / divisor)
+        simulated_card.compute(flops=FLOPS / divisor / NARROWING, skip_matmuls=True)
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.global_step == STEPS_TO_WARM_UP:
+            self.set_rates(SHRINK * self._job.slowdown)
+            self._rows = self._tracing.enter_context(simulated_card.trace())
+            self._start, self._before = time.monotonic(), self.engine().stats()
+        elif state.global_step == STEPS_TO_WARM_UP + self._steps:
+            seconds, after = time.monotonic() - self._start, self.engine().stats()
+            self._tracing.close()
+            self.set_rates(1)
+            self.figures = self._figures(seconds, after)
+
+    def _figures(self, seconds: float, after: dict[str, Any]) -> list[float]:
+        busy_seconds = sum(row.end - row.start for row in self._rows if row.kind == "kernel")
+        model_bytes = sum(p.nbytes for p in self.engine().parameters()) * SHRINK
+        uploaded, read, written = (
+            (after[f"{key}_bytes"] - self._before[f"{key}_bytes"]) * SHRINK / self._steps
+            for key in ("upload", "disk_read", "disk_written")
+        )
+        step_seconds = seconds / self._steps / self._job.slowdown
+        return [
+            *(100 * busy_seconds / seconds, step_seconds, after["round_size"]),
+            *(uploaded / model_bytes, read / 1e9, written / 1e9, written / model_bytes),
+            (after["disk_bytes"] + after["journal_bytes"]) * SHRINK / 1e9,
+            ENDURANCE_BYTES / written * step_seconds / 86400 if written else float("inf"),
+        ]
+
+
+def config_of(folder: Path, takes_turns: bool) -> dict[str, Any]:
+    zero = {
+        "stage": 3,
+        "offload_param": {"device": "cpu"},
+        "offload_optimizer": {"device": "nvme", "nvme_path": str(folder)},
+        "stage3_max_live_parameters": 1e9 / SHRINK,  # DeepSpeed's default.
     }
-    if folders:
-        config["zero_optimization"]["offload_optimizer"] = {"device": "nvme", "nvme_path": folders}
-        config["offramp"] = {"host_memory": HOST_MEMORY_BYTES * job.ram_share // SHRINK}
-    model = AutoModelForCausalLM.from_config(LlamaConfig(**SHAPE), dtype=torch.bfloat16)
-    # Transformers is renaming this method.
-    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
-    return offramp.initialize(model=model.train(), config=config | (sections or {}))[0]
+    batch = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+    own = {"host_memory": HOST_MEMORY_BYTES // SHRINK, "turns": "auto" if takes_turns else False}
+    trainers: dict[str, Any] = dict.fromkeys([*batch, "gradient_clipping"], "auto")
+    return trainers | {"bf16": {"enabled": True}, "zero_optimization": zero, "offramp": own}
 
 
-def set_rates(job: Job, folders: list[str], divisor: float) -> None:
-    for drive in folders:
-        _native.model_drive(drive, READ_RATE / divisor, WRITE_RATE / divisor)
-    simulated_card.bus(job.bus_gb_per_second / divisor)
-    simulated_card.compute(flops=FLOPS / divisor * REAL_TOKENS / job.tokens, skip_matmuls=True)
-
-
-def measure(job: Job, folder: Path, slowdown: float, steps: int) -> str:
-    folders = [str(folder / str(at)) for at in range(job.drives)]
-    set_rates(job, folders, divisor=1)
-    engine = build(job, folders)
-    batch = torch.randint(SHAPE["vocab_size"], (1, REAL_TOKENS), device="cuda")
-
-    def fill_window() -> None:
-        engine.backward(engine(batch, labels=batch).loss)
-        while not engine.is_gradient_accumulation_boundary():
-            engine.step()
-            engine.backward(engine(batch, labels=batch).loss)
-
-    def step() -> None:
-        """From one update's start to the next's."""
-        engine.step()
-        fill_window()
-
-    fill_window()
-    for _ in range(STEPS_TO_WARM_UP):
-        step()
-    set_rates(job, folders, SHRINK * slowdown)
-    start, before = time.monotonic(), engine.stats()
-    with simulated_card.trace() as rows:
-        for _ in range(steps):
-            step()
-        seconds, after = time.monotonic() - start, engine.stats()
-    busy_seconds = sum(row.end - row.start for row in rows if row.kind == "kernel")
-    engine.destroy()
-    gigabytes = [
-        (after[f"{key}_bytes"] - before[f"{key}_bytes"]) * SHRINK / steps / 1e9
-        for key in ("upload", "disk_read", "disk_written")
-    ]
-    figures = [100 * busy_seconds / seconds, seconds / steps / slowdown, *gigabytes]
-    return "".join(f"{figure:12.1f}" for figure in figures)
+def measure(job: Job, folder: Path, steps: int, takes_turns: bool) -> list[float]:
+    loader: Any = transformers.AutoModelForCausalLM
+    loader.from_config(job.shape(), dtype=torch.bfloat16).save_pretrained(folder / "model")
+    meter = Meter(job, folder, steps)
+    settings = transformers.TrainingArguments(
+        str(folder / "output"),
+        deepspeed=config_of(folder, takes_turns),
+        bf16=True,
+        gradient_checkpointing=True,
+        per_device_train_batch_size=1,
+        gradient_accumulation_steps=MICRO_BATCHES,
+        max_steps=STEPS_TO_WARM_UP + steps + 1,
+        learning_rate=1e-5,
+        logging_strategy="no",
+        save_strategy="no",
+        disable_tqdm=True,
+    )
+    model = loader.from_pretrained(folder / "model", dtype=torch.bfloat16)
+    shape = (MICRO_BATCHES * settings.max_steps, TOKENS // NARROWING)
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(model.vocab_size, shape)]
+    if job.is_lora:
+        attention = ["q_proj", "k_proj", "v_proj", "o_proj"]
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=attention))
+    trainer = transformers.Trainer(model, settings, train_dataset=rows, callbacks=[meter])
+    trainer.remove_callback(transformers.PrinterCallback)
+    meter.engine = lambda: trainer.model_wrapped
+    trainer.train()
+    return meter.figures
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(JOBS)}; default: all")
     parser.add_argument("--path", type=Path, default=Path(), help="a folder on a drive")
-    parser.add_argument("--slowdown", type=float, default=1)
     parser.add_argument("--steps", type=int, default=2, help="that are timed")
+    parser.add_argument("--usual-order", action="store_true", help="without turns, which is slow")
     arguments = parser.parse_args()
     torch.set_num_threads(1)  # Idle threads of the simulated kernels would spin.
-    columns = ("GPU busy, %", "s a step", "GB uploaded", "GB read", "GB written")
-    print(f"{'simulated':<12}" + "".join(f"{name:>12}" for name in columns), flush=True)
-    for name in arguments.jobs or JOBS:
-        with tempfile.TemporaryDirectory(dir=arguments.path) as folder:
-            figures = measure(JOBS[name], Path(folder), arguments.slowdown, arguments.steps)
-        print(f"{name:<12}{figures}", flush=True)
+    if (name := os.environ.get("YARDSTICK_JOB")) is None:
+        print(f"{'simulated':<13}" + "".join(f"{one:>13}" for one in COLUMNS), flush=True)
+        for name in arguments.jobs or JOBS:  # Each has the card and the RAM to itself.
+            variables = os.environ | {"YARDSTICK_JOB": name}
+            subprocess.run([*_LAUNCHER, sys.executable, *sys.argv], env=variables, check=True)
+        return
+    with tempfile.TemporaryDirectory(dir=arguments.path) as folder:
+        job, takes_turns = JOBS[name], not arguments.usual_order
+        figures = measure(job, Path(folder).absolute(), arguments.steps, takes_turns)
+    print(f"{name:<13}" + "".join(f"{figure:13.2f}" for figure in figures), flush=True)
 
 
 if __name__ == "__main__":

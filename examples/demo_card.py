@@ -17,7 +17,7 @@ WEIGHTS = "model.safetensors"
 def train(output: Path, *extra: str) -> dict[str, Any]:
     """Returns the final metrics. The swap folder is made beside `output`."""
     script = f"""
-        --freeze_embedding --length 64 --max_steps {STEPS} --learning_rate 1e-4
+        --length 64 --max_steps {STEPS} --gradient_accumulation_steps 2 --learning_rate 1e-4
         --per_device_train_batch_size 1 --per_device_eval_batch_size 1 --gradient_checkpointing
         --eval_on_start --logging_steps 2 --save_steps {STEPS // 2} --disable_tqdm true
     """

@@ -26,9 +26,6 @@ class Task:
     model: str = field(default="distilbert/distilgpt2", metadata={"help": "a Hub name or a folder"})
     text: Path | None = field(default=None, metadata={"help": "default: Python's own manual"})
     length: int = field(default=128, metadata={"help": "tokens in a sequence"})
-    # Autograd holds both gradients of a tied embedding at once, before any hook can move them.
-    # In distilgpt2 the two are nearly as large as the whole model.
-    freeze_embedding: bool = field(default=False, metadata={"help": "saves GPU memory"})
 
 
 def main() -> None:
@@ -44,7 +41,6 @@ def main() -> None:
     # With a stage 3 config among the arguments, this loads under zero.Init.
     dtype = "bfloat16" if arguments.bf16 else "float16" if arguments.fp16 else "float32"
     model = AutoModelForCausalLM.from_pretrained(task.model, dtype=dtype, use_cache=False)
-    model.get_input_embeddings().requires_grad_(not task.freeze_embedding)
     trainer = Trainer(
         model,
         arguments,

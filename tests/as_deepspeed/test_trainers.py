@@ -17,3 +17,8 @@ def test_settings_habits_and_resumes(ranks, selected, tmp_path):
     files = ["as_deepspeed/under_run_accelerate.py", "as_deepspeed/under_run_settings.py"]
     files += ["as_deepspeed/under_run_architectures.py"] * (ranks == 1)
     assert_pass_under_run(files, ranks, selected, tmp_path)
+
+
+@pytest.mark.parametrize(("ranks", "selected"), [(1, ""), (2, "llama or resumes or sft")])
+def test_micro_batches_take_turns(ranks, selected, tmp_path):
+    assert_pass_under_run(["as_deepspeed/under_run_turns.py"], ranks, selected, tmp_path)

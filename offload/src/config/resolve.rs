@@ -95,6 +95,9 @@ pub fn resolve(mut survey: Survey, world_size: u64) -> Result<Config, ConfigErro
         steps_per_print: survey.read("steps_per_print", print_interval)?.flatten(),
         wall_clock_breakdown: survey.flag("wall_clock_breakdown", false)?,
         timeline: survey.read("offramp.timeline", |entry| path(entry, "a file's path"))?,
+        turns: survey.read("offramp.turns", |entry| {
+            (entry.flag()).map_err(|_| entry.expected("\"auto\", true or false"))
+        })?,
         monitors: monitors::read(&mut survey)?,
         service: service(&survey)?,
         notices: survey.into_notices(),

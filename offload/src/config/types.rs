@@ -77,6 +77,8 @@ pub struct Config {
     pub wall_clock_breakdown: bool,
     /// The file that a timeline is written to.
     pub timeline: Option<PathBuf>,
+    /// Whether a window's micro-batches take turns at each block; `None` leaves it to the plan.
+    pub turns: Option<bool>,
     /// Where each step's figures are logged.
     pub monitors: Vec<Monitor>,
     /// The service that runs the engine; `None` for an engine in this process.

@@ -53,6 +53,8 @@ class Config:
         self.steps_per_print: int | None = resolved["steps_per_print"]
         self.wall_clock_breakdown: bool = resolved["wall_clock_breakdown"]
         self.timeline: str | None = resolved["timeline"]
+        #: None for "auto".
+        self.turns: bool | None = resolved["turns"]
         #: The job's name, if the engine runs in the service.
         self.job: str | None = resolved["service"] and resolved["service"]["job"]
         prefetch = resolved["prefetch_parameters"]
@@ -97,6 +99,7 @@ class Config:
             self.loss_scale,
             self.streams_weights,
             self.job,
+            self.turns,
         )
 
     def what_a_job_keeps(self) -> list[str]:

@@ -28,6 +28,25 @@ def uninterrupted() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def on_ctrl_c(action: Callable[[], None]) -> Iterator[None]:
+    """In the block, a first plain Ctrl-C calls `action`, and only a second one raises."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+
+    def handler(*_: object) -> None:
+        _set_handler(signal.SIGINT, signal.default_int_handler)
+        action()
+
+    _set_handler(signal.SIGINT, handler)
+    try:
+        yield
+    finally:
+        _set_handler(signal.SIGINT, signal.default_int_handler)
+
+
 def _set_handler(number: int, handler: Callable[[int, FrameType | None], Any]) -> None:
     """Only Python's, and not one that C code, such as `faulthandler`, has put in front of it."""
     _sigaction(number, None, action := ctypes.create_string_buffer(_ACTION_BYTES))

@@ -2,7 +2,9 @@
 
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from itertools import islice
 from typing import Any, NoReturn
 
 import torch
@@ -25,6 +27,8 @@ from offramp._runtime.clipping import clip_gradients, note_clipping
 from offramp._runtime.growth import train_newcomers, train_newcomers_early
 from offramp._runtime.managed import ManagedModel
 from offramp._runtime.state import TrainingState, WindowEnd
+from offramp._runtime.turns import Turns
+from offramp._turns.round import HERE
 
 #: Attributes that a script may replace, and the fields that must then follow.
 _IN_TRAINING_STATE = {"module": "module", "lr_scheduler": "scheduler"}
@@ -57,7 +61,7 @@ class Engine(Accessors):
         ranks = managed.connection.ranks
         self.global_rank, self.world_size = ranks.rank, ranks.size
         self.local_rank = int(os.environ.get("LOCAL_RANK", ranks.mates.index(ranks.rank)))
-        self._timing = managed.timing
+        self._timing, self._turns = managed.timing, Turns(managed)
         self._reports = StepReports(managed, training, self._timing)
         self.tput_timer = ThroughputTimer(config.train_batch_size or 1)
         if config.clips_by_default:
@@ -85,7 +89,7 @@ class Engine(Accessors):
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         """Calls the module."""
         inputs = self._before_forward(inputs)
-        with self._timing.phase("forward"), self._config.autocast(self.device):
+        with self._phase("forward"), self._config.autocast(self.device):
             return self.module(*inputs, **kwargs)
 
     @internals.left_uncompiled
@@ -118,11 +122,62 @@ class Engine(Accessors):
         if scale_wrt_gas and self._config.accumulation_steps > 1:
             loss = loss / self._config.accumulation_steps
         self._timing.pauses.end()
-        with self._timing.phase("backward"):
+        with self._phase("backward"):
             run_backward(self._managed, loss, retain_graph=retain_graph)
         self._reports.add_loss(loss)
-        self._timing.pauses.begin()
+        if HERE.turn is None:
+            self._timing.pauses.begin()
         return loss
+
+    def _phase(self, name: str) -> AbstractContextManager[None]:
+        """A round times its own, since a micro-batch's would include the others'."""
+        return self._timing.phase(name) if HERE.turn is None else nullcontext()
+
+    @dynamo.stays_eager
+    def run_window(self, loss_of: Callable[[Any], Tensor], batches: Iterable[Any]) -> list[Tensor]:
+        """Does `engine.backward(loss_of(batch))` and `engine.step()` for each of a window's
+        batches, which may take turns at each block, and returns the detached losses.
+
+        Fewer batches are a short window, which ends in a step too. An error empties the window.
+        """
+        self._require_optimizer("run_window")
+        self._refuse_in_a_round("run_window")
+        training, window = self._training, self._training.window
+        room = self._config.accumulation_steps - window.position(training.micro_steps)
+        if not 0 < len(batches := list(islice(batches, room + 1))) <= room:
+            raise ValueError(
+                f"run_window needs 1 to {room} batches, which is what gradient_accumulation_steps "
+                f"leaves of this window, but got {'more' if batches else 'none'}"
+            )
+
+        def micro_batch(batch: Any) -> Tensor:
+            self.backward(loss := loss_of(batch))
+            return loss.detach()
+
+        by_hand, losses = window.ends_by_hand, []
+        try:
+            if len(batches) > 1 and self._turns.are_on():
+                losses = self._turns.run(micro_batch, batches, self._reports.forget_loss)
+                training.micro_steps += len(batches) - 1
+            for batch in batches[len(losses) :]:
+                losses.append(micro_batch(batch))
+                if len(losses) < len(batches):
+                    window.end_by_hand(False)
+                    self.step()
+            window.end_by_hand(True)
+            self.step()
+        except BaseException:
+            self._turns.discard_window()
+            self._reports.forget_loss()
+            raise
+        finally:
+            window.end_by_hand(by_hand)
+            window.resume(training.micro_steps, 0)
+        return losses
+
+    def _refuse_in_a_round(self, method: str) -> None:
+        if HERE.turn is not None and self._managed.backward.round is not None:
+            raise RuntimeError(f"{method}() cannot be called by a micro-batch that takes turns")
 
     def scale(self, loss: Tensor) -> Tensor:
         """The loss times the fp16 loss scale, for `engine.scale(loss).backward()`."""
@@ -151,6 +206,7 @@ class Engine(Accessors):
     def _step(self, scheduler_arguments: dict[str, Any] | None) -> None:
         """None leaves the scheduler to the script."""
         optimizer = self._require_optimizer("step")
+        self._refuse_in_a_round("step")
         with handlers_deferred():
             self._timing.pauses.end()
             self._count_or_update(optimizer, scheduler_arguments)
@@ -277,6 +333,7 @@ class Engine(Accessors):
         """
         if self._job is not None:
             self._job.leave()
+        self._turns.dismiss()
         self._managed.destroy()
 
     def stats(self) -> dict[str, Any]:
@@ -293,6 +350,7 @@ class Engine(Accessors):
             "device_bytes": self._managed.weights.plan.total_bytes,
             "pinned_bytes": native.pinned_bytes(),
             "cache_peak_bytes": tenant.peak_bytes,
+            "round_size": self._turns.round_size,
             "cache_misses": tenant.misses,
             "cache_prefetches": tenant.prefetches,
             **self._timing.totals(),

@@ -64,6 +64,9 @@ class StepReports:
             share = loss.detach().float()
             self._loss = share if self._loss is None else self._loss + share
 
+    def forget_loss(self) -> None:
+        self._loss = None
+
     def report(self) -> None:
         training, breaks_down = self._training, self._config.wall_clock_breakdown
         if self._every and training.global_steps % self._every == 0:

@@ -53,6 +53,17 @@ class Arrivals:
             self._prepare(parameter)
             gradient.add(new, factor)
         del new
+        self._keep_pace()
+
+    def take_use(self, new: Tensor, is_later: bool) -> None:
+        """Takes what one use of a tied weight adds, before autograd has summed them."""
+        factor = self._backward.join()
+        self._prepare(self._gradient.parameter)
+        self._gradient.add_use(new, factor, is_later)
+        self._keep_pace()
+
+    def _keep_pace(self) -> None:
+        backward = self._backward
         if not backward.has_uncounted:
             backward.note_uncounted()
         if backward.outbox.has_pushed:
@@ -65,6 +76,8 @@ class Arrivals:
         if (reduction := self._backward.reduction) is None:
             gradient.reconcile()
             gradient.apply_clip()
+            return
+        if self._backward.round is not None:  # Its reduction is open.
             return
         if gradient.is_present and parameter.grad is None:
             reduction.finish()  # Cleared since, so an open round is of a backward that raised.

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import torch
 
@@ -41,6 +42,16 @@ class Start:
         return backward.loss_scale / steps / self.factor
 
 
+class Round(Protocol):
+    """The sums of micro-batches that take turns."""
+
+    def add(self, gradient: Any, dense: torch.Tensor, factor: float) -> None: ...
+
+    def add_use(
+        self, gradient: Any, dense: torch.Tensor, factor: float, is_later: bool
+    ) -> None: ...
+
+
 #: By the ids of running backwards. A GPU's hooks are not on the thread that started theirs.
 STARTS: dict[int, Start] = {}
 
@@ -67,6 +78,8 @@ class Backward:
         self._joined: tuple[int, float] | None = None
         #: The latest arrivals, oldest first, with their bytes.
         self._recent: dict[HostGradient, int] = {}
+        #: While it is set, no backward ends by itself, and all count as their window's.
+        self.round: Round | None = None
 
     @property
     def reduction(self) -> Reduction | None:
@@ -77,7 +90,8 @@ class Backward:
         running, joined = internals.backward_id(), self._joined
         if joined is None or joined[0] != running:
             (start := current_start()).reached.add(self)
-            internals.after_backward(self._land_all)
+            if self.round is None:
+                internals.after_backward(self._land_all)
             self._joined = joined = running, start.missing_factor(self)
         return joined[1]
 
@@ -94,12 +108,14 @@ class Backward:
         # The engine scales in fp32, where some of PyTorch's kernels round the factor first.
         if is_again and has_sum and factor <= torch.finfo(host.dtype).max:
             with suppress(torch.OutOfMemoryError):
-                return host.add_on_device(dense, factor)
+                return host.add_on_device(dense.as_strided((host.elements,), (1,)), factor)
         return host.add(dense, factor)
 
     def conclude(self) -> None:
         """Raises a latched failure, and gives the engine the last pass, even if that raised."""
         self.connection.native.check()
+        if self.round is not None:
+            return
         while self._recent:
             self._recent.popitem()[0].send_back()
         if self.reduction is not None:
@@ -108,7 +124,7 @@ class Backward:
 
     def note_uncounted(self) -> None:
         """From here until the next step, `zero_grad()` clears the whole window."""
-        if not self.has_uncounted:
+        if not self.has_uncounted and self.round is None:
             # A module's has emptied `.grad` unseen, and that was before this backward.
             for gradient in self.counted:
                 gradient.reconcile()
@@ -128,5 +144,4 @@ class Backward:
         self._joined = None
         if not (self._recent and current_start().is_plain):  # Or a loss's next chunk may follow.
             self.conclude()
-        self.outbox.flush()
-        self.connection.native.wait_gradients()
+        self.outbox.drain()

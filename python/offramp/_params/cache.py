@@ -64,6 +64,10 @@ class Cache:
     def held_bytes(self) -> int:
         return self._schedule.held_bytes(None)
 
+    def forget_passes(self) -> None:
+        """Hears that they are about to need more than it has seen."""
+        self._schedule.forget_passes()
+
     def admit(self, tenant: Tenant) -> None:
         """Also after its plan has changed."""
         self._tenants.add(tenant)

@@ -71,6 +71,10 @@ class ParameterSource(Source):
         self._parameter_ref = weakref.ref(parameter)
 
     @property
+    def connection(self) -> Connection:
+        return self._connection
+
+    @property
     def is_orphan(self) -> bool:
         return self._parameter_ref() is None
 

@@ -184,12 +184,21 @@ class Gradient(_Values):
 
     def send(self, gradient: Tensor, factor: float) -> None:
         dense, reduction = self._layout.dense(gradient), self._connection.reduction
-        if reduction is not None:
+        if self.backward.round is not None:
+            self.backward.round.add(self, dense, factor)
+        elif reduction is not None:
             reduction.take(self, dense.as_strided((self._layout.elements,), (1,)), factor)
         elif self._is_cuda:
             self.backward.add(self.host, dense, factor, self.is_present)
         else:
             self.host.add(dense, factor)
+
+    def add_use(self, gradient: Tensor, factor: float, is_later: bool) -> None:
+        """`add` for one use of a tied weight, whose gradient autograd may still need."""
+        if self.backward.round is None:
+            return self.add(gradient, factor)
+        self.backward.round.add_use(self, self._layout.dense(gradient), factor, is_later)
+        return self.arrive()
 
     def arrive(self) -> None:
         """Shows values that the host has been given."""

@@ -72,6 +72,9 @@ class Group:
         self._blocks = list(
             dict.fromkeys(filter(None, (one.seat.block() for one in self._weights)))
         )
+        self.size_bytes = sum(block.size_bytes for block in self._blocks)
+        #: Whether it is small enough to stay on the device for all micro-batches of a round.
+        self.may_stay = self.size_bytes <= (self._tenant.plan.most_module_bytes or 0)
 
     def open(self, input_elements: int) -> "Opened":
         """The caller holds the gate's lock."""

@@ -94,6 +94,11 @@ class Outbox:
             for indices, dense in loads:
                 self.push(indices, dense, self._kind[1])
 
+    def drain(self) -> None:
+        """Returns when no gradient is left on the device."""
+        self.flush()
+        self.connection.native.wait_gradients()
+
     def pace(self) -> None:
         """Bounds the gradients that wait on the device."""
         self.has_pushed = False

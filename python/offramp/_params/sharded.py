@@ -107,6 +107,13 @@ class Sharded:
         self._connection.native.write(self._index, self._field, span(shard))
 
 
+def accumulated(total: Tensor | None, flat: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+    """In place, and rounded as the engine rounds it."""
+    if total is not None:
+        return total.add_(flat, alpha=scale)
+    return (flat if scale == 1 else flat.float() * scale).to(dtype)
+
+
 class HostGradient(Sharded):
     """The sum of a parameter's gradients, which shows on the device and carries the loss scale.
     Whether it counts is for `Gradient` to say."""
@@ -123,15 +130,34 @@ class HostGradient(Sharded):
         #: The sum, while it is newer than the engine's. Only ever on one rank.
         self._on_device: Tensor | None = None
 
-    def add_on_device(self, dense: Tensor, scale: float) -> None:
-        """Adds as the engine would, but crosses the bus only at `send_back`."""
-        if self._on_device is None:
+    def add_on_device(self, flat: Tensor, scale: float, has_sum: bool = True) -> None:
+        """Adds as the engine would, but crosses the bus only when it is sent. Unless the engine
+        `has_sum`, `flat` itself may become that."""
+        if self._on_device is None and has_sum:
             self._on_device = self._read_own()
-        self._on_device.add_(dense.as_strided((self.elements,), (1,)), alpha=scale)
+        self._on_device = accumulated(self._on_device, flat, scale, self.dtype)
+
+    def make_way(self) -> None:
+        """For the sum on the device, which includes the engine's."""
+        if self._on_device is not None and self.has_additions:
+            self._outbox.flush()
+            self._connection.native.clear_gradient(self._index)
+            self.has_additions = False
+
+    def send_sum(self) -> None:
+        self.make_way()
+        if (total := self._on_device) is not None:
+            self._on_device = None
+            self.add(total)
+
+    def drop_sum_on_device(self) -> None:
+        self._on_device = None
 
     def send_back(self) -> None:
+        """`send_sum`, which frees the device's memory before it returns."""
         if self._on_device is not None:
-            self.store_own(self._on_device)
+            self.send_sum()
+            self._outbox.drain()
 
     def add(self, shard: Tensor, scale: float = 1.0) -> None:
         if self._on_device is not None:

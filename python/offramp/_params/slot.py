@@ -42,10 +42,10 @@ class TrainedSlot(Slot):
     shown_steps: int | None = None
 
     def __post_init__(self) -> None:
-        self._arrivals = Arrivals(self.gradient)
+        self.arrivals = Arrivals(self.gradient)
 
     def release_gradient(self, keep: bool) -> Tensor | None:
-        self._arrivals.close()
+        self.arrivals.close()
         return self.gradient.release(keep)
 
     @property

@@ -2,13 +2,17 @@
 
 The newest ones stay, up to a *window* of bytes, since backward begins with them. Older ones leave
 behind the following layers' compute. In backward, each use fetches a window of those before it.
+
+In a round they come back block by block, and within a block in the micro-batches' order. Unless the
+config asks for more, only what a micro-batch still holds as it begins to wait leaves at all.
 """
 
 import threading
 import weakref
+from bisect import bisect_right
 from collections import deque
 from contextlib import suppress
-from itertools import count
+from itertools import count, islice
 
 import torch
 from torch import Tensor
@@ -17,11 +21,13 @@ from offramp._base import card
 from offramp._base import torch_internals as internals
 from offramp._base.device_plan import ACTIVATION_WINDOW_SHARE
 from offramp._base.host_memory import HostMemory
+from offramp._base.pinned import block_bytes
 from offramp._native import Blob
 from offramp._params.connection import Connection
 from offramp._passes.host_copy import Carrier, Transfer
 from offramp._passes.saved import Kept, written_since_saved
 from offramp._patches.pytorch import let_selective_checkpoints_use_ours, let_transforms_suspend
+from offramp._turns.round import HERE
 
 #: A piece of pinned memory, and the smallest tensor that moves, as parts of the card.
 _PIECE_SHARE, _LEAST_SHARE = 512, 1 << 14
@@ -33,10 +39,12 @@ class _Moved:
     """The memory of one or more saved views."""
 
     def __init__(self, tensor: Tensor, number: int) -> None:
-        self.number, self.version = number, internals.version_of(tensor)
+        self.version, turn = internals.version_of(tensor), HERE.turn
+        #: They sort in the order in which backward asks for them.
+        self.order = (0, 0, -number) if turn is None else (-len(turn.trail), turn.index, -number)
         self.flat: Tensor | None = _bytes_of(tensor)
         self.size_bytes, self.home = len(self.flat), torch.cuda.current_stream(tensor.device)
-        self.operation, self.is_spoilt = internals.operations_so_far(), False
+        self.operation, self.is_spoilt = _operation(), False
         self._original: Kept | None = Kept(tensor)
         self._copy: list[Tensor] | list[Blob] | None = None
         self._transfer: Transfer | None = None
@@ -102,18 +110,27 @@ class _Window:
 
 class Activations:
     def __init__(
-        self, device: torch.device, memory: HostMemory, engine: Connection | None = None
+        self,
+        device: torch.device,
+        memory: HostMemory,
+        engine: Connection | None = None,
+        only_while_waiting: bool = False,
     ) -> None:
+        self._memory, self._only_while_waiting = memory, only_while_waiting
         capacity_bytes = card.capacity_bytes(device)
         self._device, self._lock = device, threading.RLock()
         self._window_bytes = capacity_bytes // ACTIVATION_WINDOW_SHARE
         self._least_bytes = capacity_bytes // _LEAST_SHARE
-        piece_bytes = 1 << max((capacity_bytes // _PIECE_SHARE).bit_length() - 1, 16)
-        self.carrier = Carrier(device, memory, piece_bytes, engine)
+        self._piece_bytes = 1 << max((capacity_bytes // _PIECE_SHARE).bit_length() - 1, 16)
+        self.carrier = Carrier(device, memory, self._piece_bytes, engine)
         self._staying, self._leaving, self._used = (_Window(self._window_bytes) for _ in range(3))
         self._numbers = count()
         self._living: weakref.WeakValueDictionary[int, _Moved] = weakref.WeakValueDictionary()
         self._number_of: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
+        #: Those of the running micro-batch that no window has yet.
+        self._unsent: list[weakref.ref[_Moved]] = []
+        #: The `order` of each that was alive when one was last saved, sorted.
+        self._orders: list[tuple[int, int, int]] = []
         #: What has left the device so far.
         self.sent_bytes = 0
         let_transforms_suspend()
@@ -124,7 +141,8 @@ class Activations:
 
     @internals.left_uncompiled
     def pack(self, tensor: Tensor) -> Kept | tuple[_Moved, internals.Form]:
-        if not self._should_move(tensor):
+        is_recomputed = HERE.turn is not None and internals.backward_id() != -1
+        if is_recomputed or not self._should_move(tensor):
             return Kept(tensor)
         with self._lock:
             storage = tensor.untyped_storage()
@@ -133,13 +151,13 @@ class Activations:
             if moved is None or not is_known or moved.version != internals.version_of(tensor):
                 number = self._number_of[storage] = next(self._numbers)
                 moved = self._living[number] = _Moved(tensor, number)
-                for older in self._staying.add(moved):
-                    for oldest in self._leaving.add(older):
-                        oldest.free()
-                    older.leave(self.carrier)
-                    self.sent_bytes += older.size_bytes
+                self._orders.clear()
+                if self._only_while_waiting:
+                    self._unsent.append(weakref.ref(moved))
+                else:
+                    self._add(moved)
             else:  # Or a loss's labels would push out the log-probabilities that it saves again.
-                moved.operation = internals.operations_so_far()
+                moved.operation = _operation()
         return moved, internals.form_of(tensor)
 
     @internals.left_uncompiled
@@ -158,11 +176,36 @@ class Activations:
             raise written_since_saved(tuple(shape))
         return flat.new_empty(0, dtype=dtype).set_(flat.untyped_storage(), offset, shape, strides)
 
+    def send_waiting(self) -> None:
+        """Hears that the running micro-batch is about to wait."""
+        with self._lock:
+            unsent, self._unsent = self._unsent, []
+            for moved in filter(None, (ref() for ref in unsent)):
+                self._add(moved)
+
+    def held_bytes(self) -> tuple[int, int]:
+        """The RAM that all saved ones would take, and what the device has of them."""
+        living, piece_bytes = list(self._living.values()), self._piece_bytes
+        rests = [one.size_bytes % piece_bytes for one in living]
+        padding_bytes = sum(block_bytes(rest) - rest for rest in rests if rest)
+        on_device_bytes = sum(one.size_bytes for one in living if one.flat is not None)
+        return sum(one.size_bytes for one in living) + padding_bytes, on_device_bytes
+
+    def _add(self, moved: _Moved) -> None:
+        for older in self._staying.add(moved):
+            # The device has room for one micro-batch's, as in the usual order.
+            may_stay = self._only_while_waiting and older.order[1] == 0
+            if not may_stay or self._memory.has_ram_for(2 * older.size_bytes):
+                for oldest in self._leaving.add(older):
+                    oldest.free()
+                older.leave(self.carrier)
+                self.sent_bytes += older.size_bytes
+
     def _fetch_before(self, moved: _Moved) -> None:
         room_bytes = self._window_bytes
-        numbers = [number for number in self._living if number < moved.number]
-        for number in reversed(numbers):
-            if (earlier := self._living.get(number)) is not None:
+        self._orders = self._orders or sorted(one.order for one in self._living.values())
+        for *_, number in islice(self._orders, bisect_right(self._orders, moved.order), None):
+            if (earlier := self._living.get(-number)) is not None:
                 if earlier.size_bytes > room_bytes and room_bytes < self._window_bytes:
                     return
                 earlier.come_back(self.carrier)
@@ -178,6 +221,11 @@ class Activations:
             return False
         size_bytes = tensor.untyped_storage().nbytes()
         return self._least_bytes <= size_bytes <= _LEAST_VIEW_SHARE * tensor.nbytes
+
+
+def _operation() -> tuple[int, int]:
+    """Each thread counts its own."""
+    return threading.get_ident(), internals.operations_so_far()
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:

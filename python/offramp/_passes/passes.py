@@ -7,9 +7,10 @@ whichever entrance is reached first.
 import sys
 import threading
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from itertools import count
 from typing import Any
 
 import torch
@@ -31,6 +32,8 @@ from offramp._passes.sites import Site, close_openings, note_stream
 from offramp._patches import pytorch as patches
 
 _REMEMBERED_PASSES = 256
+#: Of the blocks of all models. The odd ones are for what follows a list of blocks.
+_PLACES = count(step=2)
 
 
 class _Thread(threading.local):
@@ -47,13 +50,15 @@ class Passes:
     def __init__(self, model: nn.Module, weights: WeightSet, offloads_activations: bool) -> None:
         self._model, self._weights, self.activations = weakref.ref(model), weights, None
         device = weights.connection.device
-        if offloads_activations and device.type == "cuda":
+        self._offloads = offloads_activations and device.type == "cuda"
+        if self._offloads:
             self.activations = Activations(device, weights.memory, weights.connection)
         self._most_bytes = weights.plan.most_module_bytes or sys.maxsize
         outline = outline_of(model, self._most_bytes)
         self.repeats, self.blocks = outline.repeats, Blocks()
         self._modules = list(map(weakref.ref, outline.modules(model, self._most_bytes)))
         self._compilable = weakref.WeakSet(outline.blocks)
+        self._places = weakref.WeakKeyDictionary({one: next(_PLACES) for one in outline.blocks})
         self._parents = weakref.WeakSet(
             module
             for module in model.modules()
@@ -63,7 +68,7 @@ class Passes:
         self._sites, self._gated_kinds = weakref.WeakSet[Site](), set[type]()
         self._calls = weakref.WeakSet[SiteCall | BlockForward]()
         self._weights_by_id: dict[int, Weights] = {}
-        self._compiles = False
+        self.compiles = False
         #: The operations of the latest passes.
         self._operations = deque[range](maxlen=_REMEMBERED_PASSES)
         self._entrances, hooks = list(map(weakref.ref, outline.entrances)), ExitStack()
@@ -85,16 +90,36 @@ class Passes:
         owners = {one: own_modules(one, self._most_bytes) for one in _living(self._entrances)}
         self.blocks.divide(self._weights_by_id, [*called.values(), *owners.values()])
         self._remove_calls()
+        lists = ([dynamo.uncompiled(one) for one in own.children()] for own in self._parents)
+        lasts = {last for own in lists for last in [one for one in own if one in self._places][-1:]}
         for module, parts in (called | owners).items():
             self._sites.add(
                 site := Site(parts, self._weights_by_id, type(module), self._gated_kinds)
             )
-            if module in owners and self.activations is not None:
+            site.place, site.ends_its_list = self._places.get(module), module in lasts
+            site.is_entrance = module in owners
+            if module in owners and self._offloads and self.activations is not None:
                 site.hooks_of_pass = self.activations.pack, self.activations.unpack
-            if self._compiles and module in self._compilable:
+            if self.compiles and module in self._compilable:
                 self._calls.add(BlockForward(module, site, self._compilers))
             elif site.has_weights:
                 self._calls.add(SiteCall(module, site))
+
+    def activations_of_rounds(self) -> Activations | None:
+        """None on the CPU, where they stay in RAM anyway."""
+        if (
+            self.activations is None
+            and (connection := self._weights.connection).device.type != "cpu"
+        ):
+            self.activations = Activations(
+                connection.device, self._weights.memory, connection, True
+            )
+        return self.activations
+
+    def outside_blocks(self) -> set[Weights]:
+        """The weights that do not belong to exactly one block."""
+        uses = Counter(id(p) for module in self._places for p in module.parameters())
+        return {weights for key, weights in self._weights_by_id.items() if uses[key] != 1}
 
     def compile(self, options: dict[str, Any]) -> None:
         """From now on, blocks run under `torch.compile` with these options."""
@@ -111,7 +136,7 @@ class Passes:
         self._remove_calls()
 
     def explain(self, error: BaseException) -> None:
-        weights, moves = self._weights, self.activations is not None
+        weights, moves = self._weights, self._offloads
         device, cached_bytes = weights.connection.device, weights.cache.held_bytes()
         out_of_memory.explain(error, device, weights.plan, cached_bytes, self._model(), moves)
 
@@ -140,7 +165,7 @@ class Passes:
                 end_loans(self._weights.connection.device)
             self._offload_from_here()
         self._compilers.enter(callback)
-        if not self._compiles and (callback or self._has_compiled_blocks()):
+        if not self.compiles and (callback or self._has_compiled_blocks()):
             self._take_over_blocks()
 
     def leave(self, _: object) -> None:
@@ -162,7 +187,7 @@ class Passes:
         """Not over anyone else's hooks, which may be those of a checkpoint around the model."""
         if not torch.is_grad_enabled() or internals.backward_id() != -1:
             return
-        if self.activations is not None and hook_internals.can_hook_saved_tensors():
+        if self._offloads and self.activations and hook_internals.can_hook_saved_tensors():
             self._thread.hooks.enter_context(self.activations.hooks())
         elif (theirs := hook_internals.saved_tensors_hooks()) and offloads(theirs[0]):
             self._thread.hooks.enter_context(sparing_weights(*theirs))
@@ -171,8 +196,8 @@ class Passes:
         return any(dynamo.is_compiled(one) for own in self._parents for one in own.children())
 
     def _take_over_blocks(self) -> None:
-        if not self._compiles:
-            self._compiles = True
+        if not self.compiles:
+            self.compiles = True
             self.find_sites([one for one in self._weights_by_id.values() if not one.is_orphan])
 
 

@@ -6,8 +6,10 @@ memory on the device, whose gradient flows to the parameter.
 
 import threading
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
+from operator import is_
 from typing import Any, NamedTuple
 
 import torch
@@ -16,12 +18,14 @@ from torch import Tensor, nn
 from offramp._base import card, hook_internals
 from offramp._base import torch_internals as internals
 from offramp._base.tensors import refuse_capture, unseen
+from offramp._base.thread_internals import may_have_backward
 from offramp._gate.lazy import LazyTensor
 from offramp._gate.lock import GATE_LOCK
 from offramp._params.group import Group
 from offramp._params.streamed import StreamedWeights
 from offramp._params.weights import Weights
 from offramp._passes.saved_weights import Hooks, Saving
+from offramp._turns.round import HERE, Turn
 
 
 def _of_parameter(name: str, closes: bool = False) -> Any:
@@ -117,6 +121,12 @@ class Site:
         self.hooks_of_pass: Hooks | None = None
         #: The calls on threads that leave the weights behind the gate.
         self.visitors = 0
+        #: Where micro-batches wait for each other; None if it is no block.
+        self.place: int | None = None
+        self.ends_its_list = self.is_entrance = False
+        self.engine = next((weights.connection for weights in every), None)
+        #: The opening that the calls of a stretch share.
+        self.kept: Opening | None = None
 
     @property
     def is_gated(self) -> bool:
@@ -129,11 +139,12 @@ class Site:
         has_gradients, is_backward = torch.is_grad_enabled(), internals.backward_id() != -1
         if not is_compiled and not _may_open():
             return self._visit(call, args, kwargs)
+        visit = None if (turn := HERE.turn) is None else self._take_turn(turn, is_backward)
         if is_backward and not any(one.site is self for one in _IN_BACKWARD):
             close_backward()
         spared = self.cast_weights() if saves_for_backward(module) and not is_compiled else set()
         first = args[0] if args else next(iter(kwargs.values()), None)
-        opening = Opening(self, first.numel() if isinstance(first, Tensor) else 0)
+        opening = self._open(first.numel() if isinstance(first, Tensor) else 0)
         start = internals.operations_so_far()
         try:
             opening.put_in_place(is_compiled, spared)
@@ -147,9 +158,12 @@ class Site:
         except BaseException:
             opening.close()
             raise
+        if visit is not None:
+            _before_backward_of(result, start, partial(_return_to, visit, self.place))
         may_recompute = self._may_recompute and has_gradients and not is_compiled
         if may_recompute and not hook_internals.is_checkpointing():
-            self._open_before_backward(result, start, spared)
+            # Transformers recomputes a layer without calling its module.
+            _before_backward_of(result, start, partial(_open_again, weakref.ref(self), spared))
         return result
 
     def cast_weights(self) -> set[Weights]:
@@ -164,7 +178,7 @@ class Site:
     def open_for_backward(self) -> "Opening":
         if not _IN_BACKWARD or _IN_BACKWARD[-1].site is not self:
             close_backward()
-            _IN_BACKWARD.append(Opening(self))
+            _IN_BACKWARD.append(self._open())
         return _IN_BACKWARD[-1]
 
     def _visit(self, call: Any, args: Any, kwargs: Any) -> Any:
@@ -174,25 +188,61 @@ class Site:
         finally:
             self.visitors -= 1
 
-    def _open_before_backward(self, result: Any, start: int, spared: set[Weights]) -> None:
-        """Transformers recomputes a layer without calling its module."""
-        hook = partial(_before_backward, weakref.ref(self), spared)
-        for output in (result,) if type(result) is Tensor else internals.leaves_of(result):
-            node = output.grad_fn if isinstance(output, Tensor) else None
-            if node is not None and internals.operation_of(node) >= start:
-                node.register_prehook(hook)
+    def _take_turn(self, turn: Turn, is_backward: bool) -> int | None:
+        """Waits for the other micro-batches, and returns the visit that backward returns to."""
+        turn.round.engines.add(self.engine)
+        if any(one.turn is turn and one.site.place is not None for one in _OPEN if one.is_calling):
+            return None
+        if is_backward:
+            if self.place is not None:
+                turn.recompute(self.place)
+            return None
+        last, turn.last_site = turn.last_site, self
+        if self.place is not None:
+            visit = turn.reach(self.place, has_backward := may_have_backward())
+            return visit if has_backward else None
+        if last is not None and last.ends_its_list:  # So the head needs no room beside that block.
+            turn.reach(last.place + 1, has_backward=False)
+        return None
+
+    def _open(self, input_elements: int = 0) -> "Opening":
+        if (turn := HERE.turn) is None or self.group is None:
+            return Opening(self, input_elements)
+        input_elements = int(input_elements * turn.round.largest_ratio)
+        # Beside the largest, a stretch keeps only what is small, such as a norm beside the head.
+        sizes = [*turn.round.kept_bytes, self.group.size_bytes]
+        has_room = self.group.may_stay and 2 * sum(sizes) <= 3 * max(sizes)
+        if self.kept is None and has_room and not self.is_entrance:
+            self.kept = Opening(self, input_elements)
+            self.kept.turn = None
+            turn.round.kept_bytes = sizes
+            turn.round.stretch.callback(self.kept.end_stretch, internals.backward_id() == -1)
+        return Opening(self, input_elements)
+
+
+def _before_backward_of(result: Any, start: int, hook: Any) -> None:
+    for output in (result,) if type(result) is Tensor else internals.leaves_of(result):
+        node = output.grad_fn if isinstance(output, Tensor) else None
+        if node is not None and internals.operation_of(node) >= start:
+            node.register_prehook(hook)
+
+
+@internals.left_uncompiled
+def _return_to(visit: int, place: int | None, _: object) -> None:
+    if (turn := HERE.turn) is not None:
+        # A block that comes right before the loss may be a head, whose logits must not wait.
+        turn.return_to(visit, may_go_on=turn.last_site.place == place)
 
 
 def _may_open() -> bool:
     """The stand-ins of a thread that only looks on would surprise the script's own thread."""
     trains = torch.is_grad_enabled() or internals.backward_id() != -1
-    return (
-        trains or threading.current_thread() is _MAIN_THREAD
-    ) and not internals.is_transforming()
+    is_own = HERE.turn is not None or threading.current_thread() is _MAIN_THREAD
+    return (trains or is_own) and not internals.is_transforming()
 
 
 @internals.left_uncompiled
-def _before_backward(site_ref: "weakref.ref[Site]", spared: set[Weights], _: object) -> None:
+def _open_again(site_ref: "weakref.ref[Site]", spared: set[Weights], _: object) -> None:
     if (site := site_ref()) is not None and not internals.is_transforming():
         site.open_for_backward().put_in_place(False, spared)
 
@@ -210,15 +260,20 @@ class Opening:
         self._reals: list[Tensor] = []
         self._stand_ins: list[Tensor] = []
         self._by_storage: dict[int, _Member] | None = None
-        self._is_compiled = False
-        if site.group is not None:
+        self._is_compiled = self.is_calling = False
+        self._spared: set[Weights] = set()
+        self.turn = HERE.turn
+        #: The opening whose blocks it uses, and on that, the stand-ins that the last call had.
+        self._lender = site.kept if self.turn is not None else None
+        self._idle: tuple[list[Tensor], list[Tensor]] = [], []
+        if site.group is not None and self._lender is None:
             with GATE_LOCK:
                 self._opened = unseen(site.group.open, input_elements)
         _OPEN.append(self)
 
     def put_in_place(self, is_compiled: bool, spared: set[Weights]) -> None:
         if not self._members and self.site.kind not in self.site.gated_kinds:
-            self._is_compiled = is_compiled
+            self._is_compiled, self._spared = is_compiled, spared
             with GATE_LOCK:
                 unseen(self._put_in_place, spared)
 
@@ -231,7 +286,14 @@ class Opening:
                 members.append(member)
                 parameters.append(parameter)
                 reals.append(real)
-        stand_ins = internals.make_stand_ins(parameters, reals, None if is_compiled else StandIn)
+        lender = None if is_compiled else self._lender
+        known, stand_ins = ([], []) if lender is None else lender._idle
+        if len(known) != len(reals) or not all(map(is_, known, reals)):
+            stand_ins = internals.make_stand_ins(
+                parameters, reals, None if is_compiled else StandIn
+            )
+            if lender is not None:
+                lender._idle = reals, stand_ins
         self._members, self._reals, self._stand_ins = members, reals, stand_ins
         for (parameter, _, table, name), stand_in in zip(members, stand_ins, strict=True):
             table[name] = stand_in
@@ -242,6 +304,7 @@ class Opening:
                 table[name] = first_table.get(first_name, parameter)
 
     def call(self, call: Any, args: Any, kwargs: Any, saves: bool, is_compiled: bool) -> Any:
+        self.is_calling = internals.backward_id() == -1
         # A compiled block's stand-ins do not have their parameters' versions.
         if not saves or not (is_compiled or (self.site.group and self._members)):
             return call(*args, **kwargs)
@@ -292,8 +355,34 @@ class Opening:
             for stream in self.streams if site.group else ():
                 card.follow(stream)
             _OPEN.remove(self)
+            if self._lender is not None:
+                return False
+            if site.kept is self:
+                for borrower in [one for one in _OPEN if one._lender is self]:
+                    borrower.close()
+                site.kept, self._idle = None, ([], [])
             hands_over = hands_over and not site.visitors
             return site.group is not None and unseen(site.group.close, self._opened, hands_over)
+
+    def end_stretch(self, is_forward: bool) -> None:
+        if self.close(hands_over=True) and is_forward:
+            self.site.gated_kinds.add(self.site.kind)
+
+    def come_back(self) -> None:
+        if self in _OPEN:
+            self.put_in_place(self._is_compiled, self._spared)
+
+
+@contextmanager
+def set_aside(turn: Turn) -> Iterator[None]:
+    """While a micro-batch waits, the modules show none of its stand-ins."""
+    close_backward()
+    own = [opening for opening in _OPEN if opening.turn is turn]
+    for opening in own:
+        opening.take_away()
+    yield
+    for opening in own:
+        opening.come_back()
 
 
 def checkpoints_itself(module: nn.Module) -> bool:

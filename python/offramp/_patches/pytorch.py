@@ -48,6 +48,35 @@ def register_copy_hook(hook: Callable[[nn.Module], None]) -> Iterator[None]:
         nn.Module.__setstate__ = restore  # type: ignore[method-assign]
 
 
+@contextmanager
+def on_module_changes(hook: Callable[[], None]) -> Iterator[None]:
+    """In this block, calls `hook` as any module gets another attribute, buffer or hook."""
+    set_attribute = nn.Module.__setattr__
+
+    def tell_and_set(module: nn.Module, name: str, value: Any) -> None:
+        if vars(module).get(name, hook) is not value:
+            hook()
+        set_attribute(module, name, value)
+
+    def telling(original: Callable[..., Any]) -> Callable[..., Any]:
+        def tell_and_call(*args: Any, **kwargs: Any) -> Any:
+            hook()
+            return original(*args, **kwargs)
+
+        return tell_and_call
+
+    names = [name for name in vars(nn.Module) if name.startswith("register_")]
+    originals = {name: vars(nn.Module)[name] for name in (*names, "__delattr__")}
+    ours = {name: telling(original) for name, original in originals.items()}
+    try:
+        for name, method in (ours | {"__setattr__": tell_and_set}).items():
+            setattr(nn.Module, name, method)
+        yield
+    finally:
+        for name, method in (originals | {"__setattr__": set_attribute}).items():
+            setattr(nn.Module, name, method)
+
+
 @cache
 def around_backwards(wrapper: Callable[[Any, Any, Any, bool, Callable[[Any], Any]], Any]) -> None:
     """From now on, `wrapper` starts each backward. It gets the outputs, their gradients, any

@@ -28,6 +28,7 @@ from offramp._patches.pytorch import around_backwards
 from offramp._runtime.growth import train_newcomers_early
 from offramp._runtime.managed import ManagedModel, live_models
 from offramp._runtime.newcomers import PASSES_ON
+from offramp._turns.round import HERE
 
 #: In the metadata of the node that gives a loss its scale.
 _SCALED_BY = "offramp_loss_scale"
@@ -54,7 +55,8 @@ def run_backward(managed: ManagedModel, loss: Tensor, **options: bool) -> None:
     backward = managed.backward
     backward.conclude()
     with handlers_deferred():
-        train_newcomers_early(managed)
+        if backward.round is None:
+            train_newcomers_early(managed)
         if backward.reduction is not None:
             backward.reduction.begin()  # Also on a rank whose loss reaches none of the parameters.
         backward.note_uncounted()
@@ -83,7 +85,7 @@ def _ending(models: list[ManagedModel], reached: set[Backward]) -> Iterator[None
         if is_outermost:
             close_backward()
     for managed in models if is_outermost else ():
-        if managed.backward in reached:
+        if managed.backward in reached and managed.backward.round is None:
             train_newcomers_early(managed)
 
 
@@ -113,8 +115,12 @@ def _run(outputs: Any, gradients: Any, inputs: Any, adds: bool, run: Callable[[A
     # Or a handler might save half of this backward.
     with handlers_deferred(), _ending(models, start.reached), ExitStack() as undo:
         undo.enter_context(dynamo.without_compiled_autograd())
-        if on_cpu := [one for one in receivers if one.connection.device.type == "cpu"]:
+        on_cpu = [one for one in receivers if one.connection.device.type == "cpu"]
+        if on_cpu and HERE.turn is None:
             undo.enter_context(_alone(roots, on_cpu))
+        for managed in () if inputs or internals.backward_id() != -1 else receivers:
+            if managed.ties.candidates:
+                managed.ties.divert(_nodes_below(roots), undo)
         for root in roots:
             undo.enter_context(root.register_prehook(partial(_note_running, start, undo)))
         are_finite: list[Tensor] = []

@@ -24,6 +24,7 @@ from offramp._gate.model import keep_in_fp32, remove_hooks
 from offramp._params.backward import Backward
 from offramp._params.converted import refusal
 from offramp._params.slot import Slot, TrainedSlot
+from offramp._params.ties import Ties
 from offramp._params.weights import WeightSet
 from offramp._passes.passes import Passes
 from offramp._ranks.group import Ranks, Request
@@ -100,6 +101,7 @@ class ManagedModel(HasClient):
         self._by_id = {id(slot.parameter): slot for slot in self.slots}
         self.trained = [slot for slot in self.slots if isinstance(slot, TrainedSlot)]
         self._trained_by_id = {id(slot.parameter): slot for slot in self.trained}
+        self.ties = Ties(self.model, self.trained, self.weights.plan)
         for slot in self.slots:
             vars(slot.parameter)["offramp_manager"] = self
         if (keeper := self._keeper()) is not None:

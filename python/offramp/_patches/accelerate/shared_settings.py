@@ -93,6 +93,9 @@ def _read_config(theirs: Theirs, reader: Any, *args: Any, **kwargs: Any) -> None
     for section in map(reader.config.get, _PRECISIONS):
         if isinstance(section, dict):
             section.setdefault("enabled", "auto")
+    # It is the default, and Accelerate refuses any "auto" that it cannot fill.
+    if isinstance(own := reader.config.get("offramp"), dict) and own.get("turns") == "auto":
+        del own["turns"]
 
 
 def _make_plugin(theirs: Theirs, plugin: Any) -> None:

@@ -6,6 +6,7 @@ It makes its own optimizer and scheduler, which the config's sections then meet,
 import copy
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +16,7 @@ from offramp._patches.accelerate.accelerator import link_of
 from offramp._patches.accelerate.shared_settings import ACCUMULATION, CLIPPING
 from offramp._patches.checked import around, target
 from offramp._patches.transformers import resuming
+from offramp._patches.transformers.trainer_turns import on_object, taking_turns
 
 Theirs = Callable[..., Any]
 #: A comment in the config, with each key that was "auto" and the value that Trainer gave it.
@@ -131,7 +133,8 @@ def _train(theirs: Theirs, trainer: Any, *args: Any, **kwargs: Any) -> Any:
                 "its state to another engine. Set trainer.optimizer = None to make a new one"
             )
         trainer.accelerator.deepspeed_engine_wrapped = None  # Or `free_memory` destroys it.
-    output = theirs(trainer, *args, **kwargs)
+    with taking_turns(trainer) if trainer.is_deepspeed_enabled else nullcontext():
+        output = theirs(trainer, *args, **kwargs)
     if trainer.is_deepspeed_enabled and (link := link_of(trainer.optimizer)):
         link.engine._timing.summarize()
     return output
@@ -159,16 +162,9 @@ def _prepare(theirs: Theirs, trainer: Any, max_steps: int, *args: Any, **kwargs:
             trainer.lr_scheduler = scheduler_of_config(trainer, written, max_steps)
         return trainer.lr_scheduler
 
-    # On the object, so that they follow whatever a subclass does.
     ours = {"create_optimizer": create_optimizer, "create_scheduler": create_scheduler}
-    earlier = {name: vars(trainer)[name] for name in ours if name in vars(trainer)}
-    vars(trainer).update(ours)
-    try:
+    with on_object(trainer, ours):
         return theirs(trainer, max_steps, *args, **kwargs)
-    finally:
-        for name in ours:
-            delattr(trainer, name)
-        vars(trainer).update(earlier)
 
 
 def _save_model(theirs: Theirs, trainer: Any, *args: Any, **kwargs: Any) -> None:

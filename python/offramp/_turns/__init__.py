@@ -1,0 +1,1 @@
+"""Micro-batches that take turns at each block: their order, threads, random numbers and state."""

@@ -1,0 +1,287 @@
+"""A model that keeps state on its modules gets the usual order's result, and errors end a round."""
+
+import copy
+import gc
+import logging
+import os
+import signal
+import threading
+import time
+from contextlib import contextmanager
+
+import pytest
+import torch
+from torch import nn
+
+from both_orders import (
+    WIDTH,
+    WINDOW,
+    Layer,
+    Stack,
+    assert_usual_bits,
+    batches,
+    in_turns,
+    outcome,
+    plain_loss,
+    start,
+    usual_window,
+)
+from parity import assert_same_bits, run_script
+
+
+class Normalized(Layer):
+    def __init__(self, width):
+        super().__init__(width)
+        self.statistics = nn.BatchNorm1d(width)
+
+    def forward(self, hidden):
+        return self.statistics(super().forward(hidden).flatten(0, 1)).view_as(hidden)
+
+
+class Averaging(Layer):
+    """Its write advances no version."""
+
+    def __init__(self, width):
+        super().__init__(width)
+        self.register_buffer("mean", torch.zeros(width))
+
+    def forward(self, hidden):
+        self.mean.data.lerp_(hidden.detach().mean((0, 1)), 0.5)
+        return super().forward(hidden)
+
+
+class Balancing(Layer):
+    def forward(self, hidden):
+        self.penalty = self.up(hidden).square().mean()
+        return super().forward(hidden)
+
+
+class Listing(Layer):
+    def __init__(self, width):
+        super().__init__(width)
+        self.kept = {"penalties": []}
+
+    def forward(self, hidden):
+        self.kept["penalties"][:] = [self.up(hidden).square().mean()]
+        return super().forward(hidden)
+
+
+class Switched(Layer):
+    is_on = True
+
+    def forward(self, hidden):
+        return super().forward(hidden) if self.is_on else hidden * 1
+
+
+@contextmanager
+def switched_off(model):
+    model.layers[1].is_on = model.layers[3].is_on = False
+    yield
+    del model.layers[1].is_on, model.layers[3].is_on
+
+
+@contextmanager
+def hooked(model):
+    with model.layers[2].up.register_forward_hook(lambda _, __, output: output * 2):
+        yield
+
+
+@contextmanager
+def scaled(model):
+    model.layers[2].mean.add_(1)
+    yield
+
+
+def with_a_reference(change, when=lambda batch: True):
+    def loss_of(engine, batch):
+        if not when(batch):
+            return plain_loss(engine, batch)
+        with change(engine.module), torch.no_grad():
+            reference = plain_loss(engine, batch)
+        return (plain_loss(engine, batch) - reference / 2).square()
+
+    return loss_of
+
+
+class Shifted(Layer):
+    def __init__(self, width):
+        super().__init__(width)
+        self.register_buffer("mean", torch.zeros(width))
+
+    def forward(self, hidden):
+        return super().forward(hidden) + self.mean
+
+
+def is_third(batch):
+    return batch.size(1) == 7
+
+
+KEEPERS = {
+    "batch norm": (Normalized, plain_loss, "statistics"),
+    "a buffer's data": (Averaging, plain_loss, "layers.0.mean"),
+    "an auxiliary loss": (
+        Balancing,
+        lambda engine, batch: plain_loss(engine, batch) + engine.layers[0].penalty,
+        "layers.0.penalty",
+    ),
+    "a list": (
+        Listing,
+        lambda engine, batch: plain_loss(engine, batch) + engine.layers[0].kept["penalties"][0],
+        "list",
+    ),
+    "a switch": (Switched, with_a_reference(switched_off), "layers.1.is_on"),
+    "a hook": (Layer, with_a_reference(hooked), "layers.2.up._forward_hooks"),
+    "a late switch": (Switched, with_a_reference(switched_off, is_third), "layers.1.is_on"),
+    "a late hook": (Layer, with_a_reference(hooked, is_third), "_forward_hooks"),
+    "a late write": (Shifted, with_a_reference(scaled, is_third), "layers.2.mean"),
+}
+
+
+@pytest.mark.parametrize("reentrant", [None, False])
+@pytest.mark.parametrize("name", KEEPERS)
+def test_state_on_a_module_keeps_the_usual_order_and_says_why(name, reentrant, device, caplog):
+    layer, loss_of, culprit = KEEPERS[name]
+    with caplog.at_level(logging.INFO, "offramp"):
+        engine = assert_usual_bits(Stack(layer, reentrant), loss_of, steps=3)
+    assert engine.stats()["round_size"] == 1
+    (line,) = [text for text in caplog.messages if "one after another" in text]
+    assert culprit in line
+    assert ("run again" in caplog.text) == ("late" in name)
+
+
+class SettingUp(Layer):
+    def forward(self, hidden):
+        if not hasattr(self, "mask"):
+            self.mask = torch.ones(WIDTH, device=hidden.device)
+        return super().forward(hidden) * self.mask
+
+
+def test_what_a_model_sets_up_once_is_no_state(device):
+    def loss_of(engine, batch):
+        calls.append(batch)
+        return plain_loss(engine.train(), batch)
+
+    calls = []
+    engine = assert_usual_bits(Stack(SettingUp), loss_of)
+    assert engine.stats()["round_size"] == WINDOW
+    in_turns(engine.eval(), loss_of, batches(2))
+    assert engine.stats()["round_size"] == WINDOW - 1
+    assert len(calls) == 5 * WINDOW
+
+
+def test_a_late_write_to_a_weight_is_refused(device):
+    def loss_of(engine, batch):
+        if is_third(batch):
+            with torch.no_grad():
+                engine.module.embedding.weight.mul_(0.5)
+        return plain_loss(engine, batch)
+
+    with pytest.raises(RuntimeError, match=r"changes 'embedding.weight'.*cannot be undone"):
+        in_turns(start(Stack()), loss_of, batches(0))
+
+
+def test_a_model_that_another_engine_trains_keeps_the_usual_order(device):
+    critic = Stack()
+
+    def run(turns, order):
+        judge = start(copy.deepcopy(critic), False)
+        found = outcome(
+            start(copy.deepcopy(model), turns),
+            order,
+            lambda engine, batch: plain_loss(engine, batch) * plain_loss(judge, batch),
+        )
+        return found | {f"critic {name}": p.grad.clone() for name, p in judge.named_parameters()}
+
+    model = Stack()
+    assert_same_bits(run(True, in_turns), run(False, usual_window))
+
+
+def interrupt():
+    os.kill(os.getpid(), signal.SIGINT)
+    while True:
+        time.sleep(0.01)
+
+
+def throw(error):
+    raise error
+
+
+FAILURES = {
+    "error": (ZeroDivisionError, lambda: 1 / 0),
+    "memory": (torch.OutOfMemoryError, lambda: throw(torch.OutOfMemoryError("no room"))),
+    "exit": (SystemExit, lambda: throw(SystemExit(3))),
+    "ctrl-c": (KeyboardInterrupt, lambda: os.kill(os.getpid(), signal.SIGINT) or time.sleep(0.1)),
+    "ctrl-c in a loop": (KeyboardInterrupt, interrupt),
+}
+
+
+@pytest.mark.parametrize("where", ["forward", "backward"])
+@pytest.mark.parametrize(("name", "victim"), [(one, 2) for one in FAILURES] + [("error", 0)])
+def test_a_failure_reaches_the_caller_and_empties_the_window(name, victim, where, device):
+    (kind, fail), model, is_armed = FAILURES[name], Stack(reentrant=False), [True]
+    expected = outcome(start(copy.deepcopy(model), False), usual_window)
+
+    def watch(_, inputs, output):
+        if is_armed and output.size(1) == 5 + victim:
+            fail() if where == "forward" else output.register_hook(lambda _: fail())
+
+    model.layers[2].register_forward_hook(watch)
+    engine, fail = start(model), (lambda fail=fail: is_armed and is_armed.pop() and fail())
+    with pytest.raises(kind):
+        in_turns(engine, plain_loss, batches(5))
+    assert all(p.grad is None for p in model.parameters())
+    assert_same_bits(outcome(engine, in_turns), expected)
+    assert engine.stats()["round_size"] == WINDOW
+
+
+def test_a_signal_s_handler_runs_after_the_window_s_backwards():
+    engine, seen = start(Stack()), []
+
+    def loss_of(engine, batch):
+        os.kill(os.getpid(), signal.SIGUSR1)
+        seen.append("micro-batch")
+        return plain_loss(engine, batch)
+
+    before = signal.signal(signal.SIGUSR1, lambda *_: seen.append("handler"))
+    try:
+        in_turns(engine, loss_of, batches(0))
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert seen == ["micro-batch"] * WINDOW + ["handler"]
+
+
+@pytest.mark.parametrize("end", ["destroy", "drop"])
+def test_the_threads_last_as_long_as_the_engine(end):
+    threads = set()
+    engine = start(Stack())
+
+    def loss_of(engine, batch):
+        threads.add(threading.current_thread())
+        return plain_loss(engine, batch)
+
+    outcome(engine, in_turns, loss_of)
+    assert len(threads) == WINDOW
+    engine.destroy() if end == "destroy" else None
+    engine = engine if end == "destroy" else gc.collect()
+    for thread in threads:
+        thread.join(30)
+        assert not thread.is_alive()
+
+
+def test_a_second_ctrl_c_ends_a_process_whose_micro_batch_sleeps():
+    run_script(
+        """
+        import os, signal, threading, time
+        from both_orders import Stack, batches, start
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        def sleep(_):
+            for delay in (0.0, 0.5):
+                threading.Timer(delay, os.kill, [os.getpid(), signal.SIGINT]).start()
+            time.sleep(1000)
+        try:
+            start(Stack()).run_window(sleep, batches(0))
+        except KeyboardInterrupt:
+            raise SystemExit(0)
+        raise SystemExit("no Ctrl-C came")
+        """
+    )
