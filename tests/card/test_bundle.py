@@ -199,7 +199,7 @@ def run_race(tmp_path, monkeypatch):
                 zero = json.loads(Path(options["--deepspeed"]).read_text())["zero_optimization"]
                 package, seconds = "deepspeed", 6 if "reflow" in zero else 8
             if "offramp" in command:
-                package, seconds = "offramp", 4
+                package, seconds = "offramp", 12 if "--brief" in command else 4
             configs[log.stem] = zero
             ending = {"status": 0, "loss": 1.0, "package": package, "log": ""}
             ending |= endings.get(package, {})
@@ -207,7 +207,7 @@ def run_race(tmp_path, monkeypatch):
             if "--result" not in options:
                 return processes.Ending(0, 0.0, log)
             figures = dict.fromkeys(["step_seconds", "start_seconds", "ram_gib", "vram_gib"], 1)
-            figures |= {"tokens_a_second": 8192 / seconds, "last_loss": ending["loss"]}
+            figures |= {"tokens_a_second": 8192 / seconds, "loss": ending["loss"]}
             report = {"trained_by": ending["package"], "figures": figures}
             Path(options["--result"]).write_text(json.dumps(report))
             return processes.Ending(ending["status"], 0.0, log)
@@ -221,11 +221,12 @@ def run_race(tmp_path, monkeypatch):
 
 def test_the_race_compares_with_plain_and_with_deepspeeds_best(run_race):
     result, configs = run_race()
-    assert len(result.having(Outcome.PASSED)) == 7
+    assert len(result.having(Outcome.PASSED)) == 12
     assert configs["race-3b-full-offramp"] == configs["race-3b-full-deepspeed"] != {}
     text = summary.as_text("a machine", [result], is_miniature=False)
     assert "3b-full: Offramp is 1.50 times as fast as deepspeed-reflow." in text
     assert "8b-lora: Offramp is 2.00 times as fast as deepspeed." in text
+    assert "8b-full: turns are 3.00 times as fast as the usual order." in text
     assert "3b-full: Offramp has 25% of plain's rate." in text
     assert "MINIATURE" in summary.as_text("a machine", [result], is_miniature=True)
 
@@ -240,7 +241,7 @@ def test_the_race_compares_with_plain_and_with_deepspeeds_best(run_race):
         ({"transformers": {"status": 1, "log": "TypeError: typo"}}, "FAILED", "typo"),
         ({"offramp": {"status": 1, "log": "torch.OutOfMemoryError: full"}}, "FAILED", "full"),
         ({"offramp": {"status": None}}, "OUT OF TIME", "the time ran out"),
-        ({"offramp": {"loss": math.nan}}, "FAILED", "the last loss is nan"),
+        ({"offramp": {"loss": math.nan}}, "FAILED", "the loss is nan"),
         ({"deepspeed": {"package": "offramp"}}, "FAILED", "offramp trained instead"),
     ],
 )

@@ -38,6 +38,9 @@ ON_ONE_CARD = [
     "runtime/test_timing.py::test_the_script_s_own_time_and_saves_are_no_compute[cuda]",
     "params/test_stage3.py::test_the_founding_gan_loop_runs_unchanged[cuda-served]",
     "engine/test_training.py::test_memory_formats_and_sparse_gradients[cuda]",
+    "turns/test_turns.py::test_every_size_of_round_gives_them[cuda-streamed-fp32-3]",
+    "turns/test_turns.py::test_dropout_repeats_whatever_the_round_s_size[cuda-streamed-False]",
+    "turns/test_turns.py::test_micro_batches_inherit_the_caller_s_settings[cuda]",
     "params/test_transformers.py::test_it_matches_and_generates_between_steps[cuda-gpt2-False]",
     "params/test_transformers.py::test_it_matches_and_generates_between_steps[cuda-streamed-llama-True]",
 ]
@@ -55,6 +58,7 @@ ON_TWO_CARDS = [
     "params/test_stage3.py::test_ranks_route_to_different_experts[cuda-streamed-engine-True]",
     "params/test_stage3.py::test_ranks_start_from_the_weights_and_buffers_of_rank_0[cuda]",
     "params/test_stage3.py::test_sizes_that_do_not_divide_by_the_ranks[cuda-True]",
+    "turns/test_turns_ranks.py::test_ranks_reduce_once_a_round_and_match_pytorch[cuda-streamed-False]",
     "params/test_stage3.py::test_tied_weights_train_alike_at_every_stage[cuda-2]",
     "params/test_stage3.py::test_tied_weights_train_alike_at_every_stage[cuda-streamed-3]",
 ]

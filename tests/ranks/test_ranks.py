@@ -48,6 +48,15 @@ ALWAYS = [
     "optim/test_any_optimizer.py::test_it_matches_pytorch_on_every_tier[Muon-cpu-nvme]",
     "gate/test_habits_weights.py::test_an_entry_keeps_the_old_weights_when_others_are_assigned"
     "[write-cpu-ram]",
+    *(
+        f"turns/test_turns_ranks.py::{case}"
+        for case in (
+            "test_ranks_reduce_once_a_round_and_match_pytorch[streamed-False]",
+            "test_ranks_reduce_once_a_round_and_match_pytorch[streamed-True]",
+            "test_state_on_one_rank_keeps_all_in_the_usual_order[streamed-0]",
+            "test_state_on_one_rank_keeps_all_in_the_usual_order[streamed-2]",
+        )
+    ),
     "engine/test_tools.py::test_local_state_is_an_equal_padded_share",
     "checkpoint/test_checkpoints.py::test_a_full_disk_keeps_the_earlier_checkpoint_and_training_goes_on",
 ]

@@ -1,6 +1,7 @@
 """Runs the tests that need a GPU side by side, and then the race alone."""
 
 import argparse
+import re
 import signal
 import time
 from pathlib import Path
@@ -10,8 +11,7 @@ from bundle.machine import Mode, prepare
 from bundle.parts import parts_for
 from bundle.results import is_green
 
-#: A real run, with the time that processes get to end, stays under ten minutes.
-_SECONDS = {Mode.REAL: 570, Mode.REHEARSAL: 4 * 3600, Mode.SMOKE: 3600}
+_SECONDS = {Mode.REAL: 1800, Mode.REHEARSAL: 4 * 3600, Mode.SMOKE: 3600}
 #: The most that the tests may take of the time when the race follows.
 _UNTIMED_SHARE = 0.4
 
@@ -22,6 +22,7 @@ def main() -> int:
     add("parts", nargs="*", metavar="PART", help="such as suite or race (default: all)")
     add("--smoke", action="store_true", help="test the bundle itself, on the CPU")
     add("--out", type=Path, default=ROOT / "evidence", help="the folder for logs and summaries")
+    add("--only", type=re.compile, help="the race's cases, as a pattern such as '8b-lora'")
     add("--seconds", type=float, help=f"the time limit (on a GPU: {_SECONDS[Mode.REAL]})")
     arguments, start = parser.parse_args(), time.monotonic()
     machine = prepare(arguments.smoke)
@@ -47,7 +48,7 @@ def main() -> int:
     deadline = start + seconds * (_UNTIMED_SHARE if race.NAME in chosen else 1)
     results = untimed.run([p for p in parts if p.name in chosen], machine.cores, logs, deadline)
     if race.NAME in chosen:
-        results.append(race.run(machine.mode, logs, start + seconds))
+        results.append(race.run(machine.mode, logs, start + seconds, arguments.only))
 
     description = machine.describe()
     text = summary.as_text(description, results, is_miniature=machine.mode is not Mode.REAL)

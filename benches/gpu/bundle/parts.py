@@ -47,8 +47,14 @@ def parts_for(machine: Machine) -> list[Part]:
             ["tests/ranks/on_gpu_nccl.py", "--noconftest", *cases],
             _on_ranks(1 if len(machine.cards) == 1 else 2),
         ),
-        Part(
-            "trl", ["tests/as_deepspeed/on_gpu_trl.py"], _WITHOUT_RANKS, variables=_SMALL_WORKSPACES
+        *(
+            Part(
+                name,
+                [f"tests/as_deepspeed/on_gpu_{name}.py"],
+                _WITHOUT_RANKS,
+                variables=_SMALL_WORKSPACES,
+            )
+            for name in ("trl", "qlora")
         ),
     ]
     plain = [

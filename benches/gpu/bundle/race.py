@@ -3,10 +3,12 @@
 import json
 import math
 import os
+import re
 import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,9 @@ from bundle.machine import Mode, version_of
 from bundle.results import Case, Outcome, Result
 
 NAME = "race"
-PLAIN, OFFRAMP, REFLOW, DEEPSPEED = "plain", "offramp", "deepspeed-reflow", "deepspeed"
+PLAIN, OFFRAMP, USUAL = "plain", "offramp", "offramp-usual-order"
+REFLOW, DEEPSPEED = "deepspeed-reflow", "deepspeed"
+_PACKAGES = {USUAL: OFFRAMP, REFLOW: DEEPSPEED}
 #: What a card of 12 GB leaves to PyTorch.
 _VRAM_GIB = 11.3
 _TOKENS, _MINIATURE_TOKENS = 2048, 16
@@ -36,7 +40,7 @@ def _llama(hidden: int, intermediate: int, layers: int, heads: int, words: int) 
     }
 
 
-_MINIATURE = _llama(64, 128, 2, 8, 100)
+_MINIATURE, _LLAMA_8B = _llama(64, 128, 2, 8, 100), _llama(4096, 14336, 32, 32, 128_256)
 
 
 @dataclass(frozen=True)
@@ -52,15 +56,12 @@ JOBS = [
         "3b-full",
         _llama(3072, 8192, 28, 24, 128_256) | {"tie_word_embeddings": True},
         is_lora=False,
-        engines=(PLAIN, OFFRAMP, REFLOW, DEEPSPEED),
+        engines=(PLAIN, OFFRAMP, USUAL, REFLOW, DEEPSPEED),
     ),
     # Reflow hides the update, which for adapters takes next to no time.
-    Job(
-        "8b-lora",
-        _llama(4096, 14336, 32, 32, 128_256),
-        is_lora=True,
-        engines=(PLAIN, OFFRAMP, DEEPSPEED),
-    ),
+    Job("8b-lora", _LLAMA_8B, is_lora=True, engines=(PLAIN, OFFRAMP, USUAL, DEEPSPEED)),
+    # DeepSpeed would need some 190 GiB of RAM.
+    Job("8b-full", _LLAMA_8B, is_lora=False, engines=(PLAIN, OFFRAMP, USUAL)),
 ]
 
 
@@ -79,14 +80,20 @@ def config_for(job: Job, engine: str) -> dict[str, Any]:
         zero["reflow"] = {}
     batch = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
     trainers: dict[str, Any] = dict.fromkeys([*batch, "gradient_clipping"], "auto")
+    if engine == USUAL:
+        trainers["offramp"] = {"turns": False}
     return trainers | {"bf16": {"enabled": True}, "zero_optimization": zero}
 
 
-def run(mode: Mode, logs: Path, deadline: float) -> Result:
+def run(mode: Mode, logs: Path, deadline: float, only: re.Pattern[str] | None = None) -> Result:
+    """`only` is looked for in the name of each case, such as "8b-lora offramp"."""
     start, cases = time.monotonic(), []
-    for job in JOBS:
+    for _, jobs in groupby(JOBS, lambda job: job.shape):
         with tempfile.TemporaryDirectory() as folder:
-            cases += _Heat(job, mode, Path(folder), logs, deadline).run()
+            for job in jobs:
+                engines = [e for e in job.engines if not only or only.search(f"{job.name} {e}")]
+                heat = _Heat(job, mode, Path(folder), logs, deadline)
+                cases += heat.run(engines) if engines else []
     return Result(NAME, time.monotonic() - start, cases)
 
 
@@ -100,14 +107,14 @@ class _Heat:
     logs: Path
     deadline: float
 
-    def run(self) -> list[Case]:
-        engines = self.job.engines
+    def run(self, engines: list[str]) -> list[Case]:
         if self.job.is_lora and not version_of("peft"):
             return [self._case(one, Outcome.SKIPPED, "peft is not installed") for one in engines]
         shape = json.dumps(self.job.shape | ({} if self.mode is Mode.REAL else _MINIATURE))
-        saved = self._python("model", ["bundle.random_llama", shape, str(self.folder / "model")])
-        if saved.status:
-            return [self._case("model", Outcome.FAILED, saved.cause())]
+        if not (model := self.folder / "model").exists():
+            saved = self._python("model", ["bundle.random_llama", shape, str(model)])
+            if saved.status:
+                return [self._case("model", Outcome.FAILED, saved.cause())]
         return [self._contend(engine) for engine in engines]
 
     def _case(self, engine: str, outcome: Outcome, reason: str = "", **figures: float) -> Case:
@@ -124,7 +131,7 @@ class _Heat:
         return processes.run([sys.executable, "-m", *words], variables, log, self.deadline)
 
     def _contend(self, engine: str) -> Case:
-        package = DEEPSPEED if engine == REFLOW else engine
+        package = _PACKAGES.get(engine, engine)
         if package == DEEPSPEED and not version_of(DEEPSPEED):
             return self._case(engine, Outcome.SKIPPED, "DeepSpeed is not installed")
         if package == DEEPSPEED and self.mode is Mode.SMOKE:
@@ -142,14 +149,15 @@ class _Heat:
         report = json.loads(result.read_text())
         if engine != PLAIN and report["trained_by"] != package:
             return self._case(engine, Outcome.FAILED, f"{report['trained_by']} trained instead")
-        if not math.isfinite(loss := report["figures"]["last_loss"]):
-            return self._case(engine, Outcome.FAILED, f"the last loss is {loss}")
+        if not math.isfinite(loss := report["figures"]["loss"]):
+            return self._case(engine, Outcome.FAILED, f"the loss is {loss}")
         return self._case(engine, Outcome.PASSED, **report["figures"])
 
     def _options(self, engine: str) -> list[str]:
         tokens = _TOKENS if self.mode is Mode.REAL else _MINIATURE_TOKENS
         options = [f"--model={self.folder / 'model'}", f"--tokens={tokens}"]
         options += ["--lora"] if self.job.is_lora else []
+        options += [] if engine in (PLAIN, OFFRAMP) else ["--brief"]
         if engine != PLAIN:
             config = self.folder / f"{engine}-config.json"
             config.write_text(json.dumps(config_for(self.job, engine)))

@@ -18,7 +18,7 @@ _COLUMNS = {
     "start_seconds": ("start, s", ".0f"),
     "ram_gib": ("RAM, GiB", ".1f"),
     "vram_gib": ("VRAM, GiB", ".1f"),
-    "last_loss": ("last loss", ".3f"),
+    "loss": ("2nd loss", ".3f"),
 }
 
 
@@ -65,14 +65,18 @@ def _row(name: str, verdict: str, seconds: str, counts: list[object]) -> str:
 def _race(result: Result, is_miniature: bool) -> list[str]:
     figures = {case.name: case.figures for case in result.having(Outcome.PASSED)}
     lines = ["", "The race, in MINIATURE: no figure is a GPU's" if is_miniature else "The race"]
-    lines.append(" " * 26 + "".join(f"{title:>11}" for title, _ in _COLUMNS.values()))
+    lines.append(" " * 29 + "".join(f"{title:>11}" for title, _ in _COLUMNS.values()))
     for name, own in figures.items():
         cells = (f"{own[key]:>11{style}}" for key, (_, style) in _COLUMNS.items())
-        lines.append(f"{name:<26}" + "".join(cells))
+        lines.append(f"{name:<29}" + "".join(cells))
     for job in race.JOBS:
         names = {engine: f"{job.name} {engine}" for engine in job.engines}
         rates = {one: figures[n]["tokens_a_second"] for one, n in names.items() if n in figures}
         ours, plain = rates.pop(race.OFFRAMP, None), rates.pop(race.PLAIN, None)
+        if (usual := rates.pop(race.USUAL, None)) and ours:
+            lines.append(
+                f"{job.name}: turns are {ours / usual:.2f} times as fast as the usual order."
+            )
         if ours and plain:
             lines.append(f"{job.name}: Offramp has {ours / plain:.0%} of plain's rate.")
         if ours and rates:

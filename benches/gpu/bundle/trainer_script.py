@@ -4,13 +4,16 @@ import argparse
 import json
 import resource
 import time
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments, set_seed
 
-WARM_UP_STEPS, TIMED_STEPS, MICRO_BATCHES = 2, 3, 4
+#: Steps to warm up, and steps that are timed: for a fast engine, and for a slow one.
+STEPS, BRIEF_STEPS = (2, 3), (1, 1)
+MICRO_BATCHES = 16
 GIB = 1 << 30
 
 
@@ -35,6 +38,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--tokens", type=int, required=True, help="in a sequence")
     parser.add_argument("--result", type=Path, required=True, help="the JSON file to write")
     parser.add_argument("--lora", action="store_true")
+    parser.add_argument(
+        "--brief", dest="steps", action="store_const", const=BRIEF_STEPS, default=STEPS
+    )
     parser.add_argument("--deepspeed", help="a config")
     parser.add_argument("--vram-gib", type=float, help="(default: the whole card)")
     return parser.parse_args()
@@ -49,7 +55,7 @@ def make_trainer(arguments: argparse.Namespace) -> Trainer:
         gradient_checkpointing=True,
         per_device_train_batch_size=1,
         gradient_accumulation_steps=MICRO_BATCHES,
-        max_steps=WARM_UP_STEPS + TIMED_STEPS,
+        max_steps=sum(arguments.steps),
         max_grad_norm=1.0,
         learning_rate=1e-5,
         lr_scheduler_type="constant",
@@ -61,7 +67,7 @@ def make_trainer(arguments: argparse.Namespace) -> Trainer:
     )
     model: Any = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16)
     set_seed(0)
-    shape = (MICRO_BATCHES * settings.max_steps, arguments.tokens)
+    shape = (MICRO_BATCHES * sum(STEPS), arguments.tokens)
     rows = [{"input_ids": row, "labels": row} for row in torch.randint(model.vocab_size, shape)]
     if arguments.lora:
         import peft
@@ -79,15 +85,18 @@ def main() -> None:
     trainer = make_trainer(arguments)
     trainer.add_callback(stopwatch := Stopwatch())
     trainer.train()
-    seconds = (stopwatch.times[-1] - stopwatch.times[WARM_UP_STEPS]) / TIMED_STEPS
+    first, timed = arguments.steps
+    seconds = (stopwatch.times[-1] - stopwatch.times[first]) / timed
     figures = {
         "step_seconds": seconds,
         "tokens_a_second": MICRO_BATCHES * arguments.tokens / seconds,
         "start_seconds": stopwatch.times[0] - start,
         "ram_gib": (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10) / GIB,
         "vram_gib": torch.cuda.max_memory_allocated() / GIB,
-        "last_loss": [entry["loss"] for entry in trainer.state.log_history if "loss" in entry][-1],
+        "loss": [entry["loss"] for entry in trainer.state.log_history if "loss" in entry][1],
     }
+    print("step seconds:", [round(b - a, 2) for a, b in pairwise(stopwatch.times)])
+    print(getattr(trainer.model_wrapped, "stats", dict)())
     trained_by = type(trainer.model_wrapped).__module__.partition(".")[0]
     arguments.result.write_text(json.dumps({"trained_by": trained_by, "figures": figures}))
 

@@ -80,7 +80,8 @@ class MixedForward:
         self.precision, self._widen = precision, widen
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self.precision.receive((args, kwargs))
+        # Trainer's count of tokens may be a float, but meets no weight.
+        self.precision.receive((args, kwargs | {"num_items_in_batch": None}))
         with self.precision.autocast():
             return self._widen(self.__wrapped__(*args, **kwargs))
 

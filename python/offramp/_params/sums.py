@@ -36,9 +36,11 @@ class Sums:
         self._tied: set[Gradient] = set()
         self.held_bytes = 0
         #: Whether several micro-batches are in the round, or may join it.
-        self.is_shared = True
+        self.is_shared, self._is_abandoned = True, False
 
     def add(self, gradient: Gradient, dense: Tensor, factor: float) -> None:
+        if self._is_abandoned:
+            return
         gradient.has_counted = True  # So that another micro-batch's `zero_grad()` leaves it.
         flat, host = dense.as_strided((gradient.host.elements,), (1,)), gradient.host
         if factor <= torch.finfo(host.dtype).max and (
@@ -86,15 +88,15 @@ class Sums:
             self._send([one for one in self._held if one not in waits])
 
     def end_round(self) -> None:
-        if self._reduction is not None or not self._stay:
-            self._send(list(self._held))
+        if not self._stay:
+            self._send_all()
         while self._later_uses:
             gradient, total = self._later_uses.popitem()
             self._parked[gradient] = gradient.host.memory.copy(total)
             self.held_bytes -= _size_bytes(gradient)
 
     def end_window(self) -> None:
-        self._send(list(self._held))
+        self._send_all()
         for uses in (self._later_uses, self._parked):
             while uses:
                 gradient, total = uses.popitem()
@@ -102,6 +104,8 @@ class Sums:
                 gradient.host.add(total.to(gradient.host.device))
 
     def abandon(self) -> None:
+        """Drops the sums, and whatever still comes."""
+        self._is_abandoned = True
         for gradient in self._held:
             gradient.host.drop_sum_on_device()
         self._held, self._later_uses, self._parked = {}, {}, {}
@@ -119,6 +123,11 @@ class Sums:
             self._held[gradient] = None
             self.held_bytes += _size_bytes(gradient)
         return has_room
+
+    def _send_all(self) -> None:
+        self._send(list(self._held))
+        if self._reduction is not None:
+            self._reduction.finish()
 
     def _send(self, gradients: list[Gradient]) -> None:
         if gradients:

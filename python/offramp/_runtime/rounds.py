@@ -99,8 +99,6 @@ class Rounds:
             round.unwind()
             round.end_stretch()
             backward.round = None
-        if backward.reduction is not None:
-            backward.reduction.finish()
         self._managed.count_micro_batch()
         self.results += (turn.result for turn in round.turns)
         self._count += 1
@@ -120,6 +118,8 @@ class Rounds:
                 self._look(round)
             if round.next_stop() != round.stop:
                 round.end_stretch()
+            if round.is_void:
+                continue
             if not has_learnt:
                 self._sizer.observe(self._sums.held_bytes)
             if round.is_in_forward():
@@ -136,6 +136,7 @@ class Rounds:
             raise round.error
         self._sums.end_round()
         if self._agree_on_change() and not round.is_alone():
+            self._sums.end_window()  # So that every rank has ended its reduction.
             raise Spoilt(self.change)
 
     def _fill(self, round: Round) -> None:
@@ -173,7 +174,7 @@ class Rounds:
             yield
 
     def _look(self, round: Round) -> None:
-        """One rank stops at a change. Several must end the round together."""
+        """One rank stops at a change. Several must end the round, with its collectives."""
         if self.change is not None:
             return
         others = (one for one in live_models() if one is not self._managed and one.trained)
@@ -181,11 +182,15 @@ class Rounds:
             self.change = "a micro-batch calls a model that another engine trains"
         elif (name := self._state.change()) is not None:
             self.change = f"a micro-batch changes '{name}', which the others would see"
-        if self.change is None or self._ranks.size > 1:
+        if self.change is None:
             return
-        if not round.is_alone():
+        if self._ranks.size > 1 and len(round.turns) > 1:
+            round.is_void = True
+            self._sums.abandon()
+        elif round.is_alone():
+            del round.turns[1:]
+        else:
             raise Spoilt(self.change) from None
-        del round.turns[1:]
 
     def _agree_on_change(self) -> bool:
         if any(one for (one,) in self._ranks.exchange([self.change is not None])):

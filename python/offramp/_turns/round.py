@@ -102,7 +102,7 @@ class Turn:
             self.round.pass_on()
 
     def _wait(self) -> None:
-        if self.round.error is None:
+        if self.round.error is None and not self.round.is_void:
             with self.round.set_aside(self):
                 self.round.pass_on()
                 self.baton.acquire()
@@ -127,7 +127,10 @@ class Round:
         self.engines: set[object] = set()
         #: Ends the stretch early, for a look at the modules.
         self.is_disturbed = False
+        #: If its results will be thrown away, each micro-batch just runs to its end.
+        self.is_void = False
         self._running: Turn | None = None
+        self._latest: Turn | None = None
         self._rests = threading.Event()
 
     def admit(self, work: Callable[[], Any]) -> None:
@@ -197,7 +200,7 @@ class Round:
             is_late = isinstance(self.error, KeyboardInterrupt)
 
     def _wake(self, turn: Turn) -> None:
-        self._running = turn
+        self._running = self._latest = turn
         if turn.has_begun:
             turn.baton.release()
         else:
@@ -206,6 +209,8 @@ class Round:
 
     def _choose(self) -> Turn | None:
         waiting = [turn for turn in self.turns if not turn.is_done]
+        if self.is_void:  # The one that has changed the modules may change them back.
+            return self._latest if self._latest in waiting else next(iter(waiting), None)
         # One that waits with a gradient may hold logits too, so no later one must join it.
         blocked = next((turn for turn in waiting if turn.awaited is not None), None)
         if blocked is not None:
