@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -48,7 +49,7 @@ def start(model: Any, cache_bytes: float | None) -> offramp.Engine:
         "gradient_accumulation_steps": WINDOW,
         "optimizer": {"type": "AdamW", "params": {"lr": 1e-5}},
         "zero_optimization": {"offload_optimizer": {"device": "cpu"}},
-        "offramp": {"device_memory": int(cache_bytes)} if cache_bytes else {},
+        "offramp": {"turns": True} | ({"device_memory": int(cache_bytes)} if cache_bytes else {}),
     }
     return offramp.initialize(model=model, config=config)[0]
 
@@ -72,13 +73,30 @@ def window(model: Any) -> Callable[[], float]:
     return run
 
 
+def window_in_turns(engine: offramp.Engine) -> Callable[[], float]:
+    """The same for all of Python's threads together, and with the start of the update."""
+    batches = [torch.randint(WORDS, (1, TOKENS))] * WINDOW
+
+    def seconds_so_far() -> float:
+        clocks = (time.pthread_getcpuclockid(one.ident or 0) for one in threading.enumerate())
+        return sum(map(time.clock_gettime, clocks))
+
+    def run() -> float:
+        start = seconds_so_far()
+        engine.run_window(lambda batch: engine(input_ids=batch, labels=batch).loss, batches)
+        if engine.stats()["round_size"] != WINDOW:
+            raise SystemExit("the window did not go in one round")
+        return (seconds_so_far() - start) / WINDOW
+
+    return run
+
+
 def host_time(has_adapters: bool, rounds: int) -> None:
-    plain = build(LLAMA, has_adapters)
+    sixth_bytes = size_bytes(plain := build(LLAMA, has_adapters)) / 6
     contenders = {
         "plain": window(plain),
-        "streamed through a sixth": window(
-            start(build(LLAMA, has_adapters), size_bytes(plain) / 6)
-        ),
+        "streamed, in turns": window_in_turns(start(build(LLAMA, has_adapters), sixth_bytes)),
+        "streamed": window(start(build(LLAMA, has_adapters), sixth_bytes)),
         "resident": window(start(build(LLAMA, has_adapters), None)),
     }
     turns = [{name: run() for name, run in contenders.items()} for _ in range(1 + rounds)][1:]

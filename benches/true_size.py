@@ -1,4 +1,4 @@
-"""Trains and saves a Llama of 6.7B parameters on a simulated card, and reports its peak memory.
+"""Trains and saves a Llama of 8B parameters on a simulated card, and reports its peak memory.
 
 Run it under gpu/double/on-card. Matrix products are skipped, so the sizes are true and the times
 and losses mean nothing. A real GPU adds its context and cuBLAS's workspaces.
@@ -29,9 +29,10 @@ import simulated_card
 
 SHAPE: dict[str, Any] = {
     "hidden_size": 4096,
-    "intermediate_size": 11008,
+    "intermediate_size": 14336,
     "num_attention_heads": 32,
-    "vocab_size": 32000,
+    "num_key_value_heads": 8,
+    "vocab_size": 128_256,
     "use_cache": False,
 }
 STEPS = 2
@@ -45,7 +46,8 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--path", type=Path, default=Path(), help="a folder on the drive to use")
     parser.add_argument("--layers", type=int, default=32)
-    parser.add_argument("--tokens", type=int, default=2048, help="in a step")
+    parser.add_argument("--tokens", type=int, default=2048, help="in a micro-batch")
+    parser.add_argument("--micro-batches", type=int, default=4, help="in a step")
     parser.add_argument("--host-memory", default="11GiB")
     parser.add_argument("--moments", default="int8")
     parser.add_argument("--checkpoint", action="store_true", help="also save all training state")
@@ -136,10 +138,9 @@ def build(shape: LlamaConfig, config: Path) -> offramp.Engine:
     return offramp.initialize(model=model.train(), config=config)[0]
 
 
-def step(engine: offramp.Engine, tokens: int) -> None:
-    batch = torch.randint(SHAPE["vocab_size"], (1, tokens), device="cuda")
-    engine.backward(engine(batch, labels=batch).loss)
-    engine.step()
+def step(engine: offramp.Engine, micro_batches: int, tokens: int) -> None:
+    batches = torch.randint(SHAPE["vocab_size"], (micro_batches, 1, tokens), device="cuda")
+    engine.run_window(lambda batch: engine(batch, labels=batch).loss, batches)
     if not 0 < (norm := engine.get_global_grad_norm() or 0) < math.inf:
         raise SystemExit(f"the gradient's norm is {norm}, so no update was measured")
 
@@ -157,6 +158,7 @@ def measure(folder: Path, arguments: argparse.Namespace) -> None:
     nvme = {"device": "nvme", "nvme_path": str(folder / "swap")}
     settings = {
         "bf16": {"enabled": True},
+        "gradient_accumulation_steps": arguments.micro_batches,
         "gradient_clipping": 1.0,
         "optimizer": {"type": "AdamW", "params": {"lr": 1e-5}},
         "zero_optimization": {"stage": 3, "offload_optimizer": nvme, "offload_param": nvme},
@@ -168,8 +170,9 @@ def measure(folder: Path, arguments: argparse.Namespace) -> None:
         parameters = AutoModelForCausalLM.from_config(shape).num_parameters()
     check_disk(folder, config, parameters, arguments.checkpoint)
     print(
-        f"{parameters / 1e9:.2f}B bf16 parameters and {arguments.tokens} tokens on a SIMULATED "
-        f"card of {torch.cuda.mem_get_info()[1] / GIB:.0f} GiB, with matrix products skipped"
+        f"{parameters / 1e9:.2f}B bf16 parameters and {arguments.micro_batches} micro-batches of "
+        f"{arguments.tokens} tokens on a SIMULATED card of "
+        f"{torch.cuda.mem_get_info()[1] / GIB:.0f} GiB, with matrix products skipped"
     )
 
     simulated_card.compute(skip_matmuls=True)
@@ -180,7 +183,7 @@ def measure(folder: Path, arguments: argparse.Namespace) -> None:
         engine = build(shape, config)
     for number in range(1, STEPS + 1):
         with table.phase(f"step {number}"):
-            step(engine, arguments.tokens)
+            step(engine, arguments.micro_batches, arguments.tokens)
     with table.phase("save_model"):
         save_model(engine, folder / "saved", parameters)
     if arguments.checkpoint:
@@ -192,6 +195,7 @@ def measure(folder: Path, arguments: argparse.Namespace) -> None:
     print(
         f"\nThe plan leaves out Python and activations. Swap: {stats['disk_bytes'] / 1e9:.1f} GB."
     )
+    print(f"The last round had {stats['round_size']} micro-batches.")
 
 
 def main() -> None:

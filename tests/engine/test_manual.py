@@ -87,6 +87,8 @@ def test_the_samples_of_the_training_page_run_in_order(tiny, tmp_path, monkeypat
     exec("".join(with_engine), names)
     assert names["engine"].global_steps == 2
     assert weights_in("tuned").keys() == model.state_dict().keys()
+    exec(*blocks("docs/turns.md", "python"), names | {"window": [batch] * 4})
+    assert names["engine"].global_steps == 3
     names["engine"].destroy()
     exec(without, names)
     assert names["optimizer"].state[model.lm_head.weight]["step"] == 1
