@@ -175,7 +175,7 @@ impl OptimizerState {
                         &page,
                         &Event::done(),
                     )?;
-                    page.write_back()?;
+                    self.weights.end_write(page, piece)?;
                 }
             }
             Ok(())

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::bus::Bus;
 use super::overwrites::Overwrites;
 use crate::base::{Arena, Result};
-use crate::plan::{Plan, Segment, Settings, in_bytes};
+use crate::plan::{Piece, Plan, Segment, Settings, in_bytes};
 use crate::store::{Page, Store};
 
 /// The weights of one parameter within one page.
@@ -135,18 +135,27 @@ impl HostWeights {
         {
             let mut page = self.store.lock(piece.segment.page)?;
             let new = &bytes[in_bytes(&piece.in_range, element_bytes)];
-            if page[piece.narrow(&piece.segment.weights)] == *new {
-                continue; // Writing it would only wear the drive.
+            // Writing the same bytes would only wear the drive.
+            if page[piece.narrow(&piece.segment.weights)] != *new {
+                let old = &mut page[piece.narrow(&piece.segment.weights)];
+                if has_remainders {
+                    self.overwrites
+                        .note(piece.index, piece.in_segment.start, Some(old), new)?;
+                }
+                old.copy_from_slice(new);
             }
-            let old = &mut page[piece.narrow(&piece.segment.weights)];
-            if has_remainders {
-                self.overwrites
-                    .note(piece.index, piece.in_segment.start, Some(old), new)?;
-            }
-            old.copy_from_slice(new);
-            page.write_back()?; // Other ranks read the disk, not this ring.
+            self.end_write(page, &piece)?;
         }
         Ok(())
+    }
+
+    /// A model is written tensor after tensor, so a page waits in the ring for its last piece.
+    /// Unless other processes share it: they read the disk.
+    pub fn end_write(&self, page: Page<'_>, piece: &Piece<'_>) -> Result<()> {
+        match self.plan.ends_page(piece) || self.store.arena().file().is_some() {
+            true => page.write_back(),
+            false => Ok(()),
+        }
     }
 
     /// [`write`](Self::write) of the whole parameter, from a `source` that `device` reaches.

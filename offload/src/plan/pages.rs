@@ -82,8 +82,14 @@ impl Plan {
         })
     }
 
+    /// Whether nothing follows `piece` in its page.
+    pub(crate) fn ends_page(&self, piece: &Piece<'_>) -> bool {
+        piece.index + 1 == self.pages[piece.segment.page].end
+            && piece.in_segment.end == piece.segment.elements.len()
+    }
+
     pub(super) fn cut_pages(&mut self, page_elements: usize) {
-        let (mut room, mut last_stays) = (0, false);
+        let (mut room, mut last_kind) = (0, (false, false));
         for parameter in 0..self.parameters.len() {
             let (first_segment, elements) =
                 (self.segments.len(), self.parameters[parameter].elements);
@@ -94,8 +100,8 @@ impl Plan {
             } = self.parameters[parameter];
             let (mut start, stays_in_files) = (0, is_in_files && !trainable);
             // Or an adapter's update would write its frozen neighbours too.
-            if elements > 0 && std::mem::replace(&mut last_stays, stays_in_files) != stays_in_files
-            {
+            let kind = (trainable, stays_in_files);
+            if elements > 0 && std::mem::replace(&mut last_kind, kind) != kind {
                 room = 0;
             }
             while start < elements {
