@@ -75,6 +75,17 @@ def train(source, folder, config, checkpointing, **options):
     return logged(trainer), trainer.model_wrapped.stats()
 
 
+def train_on_a_card_of(mebibytes, source, folder, tier, checkpointing, **options):
+    forget_the_last_run()
+    collect_dropped_engines()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    resize_card(mebibytes)
+    offload = {"device": tier, "nvme_path": str(folder / "swap")}
+    config = AUTO | {"zero_optimization": {"stage": 3, "offload_param": offload}}
+    return train(source, folder, config, checkpointing, **options)
+
+
 @pytest.mark.parametrize(
     ("is_stored_quantized", "is_nested", "checkpointing", "tier", "device_map"),
     [
@@ -98,14 +109,8 @@ def test_qlora_trains_a_model_larger_than_the_card_as_a_large_card_does(
     expected, _ = train(base, folder, ds_config(folder, 2), checkpointing, **options)
     assert torch.cuda.max_memory_allocated() > codes_bytes > CARD_MIB << 20
 
-    forget_the_last_run()
-    collect_dropped_engines()
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    resize_card(CARD_MIB)
-    offload = {"device": tier, "nvme_path": str(folder / "swap")}
-    config = AUTO | {"zero_optimization": {"stage": 3, "offload_param": offload}}
-    logs, stats = train(base, folder, config, checkpointing, device_map=device_map, **options)
+    options["device_map"] = device_map
+    logs, stats = train_on_a_card_of(CARD_MIB, base, folder, tier, checkpointing, **options)
     assert 0 < torch.cuda.max_memory_allocated() < CARD_MIB << 20
     assert stats["upload_bytes"] > 2 * codes_bytes
     assert stats["cache_prefetches"] > 0
@@ -113,6 +118,22 @@ def test_qlora_trains_a_model_larger_than_the_card_as_a_large_card_does(
         assert stats["disk_bytes"] < codes_bytes // 2
     assert min(expected["grad_norm"]) > 0
     assert logs == expected
+
+
+@pytest.mark.parametrize("tier", ["cpu", "nvme"])
+def test_peft_prepares_an_embedding_whose_cast_would_not_fit_the_card(tier, folder):
+    card_mib = 8 * CARD_MIB
+    words = (card_mib << 20) // (5 * WIDTH)
+    shape = {"hidden_size": WIDTH, "intermediate_size": WIDTH, "num_hidden_layers": 1}
+    shape = transformers.LlamaConfig(vocab_size=words, num_attention_heads=4, **shape)
+    model = transformers.AutoModelForCausalLM.from_config(shape, dtype=torch.bfloat16)
+    model.save_pretrained(base := folder / "base")
+    options = {"quantization_config": four_bits(True)}
+    resize_card(4096)
+    expected, _ = train(base, folder, ds_config(folder, 2), True, **options)
+    logs, stats = train_on_a_card_of(card_mib, base, folder, tier, True, **options)
+    assert logs == expected
+    assert tier == "cpu" or stats["in_place_bytes"] >= 4 * words * WIDTH
 
 
 @pytest.mark.parametrize("kind", ["SFT", "DPO"])

@@ -80,7 +80,12 @@ class Source:
         flat.copy_(self.read())
 
     def cast(self, dtype: torch.dtype) -> "Source | None":
-        """What stands for a copy in `dtype`; None if an ordinary tensor will do."""
+        """What stands for autocast's copy in `dtype`; None if an ordinary tensor will do."""
+        return None
+
+    def convert(self, tensor: "LazyTensor", dtype: torch.dtype) -> "Source | None":
+        """Like `cast`, for the script's own copy of all of `tensor`. That may go anywhere, as to
+        C++, so it is lazy only for want of room."""
         return None
 
     def adopt(self, copy: Tensor) -> Tensor:
@@ -137,7 +142,7 @@ def freeze(link: "weakref.ref[Link]", snapshot: Callable[[], Source]) -> None:
 
 
 def _asked_by_script(cast: Any) -> Any:
-    """Only autocast's own casts may be lazy. A script's may go anywhere, as to C++."""
+    """Tells its casts from autocast's own."""
 
     @wraps(cast)
     def method(*args: Any, **kwargs: Any) -> Any:
@@ -181,7 +186,7 @@ class LazyTensor(Tensor):
         if traits.written:
             with GATE_LOCK:
                 return _write(operator, args, kwargs, traits.written)
-        if operator is aten._to_copy.default and (cast := _autocast(args[0], **kwargs)) is not None:
+        if operator is aten._to_copy.default and (cast := _cast(args[0], **kwargs)) is not None:
             return cast
         # Or another thread's step could come between the read and a GPU's kernel. The CPU's would
         # hold the lock for too long.
@@ -444,20 +449,21 @@ def _one_by_one(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any
     return None if results[0] is None else [tensor for (tensor,) in results]
 
 
-def _autocast(
+def _cast(
     tensor: LazyTensor, dtype: torch.dtype | None = None, **options: Any
 ) -> LazyTensor | None:
     link = tensor.offramp_link
     only_casts = (
         dtype not in (None, tensor.dtype)
-        and not _SCRIPT_IS_CASTING.get()
         and options.get("device") in (None, link.device)
         and options.get("layout") in (None, torch.strided)
         and options.get("memory_format") in (None, torch.preserve_format)
     )
-    if dtype is None or not (only_casts and internals.is_autocasting() and tensor.is_whole()):
+    if dtype is None or not (only_casts and tensor.is_whole()):
         return None
-    if (source := link.source.cast(dtype)) is None:
+    is_autocast = internals.is_autocasting() and not _SCRIPT_IS_CASTING.get()
+    source = link.source.cast(dtype) if is_autocast else link.source.convert(tensor, dtype)
+    if source is None:
         return None
     return Link(source, dtype, link.device, link.elements).tensor(Layout(tensor))
 

@@ -7,12 +7,15 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from offramp._base import card
 from offramp._base.host_memory import HostMemory
 from offramp._base.origin import Origin
-from offramp._base.tensors import Layout
+from offramp._base.tensors import Layout, outside_inference
+from offramp._base.torch_internals import form_of
 from offramp._gate.lazy import LazyTensor, Link, Snapshot, Source, put_behind_gate, take_from_gate
 from offramp._gate.loans import Loan, Place, admit, asker_of
 from offramp._gate.lock import GATE_LOCK
+from offramp._gate.unread import origin_of, unread
 
 
 class OffDevice(Source):
@@ -137,9 +140,18 @@ class Parked(OffDevice):
     def stands_for(self, tensor: LazyTensor) -> bool:
         return isinstance(tensor, torch.nn.Parameter)
 
+    def convert(self, tensor: LazyTensor, dtype: torch.dtype) -> Source | None:
+        if tensor.nbytes + tensor.numel() * dtype.itemsize <= card.room_bytes(self.device) // 2:
+            return None
+        if origin := origin_of(tensor, dtype):
+            host = unread(origin, tensor.shape).offramp_link.source
+        else:
+            host = Snapshot(outside_inference(lambda: read_on_host(self).to(dtype)))
+        return Parked(host, self.device, self.memory)
+
     def assign(self, tensor: LazyTensor, value: Tensor) -> None:
         # Any shape, dtype and device will do, as for an ordinary parameter.
-        park_parameter(tensor, self.host.stash(value, self.memory), value, self.memory)
+        park_parameter(tensor, self.host.stash(_on_host(value), self.memory), value, self.memory)
 
     def adopt(self, copy: Tensor) -> Tensor:
         return park_copy(copy, self.host.stash(copy, self.memory), self.memory)
@@ -161,6 +173,16 @@ def read_on_host(source: Source) -> Tensor:
     source.end_loan()
     source.detach_casts()
     return source.host.read()
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    """If it is parked, a tensor on the CPU with its values."""
+    if not isinstance(tensor, LazyTensor) or not is_parked(tensor):
+        return tensor
+    link, parked = tensor.offramp_link, tensor.offramp_link.source
+    assert isinstance(parked, Parked)
+    parked.end_loan()
+    return Link(parked.host, link.dtype, torch.device("cpu"), link.elements).view(form_of(tensor))
 
 
 def shown_on(host: Source, device: torch.device, memory: HostMemory) -> Source:
