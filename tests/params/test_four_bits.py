@@ -16,9 +16,10 @@ import offramp
 from offramp._base.origin import Origin
 from offramp._cli import main
 from offramp._gate.lazy import LazyTensor
-from offramp._gate.packed import weights_of
+from offramp._gate.packed import is_packed, weights_of
 from offramp._gate.unread import origin_of
 from parity import RANK, RANKS, assert_same_bits, assert_same_state, config
+from paths import TESTS
 from test_frozen_weights import written_by
 from test_loading import (
     _nothing_stays_at_hand,  # noqa: F401
@@ -138,6 +139,19 @@ def test_what_is_quantized_on_the_way_goes_to_the_drive_announced(folder, caplog
 
 
 @on_one_rank
+def test_such_codes_are_written_to_swap_once(folder):
+    settings = config(**stage3(folder / "swap"))
+    model = with_lora(load(saved(folder), settings, device_map="cpu", **four_bits(False)))
+    codes_bytes = sum(one.nbytes for one in weights_of(model) if is_packed(one))
+    engine = start(model, settings)
+    at_start = engine.stats()["disk_written_bytes"]
+    assert 0.5 * codes_bytes < at_start < 1.5 * codes_bytes
+    steps_of(engine, 1)
+    engine.synchronize()
+    assert engine.stats()["disk_written_bytes"] - at_start < 0.5 * codes_bytes
+
+
+@on_one_rank
 def test_only_one_weight_at_a_time_is_read_to_be_quantized(folder, monkeypatch):
     base, read, storages, counts = saved(folder), Origin.read, [], []
 
@@ -206,6 +220,69 @@ def test_checkpoints_keep_the_bytes_and_resume(is_nested, folder):
         assert steps_of(resumed) == expected
 
 
+def layers_from(seed, settings):
+    """With double quantization, whose state's length depends on `seed`, and without."""
+    torch.manual_seed(seed)
+    layers = [bitsandbytes.nn.Linear4bit(64, 64, False, None, nested) for nested in (True, False)]
+    return start(nn.Sequential(nn.Linear(4, 64), *layers).to("cpu"), settings)
+
+
+@on_one_rank
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("version", [1, 2])
+def test_scales_are_loaded_with_their_codes_and_never_without(version, stage, folder):
+    """The checkpoints of version 1 have the scales even if they lack the codes. Never save them
+    again."""
+    settings, root = config(**(stage3() if stage == 3 else {})), TESTS / "checkpoint_v1/qlora"
+    expected = safetensors.torch.load_file(root / "state.safetensors")
+    if version == 2:
+        (engine := layers_from(0, settings)).load_checkpoint(root, "whole")
+        engine.save_checkpoint(root := folder, "whole")
+        engine.save_checkpoint(root, "adapter", exclude_frozen_parameters=True)
+    trained, lengths = {key: expected[key] for key in ("0.weight", "0.bias")}, set()
+    for seed in range(1, 9):
+        own = entries((engine := layers_from(seed, settings)).module)
+        lengths.add(len(own["1.weight.quant_state.bitsandbytes__fp4"]))
+        engine.load_checkpoint(root, "adapter")
+        assert_same_state(entries(engine.module), own | trained)
+        engine.load_checkpoint(root, "whole")
+        assert_same_state(entries(engine.module), expected)
+    assert len(lengths) > 1
+
+
+@on_one_rank
+def test_a_job_gives_back_its_codes_with_all_that_unpacks_them(service):
+    job = config(offramp=service.section("codes"))
+    expected = entries((first := layers_from(0, job)).module)
+    first.destroy()
+    assert_same_state(entries((second := layers_from(1, job)).module), expected)
+    second.destroy()
+
+
+@on_one_rank
+def test_codes_of_another_kind_are_refused_even_by_a_lenient_load(folder):
+    layers_from(0, config()).save_checkpoint(folder)
+    engine = layers_from(0, config())
+    engine.module[2].weight.quant_state.quant_type = "nf4"
+    with pytest.raises(ValueError, match=r"lacks '2\.weight\.quant_state\.bitsandbytes__nf4'"):
+        engine.load_checkpoint(folder, load_module_strict=False)
+
+
+@on_one_rank
+@pytest.mark.parametrize("bits", [4, 8])
+def test_what_leaves_out_frozen_weights_leaves_out_their_scales(bits, folder):
+    quantization = transformers.BitsAndBytesConfig(**{f"load_in_{bits}bit": True})
+    model = with_lora(load(saved(folder), device_map="cpu", quantization_config=quantization))
+    engine, leaving = start(model, config(**stage3())), {"exclude_frozen_parameters": True}
+    engine.save_checkpoint(folder / "saved", **leaving)
+    engine.save_16bit_model(folder, "weights.safetensors", **leaving)
+    assert main(["export", str(folder / "saved"), str(folder / "out.safetensors")]) == 0
+    states = [safetensors.torch.load_file(folder / f"{n}.safetensors") for n in ("weights", "out")]
+    for state in (*states, engine._zero3_consolidated_16bit_state_dict(**leaving)):
+        keys = {key for key in state if not key.endswith("weight_format")}
+        assert keys == {name for name, p in model.named_parameters() if p.requires_grad}
+
+
 @on_one_rank
 @pytest.mark.parametrize("swaps", [False, True])
 def test_it_saves_copies_and_ends_as_an_ordinary_model(swaps, folder, device):
@@ -237,6 +314,21 @@ def test_peft_merges_into_streamed_codes(folder):
         with pytest.warns(UserWarning, match="rounding"):
             merged.append(logits_of(model.merge_and_unload()))
     assert_same_bits(*merged)
+
+
+@on_one_rank
+@pytest.mark.filterwarnings("ignore:.*rounding")
+def test_a_checkpoint_has_the_codes_that_peft_has_put_in_the_place_of_streamed_ones(folder):
+    codes, settings = quantized(folder), config(**stage3(folder / "swap"))
+    engine, resumed = (
+        start(with_lora(load(codes, settings, device_map="cpu")), settings) for _ in range(2)
+    )
+    steps_of(engine)
+    engine.module.merge_adapter()
+    engine.module.unmerge_adapter()
+    engine.save_checkpoint(folder / "saved")
+    resumed.load_checkpoint(folder / "saved")
+    assert steps_of(resumed) == steps_of(engine)
 
 
 @on_one_rank

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from offramp._base.tensors import as_held
-from offramp._gate.packed import is_scales, weights_of
+from offramp._gate.packed import key_of_codes, load_state, weights_of
 from offramp._params.slot import Slot, TrainedSlot
 from offramp._runtime.managed import ManagedModel
 
@@ -44,6 +44,8 @@ class Item:
     keys: list[str] = field(default_factory=list)
     #: Whether it belongs to the state of the script's own optimizer.
     is_state: bool = False
+    #: The quantized weight that it serves to unpack. It is saved and loaded only along with that.
+    codes: "Item | None" = None
 
     @property
     def kind(self) -> str:
@@ -53,8 +55,8 @@ class Item:
 
     @property
     def is_frozen(self) -> bool:
-        is_weight = self.kind in ("frozen", "unmanaged") or is_scales(self.tensor)
-        return is_weight and not self.tensor.requires_grad
+        weight = self.codes or self
+        return weight.kind in ("frozen", "unmanaged") and not weight.tensor.requires_grad
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -79,9 +81,10 @@ def order_of(tensor: Tensor) -> list[int]:
 def take_inventory(managed: ManagedModel, model: nn.Module) -> tuple[list[Item], dict[str, Any]]:
     """The tensors, and whatever else the model's `state_dict()` holds."""
     items = {id(slot.parameter): Item(slot.name, slot.parameter, slot) for slot in managed.slots}
+    entries = model.state_dict(keep_vars=True)  # First, since it gives repacked codes a new state.
     registered = {id(tensor) for tensor in (*weights_of(model), *model.buffers())}
     extra_state = {}
-    for key, value in model.state_dict(keep_vars=True).items():
+    for key, value in entries.items():
         if not isinstance(value, Tensor) or key.endswith("_extra_state"):
             extra_state[key] = value
             continue
@@ -94,7 +97,23 @@ def take_inventory(managed: ManagedModel, model: nn.Module) -> tuple[list[Item],
         item.keys.append(key)
     for item in items.values():
         item.name = next(iter(item.keys), item.name)
-    return list(items.values()), extra_state
+        if item.keys and (key := key_of_codes(item.name)) != item.name:
+            item.codes = items.get(id(entries.get(key)))
+    kept = (item for item in items.values() if not _is_replaced(item, entries))
+    return list(kept), extra_state
+
+
+def _is_replaced(item: Item, entries: dict[str, Any]) -> bool:
+    """As when PEFT merges an adapter into a quantized weight."""
+    return item.kind == "frozen" and not item.keys and item.name in entries
+
+
+def hand_to_model(model: nn.Module, items: Iterable[Item], entries: dict[str, Any]) -> None:
+    """Loads its extra state, and what its hooks made up."""
+    if entries:
+        model.load_state_dict(entries, strict=False)
+        for item in items:
+            load_state(next(iter(item.keys), item.name), item.tensor, entries)
 
 
 def describe_shards(items: Iterable[Item], with_fresh: bool = False) -> list[dict[str, Any]]:

@@ -25,6 +25,7 @@ from offramp._checkpoint.inventory import (
     DTYPES_BY_NAME,
     Item,
     describe_shards,
+    hand_to_model,
     outlines_of,
     take_inventory,
 )
@@ -234,8 +235,7 @@ class JobClient:
                 values = values.to(self._managed.connection.device, copy=True)
                 for owner, _, name in (key.rpartition(".") for key in buffer["keys"]):
                     self._training.module.get_submodule(owner).register_buffer(name, values)
-        if for_model:
-            self._training.module.load_state_dict(for_model, strict=False)
+        hand_to_model(self._training.module, items, for_model)
         training_state.restore(training, state, True, True)
         shown, own_keys = self._managed.shown_state, state.get("optimizer_state", {})
         optimizer_state.show_loaded(shown, self._managed.trained)
@@ -254,6 +254,8 @@ def _leave_jobs() -> None:
 
 def _travels(item: Item) -> bool:
     """Whether it is a buffer, or a parameter that no engine holds and the script may change."""
+    if item.codes is not None and item.codes.slot is None:
+        return False
     if item.kind != "unmanaged":
         return item.kind == "buffer"
     is_small = item.tensor.nbytes <= _MOST_FROZEN_BYTES

@@ -21,13 +21,14 @@ from offramp._checkpoint.foreign import SavedByDeepSpeed
 from offramp._checkpoint.inventory import (
     Item,
     describe_shards,
+    hand_to_model,
     shard_bytes,
     staged_runs,
     take_inventory,
 )
 from offramp._checkpoint.saved import Saved
 from offramp._checkpoint.trainers import calling_trainer
-from offramp._gate.packed import load_state
+from offramp._gate.packed import is_description
 from offramp._params.slot import TrainedSlot
 from offramp._ranks.group import Request
 from offramp._runtime import optimizer_state
@@ -173,10 +174,8 @@ class _Load:
             connection.ranks.together(lambda: self._read("restore", Tensor.copy_))
             connection.ranks.together(self._restore_external)
         torch.autograd.graph.increment_version([slot.parameter for slot in slots])
-        if wanted.loader is None and self._extra_state:
-            self._training.module.load_state_dict(self._extra_state, strict=False)
-            for item in self._items:
-                load_state(item.name, item.tensor, self._extra_state)
+        if wanted.loader is None:
+            hand_to_model(self._training.module, self._items, self._extra_state)
         if not wanted.module_only:
             managed.backward.loss_scale = connection.native.loss_scale()
             self._adopt_gradients()
@@ -192,16 +191,22 @@ class _Load:
     def _match(self, items: list[Item]) -> list[Item]:
         """The items that were saved, each under a name that the checkpoint knows."""
         model, matched = self._saved.model, []
-        saved = {key: t["name"] for t in model["tensors"] for key in t["keys"] or [t["name"]]}
+        saved = {key: t for t in model["tensors"] for key in t["keys"] or [t["name"]]}
         for item in items:
             keys = item.keys or [item.name]
             found = [key for key in keys if key in saved]
             may_be_absent = not self._wanted.strict or (model["without_frozen"] and item.is_frozen)
+            if item.codes is not None:
+                if saved.keys().isdisjoint(item.codes.keys):
+                    continue  # Earlier saves left out codes, but not what unpacks them.
+                may_be_absent = False
             if found != keys and not may_be_absent:
                 missing = next(key for key in keys if key not in saved)
                 raise self._refusal(f"it is of another model: it lacks '{missing}'")
             if found:
-                item.name = saved[found[0]]
+                item.name = saved[found[0]]["name"]
+                if item.codes is not None and is_description(item.name):
+                    item.tensor = item.tensor.new_empty(saved[found[0]]["shape"])
                 matched.append(item)
         if self._wanted.strict:
             ours = {key for item in items for key in item.keys}

@@ -13,6 +13,7 @@ from offramp._base.tensors import Layout, span
 from offramp._checkpoint import plain_data
 from offramp._checkpoint.inventory import DTYPES_BY_NAME, STORED_TYPES, Item
 from offramp._gate.lazy import Link, Source
+from offramp._gate.packed import key_of_codes
 from offramp._runtime.state import TrainingState
 
 
@@ -36,12 +37,13 @@ class Saved:
         """The model's `state_dict()`, on the CPU. An entry reads the files whenever it is used.
         `dtype` is for the parameters that are floats."""
         entries: dict[str, Tensor] = {}
-        keys = {key for tensor in self.model["tensors"] for key in tensor["keys"]}
+        kinds = {key: tensor["kind"] for tensor in self.model["tensors"] for key in tensor["keys"]}
         for tensor in self.model["tensors"]:
-            if not with_frozen and tensor["kind"] in ("frozen", "unmanaged"):
+            weight = key_of_codes(tensor["name"])
+            if not with_frozen and kinds.get(weight, tensor["kind"]) in ("frozen", "unmanaged"):
                 continue
             own = DTYPES_BY_NAME[tensor["dtype"]]
-            is_packed = f"{tensor['name'].removesuffix('.absmax')}.absmax" in keys
+            is_packed = f"{weight}.absmax" in kinds
             is_cast = tensor["kind"] != "buffer" and own.is_floating_point and not is_packed
             lazy = self._lazy(tensor, dtype if dtype and is_cast else own)
             entries |= dict.fromkeys(tensor["keys"], lazy)

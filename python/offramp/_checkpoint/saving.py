@@ -120,12 +120,10 @@ def save(
 def _whole_tensors(items: list[Item], rank: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """Those that `rank` saves outside the engine: the ones that change, and the frozen ones."""
     kinds = ("buffer", "unmanaged") if rank == 0 else ("buffer",)
-    weights = {key for item in items if item.is_frozen and not item.is_state for key in item.keys}
     local: dict[str, Tensor] = {}
     frozen: dict[str, Tensor] = {}
     for item in (item for item in items if item.kind in kinds):
-        # The scales of a quantized weight are under that weight's own key.
-        is_frozen = item.name in weights or item.name.rpartition(".")[0] in weights
+        is_frozen = item.is_frozen and not item.is_state and item.keys
         (frozen if is_frozen else local)[item.name] = item.tensor
     return local, frozen
 

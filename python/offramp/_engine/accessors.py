@@ -11,6 +11,7 @@ from offramp._base.compiler_internals import without_cuda_graphs
 from offramp._base.config import Config
 from offramp._engine.optimizer import EngineOptimizer
 from offramp._engine.reports import ThroughputTimer
+from offramp._gate.packed import key_of_codes
 from offramp._gate.state_dict import copy_for_saving
 from offramp._runtime import vacate
 from offramp._runtime.managed import ManagedModel
@@ -180,8 +181,9 @@ class Accessors(nn.Module):
             return None
         state: dict[str, Any] = {}
         copies: dict[int, Tensor] = {}  # Tied weights stay one tensor.
-        for name, entry in self.module.state_dict(keep_vars=True).items():
-            is_frozen = isinstance(entry, nn.Parameter) and not entry.requires_grad
+        for name, entry in (entries := self.module.state_dict(keep_vars=True)).items():
+            weight = entries.get(key_of_codes(name), entry)
+            is_frozen = isinstance(weight, nn.Parameter) and not weight.requires_grad
             if not isinstance(entry, Tensor):
                 state[name] = entry
             elif not (is_frozen and exclude_frozen_parameters):

@@ -141,7 +141,8 @@ class Parked(OffDevice):
         return isinstance(tensor, torch.nn.Parameter)
 
     def convert(self, tensor: LazyTensor, dtype: torch.dtype) -> Source | None:
-        if tensor.nbytes + tensor.numel() * dtype.itemsize <= card.room_bytes(self.device) // 2:
+        size_bytes = tensor.nbytes + tensor.numel() * dtype.itemsize
+        if not tensor.is_cuda or size_bytes <= card.room_bytes(self.device) // 2:
             return None
         if origin := origin_of(tensor, dtype):
             host = unread(origin, tensor.shape).offramp_link.source

@@ -5,6 +5,7 @@ up to an eighth as large and so go wherever the codes go. The rest of that state
 on the device.
 """
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -17,6 +18,18 @@ from offramp._patches.pytorch import before_conversions
 _IS_SCALES = "offramp_is_scales"
 #: Whether a layer rearranges its codes as it is evaluated on the CPU, and whether it did so before.
 _REPACKS, _REPACKED = "support_avx512bf16_for_cpu", "offramp_repacked"
+_STATE_SUFFIX = re.compile(r"\.(absmax|quant_map|nested_\w+|quant_state\.\w+)$")
+
+
+def key_of_codes(key: str) -> str:
+    """If that entry of a `state_dict()` serves to unpack a 4-bit or an 8-bit weight, the weight's
+    key. Otherwise its own."""
+    return f"{key.removesuffix('SCB')}weight" if key.endswith("SCB") else _STATE_SUFFIX.sub("", key)
+
+
+def is_description(key: str) -> bool:
+    """Whether that entry holds the numbers of a state as text, so that its length varies."""
+    return ".quant_state." in key
 
 
 def state_of(tensor: Tensor) -> Any:
