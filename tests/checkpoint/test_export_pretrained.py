@@ -12,6 +12,7 @@ import torch
 import transformers
 
 import offramp
+from large_model import MIB, ram_growth
 from moving_over import FIXTURES
 from moving_over import make_trainer as moved_trainer
 from parity import assert_near, assert_same_bits, config
@@ -233,6 +234,18 @@ def test_a_merge_is_peft_s_and_has_the_base_s_names(case, dtype, without_frozen,
         assert {key: t.shape for key, t in found.items()} == {
             key: t.shape for key, t in base.items()
         }
+
+
+@pytest.mark.parametrize("without_frozen", [False, True])
+def test_a_merge_holds_no_whole_weight(without_frozen, export, tmp_path):
+    wide = {"hidden_size": 512, "intermediate_size": 32768, "num_hidden_layers": 1}
+    shape = transformers.LlamaConfig(**DECODER | wide)
+    transformers.LlamaForCausalLM(shape).save_pretrained(base := tmp_path / "base")
+    model = lora(transformers.LlamaForCausalLM.from_pretrained(base), target_modules="all-linear")
+    save(model, tmp_path / "saved", without_frozen=without_frozen)
+    with ram_growth() as growth:
+        export("--merge")
+    assert growth[0] < 48 * MIB  # Three of its weights have 64.
 
 
 def test_a_merge_keeps_the_base_s_shards_spelling_and_unused_tensors(export, tmp_path):
