@@ -238,6 +238,21 @@ def test_skipped_products_keep_their_shapes_and_their_time():
     assert fused == pytest.approx([160e-6, 400e-6], rel=1e-3)
 
 
+def test_the_products_of_experts_are_skipped_and_timed_too():
+    simulated_card.compute(flops=1e9, skip_matmuls=True)
+    tokens, experts = (
+        torch.ones(shape, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+        for shape in ((32, 16), (4, 16, 8))
+    )
+    ends = torch.tensor([8, 16, 24, 32], device="cuda", dtype=torch.int32)
+    with simulated_card.trace() as rows:
+        (mixed := nn.functional.grouped_mm(tokens, experts, offs=ends)).backward(mixed)
+    for result in (mixed, tokens.grad, experts.grad):
+        torch.testing.assert_close(result, torch.full_like(result, 1e-3))
+    grouped = [row.end - row.start for row in rows if "grouped" in row.what]
+    assert grouped == pytest.approx([2 * 32 * 16 * 8e-9] * 3, rel=1e-2)
+
+
 ATTENTIONS = {
     "plain": {},
     "causal": {"is_causal": True, "scale": 0.3},

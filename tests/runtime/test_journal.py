@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import offramp
+from offramp import _native
 from offramp.utils import safe_get_full_optimizer_state, safe_set_full_fp32_param
 from parity import MOMENTS, assert_same_bits, config, state_of
 
@@ -16,12 +17,12 @@ ELEMENTS = 3 << 19
 KEPT = {"AdamW": MOMENTS, "Adam": MOMENTS, "Lion": ["exp_avg"], "Adagrad": ["sum"]}
 
 
-def start(swap, name="AdamW", dtype=torch.bfloat16, sizes=(ELEMENTS,)):
+def start(swap, name="AdamW", dtype=torch.bfloat16, sizes=(ELEMENTS,), copies_in_ram=2):
     torch.manual_seed(0)
     model = nn.ParameterList(torch.randn(size) for size in sizes)
     optimizer = {"type": name, "params": {"lr": 1e-2, "weight_decay": 0.1}}
     # The cap makes the pages small and the rings short, so that nothing is served from them.
-    section = {"host_memory": 2 * sum(sizes) * dtype.itemsize + (3 << 20)} if swap else {}
+    section = {"host_memory": copies_in_ram * sum(sizes) * dtype.itemsize + (3 << 20)} if swap else {}
     return offramp.initialize(
         model=model, config=config(dtype, swap, optimizer=optimizer, offramp=section)
     )[0]
@@ -71,6 +72,18 @@ def test_idle_time_takes_the_compactions(tmp_path):
         unseen.append(traffic(on_disk)[1] - before[1])
         step(on_disk)
     assert any(unseen), "nothing was written between the steps"
+    assert_same_bits(state_of(on_disk), state_of(in_ram))
+
+
+def test_a_gradient_on_disk_is_logged_before_the_next_one_overwrites_it(tmp_path):
+    on_disk, in_ram = start(tmp_path, copies_in_ram=1), start(None)
+    assert on_disk.stats()["disk_bytes"] > 11 * ELEMENTS, "the gradients must be on disk"
+    _native.model_drive(str(tmp_path), 1e9, 2e7)  # Slow writes leave the log behind.
+    for _ in range(3):
+        time.sleep(1.0)  # With such idle time, the next update puts the log off.
+        for engine in (on_disk, on_disk, in_ram, in_ram):
+            step(engine)
+        on_disk.synchronize()
     assert_same_bits(state_of(on_disk), state_of(in_ram))
 
 

@@ -1,10 +1,10 @@
 //! Compacts the journal behind the caller's next micro-batches, while the drive has nothing to do.
 //!
 //! That reads a page once more than compacting it during its update does. So it is done only if the
-//! drive was idle before this step for longer than the last update took.
+//! drive was idle before this step for a good part of the time that the last update took.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Instant;
 
 use parking_lot::Mutex;
@@ -18,6 +18,8 @@ use crate::base::{Meters, Resource, Result};
 const LANES: usize = 4;
 /// Steps that are this quick lose nothing worth a further read.
 const MIN_IDLE_SECONDS: f64 = 0.5;
+/// The idle time that it takes, in updates: to begin, and to go on, when the work is already done.
+const IDLE_SHARES: [f64; 2] = [0.5, 0.125];
 
 struct UpdateEnd {
     at: Instant,
@@ -34,6 +36,7 @@ pub(super) struct Compactor {
     round: Arc<AtomicU64>,
     /// When the last update started and ended.
     times: Mutex<(Instant, Option<UpdateEnd>)>,
+    is_at_work: AtomicBool,
 }
 
 impl Compactor {
@@ -49,6 +52,7 @@ impl Compactor {
             meters: meters.clone(),
             round: Arc::default(),
             times: Mutex::new((Instant::now(), None)),
+            is_at_work: AtomicBool::new(false),
         })
     }
 
@@ -57,11 +61,14 @@ impl Compactor {
         self.round.fetch_add(1, Relaxed);
         let now = Instant::now();
         let (started, ended) = std::mem::replace(&mut *self.times.lock(), (now, None));
-        ended.is_some_and(|ended| {
+        let share = IDLE_SHARES[usize::from(self.is_at_work.load(Relaxed))];
+        let has_time = ended.is_some_and(|ended| {
             let busy_seconds = self.meters.busy_seconds(Resource::Disk) - ended.disk_seconds;
             let idle_seconds = (now - ended.at).as_secs_f64() - busy_seconds;
-            idle_seconds > MIN_IDLE_SECONDS.max((ended.at - started).as_secs_f64())
-        })
+            idle_seconds > MIN_IDLE_SECONDS.max(share * (ended.at - started).as_secs_f64())
+        });
+        self.is_at_work.store(has_time, Relaxed);
+        has_time
     }
 
     /// Starts on those of the update's `pages` that it has left.

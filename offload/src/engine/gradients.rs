@@ -48,7 +48,6 @@ pub(super) struct Gradients {
     /// Not the update's pool, behind whose whole pass a gradient would wait.
     adders: ThreadPool,
     sums: Arc<Sums>,
-    journal: Option<Arc<Journal>>,
     tracker: Arc<Tracker>,
 }
 
@@ -57,6 +56,7 @@ struct Sums {
     plan: Arc<Plan>,
     kernels: Kernels,
     store: Arc<Store>,
+    journal: Option<Arc<Journal>>,
     /// For each parameter, the sum of squares of each block of its gradient.
     squares: Vec<Mutex<Vec<f64>>>,
 }
@@ -76,6 +76,7 @@ impl Gradients {
             plan,
             kernels,
             store,
+            journal,
         });
         let start_lane = |_| {
             let (sums, tracker) = (sums.clone(), tracker.clone());
@@ -93,7 +94,6 @@ impl Gradients {
             staging_bytes: sums.plan.gradients.staging_bytes(),
             adders: machine::named_pool("adder", threads)?,
             sums,
-            journal,
             tracker,
         })
     }
@@ -128,9 +128,7 @@ impl Gradients {
         let pieces = plan.pieces(arrival.parameter, start, values.len() / element_bytes);
         let (in_ram, on_disk): (Vec<_>, Vec<_>) =
             pieces.partition(|piece| self.store().is_resident(piece.segment.page));
-        if let Some(journal) = &self.journal {
-            (in_ram.iter()).try_for_each(|piece| journal.log_pending(piece.segment.page))?;
-        }
+        (in_ram.iter()).try_for_each(|piece| self.sums.make_way(piece.segment.page))?;
         if let Some((first, last)) = in_ram.first().zip(in_ram.last()) {
             let [from, to] = [first, last]
                 .map(|piece| (piece.segment.page, piece.narrow(&piece.segment.gradients)));
@@ -207,6 +205,11 @@ impl Gradients {
 }
 
 impl Sums {
+    /// The page may hold a gradient that the journal has yet to log.
+    fn make_way(&self, page: usize) -> Result<()> {
+        (self.journal.iter()).try_for_each(|journal| journal.log_pending(page))
+    }
+
     fn land_parcel(&self, parcel: &Parcel) -> Result<()> {
         let (arrival, elements) = (parcel.arrival, &parcel.elements);
         let values =
@@ -216,6 +219,7 @@ impl Sums {
             .pieces(arrival.parameter, elements.start, elements.len())
         {
             let segment = piece.segment;
+            self.make_way(segment.page)?;
             let fills_page = self.plan.pages[segment.page].len() == 1;
             let starts_afresh =
                 arrival.landing == Landing::Overwrite && piece.in_segment.start == 0;

@@ -9,7 +9,8 @@
 //! them, and the page is compacted. A page with an empty log is just as it is without a journal.
 //!
 //! A gradient in RAM is logged only after all pages are updated, since the next forward waits for
-//! the reads alone. It stays where it is until then, and whoever would overwrite it logs it first.
+//! the reads alone. So is one on disk, if the drive has the time to read it again. It stays where it
+//! is until then, and whoever would overwrite it logs it first.
 //!
 //! Callers hold the page of state, except those that only log a gradient.
 
@@ -206,7 +207,8 @@ impl Journal {
 
 impl<'a> Replayed<'a> {
     /// Takes the step that is about to be made from these `weights` and `gradients`. None means
-    /// that the caller must write the state back. A page's turn is put off if it `may_wait`.
+    /// that the caller must write the state back. If it `may_wait`, the page's turn and the
+    /// logging of a gradient on disk are put off.
     pub fn log(
         mut self,
         steps: &Steps,
@@ -233,7 +235,7 @@ impl<'a> Replayed<'a> {
         if needs_base {
             self.weights[..weights.len()].copy_from_slice(weights);
         }
-        let copy = match journal.current.is_resident(page) {
+        let copy = match may_wait || journal.current.is_resident(page) {
             true => None,
             false => journal.copy_pending(page, gradients)?,
         };

@@ -7,7 +7,7 @@
 
 #include "launch.h"
 
-enum class Product { kNone, kMatmul, kMatmulWithAddend, kAttention, kAttentionBackward };
+enum class Product { kNone, kMatmul, kMatmulWithAddend, kAttention, kAttentionBackward, kGrouped };
 
 namespace products {
 
@@ -24,6 +24,10 @@ inline double operations(Product product, c10::ArrayRef<c10::IValue> arguments) 
   switch (product) {
     case Product::kMatmul: return 2.0 * tensor(0).numel() * tensor(1).size(-1);
     case Product::kMatmulWithAddend: return 2.0 * tensor(1).numel() * tensor(2).size(-1);
+    case Product::kGrouped: {  // Each column of a flat second factor meets only one group.
+      const int64_t groups = tensor(0).dim() > tensor(1).dim() ? tensor(0).size(0) : 1;
+      return 2.0 * tensor(0).numel() / groups * tensor(1).size(-1);
+    }
     case Product::kAttention:
       return attention_operations(tensor(0), tensor(1), arguments[4].toBool());
     case Product::kAttentionBackward:  // Five products, where the forward has two.
@@ -52,6 +56,10 @@ inline torch::jit::Stack skip(Product product, c10::ArrayRef<c10::IValue> argume
   const size_t left = product == Product::kMatmulWithAddend ? 1 : 0;
   std::vector<int64_t> sizes = tensor(left).sizes().vec();
   sizes.back() = tensor(left + 1).size(-1);
+  if (product == Product::kGrouped && tensor(1).dim() == 2) {
+    if (sizes.size() == 3) sizes.erase(sizes.begin());
+    else sizes.insert(sizes.begin(), tensor(2).size(0));
+  }
   const bool has_out = arguments.size() > left + 2 && arguments.back().isTensor();
   if (has_out) return {arguments.back().toTensor().resize_(sizes).fill_(kSkipped)};
   return {contiguous(sizes, tensor(left).scalar_type())};

@@ -42,11 +42,13 @@ class _Product(IntEnum):
     MATMUL_WITH_ADDEND = 2
     ATTENTION = 3
     ATTENTION_BACKWARD = 4
+    GROUPED = 5
 
 
 _PRODUCTS = {
     **dict.fromkeys(("mm", "bmm"), _Product.MATMUL),
     **dict.fromkeys(("addmm", "baddbmm"), _Product.MATMUL_WITH_ADDEND),
+    "_grouped_mm": _Product.GROUPED,
     "_scaled_dot_product_flash_attention_for_cpu": _Product.ATTENTION,
     "_scaled_dot_product_flash_attention_for_cpu_backward": _Product.ATTENTION_BACKWARD,
 }
