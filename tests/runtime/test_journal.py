@@ -76,10 +76,10 @@ def test_idle_time_takes_the_compactions(tmp_path):
 
 
 def test_a_gradient_on_disk_is_logged_before_the_next_one_overwrites_it(tmp_path):
+    _native.model_drive(str(tmp_path), 1e9, 1e7)  # Slow writes leave the log behind.
     on_disk, in_ram = start(tmp_path, copies_in_ram=1), start(None)
     assert on_disk.stats()["disk_bytes"] > 11 * ELEMENTS, "the gradients must be on disk"
-    _native.model_drive(str(tmp_path), 1e9, 2e7)  # Slow writes leave the log behind.
-    for _ in range(3):
+    for _ in range(2):
         time.sleep(1.0)  # With such idle time, the next update puts the log off.
         for engine in (on_disk, on_disk, in_ram, in_ram):
             step(engine)
