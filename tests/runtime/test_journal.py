@@ -22,7 +22,11 @@ def start(swap, name="AdamW", dtype=torch.bfloat16, sizes=(ELEMENTS,), copies_in
     model = nn.ParameterList(torch.randn(size) for size in sizes)
     optimizer = {"type": name, "params": {"lr": 1e-2, "weight_decay": 0.1}}
     # The cap makes the pages small and the rings short, so that nothing is served from them.
-    section = {"host_memory": copies_in_ram * sum(sizes) * dtype.itemsize + (3 << 20)} if swap else {}
+    section = (
+        {"host_memory": int(copies_in_ram * sum(sizes)) * dtype.itemsize + (3 << 20)}
+        if swap
+        else {}
+    )
     return offramp.initialize(
         model=model, config=config(dtype, swap, optimizer=optimizer, offramp=section)
     )[0]
@@ -77,8 +81,8 @@ def test_idle_time_takes_the_compactions(tmp_path):
 
 def test_a_gradient_on_disk_is_logged_before_the_next_one_overwrites_it(tmp_path):
     _native.model_drive(str(tmp_path), 1e9, 1e7)  # Slow writes leave the log behind.
-    on_disk, in_ram = start(tmp_path, copies_in_ram=1), start(None)
-    assert on_disk.stats()["disk_bytes"] > 11 * ELEMENTS, "the gradients must be on disk"
+    on_disk, in_ram = start(tmp_path, copies_in_ram=0.5), start(None)
+    assert on_disk.stats()["disk_bytes"] >= 12 * ELEMENTS, "all gradients must be on disk"
     for _ in range(2):
         time.sleep(1.0)  # With such idle time, the next update puts the log off.
         for engine in (on_disk, on_disk, in_ram, in_ram):
