@@ -120,10 +120,10 @@ def config_of(folder: Path, takes_turns: bool) -> dict[str, Any]:
         "stage": 3,
         "offload_param": {"device": "cpu"},
         "offload_optimizer": {"device": "nvme", "nvme_path": str(folder)},
-        "stage3_max_live_parameters": 1e9 / SHRINK,  # DeepSpeed's default.
     }
     batch = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
     own = {"host_memory": HOST_MEMORY_BYTES // SHRINK, "turns": "auto" if takes_turns else False}
+    own["device_memory"] = torch.cuda.mem_get_info()[1] // 4  # The true card's default.
     trainers: dict[str, Any] = dict.fromkeys([*batch, "gradient_clipping"], "auto")
     return trainers | {"bf16": {"enabled": True}, "zero_optimization": zero, "offramp": own}
 

@@ -87,7 +87,7 @@ def test_the_samples_of_the_training_page_run_in_order(tiny, tmp_path, monkeypat
     exec("".join(with_engine), names)
     assert names["engine"].global_steps == 2
     assert weights_in("tuned").keys() == model.state_dict().keys()
-    exec(*blocks("docs/turns.md", "python"), names | {"window": [batch] * 4})
+    exec(*blocks("docs/turns.md", "python"), names | {"window": [batch] * 3})
     assert names["engine"].global_steps == 3
     names["engine"].destroy()
     exec(without, names)

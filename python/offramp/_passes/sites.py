@@ -322,11 +322,11 @@ class Opening:
                 self.site.gated_kinds.add(self.site.kind)
 
     def parameter_under(self, tensor: Tensor) -> LazyTensor | None:
-        if self._by_storage is None:
+        if (by_storage := self._by_storage) is None:  # A signal's handler may reset it.
             ids = map(internals.storage_id, self._reals)
-            self._by_storage = dict(zip(ids, self._members, strict=True))
+            by_storage = self._by_storage = dict(zip(ids, self._members, strict=False))
         is_plain = internals.is_in_memory(tensor)
-        member = self._by_storage.get(internals.storage_id(tensor)) if is_plain else None
+        member = by_storage.get(internals.storage_id(tensor)) if is_plain else None
         return None if member is None else member.parameter
 
     def take_away(self) -> None:

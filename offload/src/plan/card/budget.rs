@@ -108,7 +108,10 @@ impl DeviceRequest {
             (Some(bytes), _) => bytes,
             (None, Some(parameters)) if self.offloads => in_bytes(parameters),
             _ if self.spills_on_cpu => SPILLED_CPU_CACHE_BYTES,
-            _ if self.offloads => in_bytes(default_live_parameters),
+            // Unless two layers fit, none comes early, and one of experts may take over a gigabyte.
+            _ if self.offloads => {
+                in_bytes(default_live_parameters).max(self.room_bytes.unwrap_or(0) / 4)
+            }
             _ => usize::MAX,
         }
     }
@@ -139,5 +142,28 @@ impl DeviceRequest {
             shown(model.rest + model.weights),
             shown(model.largest_gradient)
         )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::DeviceRequest;
+
+    #[test]
+    fn only_a_cache_without_a_bound_gets_a_quarter_of_a_large_card() {
+        let cache_bytes = |room_bytes: usize, max_live_parameters: Value| {
+            let model = json!({"weights": 9000, "element": 2, "largest_weight": 50,
+                "largest_gradient": 0, "rest": 0});
+            let request = json!({"model": model, "room_bytes": room_bytes, "offloads": true,
+                "max_live_parameters": max_live_parameters, "ranks": 1, "spills_on_cpu": false,
+                "resident_bytes": 0});
+            let request: DeviceRequest = serde_json::from_value(request).unwrap();
+            request.plan(100).cache_bytes
+        };
+        assert_eq!(cache_bytes(1200, Value::Null), Some(300));
+        assert_eq!(cache_bytes(400, Value::Null), Some(200));
+        assert_eq!(cache_bytes(1200, json!(100)), Some(200));
     }
 }
