@@ -1,0 +1,17 @@
+"""The config of a job that has none. It only says where things may live."""
+
+import os
+from typing import Any
+
+from offramp import _native
+
+
+def config_for(nvme_path: str | os.PathLike[str] | None) -> dict[str, Any]:
+    """Everything gets RAM first, and the rest goes to `nvme_path`. Nothing is clipped or cast."""
+    in_ram = {"device": "cpu"}
+    state = in_ram if nvme_path is None else {"device": "nvme", "nvme_path": os.fspath(nvme_path)}
+    return {
+        "gradient_clipping": 0.0,
+        "zero_optimization": {"stage": 3, "offload_param": in_ram, "offload_optimizer": state},
+        "offramp": {"host_memory": _native.usable_ram_bytes()},
+    }
