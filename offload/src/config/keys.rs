@@ -125,7 +125,8 @@ const TABLE: &[(&str, Treatment, &str)] = &[
     ("tensor_parallel.tp", Refused(AboveOne, DATA_PARALLEL_ONLY), "tp_size"),
     ("tensor_parallel.tp", NoEffect, "mpu tp_grain_size tp_group"),
 
-    ("offramp", Honoured, "host_memory device_memory threads moments timeline turns auto"),
+    ("offramp", Honoured, "host_memory device_memory threads moments timeline turns auto
+        fit_activations"),
     ("offramp", Section, "service"),
     ("offramp.service", Honoured, "socket job"),
 

@@ -98,6 +98,7 @@ pub fn resolve(mut survey: Survey, world_size: u64) -> Result<Config, ConfigErro
         turns: survey.read("offramp.turns", |entry| {
             (entry.flag()).map_err(|_| entry.expected("\"auto\", true or false"))
         })?,
+        fit_activations: survey.flag("offramp.fit_activations", false)?,
         monitors: monitors::read(&mut survey)?,
         service: service(&survey)?,
         notices: survey.into_notices(),

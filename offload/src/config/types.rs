@@ -79,6 +79,8 @@ pub struct Config {
     pub timeline: Option<PathBuf>,
     /// Whether a window's micro-batches take turns at each block; `None` leaves it to the plan.
     pub turns: Option<bool>,
+    /// Whether a batch that needs it is checkpointed, offloaded and run in chunks of tokens.
+    pub fit_activations: bool,
     /// Where each step's figures are logged.
     pub monitors: Vec<Monitor>,
     /// The service that runs the engine; `None` for an engine in this process.

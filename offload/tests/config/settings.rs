@@ -32,7 +32,8 @@ fn every_field_reaches_python() {
             "cpu_offload": true, "offload_param": {"device": "nvme", "nvme_path": "swap"},
         },
         "offramp": {"host_memory": "1.5GiB", "device_memory": "512 mb", "threads": 6, "moments": "int8",
-            "turns": true, "timeline": "t.json", "service": {"socket": "s", "job": 42}},
+            "turns": true, "fit_activations": true, "timeline": "t.json",
+            "service": {"socket": "s", "job": 42}},
         "wall_clock_breakdown": true,
     }));
     let expected = json!({
@@ -62,7 +63,7 @@ fn every_field_reaches_python() {
         "optimizer_offload": {"device": "cpu"},
         "parameter_offload": {"device": "nvme", "path": "swap"},
         "host_memory_bytes": 3u64 << 29, "device_memory_bytes": 512_000_000, "threads": 6,
-        "moments": "int8", "turns": true,
+        "moments": "int8", "turns": true, "fit_activations": true,
         "wall_clock_breakdown": true, "timeline": "t.json", "service": {"socket": "s", "job": "42"},
         "notices": [],
     });

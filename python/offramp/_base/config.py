@@ -55,6 +55,7 @@ class Config:
         self.timeline: str | None = resolved["timeline"]
         #: None for "auto".
         self.turns: bool | None = resolved["turns"]
+        self.fit_activations: bool = resolved["fit_activations"]
         #: The job's name, if the engine runs in the service.
         self.job: str | None = resolved["service"] and resolved["service"]["job"]
         prefetch = resolved["prefetch_parameters"]
