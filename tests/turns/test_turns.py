@@ -172,6 +172,14 @@ def test_a_list_that_is_no_window_is_refused(window, got):
         start(Stack()).run_window(print, window)
 
 
+def test_a_micro_batch_sees_its_place_in_the_window():
+    def loss_of(engine, batch):
+        weight = engine.micro_steps + engine.is_gradient_accumulation_boundary()
+        return plain_loss(engine, batch) * weight
+
+    assert assert_usual_bits(Stack(), loss_of).stats()["round_size"] == WINDOW
+
+
 def test_a_micro_batch_cannot_step():
     engine = start(Stack())
     with pytest.raises(RuntimeError, match="cannot be called by a micro-batch"):

@@ -7,11 +7,15 @@ import os
 import signal
 import threading
 import time
-from contextlib import contextmanager
+import weakref
+from contextlib import contextmanager, suppress
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from both_orders import (
     WIDTH,
@@ -116,6 +120,55 @@ def is_third(batch):
     return batch.size(1) == 7
 
 
+PENALTIES, STRENGTH = [], 1.0
+
+
+def keep(penalty):
+    PENALTIES.append(penalty)
+
+
+class Reporting(Layer):
+    def forward(self, hidden):
+        keep(hidden.detach().std())
+        return super().forward(hidden)
+
+
+def with_penalties(engine, batch):
+    PENALTIES.clear()
+    return plain_loss(engine, batch) * sum(PENALTIES)
+
+
+class Steered(Layer):
+    strength = 1.0
+
+    def __init__(self, width):
+        super().__init__(width)
+        self.config = SimpleNamespace(strength=1.0)
+
+    @torch.compiler.disable
+    def forward(self, hidden):
+        return super().forward(hidden) * STRENGTH * self.strength * self.config.strength
+
+
+def steering(write):
+    """The next micro-batch takes the change back, and none assigns to a module."""
+
+    def loss_of(engine, batch):
+        write(engine.module.layers[2], 0.5 if is_third(batch) else 1.0)
+        return plain_loss(engine, batch)
+
+    return loss_of
+
+
+def with_one_kernel(engine, batch):
+    with sdpa_kernel(SDPBackend.MATH):
+        return plain_loss(engine, batch) * (1 + torch.backends.cuda.flash_sdp_enabled())
+
+
+def with_a_changed_batch(engine, batch):
+    return with_a_reference(switched_off, is_third)(engine, batch.add_(1).remainder_(WIDTH))
+
+
 KEEPERS = {
     "batch norm": (Normalized, plain_loss, "statistics"),
     "a buffer's data": (Averaging, plain_loss, "layers.0.mean"),
@@ -134,6 +187,17 @@ KEEPERS = {
     "a late switch": (Switched, with_a_reference(switched_off, is_third), "layers.1.is_on"),
     "a late hook": (Layer, with_a_reference(hooked, is_third), "_forward_hooks"),
     "a late write": (Shifted, with_a_reference(scaled, is_third), "layers.2.mean"),
+    "a global list": (Reporting, with_penalties, "PENALTIES"),
+    "a late global": (Steered, steering(lambda _, to: globals().update(STRENGTH=to)), "STRENGTH"),
+    "a late class": (Steered, steering(lambda _, to: setattr(Steered, "strength", to)), "strength"),
+    "a late config": (
+        Steered,
+        steering(lambda layer, to: setattr(layer.config, "strength", to)),
+        "strength",
+    ),
+    "a late freeze": (Layer, steering(lambda layer, to: layer.requires_grad_(to == 1)), "layers.2"),
+    "a choice of kernel": (Layer, with_one_kernel, "sdpa_kernel"),
+    "a late switch after a write to the batch": (Switched, with_a_changed_batch, "layers.1.is_on"),
 }
 
 
@@ -147,6 +211,52 @@ def test_state_on_a_module_keeps_the_usual_order_and_says_why(name, reentrant, d
     (line,) = [text for text in caplog.messages if "one after another" in text]
     assert culprit in line
     assert ("run again" in caplog.text) == ("late" in name)
+
+
+class Tap:
+    def __call__(self, _, __, output):
+        self.spread = output.detach().std()
+
+    def hear(self, *call):
+        self(*call)
+
+
+@pytest.mark.parametrize(
+    "hook_of",
+    [
+        lambda tap: tap,
+        lambda tap: tap.hear,
+        lambda tap: partial(Tap.hear, tap),
+        lambda tap: lambda *call: tap(*call),
+    ],
+    ids=["object", "method", "partial", "closure"],
+)
+def test_what_a_hook_hands_to_the_loss_keeps_the_usual_order(hook_of, device):
+    def run(turns, order):
+        tap, engine = Tap(), start(copy.deepcopy(model), turns)
+        engine.module.layers[1].register_forward_hook(hook_of(tap))
+        return outcome(engine, order, lambda engine, batch: plain_loss(engine, batch) * tap.spread)
+
+    model = Stack()
+    assert_same_bits(run(True, in_turns), run(False, usual_window))
+
+
+@pytest.mark.parametrize("earlier", [None, 3.0])
+def test_a_window_that_runs_again_adds_once_to_a_gradient_that_no_engine_has(earlier, device):
+    def run(turns, order):
+        def loss_of(engine, batch):
+            loss = plain_loss(engine, batch) * temperature
+            if is_third(batch):
+                engine.module.has_seen_it = True
+            return loss
+
+        temperature = torch.ones((), requires_grad=True)
+        temperature.grad = earlier and torch.tensor(earlier)
+        found = outcome(start(copy.deepcopy(model), turns), order, loss_of)
+        return found | {"temperature": temperature.grad}
+
+    model = Stack()
+    assert_same_bits(run(True, in_turns), run(False, usual_window))
 
 
 class SettingUp(Layer):
@@ -218,20 +328,63 @@ FAILURES = {
 @pytest.mark.parametrize("where", ["forward", "backward"])
 @pytest.mark.parametrize(("name", "victim"), [(one, 2) for one in FAILURES] + [("error", 0)])
 def test_a_failure_reaches_the_caller_and_empties_the_window(name, victim, where, device):
-    (kind, fail), model, is_armed = FAILURES[name], Stack(reentrant=False), [True]
+    (kind, failure), model = FAILURES[name], Stack(reentrant=False)
     expected = outcome(start(copy.deepcopy(model), False), usual_window)
 
     def watch(_, inputs, output):
-        if is_armed and output.size(1) == 5 + victim:
+        if output.size(1) == 5 + victim:
             fail() if where == "forward" else output.register_hook(lambda _: fail())
 
-    model.layers[2].register_forward_hook(watch)
-    engine, fail = start(model), (lambda fail=fail: is_armed and is_armed.pop() and fail())
-    with pytest.raises(kind):
+    once = iter([failure])  # A second run of the window would hide the error.
+    engine, fail = start(model), lambda: next(once, lambda: None)()
+    with model.layers[2].register_forward_hook(watch), pytest.raises(kind):
         in_turns(engine, plain_loss, batches(5))
     assert all(p.grad is None for p in model.parameters())
     assert_same_bits(outcome(engine, in_turns), expected)
     assert engine.stats()["round_size"] == WINDOW
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_window_leaves_nothing_to_the_garbage_collector(fails, device):
+    def loss_of(engine, batch):
+        refs.extend(map(weakref.ref, (batch, loss := plain_loss(engine, batch))))
+        if fails and is_third(batch):
+            raise torch.OutOfMemoryError
+        return loss
+
+    engine, refs = start(Stack()), []
+    in_turns(engine, plain_loss, batches(0))
+    gc.disable()
+    try:
+        with suppress(torch.OutOfMemoryError):
+            in_turns(engine, loss_of, batches(1))
+        deadline = time.monotonic() + 5  # The last thread may still be returning.
+        while any(ref() is not None for ref in refs):
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+    finally:
+        gc.enable()
+    assert len(refs) == 2 * (WINDOW - fails)
+
+
+def test_training_goes_on_after_a_second_ctrl_c(device):
+    def loss_of(engine, batch):
+        threads.append(threading.current_thread())
+        if is_third(batch):
+            for _ in range(2):
+                os.kill(os.getpid(), signal.SIGINT)
+                time.sleep(0.2)
+        with lock:  # The second micro-batch waits here for the first, which waits for its turn.
+            return plain_loss(engine, batch)
+
+    model, threads, lock = Stack(), [], threading.Lock()
+    expected, engine = outcome(start(copy.deepcopy(model), False), usual_window), start(model)
+    with pytest.raises(KeyboardInterrupt):
+        in_turns(engine, loss_of, batches(5)[1:])
+    for thread in threads:
+        thread.join(10)
+        assert not thread.is_alive()
+    assert_same_bits(outcome(engine, in_turns), expected)
 
 
 def test_a_signal_s_handler_runs_after_the_window_s_backwards():

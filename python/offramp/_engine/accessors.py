@@ -16,6 +16,7 @@ from offramp._gate.state_dict import copy_for_saving
 from offramp._runtime import vacate
 from offramp._runtime.managed import ManagedModel
 from offramp._runtime.state import TrainingState
+from offramp._runtime.turns import Turns
 
 
 class Accessors(nn.Module):
@@ -33,6 +34,7 @@ class Accessors(nn.Module):
     _config: Config
     _managed: ManagedModel
     _training: TrainingState
+    _turns: Turns
 
     @property
     def global_steps(self) -> int:
@@ -55,7 +57,7 @@ class Accessors(nn.Module):
     @property
     def micro_steps(self) -> int:
         """The calls of `step()`, whether or not they ended a window."""
-        return self._training.micro_steps
+        return self._training.micro_steps + self._turns.running.uncounted
 
     @micro_steps.setter
     def micro_steps(self, steps: int) -> None:

@@ -10,6 +10,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -23,13 +24,17 @@ from offramp._base.thread_internals import Settings
 from offramp._params.slot import TrainedSlot
 from offramp._params.sums import Sums
 from offramp._passes import sites
-from offramp._patches.pytorch import on_module_changes
+from offramp._patches.pytorch import around_backwards, on_module_changes
+from offramp._runtime.backwards import _nodes_below, _strangers
 from offramp._runtime.managed import ManagedModel, live_models
 from offramp._runtime.round_size import Sizer, size_of
 from offramp._turns.crew import Crew
 from offramp._turns.randomness import Randomness
 from offramp._turns.round import HERE, Round, Turn
 from offramp._turns.state import ModuleState
+from offramp._turns.variables import gradient_of, switches
+
+_STRANGERS = ContextVar[Callable[[Any], None] | None]("strangers", default=None)
 
 
 class Spoilt(Exception):
@@ -38,7 +43,8 @@ class Spoilt(Exception):
 
 def state_of_modules(managed: ManagedModel) -> ModuleState:
     """With those of frozen models, which a micro-batch may call as well."""
-    return ModuleState(one.model for one in live_models() if one is managed or not one.trained)
+    models = (one.model for one in live_models() if one is managed or not one.trained)
+    return ModuleState(models, switches())
 
 
 class Rounds:
@@ -48,16 +54,20 @@ class Rounds:
         crew: Crew,
         sizer: Sizer,
         randomness: Randomness,
-        work: Callable[[Any], Any],
+        work: Callable[[int], Any],
         batches: Sequence[Any],
     ) -> None:
+        """`work` runs the micro-batch of that index."""
         self._managed, self._crew, self._sizer = managed, crew, sizer
-        self._randomness, self._work, self._batches = randomness, work, batches
+        self._randomness, self._work = randomness, work
         self._sizes = [max(size_of(batch), 1) for batch in batches]
         self._settings, self._ranks = Settings(managed.connection.device), managed.connection.ranks
         gradients = [slot.gradient for slot in managed.trained]
         self._sums = Sums(managed.backward, managed.weights.plan, gradients)
-        self.first_state = self._state = state_of_modules(managed)
+        self._state = state_of_modules(managed)
+        #: What a second run of the window must find as it was, oldest first.
+        self._earlier = [self._state, ModuleState(batches)]
+        around_backwards(_noting_strangers)
         self.results: list[Any] = []
         #: What has changed in the last round, in words.
         self.change: str | None = None
@@ -96,13 +106,19 @@ class Rounds:
                 self._admit(round, 1) if is_probe else self._fill(round)
                 self._conduct(round, is_probe)
         finally:
-            round.unwind()
-            round.end_stretch()
-            backward.round = None
+            try:
+                turns = round.close()
+            finally:
+                backward.round = None
         self._managed.count_micro_batch()
-        self.results += (turn.result for turn in round.turns)
+        self.results += (turn.result for turn in turns)
         self._count += 1
-        return len(round.turns)
+        return len(turns)
+
+    def restore(self) -> bool:
+        """Puts back what the micro-batches have changed, and returns whether that is all."""
+        failures = [state for state in reversed(self._earlier) if not state.restore()]
+        return not failures
 
     def _conduct(self, round: Round, is_probe: bool) -> None:
         is_open, has_learnt = is_probe, False
@@ -115,7 +131,7 @@ class Rounds:
                     self._look(round)
                 raise
             if is_probe or round.is_disturbed or round.is_over():
-                self._look(round)
+                self._look(round, reads_values=is_probe or round.is_over())
             if round.next_stop() != round.stop:
                 round.end_stretch()
             if round.is_void:
@@ -161,8 +177,17 @@ class Rounds:
 
     def _run_micro_batch(self, index: int, is_probe: bool) -> Any:
         hooks = self._sizer.hooks(is_probe) if hook_internals.can_hook_saved_tensors() else None
+        # Only the first one's graph is searched, since that takes milliseconds.
+        _STRANGERS.set(None if index else self._note_strangers)
         with self._randomness.of(index), hooks or nullcontext():
-            return self._work(self._batches[index])
+            return self._work(index)
+
+    def _note_strangers(self, outputs: Sequence[Any]) -> None:
+        """A backward is about to add to the `.grad` of these tensors that no engine trains."""
+        roots = (one.grad_fn for one in outputs if isinstance(one, Tensor) and one.grad_fn)
+        leaves = [node.variable for node in _strangers(_nodes_below(roots), live_models())]
+        if leaves:
+            self._earlier.append(ModuleState((), map(gradient_of, leaves)))
 
     @contextmanager
     def _set_aside(self, turn: Turn) -> Iterator[None]:
@@ -173,14 +198,14 @@ class Rounds:
         with self._randomness.set_aside(), sites.set_aside(turn):
             yield
 
-    def _look(self, round: Round) -> None:
+    def _look(self, round: Round, reads_values: bool = True) -> None:
         """One rank stops at a change. Several must end the round, with its collectives."""
         if self.change is not None:
             return
         others = (one for one in live_models() if one is not self._managed and one.trained)
         if any(one.connection in round.engines for one in others):
             self.change = "a micro-batch calls a model that another engine trains"
-        elif (name := self._state.change()) is not None:
+        elif (name := self._state.change(reads_values)) is not None:
             self.change = f"a micro-batch changes '{name}', which the others would see"
         if self.change is None:
             return
@@ -216,6 +241,14 @@ class Rounds:
         self._crew.start(0, multiply)
         is_done.wait()
         self._sizer.thread_bytes = max(card.counts(device).held_bytes - before, 0)
+
+
+def _noting_strangers(
+    outputs: Any, gradients: Any, _: Any, adds: bool, run: Callable[[Any], Any]
+) -> Any:
+    if adds and (note := _STRANGERS.get()) is not None:
+        note(outputs)
+    return run(gradients)
 
 
 @internals.left_uncompiled

@@ -1,5 +1,6 @@
 """Whether an engine's micro-batches take turns, and how a window ends that has failed."""
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -19,11 +20,16 @@ _T = TypeVar("_T")
 _MOST_CHANGES = 3
 
 
+class _Running(threading.local):
+    #: The window's earlier micro-batches, for which the usual order would have called `step()`.
+    uncounted = 0
+
+
 class Turns:
     def __init__(self, managed: ManagedModel) -> None:
         self._managed, self._crew = managed, Crew()
         self._sizer: Sizer | None = None
-        self.round_size = 1
+        self.round_size, self.running = 1, _Running()
         #: The changes to the modules since the last window without any.
         self._changes = 0
         self._is_probed, self._told = False, set[bool]()
@@ -49,20 +55,29 @@ class Turns:
         work: Callable[[Any], _T],
         batches: Sequence[Any],
         undo: Callable[[], None] = lambda: None,
+        steps_after_each: bool = True,
     ) -> list[_T]:
         """The results of `work`, a micro-batch's forward and backward. If they have to be run
         again, `undo` first takes back what they did outside the model. An error empties the window.
         """
         managed = self._managed
         randomness = Randomness(managed.connection.device, len(batches))
+
+        def work_on(index: int) -> _T:
+            self.running.uncounted = index if steps_after_each else 0
+            try:
+                return work(batches[index])
+            finally:
+                self.running.uncounted = 0
+
         with handlers_deferred():
             managed.timing.pauses.end()
             try:
-                results = self._run_in_rounds(work, batches, randomness, undo)
+                results = self._run_in_rounds(work_on, batches, randomness, undo)
                 for index in range(len(results), len(batches)):
                     self.round_size = 1
                     with randomness.of(index):
-                        results.append(work(batches[index]))
+                        results.append(work_on(index))
                     managed.count_micro_batch()
                 managed.backward.note_uncounted()
                 managed.backward.outbox.drain()
@@ -89,7 +104,7 @@ class Turns:
 
     def _run_in_rounds(
         self,
-        work: Callable[[Any], _T],
+        work: Callable[[int], _T],
         batches: Sequence[Any],
         randomness: Randomness,
         undo: Callable[[], None],
@@ -127,7 +142,7 @@ class Turns:
         self.discard_window()
         self._is_probed = False
         self._note_change(change, _MOST_CHANGES - 1)
-        if not rounds.first_state.restore() or "another engine" in change:
+        if not rounds.restore() or "another engine" in change:
             raise RuntimeError(
                 f"micro-batches were taking turns, but {change}, and that cannot be undone. Set "
                 "offramp.turns to false"

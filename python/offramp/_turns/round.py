@@ -64,6 +64,8 @@ class Turn:
     def reach(self, place: int, has_backward: bool) -> int:
         """In forward. Returns what `return_to` takes for this visit."""
         if (stop := Stop(False, place)) != self.stop:
+            # What it has changed for this pass, the next micro-batch may change back.
+            self.round.is_disturbed |= self.stop == START or stop < self.stop
             self.stop = stop
             self._wait()
         if has_backward:
@@ -177,9 +179,23 @@ class Round:
 
     def unwind(self) -> None:
         self.fail(Unwound())
+        stuck = self._running  # Only after a second Ctrl-C.
+        if stuck is not None and not self._rests.wait(_GRACE_SECONDS):
+            self._crew.raise_in(stuck.index, Unwound)
+            self._rests.wait(_GRACE_SECONDS)
+        stuck = self._running
         for turn in self.turns:
-            if turn.has_begun and not turn.is_done and self._running is None:
+            if turn.has_begun and not turn.is_done and turn is not stuck:
                 self._run_from(turn)
+
+    def close(self) -> list[Turn]:
+        """Returns its turns. Circles through them and the error's traceback would keep the
+        batches and a failed pass's activations until Python next collects garbage."""
+        self.unwind()
+        self.end_stretch()
+        turns, self.turns, self.error = self.turns, [], Unwound()
+        self._running = self._latest = None
+        return turns
 
     def pass_on(self) -> None:
         """On the thread that has just come to a stop or to its end."""

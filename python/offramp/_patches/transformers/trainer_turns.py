@@ -43,6 +43,7 @@ class _Window:
                     lambda batch: self._step(model, batch, *args, **kwargs),
                     batches,
                     _undoer(trainer),
+                    steps_after_each=False,
                 )
         return (
             self._losses.popleft() if self._losses else self._step(model, inputs, *args, **kwargs)
