@@ -9,6 +9,7 @@ __all__ = [
     "Engine",
     "__version__",
     "add_config_arguments",
+    "auto",
     "init_distributed",
     "initialize",
     "ops",
@@ -21,6 +22,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from offramp import ops, optim, schedulers, utils, zero
+    from offramp._auto import auto
     from offramp._deepspeed import replace_deepspeed
     from offramp._engine.arguments import add_config_arguments
     from offramp._engine.engine import Engine
@@ -31,6 +33,7 @@ else:
     _HOMES = {
         "Engine": "_engine.engine",
         "add_config_arguments": "_engine.arguments",
+        "auto": "_auto",
         "init_distributed": "_ranks.startup",
         "initialize": "_engine.initialize",
         "replace_deepspeed": "_deepspeed",

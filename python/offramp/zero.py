@@ -20,6 +20,7 @@ from offramp._base.config import Config
 from offramp._base.devices import choose_device
 from offramp._base.host_memory import HostMemory
 from offramp._base.log import logger
+from offramp._base.unconfigured import config_for
 from offramp._gate.model import can_gate
 from offramp._gate.packed import is_packed
 from offramp._gate.placer import PLACER, Placer
@@ -144,6 +145,14 @@ class GatheredParameters(AbstractContextManager[None]):
 
     def __enter__(self) -> None:
         return None
+
+
+def _placing_alone(nvme_path: str | None) -> AbstractContextManager[None]:
+    """`Init` for a script that knows nothing of it. It casts nothing, and waits for no rank. Even
+    without a folder, the weights stay unread until the plan has found room for them."""
+    settings = Config(config_for(nvme_path), 1)
+    shelf = _open_shelf(settings) or Shelf(None, None, HostMemory(settings.host_memory_bytes))
+    return Placer(None, shelf).watching()
 
 
 def _open_shelf(settings: Config) -> Shelf | None:

@@ -7,7 +7,10 @@ import sys
 
 import pytest
 
+import untouched
+from marks import IS_LONG
 from paths import ROOT, TESTS
+from test_auto import OFFRAMP, assert_alike, logs_of
 from test_ranks import free_port, started
 
 ON_CARD = ROOT / "gpu/double/on-card"
@@ -130,6 +133,24 @@ def test_trainers_on_one_card(name, tmp_path):
     assert_all_pass(
         1, [f"as_deepspeed/on_gpu_{name}.py"], tmp_path, [sys.executable, "-m", "offramp", "exec"]
     )
+
+
+def test_untouched_scripts_train_on_a_card_that_is_smaller_than_their_model(tmp_path):
+    untouched.save_base(tmp_path / "base", 192, 14)
+    assert (tmp_path / "base/model.safetensors").stat().st_size > 28 << 20
+    scripts = ["trainer", "sft_with_lora", "accelerate_loop"]
+    all_scripts = [*scripts, *["mixed_precision"] * IS_LONG]
+    variables = {"PYTHON": sys.executable, "OMP_NUM_THREADS": "1"}
+    plain, _ = logs_of([ON_CARD, sys.executable], tmp_path / "plain", all_scripts, 0, variables)
+    launcher = [ON_CARD, "--mib", "28", *OFFRAMP, "run", "--auto"]
+    logs, output = logs_of(launcher, tmp_path / "auto", all_scripts, 0, variables)
+    assert_alike(logs, plain, scripts)
+    assert output.count("take turns") == 4 + 2 * IS_LONG
+    for name, rounding in {"bf16": 2**-7, "fp16": 2**-10}.items() if IS_LONG else ():
+        assert logs["mixed_precision"][f"{name}_bytes"] == [2]
+        assert logs["mixed_precision"][name] == pytest.approx(
+            plain["mixed_precision"][name], rounding
+        )
 
 
 def test_the_script_s_own_collectives_over_nccl(tmp_path):

@@ -16,6 +16,10 @@ _sigaction = ctypes.CDLL(None).sigaction
 _ACTION_BYTES = 256
 
 
+class PromptHandler:
+    """A handler that takes note or raises, and so is deferred no more than a plain Ctrl-C."""
+
+
 def handlers_deferred() -> AbstractContextManager[None]:
     """Runs the script's handlers after the block. A plain Ctrl-C still ends it, like any error."""
     return _deferred(_NUMBERS, but=signal.default_int_handler)
@@ -24,7 +28,7 @@ def handlers_deferred() -> AbstractContextManager[None]:
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """Defers Ctrl-C too, so the block must not wait for long."""
-    with handlers_deferred(), _deferred([signal.SIGINT]):
+    with handlers_deferred(), _deferred([signal.SIGINT, signal.SIGTERM]):
         yield
 
 
@@ -83,7 +87,9 @@ def _deferred(numbers: list[int], but: object = None) -> Iterator[None]:
     with ExitStack() as endings:
         for number in numbers:
             handler = signal.getsignal(number)
-            if callable(handler) and handler is not but:
+            if callable(handler) and not (
+                but and (handler is but or isinstance(handler, PromptHandler))
+            ):
                 endings.callback((deferral := _Deferral(number, handler)).end)
                 _set_handler(number, deferral)
         try:

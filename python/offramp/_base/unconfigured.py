@@ -6,6 +6,16 @@ from typing import Any
 from offramp import _native
 
 
+class _Auto:
+    """What `offramp.auto` has set for this process."""
+
+    is_on = False
+    nvme_path: str | None = None
+
+
+AUTO = _Auto()
+
+
 def config_for(nvme_path: str | os.PathLike[str] | None) -> dict[str, Any]:
     """Everything gets RAM first, and the rest goes to `nvme_path`. Nothing is clipped or cast."""
     in_ram = {"device": "cpu"}
@@ -13,5 +23,5 @@ def config_for(nvme_path: str | os.PathLike[str] | None) -> dict[str, Any]:
     return {
         "gradient_clipping": 0.0,
         "zero_optimization": {"stage": 3, "offload_param": in_ram, "offload_optimizer": state},
-        "offramp": {"host_memory": _native.usable_ram_bytes()},
+        "offramp": {"host_memory": _native.usable_ram_bytes(), "fit_activations": True},
     }

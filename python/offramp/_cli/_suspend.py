@@ -35,6 +35,17 @@ def suspend_descendants_with_this_process() -> None:
     subprocess.run(command, stdin=nothing, stdout=nothing, stderr=nothing, start_new_session=True)
 
 
+def pass_on_to_children(*numbers: int) -> None:
+    def pass_on(number: int, _: object) -> None:
+        children = {pid for pid, one in _processes().items() if one.parent == os.getpid()}
+        if not children:
+            raise SystemExit(128 + number)
+        _signal(children, number)
+
+    for number in numbers:
+        signal.signal(number, pass_on)
+
+
 def _watch(launcher: int, stat: int) -> None:
     """`stat` is the launcher's open file, which never comes to mean another process."""
     stopped: set[int] = set()
@@ -54,11 +65,7 @@ def _watch(launcher: int, stat: int) -> None:
 
 def _running_apart(launcher: int, session: int) -> set[int]:
     """Its descendants in other sessions, less those that someone else has stopped."""
-    processes = {}
-    for path in Path("/proc").glob("[0-9]*"):
-        with suppress(OSError):
-            processes[int(path.name)] = _Status.parse((path / "stat").read_bytes())
-    family = {launcher}
+    processes, family = _processes(), {launcher}
     while born := {pid for pid, one in processes.items() if one.parent in family} - family:
         family |= born
     return {
@@ -66,6 +73,14 @@ def _running_apart(launcher: int, session: int) -> set[int]:
         for pid, one in processes.items()
         if pid in family and one.session not in (session, os.getsid(0)) and one.state != _STOPPED
     }
+
+
+def _processes() -> dict[int, _Status]:
+    processes = {}
+    for path in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            processes[int(path.name)] = _Status.parse((path / "stat").read_bytes())
+    return processes
 
 
 def _signal(pids: set[int], number: int) -> None:

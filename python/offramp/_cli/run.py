@@ -1,18 +1,22 @@
-"""Run a DeepSpeed script on Offramp.
+"""Run a training script on Offramp.
 
-Takes the place of the `deepspeed` launcher. In the processes that it starts, `import deepspeed`
-gives Offramp. With several machines, run it on each.
+With --auto, any script for Trainer, TRL or Accelerate is offloaded as it is. Without, this takes
+the place of the `deepspeed` launcher, and `import deepspeed` gives Offramp. With several machines,
+run it on each.
 """
 
 import argparse
 import os
 import re
+import signal
 import socket
 import sys
 
 from offramp._base.network import LOOPBACK, choose_interface, host_store, keep_to_loopback
 from offramp._cli import _cores
-from offramp._cli._suspend import suspend_descendants_with_this_process
+from offramp._cli._options import add_auto_flags, auto_variables
+from offramp._cli._suspend import pass_on_to_children, suspend_descendants_with_this_process
+from offramp._cli.exec import become
 from offramp._deepspeed import variables_for_children
 
 _ON_EACH_MACHINE = "run this command on each machine, with --num_nodes, --node_rank, --master_addr"
@@ -37,6 +41,7 @@ class _Refuse(argparse.Action):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.allow_abbrev = False
     parser.usage = "offramp run [options] SCRIPT [ARGS ...]"
+    add_auto_flags(parser)
     add = parser.add_argument
     which = parser.add_mutually_exclusive_group().add_argument
     which(
@@ -69,7 +74,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     job = [*_machines(arguments), *_program(arguments)]
-    processes = _choose_gpus(arguments)
+    processes, auto = _choose_gpus(arguments), auto_variables(arguments)
+    if auto and processes == 1 >= arguments.num_nodes and not arguments.bind_cores_to_rank:
+        return become(_command(arguments)[1], auto)  # As it would run without Offramp.
+    if auto:  # torchrun would kill the ranks long before they have ended their step and saved.
+        pass_on_to_children(signal.SIGINT, signal.SIGTERM)
+        job.insert(0, "--signals-to-handle=SIGHUP,SIGQUIT")
     address, port = arguments.master_addr, arguments.master_port
     if arguments.num_nodes > 1:
         choose_interface(address)
@@ -82,7 +92,7 @@ def run(arguments: argparse.Namespace) -> int:
             raise OSError(f"cannot listen: {cause.strerror}. Leave out --master_port") from None
         address, port = LOOPBACK, store.port
     os.environ.update(
-        variables_for_children(),
+        variables_for_children() | auto,
         LOCAL_SIZE=str(processes),
         CROSS_RANK=str(arguments.node_rank or 0),
         CROSS_SIZE=str(max(arguments.num_nodes, 1)),
@@ -102,7 +112,8 @@ def _machines(arguments: argparse.Namespace) -> list[str]:
     return [f"--nnodes={count}", f"--node-rank={arguments.node_rank or 0}"]
 
 
-def _program(arguments: argparse.Namespace) -> list[str]:
+def _command(arguments: argparse.Namespace) -> tuple[int, list[str]]:
+    """Its words, after the number of those that come before the script."""
     words = arguments.script[1:] if arguments.script[:1] == ["--"] else arguments.script
     if not words:
         raise ValueError("name the script to run")
@@ -114,11 +125,15 @@ def _program(arguments: argparse.Namespace) -> list[str]:
         start = [sys.executable, "-u"]
     else:
         raise FileNotFoundError(f"there is no script {words[0]}")
+    return len(start), [*start, *words]
+
+
+def _program(arguments: argparse.Namespace) -> list[str]:
+    before_script, command = _command(arguments)
     # torchrun fills in ${local_rank} in every argument, and turns $$ into $.
-    command: list[str] = [*start, *words]
     rest = [word.replace("$", "$$") for word in command[1:]]
-    if not arguments.no_local_rank:
-        rest.insert(len(start), "--local_rank=${local_rank}")
+    if not (arguments.no_local_rank or arguments.auto):
+        rest.insert(before_script, "--local_rank=${local_rank}")
     binding = []
     if arguments.bind_cores_to_rank:
         cores = ",".join(map(str, _cores.parse_cores(arguments.bind_core_list)))

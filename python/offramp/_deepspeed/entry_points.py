@@ -24,7 +24,7 @@ def initialize(*args: Any, **kwargs: Any) -> Any:
     if engine.zero_optimization_stage() == 3:
         stage3.imitate(engine)
     if is_under_accelerate():
-        mix_precision(engine)
+        mix_precision(engine, engine.module)
     if loader is not None:
         add_workers(loader, engine.device)
     return engine, optimizer, loader, scheduler

@@ -1,8 +1,7 @@
 """Answers imports of `deepspeed`, and questions about its package's metadata."""
 
 import importlib.metadata
-import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
@@ -10,17 +9,19 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from offramp._deepspeed.missing import explain, missing
+from offramp._patches.importing import AdjustingFinder
 from offramp._patches.libraries import VERSION, adjustment
 
 
-class Finder(importlib.metadata.DistributionFinder, Loader):
+class Finder(AdjustingFinder, importlib.metadata.DistributionFinder, Loader):
+    def __init__(self) -> None:
+        super().__init__(adjustment)
+
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if adjust := adjustment(name):
-            return self._find_to_adjust(name, path, adjust)
         if name.partition(".")[0] != "deepspeed":
-            return None
+            return super().find_spec(name, path)
         return ModuleSpec(name, self, origin="offramp", is_package=True)
 
     def create_module(self, spec: ModuleSpec) -> Any:
@@ -40,26 +41,6 @@ class Finder(importlib.metadata.DistributionFinder, Loader):
         # Only when asked by name, so that lists of installed packages stay true.
         wanted = getattr(context, "name", None) or ""
         return [_Distribution()] if wanted.lower() == "deepspeed" else []
-
-    def _find_to_adjust(
-        self, name: str, path: Sequence[str] | None, adjust: Callable[[ModuleType], None]
-    ) -> ModuleSpec | None:
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            if (spec := finder.find_spec(name, path)) and spec.loader:
-                spec.loader = _AdjustingLoader(spec.loader, adjust)
-                return spec
-        return None
-
-
-class _AdjustingLoader(Loader):
-    def __init__(self, loader: Loader, adjust: Callable[[ModuleType], None]) -> None:
-        self._loader, self._adjust = loader, adjust
-
-    def exec_module(self, module: ModuleType) -> None:
-        assert module.__spec__ is not None
-        module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        self._adjust(module)
 
 
 class _Distribution(importlib.metadata.Distribution):

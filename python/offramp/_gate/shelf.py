@@ -21,7 +21,8 @@ _AT_HAND_BYTES = 64 << 20
 class Shelf:
     """Keeps the latest few tensors at hand, since a layer initializes what it has just made."""
 
-    def __init__(self, blobs: _native.Blobs, folder: str | None, memory: HostMemory) -> None:
+    def __init__(self, blobs: _native.Blobs | None, folder: str | None, memory: HostMemory) -> None:
+        """Without `blobs`, what is not in a model's files stays in RAM."""
         self._blobs, self._folder, self.memory = blobs, folder, memory
         self._at_hand: OrderedDict[ShelvedWeights, Tensor] = OrderedDict()
         self._at_hand_bytes = 0
@@ -38,7 +39,9 @@ class Shelf:
             weights.end_write(Layout(values).copy(values, "cpu", dtype))
         return weights
 
-    def make_room(self, size_bytes: int) -> _native.Blob:
+    def make_room(self, size_bytes: int) -> _native.Blob | None:
+        if self._blobs is None:
+            return None
         if not self._has_announced:
             self._has_announced = True
             logger.info(
@@ -67,6 +70,8 @@ class Shelf:
 class ShelvedWeights(Source):
     #: None until they are first saved.
     _place: _native.Blob | None = None
+    #: What was saved without a place.
+    _in_ram: Tensor | None = None
     #: Memory whose address was given out. It is their only home from then on.
     _exposed: Tensor | None = None
     #: Of that memory as it was given out, while they have an origin.
@@ -95,6 +100,8 @@ class ShelvedWeights(Source):
     def _read_disk(self) -> Tensor:
         if self._origin is not None:
             return self._origin.read()
+        if self._in_ram is not None:
+            return self._in_ram
         assert self._place is not None
         self._place.read(span(flat := torch.empty(self._elements, dtype=self._dtype, device="cpu")))
         return flat
@@ -118,7 +125,10 @@ class ShelvedWeights(Source):
     def save(self, flat: Tensor) -> None:
         if not self._is_saved:
             self._place = self._place or self._shelf.make_room(flat.nbytes)
-            self._place.write(span(flat))
+            if self._place is None:
+                self._in_ram = flat
+            else:
+                self._place.write(span(flat))
             self._is_saved = True
 
     def stands_for(self, tensor: LazyTensor) -> bool:

@@ -23,6 +23,8 @@ from offramp._patches.pytorch import before_conversions
 
 #: On the module, where a deep copy keeps it: the `sizes` of its whole model.
 _MARK = "offramp_waits"
+#: A model below this part of the GPU takes no room that matters.
+_LARGE_SHARE = 16
 
 
 def keep_off_the_gpu(module: nn.Module, sizes: dict[object, int]) -> None:
@@ -31,6 +33,25 @@ def keep_off_the_gpu(module: nn.Module, sizes: dict[object, int]) -> None:
         vars(module)[_MARK] = sizes
         move_state_with_codes()  # The later hook runs first.
         before_conversions(_park_what_would_move)
+
+
+def keep_large_models_off_the_gpu() -> None:
+    """From now on, however they were built."""
+    move_state_with_codes()
+    before_conversions(_park_what_would_move)
+    before_conversions(_mark_if_large)  # The later hook runs first.
+
+
+def _mark_if_large(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    if _MARK in vars(module):
+        return
+    on_host = [p for p in module.parameters() if p.is_cpu and not nn.parameter.is_lazy(p)]
+    if not on_host or not (probe := convert(torch.empty(0, device="cpu"))).is_cuda:
+        return
+    sizes: dict[object, int] = {None: sum(p.nbytes for p in on_host)}
+    if sizes[None] * _LARGE_SHARE > card.capacity_bytes(probe.device):
+        for part in module.modules():
+            vars(part).setdefault(_MARK, sizes)
 
 
 def stop_waiting(model: nn.Module) -> None:

@@ -18,7 +18,7 @@ from offramp._gate.packed import read_small_state
 from offramp._patches.checked import around
 
 #: The device maps that ask for as many devices as the model needs.
-_SPREADING = ("auto", "balanced", "balanced_low_0", "sequential")
+SPREADING = ("auto", "balanced", "balanced_low_0", "sequential")
 #: That of the running load.
 _DEVICE: ContextVar[torch.device | None] = ContextVar("device", default=None)
 
@@ -30,7 +30,7 @@ def device_for(quantizer: Any, device_map: Any) -> torch.device | None:
     place, *others = set(device_map.values()) if isinstance(device_map, dict) else [device_map]
     if others or place in ("disk", "meta"):
         return None
-    return choose_device([]) if place in (None, "cuda", *_SPREADING) else torch.device(place)
+    return choose_device([]) if place in (None, "cuda", *SPREADING) else torch.device(place)
 
 
 @contextmanager

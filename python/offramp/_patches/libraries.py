@@ -3,10 +3,9 @@
 Each library's patches are imported only when that library is.
 """
 
-import importlib
 import re
-from collections.abc import Callable
-from types import ModuleType
+
+from offramp._patches.importing import Adjust, lazily
 
 #: The release whose behaviour Offramp follows. Libraries compare it with their minimums.
 VERSION = "0.20.3+offramp"
@@ -28,12 +27,8 @@ _ADJUSTMENTS = {
 }
 
 
-def adjustment(name: str) -> Callable[[ModuleType], None] | None:
+def adjustment(name: str) -> Adjust | None:
     """What to apply to the module of this name as it is imported."""
     is_model = re.fullmatch(r"transformers\.models\.\w+\.modeling_\w+", name)
-    if (path := _ADJUSTMENTS.get("transformers.models.*" if is_model else name)) is None:
-        return None
-    home, function = path.rsplit(".", 1)
-    return lambda module: getattr(importlib.import_module(f"{__package__}.{home}"), function)(
-        module
-    )
+    path = _ADJUSTMENTS.get("transformers.models.*" if is_model else name)
+    return None if path is None else lazily(path)

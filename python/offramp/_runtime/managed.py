@@ -44,6 +44,9 @@ class ManagedModel(HasClient):
     threads and files go as soon as the script lets go, without waiting for the collector.
     """
 
+    #: Whether any has, in this process.
+    has_ever_started = False
+
     def __init__(
         self, model: nn.Module, client: Optimizer | None, config: Config, device: torch.device
     ) -> None:
@@ -84,6 +87,7 @@ class ManagedModel(HasClient):
         self.watch_untrained()
         weakref.finalize(self, _untangle, self.weights, self.backward).atexit = False
         _LIVE.add(self)
+        ManagedModel.has_ever_started = True
 
     @property
     def model(self) -> nn.Module:

@@ -33,6 +33,7 @@ finally:
     if importlib.util.find_spec("offramp") is None:
         sys.meta_path.insert(0, _WithoutOfframp())
     else:
-        import offramp
+        import offramp._auto
 
         offramp.replace_deepspeed()
+        offramp._auto.start_launched_process()

@@ -83,14 +83,13 @@ def is_under_accelerate() -> bool:
     return bool(state and state.AcceleratorState._shared_state.get("deepspeed_plugins"))
 
 
-def mix_precision(engine: Engine) -> None:
+def mix_precision(engine: Engine, model: nn.Module) -> None:
     """As `prepare` does to any model without DeepSpeed, a reference model of TRL's included."""
     from accelerate.utils import convert_to_fp32  # type: ignore[import-untyped]
 
     from offramp._engine.floats import MixedForward, MixedPrecision
 
-    model, dtype = engine.module, engine._config.precision
-    if dtype not in (torch.bfloat16, torch.float16):
+    if (dtype := engine._config.precision) not in (torch.bfloat16, torch.float16):
         return
     precision = MixedPrecision(model, dtype, engine.device)
     if isinstance(model.forward, MixedForward):

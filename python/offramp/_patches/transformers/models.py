@@ -1,12 +1,17 @@
 """Takes Transformers' models off the detours that they make for stage 3."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cache
 from types import ModuleType
 from typing import Any
 
+import torch
+
+from offramp._base.devices import choose_device
+from offramp._base.unconfigured import AUTO
 from offramp._gate.placer import PLACER
 from offramp._patches import four_bits, loading
 from offramp._patches.checked import around, target
@@ -22,6 +27,8 @@ class _Load:
     blocks: ExitStack = field(default_factory=ExitStack)
     #: The script's, which in stage 3 is kept from Transformers until the quantizer is known.
     device_map: Any = None
+    #: Under `offramp.auto`, where the model is to say that it is.
+    device: torch.device | None = None
 
 
 _LOAD: ContextVar[_Load | None] = ContextVar("load", default=None)
@@ -34,6 +41,7 @@ def let_ranks_differ(module: ModuleType) -> None:
         vars(module)[_IS_STAGE_3] = lambda: False
 
 
+@cache
 def build_as_anywhere_else(module: ModuleType) -> None:
     """In stage 3 a model is loaded, initialized and resized by other code, which skips weights,
     leaves some uninitialized and unfreezes others. Here the usual code runs, in `zero.Init`."""
@@ -52,7 +60,10 @@ def _from_pretrained(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> A
         load.blocks.callback(_LOAD.reset, _LOAD.set(load))
         if _is_stage_3():
             load.device_map = kwargs.pop("device_map", None)
-        return theirs(*args, **kwargs)
+        loaded = theirs(*args, **kwargs)
+    if load.device is not None:
+        (loaded[0] if isinstance(loaded, tuple) else loaded).to(load.device)
+    return loaded
 
 
 def _get_quantizer(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -63,12 +74,26 @@ def _get_quantizer(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     if (load := _LOAD.get()) is None:
         return quantizer, config, device_map
     wanted = device_map if load.device_map is None else load.device_map
-    has_four_bits = _is_stage_3() and four_bits.device_for(quantizer, wanted) is not None
+    has_four_bits = (AUTO.is_on or _is_stage_3()) and four_bits.device_for(
+        quantizer, wanted
+    ) is not None
     if load.device_map is not None and not has_four_bits:
         check_and_set_device_map(load.device_map)  # It refuses any, as it would have.
+    if quantizer is None and AUTO.is_on and wanted is not None:
+        places = wanted.values() if isinstance(wanted, dict) else [wanted]
+        if "meta" in map(str, places):
+            return quantizer, config, wanted
+        load.device, wanted = _first_gpu(places), None
     if quantizer is None or has_four_bits:
         load.blocks.enter_context(_zero_init())
     return quantizer, config, wanted
+
+
+def _first_gpu(places: Iterable[Any]) -> torch.device | None:
+    place = next((one for one in places if str(one) not in ("cpu", "disk")), None)
+    if place is None:
+        return None
+    return choose_device([]) if place in four_bits.SPREADING else torch.device(place)
 
 
 def _from_config(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -78,22 +103,27 @@ def _from_config(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _resize(theirs: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
     """The new rows are random, and a model that gets no engine must be the same on all ranks."""
-    import deepspeed
+    from offramp import zero
 
     embeddings = theirs(model, *args, **kwargs)
     head = model.get_output_embeddings()
     resized = [*embeddings.parameters(), *(() if head is None else head.parameters())]
     is_shared = _is_stage_3() and getattr(model, "hf_quantizer", None) is None
-    with deepspeed.zero.GatheredParameters(resized, modifier_rank=0, enabled=is_shared):
+    with zero.GatheredParameters(resized, modifier_rank=0, enabled=is_shared):
         return embeddings
 
 
 def _zero_init() -> Any:
+    if PLACER.get() is not None or not (_is_stage_3() or AUTO.is_on):
+        return nullcontext()
+    if not _is_stage_3():
+        from offramp.zero import _placing_alone
+
+        return _placing_alone(AUTO.nvme_path)
     import deepspeed
     from transformers.integrations.deepspeed import deepspeed_config
 
-    is_wanted = _is_stage_3() and PLACER.get() is None
-    return deepspeed.zero.Init(config_dict_or_path=deepspeed_config(), enabled=is_wanted)
+    return deepspeed.zero.Init(config_dict_or_path=deepspeed_config())
 
 
 def _is_stage_3() -> bool:

@@ -5,6 +5,7 @@ import os
 import re
 import zipfile
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -22,6 +23,7 @@ def adjust(module: ModuleType) -> None:
     around(trainer, "_load_best_model", _load_best, uses=["deepspeed_load_checkpoint"])
 
 
+@cache
 def skip_unfinished_checkpoints(module: ModuleType) -> None:
     around(module, "get_last_checkpoint", _newest_whole, ["folder"])
 
