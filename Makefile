@@ -59,6 +59,7 @@ test-long: build test-bundle
 	OFFRAMP_LONG=1 $(BIN)/pytest tests/card/test_card.py tests/engine/test_manual.py
 	OFFRAMP_LONG=1 $(BIN)/offramp run --num_gpus=1 --no_local_rank --module pytest \
 		-o tmp_path_retention_policy=none tests/as_deepspeed/under_run_architectures.py
+	OFFRAMP_LONG=1 $(BIN)/pytest tests/turns/test_turns_architectures.py
 	OFFRAMP_LONG=1 $(BIN)/pytest -k 'sequences or unwatched'
 
 lint: $(VENV)/.ready
@@ -90,6 +91,7 @@ bench: build
 	$(BIN)/python benches/drives.py
 	$(BIN)/python benches/moments.py --steps 0
 	PYTHON=$(PYO3_PYTHON) gpu/double/on-card --mib 192 $(BIN)/python benches/yardstick.py
+	PYTHON=$(PYO3_PYTHON) gpu/double/on-card --mib 192 $(BIN)/python benches/yardstick.py --auto 8b
 	PYTHON=$(PYO3_PYTHON) gpu/double/on-card --mib 192 $(BIN)/python benches/busy.py
 	PYTHON=$(PYO3_PYTHON) gpu/double/on-card --mib 192 $(BIN)/python benches/activations.py
 	MALLOC_MMAP_THRESHOLD_=1048576 PYTHON=$(PYO3_PYTHON) \

@@ -21,6 +21,7 @@ import peft
 import torch
 import transformers
 
+import offramp
 import simulated_card
 from busy import FLOPS, HOST_MEMORY_BYTES, READ_RATE, SHRINK, STEPS_TO_WARM_UP, WRITE_RATE
 from offramp import _native
@@ -128,13 +129,13 @@ def config_of(folder: Path, takes_turns: bool) -> dict[str, Any]:
     return trainers | {"bf16": {"enabled": True}, "zero_optimization": zero, "offramp": own}
 
 
-def measure(job: Job, folder: Path, steps: int, takes_turns: bool) -> list[float]:
+def measure(job: Job, folder: Path, steps: int, config: dict[str, Any] | None) -> list[float]:
     loader: Any = transformers.AutoModelForCausalLM
     loader.from_config(job.shape(), dtype=torch.bfloat16).save_pretrained(folder / "model")
     meter = Meter(job, folder, steps)
     settings = transformers.TrainingArguments(
         str(folder / "output"),
-        deepspeed=config_of(folder, takes_turns),
+        deepspeed=config,
         bf16=True,
         gradient_checkpointing=True,
         per_device_train_batch_size=1,
@@ -153,7 +154,7 @@ def measure(job: Job, folder: Path, steps: int, takes_turns: bool) -> list[float
         model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=attention))
     trainer = transformers.Trainer(model, settings, train_dataset=rows, callbacks=[meter])
     trainer.remove_callback(transformers.PrinterCallback)
-    meter.engine = lambda: trainer.model_wrapped
+    meter.engine = lambda: vars(trainer.optimizer)["offramp_link"].engine
     trainer.train()
     return meter.figures
 
@@ -163,7 +164,9 @@ def main() -> None:
     parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(JOBS)}; default: all")
     parser.add_argument("--path", type=Path, default=Path(), help="a folder on a drive")
     parser.add_argument("--steps", type=int, default=2, help="that are timed")
-    parser.add_argument("--usual-order", action="store_true", help="without turns, which is slow")
+    order = parser.add_mutually_exclusive_group().add_argument
+    order("--usual-order", action="store_true", help="without turns, which is slow")
+    order("--auto", action="store_true", help="without a config")
     arguments = parser.parse_args()
     torch.set_num_threads(1)  # Idle threads of the simulated kernels would spin.
     if (name := os.environ.get("YARDSTICK_JOB")) is None:
@@ -172,9 +175,13 @@ def main() -> None:
             variables = os.environ | {"YARDSTICK_JOB": name}
             subprocess.run([*_LAUNCHER, sys.executable, *sys.argv], env=variables, check=True)
         return
-    with tempfile.TemporaryDirectory(dir=arguments.path) as folder:
-        job, takes_turns = JOBS[name], not arguments.usual_order
-        figures = measure(job, Path(folder).absolute(), arguments.steps, takes_turns)
+    with tempfile.TemporaryDirectory(dir=arguments.path) as temporary:
+        folder = Path(temporary).absolute()
+        if arguments.auto:
+            vars(_native)["usable_ram_bytes"] = lambda: HOST_MEMORY_BYTES // SHRINK
+            offramp.auto(folder)
+        config = None if arguments.auto else config_of(folder, not arguments.usual_order)
+        figures = measure(JOBS[name], folder, arguments.steps, config)
     print(f"{name:<13}" + "".join(f"{figure:13.2f}" for figure in figures), flush=True)
 
 

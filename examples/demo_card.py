@@ -15,15 +15,15 @@ WEIGHTS = "model.safetensors"
 
 
 def train(output: Path, *extra: str) -> dict[str, Any]:
-    """Returns the final metrics. The swap folder is made beside `output`."""
+    """Returns the final metrics."""
     script = f"""
         --length 64 --max_steps {STEPS} --gradient_accumulation_steps 2 --learning_rate 1e-4
         --per_device_train_batch_size 1 --per_device_eval_batch_size 1 --gradient_checkpointing
         --eval_on_start --logging_steps 2 --save_steps {STEPS // 2} --disable_tqdm true
     """
     command: list[str | Path] = [ROOT / "gpu/double/on-card", "--mib", str(CARD_MIB)]
-    command += [sys.executable, "-m", "offramp", "run", ROOT / "examples/trainer.py"]
-    command += ["--deepspeed", ROOT / "configs/trainer_nvme.json", "--output_dir", output]
+    command += [sys.executable, "-m", "offramp", "run", "--auto", "--nvme-path", "swap"]
+    command += [ROOT / "examples/trainer.py", "--output_dir", output]
     if status := subprocess.call([*command, *script.split(), *extra], cwd=output.parent):
         raise SystemExit(f"FAILED: the {output.name} run exited with status {status}")
     return dict(json.loads((output / "eval_results.json").read_text()))
@@ -39,13 +39,9 @@ def check(folder: Path) -> dict[str, bool]:
     before = next(entry["eval_loss"] for entry in history if "eval_loss" in entry)
     after, peak_mib = metrics["eval_loss"], metrics["peak_gpu_bytes"] >> 20
     weights_mib = (first / WEIGHTS).stat().st_size >> 20
-    swap_mib, written_mib = metrics["disk_bytes"] >> 20, metrics["disk_written_bytes"] >> 20
     return {
         f"{weights_mib} MiB of weights took {peak_mib} MiB of a simulated card's {CARD_MIB}": (
             0 < peak_mib <= CARD_MIB < weights_mib
-        ),
-        f"{swap_mib} MiB of state lay on the drive, and {written_mib} MiB were written to it": (
-            0 < swap_mib < written_mib
         ),
         f"the loss on held-out text fell from {before:.3f} to {after:.3f}": after < 0.95 * before,
         # A run that started afresh would have saved it again.

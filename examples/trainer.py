@@ -1,5 +1,6 @@
-"""Fine-tunes a causal language model with Transformers' Trainer, as one would under DeepSpeed.
+"""Fine-tunes a causal language model with Transformers' Trainer. It knows nothing of Offramp.
 
+offramp run --auto examples/trainer.py --output_dir tuned
 offramp run examples/trainer.py --deepspeed configs/trainer_nvme.json --output_dir tuned
 """
 
@@ -38,7 +39,6 @@ def main() -> None:
     rows = tokens.unfold(0, task.length, task.length)
     sequences: Any = [{"input_ids": row, "labels": row} for row in rows]
 
-    # With a stage 3 config among the arguments, this loads under zero.Init.
     dtype = "bfloat16" if arguments.bf16 else "float16" if arguments.fp16 else "float32"
     model = AutoModelForCausalLM.from_pretrained(task.model, dtype=dtype, use_cache=False)
     trainer = Trainer(
@@ -57,8 +57,6 @@ def main() -> None:
     metrics["peak_gpu_bytes"] = (
         torch.cuda.max_memory_reserved() if model.device.type == "cuda" else 0
     )
-    if stats := getattr(trainer.model_wrapped, "stats", None):  # DeepSpeed's engine has none.
-        metrics |= stats()
     trainer.save_metrics("eval", metrics, combined=False)
 
 

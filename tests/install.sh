@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # install.sh PYTHON WHEEL: outside the checkout, installs the wheel and then the last commit by
-# its git URL, and trains with each. PYTHON lends only PyTorch.
+# its git URL, and trains with each. PYTHON lends only the other libraries.
 set -euo pipefail
 python=$1 wheel=$(realpath "$2") root=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
@@ -38,5 +38,19 @@ assert loss < 0.1, loss
 PYTHON
     echo 'import deepspeed; assert "offramp" in deepspeed.__version__' >script.py
     PATH='' PYTHONPATH=site "$python" site/bin/offramp run script.py
+    PATH='' PYTHONPATH=site "$python" site/bin/offramp run --auto --no_python "$python" - <<'PYTHON' 2>&1 | tee log
+import accelerate
+import torch
+
+accelerator, model = accelerate.Accelerator(), torch.nn.Linear(4, 1)
+model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters(), lr=0.05))
+for _ in range(100):
+    loss = (model(torch.eye(4, device=accelerator.device)) - 3).square().mean()
+    accelerator.backward(loss)
+    optimizer.step()
+    optimizer.zero_grad()
+assert loss < 0.1, loss
+PYTHON
+    grep 'trains 5 parameters' log
     echo "trained after pip install $source"
 done
