@@ -55,10 +55,9 @@ def weights_in(folder):
 
 
 def test_the_readme_s_commands_plan_and_train(tiny, tmp_path):
-    (commands,) = (block for block in blocks("README.md", "sh") if "offramp plan" in block)
-    assert "tokens a second" in paste(commands, tiny, tmp_path)
-    metrics = json.loads((tmp_path / "tuned/eval_results.json").read_text())
-    assert metrics["download_bytes"] > 0
+    commands = "".join(block for block in blocks("README.md", "sh") if "offramp run" in block)
+    assert "tokens a second" in (output := paste(commands, tiny, tmp_path))
+    assert output.count("offramp: the job took") == 2, "both runs must have had an engine"
     assert json.loads((tmp_path / "tuned/trainer_state.json").read_text())["global_step"] == 5
     before, after = weights_in(tiny), weights_in(tmp_path / "tuned")
     assert not torch.equal(before["lm_head.weight"], after["lm_head.weight"])
