@@ -13,7 +13,10 @@ from transformers.trainer_callback import TrainerCallback
 from offramp._base.interrupts import PromptHandler
 from offramp._base.log import logger
 
-_DEFAULTS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+_DEFAULTS: dict[signal.Signals, Any] = {
+    signal.SIGINT: signal.default_int_handler,
+    signal.SIGTERM: signal.SIG_DFL,
+}
 _NOTICE = b"offramp: this step will end and be saved. Send the signal again to stop at once\n"
 
 
