@@ -63,7 +63,7 @@ pub mod binding {
     pub use crate::config::launcher::read_any;
     pub use crate::config::resolve::{LIVE_PARAMETERS, PREFETCH_PARAMETERS};
     pub use crate::config::scheduler::scheduler_minimum;
-    pub use crate::engine::{Part, Placed};
+    pub use crate::engine::{Part, Placed, Terms};
     pub use crate::optim::{InPlaceOptimizer, InPlaceTensor, check_hyperparameter};
     pub use crate::plan::{
         Account, Budget, DevicePlan, DeviceRequest, Gauge, ModelBytes, Move, Ram, Schedule, Share,

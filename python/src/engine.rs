@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use offramp::binding::{Call, Operand, Part, Placed, Saves, Step, StepReport};
+use offramp::binding::{Call, Operand, Part, Placed, Saves, Step, StepReport, Terms};
 use offramp::{Error, Field, Milestone, Norm, Result};
 use pyo3::prelude::*;
 use serde::de::DeserializeOwned;
@@ -24,10 +24,9 @@ enum With {
 /// for this engine, and the parameter there.
 type Place = (usize, Vec<(Option<usize>, usize)>, usize, usize);
 
-/// The fields of [`StepReport`].
+/// Two fields of [`StepReport`].
 #[pyclass(frozen, get_all, module = "offramp._native")]
 pub struct Outcome {
-    norm: f64,
     culprit: Option<usize>,
     loss_scale: f64,
 }
@@ -191,38 +190,48 @@ impl Engine {
         ))
     }
 
+    /// The sum of the squares of this rank's shard of each gradient.
+    fn squares(&self, py: Python<'_>) -> PyResult<Vec<f64>> {
+        let bits: Vec<u64> = self.call(py, Call::Squares, With::Nothing)?;
+        Ok(bits.into_iter().map(f64::from_bits).collect())
+    }
+
     /// Some rank must have a gradient. `stream` is the one that last used the weights.
     fn step(
         &self,
         py: Python<'_>,
         norm: (f64, Option<usize>, bool),
-        clip: f64,
+        terms: (f64, Vec<f64>, bool),
         groups: Vec<Group>,
         group_of: Vec<Option<usize>>,
         stream: usize,
     ) -> PyResult<Outcome> {
         let (sum_of_squares, first_non_finite, any_gradient) = norm;
+        let (clip, factors, keeps_gradients) = terms;
         let step = Step {
             norm: Norm {
                 sum_of_squares,
                 first_non_finite,
                 any_gradient,
             },
-            clip: Some(clip),
+            terms: Terms {
+                clip: Some(clip),
+                factors,
+                keeps_gradients,
+            },
             groups: groups.into_iter().map(|group| group.0).collect(),
             group_of,
         };
         let StepReport {
-            norm,
             culprit,
             loss_scale,
+            ..
         } = self.run(py, |started| {
             started
                 .transport()
                 .take_step(step, record(&*started.device, stream)?)
         })?;
         Ok(Outcome {
-            norm,
             culprit,
             loss_scale,
         })

@@ -38,8 +38,6 @@ def test_a_bad_config_names_its_key_and_leaves_the_model_alone(change, named):
 def test_missing_arguments_are_named(tmp_path):
     with pytest.raises(TypeError, match="model="):
         offramp.initialize(config=config())
-    with pytest.raises(ValueError, match="config="):
-        offramp.initialize(model=mlp())
     with pytest.raises(ValueError, match=r"absent\.json"):
         offramp.initialize(argparse.Namespace(deepspeed_config=tmp_path / "absent.json"), mlp())
     engine, optimizer, _, _ = offramp.initialize(model=mlp(), config={"train_batch_size": 1})

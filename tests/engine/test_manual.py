@@ -80,9 +80,11 @@ def test_the_samples_of_the_training_page_run_in_order(tiny, tmp_path, monkeypat
     monkeypatch.chdir(tmp_path)
     tokens = torch.arange(7).unsqueeze(0)
     batch = transformers.BatchEncoding({"input_ids": tokens, "labels": tokens})
-    *with_engine, without = blocks("docs/training.md", "python")
+    plain, *with_engine, without = blocks("docs/training.md", "python")
     model = transformers.AutoModelForCausalLM.from_pretrained(tiny)
     names = {"model": model, "batches": [batch] * 8}
+    exec(plain, names)
+    assert names["optimizer"].state[model.lm_head.weight]["step"] == 8
     exec("".join(with_engine), names)
     assert names["engine"].global_steps == 2
     assert weights_in("tuned").keys() == model.state_dict().keys()

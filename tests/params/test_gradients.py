@@ -269,7 +269,10 @@ EDITS = {
     "zero one": lambda model: model[2].bias.grad.zero_(),
     "foreach": lambda model: torch._foreach_mul_([p.grad for p in model.parameters()], 0.5),
     "add": lambda model: model[0].bias.grad.add_(model[0].weight.grad[:, 0]),
-    "clip": lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.1, foreach=False),
+    # To a quarter, since PyTorch rounds a clipped bf16 gradient and the engine does not.
+    "clip": lambda model: nn.utils.clip_grads_with_norm_(
+        model.parameters(), 2**20, torch.tensor(2.0**22), foreach=False
+    ),
     "raw memory": lambda model: torch.from_dlpack(model[2].bias.grad).mul_(3),
     "replace": replace,
     "clear one": clear_one,

@@ -28,6 +28,10 @@ ALWAYS = [
     "params/test_four_bits.py::test_odd_numbers_of_bytes_train_too[cpu-(16, 1032)]",
     "runtime/test_tiers.py::test_no_move_changes_a_bit_even_in_an_open_window[streamed-dtype1-3]",
     "runtime/test_clipping.py::test_what_comes_after_it_sees_clipped_gradients[cpu-backward]",
+    "runtime/test_clipping.py::test_pytorch_s_clipping_is_that_of_the_masters"
+    "[two groups-cpu-None-dtype0]",
+    "engine/test_plain_loop.py::test_it_matches_pytorch_and_its_clipping_moves_no_gradient",
+    "engine/test_plain_loop.py::test_gradients_last_until_the_script_clears_them",
     "params/test_stage3.py::test_sizes_that_do_not_divide_by_the_ranks[streamed-False]",
     "params/test_stage3.py::test_sizes_that_do_not_divide_by_the_ranks[streamed-True]",
     "params/test_stage3.py::test_tied_weights_train_alike_at_every_stage[streamed-1]",

@@ -38,6 +38,17 @@ pub(crate) mod as_bits {
     }
 }
 
+/// How a step treats the gradients, where its caller knows better than the settings.
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+pub struct Terms {
+    /// The factor that clips all gradients. Without one, the engine's settings decide.
+    pub clip: Option<f64>,
+    /// A further factor for each parameter's gradient. Those past its end have none.
+    pub factors: Vec<f64>,
+    /// Whether the gradients outlast the step, so that later ones add to them until cleared.
+    pub keeps_gradients: bool,
+}
+
 /// What a step did.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Outcome {
@@ -108,10 +119,12 @@ impl Ledger {
     }
 
     /// Counts a step with this `clip` factor, consumes the gradients, and returns its update.
+    /// `factors` are as in [`Terms`].
     pub fn accept(
         &mut self,
         plan: &Plan,
         clip: f64,
+        factors: &[f64],
         groups: &[Group],
         weights_free: Event,
     ) -> Pass {
@@ -125,7 +138,8 @@ impl Ledger {
             std::mem::take(&mut self.has_gradient[p]).then(|| {
                 self.step_counts[p] += 1;
                 self.has_master[p] = true;
-                group.at(self.step_counts[p], gradient_scale)
+                let factor = factors.get(p).unwrap_or(&1.0);
+                group.at(self.step_counts[p], gradient_scale * factor)
             })
         });
         Pass {

@@ -48,5 +48,5 @@ pub use api::Engine;
 pub(crate) use board::Board;
 pub use fetch::{Part, Placed};
 pub(crate) use ledger::as_bits;
-pub use ledger::{Norm, Outcome};
+pub use ledger::{Norm, Outcome, Terms};
 pub use tracker::Milestone;

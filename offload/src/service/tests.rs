@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 
 use super::protocol::{self, Loan, MAX_MESSAGE_BYTES, Request, Response, VERSION};
 use super::{Client, Control, Opening, Options, Server, socket};
-use crate::engine::{Engine, Milestone, Norm, Part, Placed};
+use crate::engine::{Engine, Milestone, Norm, Part, Placed, Terms};
 use crate::optim::{Field, Group, LossScale};
 use crate::plan::{Parameter, Settings};
 use crate::session::{Call, Operand, Session, Step, Transport};
@@ -55,7 +55,7 @@ fn step(sum_of_squares: f64, first_non_finite: Option<usize>) -> Step {
             first_non_finite,
             any_gradient: true,
         },
-        clip: None,
+        terms: Terms::default(),
         groups: vec![Group::adamw(0.1)],
         group_of: vec![Some(0)],
     }
@@ -108,6 +108,7 @@ fn samples() -> Vec<Value> {
     let bare = [
         Call::ClearGradient(0),
         Call::Norm,
+        Call::Squares,
         Call::WeightsOffset(0),
         Call::StepCount(0),
         Call::SetStepCount {

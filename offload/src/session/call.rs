@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::base::{Arena, Error, OnProgress, Result};
 use crate::checkpoint::{Place, Restore, Shard};
-use crate::engine::{Engine, Milestone, Norm, Placed, as_bits};
+use crate::engine::{Engine, Milestone, Norm, Placed, Terms, as_bits};
 use crate::optim::{Field, Group};
 use crate::plan::Demand;
 
@@ -33,6 +33,8 @@ pub enum Call {
     FetchGradient(usize),
     ClearGradient(usize),
     Norm,
+    /// As bits, since JSON has no infinity.
+    Squares,
     LossScale,
     Fetch {
         parameter: usize,
@@ -101,8 +103,8 @@ pub enum Call {
 pub struct Step {
     /// Over all ranks.
     pub norm: Norm,
-    /// The factor that clips the gradients. Without one, the engine's settings decide.
-    pub clip: Option<f64>,
+    /// What becomes of the gradients.
+    pub terms: Terms,
     /// The distinct groups.
     pub groups: Vec<Group>,
     /// Each parameter's index in `groups`. Frozen ones have none, and at the end need no entry.

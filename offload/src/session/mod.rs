@@ -50,7 +50,7 @@ impl Transport for Session {
     fn take_step(&self, step: Step, weights_free: Event) -> Result<StepReport> {
         let engine = self.engine();
         let groups = step.groups_for(&engine)?;
-        let outcome = engine.step_with_clip(step.norm, step.clip, &groups, weights_free)?;
+        let outcome = engine.step_on_terms(step.norm, &step.terms, &groups, weights_free)?;
         let (norm, culprit) = match outcome {
             Outcome::Applied { norm } => (norm, None),
             Outcome::Skipped { parameter } => (step.norm.sum_of_squares, Some(parameter)),
@@ -121,6 +121,10 @@ impl Session {
             }
             (Call::ClearGradient(p), _) => reply(engine.clear_gradient(p)),
             (Call::Norm, _) => reply(engine.norm()),
+            (Call::Squares, _) => {
+                let bits = engine.squares()?.into_iter().map(f64::to_bits);
+                reply(Ok(bits.collect::<Vec<_>>()))
+            }
             (Call::LossScale, _) => reply(Ok(engine.loss_scale())),
             (Call::Fetch { parameter, tensors }, OnDevice(target)) => {
                 reply(engine.fetch_block(parameter, &tensors, &target))

@@ -15,6 +15,8 @@ _STATE_HOOKS = tuple(
     for when in ("pre", "post")
 )
 _HOOKS = _STEP_HOOKS + _STATE_HOOKS
+#: The attribute by which a fused optimizer asks `GradScaler` for gradients that are still scaled.
+UNSCALES_ITSELF = "_step_supports_amp_scaling"
 
 
 def share_hooks(source: Optimizer, target: Optimizer) -> None:

@@ -21,9 +21,8 @@ from offramp._engine.accessors import Accessors
 from offramp._engine.optimizer import EngineOptimizer
 from offramp._engine.reports import StepReports, ThroughputTimer
 from offramp._params.stash import Stash
-from offramp._patches.pytorch import before_clipping
 from offramp._runtime.backwards import run_backward, scaled
-from offramp._runtime.clipping import clip_gradients, note_clipping
+from offramp._runtime.clipping import clip_gradients
 from offramp._runtime.growth import train_newcomers, train_newcomers_early
 from offramp._runtime.managed import ManagedModel
 from offramp._runtime.state import TrainingState, WindowEnd
@@ -64,8 +63,6 @@ class Engine(Accessors):
         self._timing, self._turns = managed.timing, Turns(managed)
         self._reports = StepReports(managed, training, self._timing)
         self.tput_timer = ThroughputTimer(config.train_batch_size or 1)
-        if config.clips_by_default:
-            before_clipping(note_clipping)
         if job is not None:
             job.start()
 
@@ -185,8 +182,8 @@ class Engine(Accessors):
 
     @dynamo.stays_eager
     def clip_grad_norm_(self, max_norm: float) -> float:
-        """As PyTorch's function does to all trained gradients, but without a copy of any. It
-        returns their norm before that. All ranks must call it."""
+        """As PyTorch's function does to all trained gradients. It returns their norm before that,
+        which `get_global_grad_norm` then gives too. All ranks must call it."""
         self._require_optimizer("clip_grad_norm_")
         with handlers_deferred():
             self._training.norm = clip_gradients(self._managed, float(max_norm))

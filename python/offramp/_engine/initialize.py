@@ -1,7 +1,8 @@
-"""`offramp.initialize`: from a model and a DeepSpeed config to an engine."""
+"""`offramp.initialize`: from a model, and a DeepSpeed config if there is one, to an engine."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -12,16 +13,19 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from offramp._base.config import Config
 from offramp._base.devices import choose_device
 from offramp._base.log import logger
+from offramp._base.unconfigured import config_for
 from offramp._checkpoint.job import JobClient
 from offramp._engine.clients import announce_client, check_client
 from offramp._engine.engine import Engine
 from offramp._engine.optimizer import EngineOptimizer, copy_state, take_over_optimizer
+from offramp._engine.plain_loop import advising_without_config
 from offramp._engine.reports import announce
 from offramp._engine.sections import build_optimizer, schedule_own
 from offramp._patches.peft import spare_the_base
 from offramp._ranks.group import connect, world_size
 from offramp._runtime.backwards import follow_backwards
 from offramp._runtime.managed import ManagedModel
+from offramp._runtime.scalings import follow_scalings
 from offramp._runtime.state import TrainingState, Window
 from offramp._runtime.timeline import check_timeline
 from offramp.schedulers import build_scheduler
@@ -41,12 +45,17 @@ def initialize(
     config: Any = None,
     mesh_param: Any = None,
     config_params: Any = None,
+    *,
+    nvme_path: str | os.PathLike[str] | None = None,
 ) -> tuple[Engine, EngineOptimizer | None, DataLoader[Any] | None, Any]:
     """Returns `(engine, optimizer, loader, scheduler)`. The arguments are DeepSpeed's.
 
     `config` is a path or a dict; `args.deepspeed_config` may give it instead. An `optimizer` or
     `lr_scheduler`, or a function that builds one, takes the place of the config's. The model is
     cast to the config's precision and moved to the GPU, if there is one.
+
+    Without a config, the script goes on with its own model and optimizer as in PyTorch, and
+    nothing is cast, divided or clipped for it. What has no room in RAM goes to `nvme_path`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"initialize needs model=, a torch.nn.Module, not {type(model).__name__}")
@@ -54,7 +63,10 @@ def initialize(
         model = model.module
     if mpu is not None or mesh_param is not None:
         raise ValueError("Offramp has no model parallelism, so it cannot take mpu or mesh_param")
-    source = _config_source(args, config, config_params)
+    source = _config_source(args, config, config_params, nvme_path)
+    if is_plain := source is None:
+        _check_without_config(optimizer, model_parameters, training_data, nvme_path)
+        source = config_for(nvme_path)
     settings = Config(source, world_size())
     device = choose_device(model.parameters())
     connect(device)
@@ -78,12 +90,15 @@ def initialize(
             logger.warning("the script's scheduler replaces the config's %s", name)
     check_timeline(settings.timeline)
 
-    managed = ManagedModel(model, client, settings, device)
+    with advising_without_config(nvme_path is not None) if is_plain else nullcontext():
+        managed = ManagedModel(model, client, settings, device)
+    managed.backward.keeps_gradients = is_plain
     has_state = client_state and client_state["state"] and not managed.connection.is_resumed
     window = Window(settings.accumulation_steps if settings.managed_accumulation else 1)
     training = TrainingState(model, window, settings.rule, lr_scheduler, client)
     managed.keep_parameters_in(training)
     follow_backwards()
+    follow_scalings()
     spare_the_base()
     job = None if settings.job is None else JobClient(managed, training, settings.job)
     wrapped = client and take_over_optimizer(
@@ -99,19 +114,43 @@ def initialize(
     return engine, wrapped, loader, lr_scheduler
 
 
-def _config_source(args: Any, config: Any, config_params: Any) -> Any:
+def _config_source(args: Any, config: Any, config_params: Any, nvme_path: object) -> Any:
+    """None for a plain loop. A script that passes `args` expects a config from them."""
     sources = {
         "config": config,
         "config_params": config_params,
         "args.deepspeed_config": getattr(args, "deepspeed_config", None),
     }
     given = {name: source for name, source in sources.items() if source is not None}
+    if not given and args is None:
+        return None
     if not given:
-        raise ValueError("initialize needs config=, the path of a DeepSpeed config or a dict")
+        raise ValueError(
+            "with args=, initialize needs config=, the path of a DeepSpeed config or a dict, or "
+            "args.deepspeed_config. A plain PyTorch loop passes only model= and optimizer="
+        )
+    if nvme_path is not None:
+        raise ValueError(
+            "nvme_path= is only for a script without a config. With one, name the folder in its "
+            "zero_optimization.offload_optimizer.nvme_path"
+        )
     first, *others = given.values()
     if any(other != first for other in others):
         raise ValueError(f"initialize got different configs in {' and '.join(given)}")
     return first
+
+
+def _check_without_config(
+    optimizer: object, model_parameters: object, training_data: object, nvme_path: object
+) -> None:
+    if optimizer is None and model_parameters is not None:
+        raise ValueError(
+            "to train model_parameters, initialize needs config= with an optimizer, or optimizer="
+        )
+    if training_data is not None:
+        raise ValueError("for training_data, initialize needs config= with a batch size")
+    if not isinstance(nvme_path, str | os.PathLike | None):
+        raise TypeError(f"nvme_path must be the path of a folder, not {type(nvme_path).__name__}")
 
 
 def _client_optimizer(

@@ -14,6 +14,7 @@ from offramp._base import compiler_internals as dynamo
 from offramp._base import torch_internals as internals
 from offramp._base.interrupts import handlers_deferred, uninterrupted
 from offramp._base.optimizer_internals import (
+    UNSCALES_ITSELF,
     load_with_hooks,
     mark_scheduler_aware,
     mark_stepped,
@@ -21,6 +22,7 @@ from offramp._base.optimizer_internals import (
     share_hooks,
     without_state_hooks,
 )
+from offramp._base.tensors import Layout
 from offramp._checkpoint.job import JobClient
 from offramp._optim.entries import mapped
 from offramp._optim.methods import methods_on_masters
@@ -62,9 +64,11 @@ def take_over_optimizer(
         optimizer._load(client_state)
     # Nothing here holds either optimizer, or dropping them would not free the engine.
     first, own = weakref.ref(optimizer), weakref.ref(client)
-    further = methods_on_masters(
+    further: dict[str, Any] = methods_on_masters(
         client, partial(_shown_master, managed), _REDIRECTED, managed.noted_attributes
     )
+    # Or `GradScaler` would leave it to a fused step to unscale, and to skip an overflow.
+    further |= {UNSCALES_ITSELF: False} if vars(client).get(UNSCALES_ITSELF) else {}
     earlier = {name: vars(client).get(name) for name in (*_REDIRECTED, *further)}
 
     def redirect(name: str) -> MethodType:
@@ -177,7 +181,7 @@ class EngineOptimizer(Optimizer):
 
     @dynamo.stays_eager
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Steps on the gradients so far and consumes them. The scheduler is left alone."""
+        """Steps on the gradients so far, and with a config consumes them. It steps no scheduler."""
         with torch.enable_grad():
             loss = closure() if closure else None
         mark_stepped(self)
@@ -217,19 +221,25 @@ class EngineOptimizer(Optimizer):
         for key, parameter in enumerate(self._parameters()):
             entry, slot = dict(self.state.get(parameter) or {}), managed.trained_slot(parameter)
             if slot is not None and slot.is_external:
-                entry = mapped(Tensor, Tensor.clone, entry)
+                entry = mapped(Tensor, lambda one: self._in_budget(one.clone()), entry)
             elif slot is not None and slot.shown_steps is not None:
                 entry["step"] = entry["step"].clone()
-                entry |= {name: slot.read_moment(name) for name in slot.moments}
+                entry |= {name: self._in_budget(slot.read_moment(name)) for name in slot.moments}
             has_stepped = slot is not None and (slot.is_external or slot.shown_steps is not None)
             if slot is not None and has_stepped and slot.weights.dtype != torch.float32:
-                entry["master"] = slot.read_master()
+                entry["master"] = self._in_budget(slot.read_master())
             if entry:
                 state[key] = entry
         return {
             "state": state | loose_state(self.state),
             "param_groups": pack_groups(self.param_groups),
         }
+
+    def _in_budget(self, copy: Tensor) -> Tensor:
+        """State that lies on a drive has no room in RAM, so its copies become files."""
+        if not copy.is_cpu or type(copy) is not Tensor or copy.layout != torch.strided:
+            return copy
+        return Layout(copy).shaped(self._managed.weights.memory.copy(copy))
 
     def _load(self, state_dict: dict[str, Any]) -> None:
         managed = self._managed

@@ -75,7 +75,7 @@ class Arrivals:
             raise refusal(gradient.name, parameter, gradient.dtype, gradient.host.device)
         if (reduction := self._backward.reduction) is None:
             gradient.reconcile()
-            gradient.apply_clip()
+            gradient.apply_factor()
             return
         if self._backward.round is not None:  # Its reduction is open.
             return

@@ -70,6 +70,8 @@ class Backward:
         self.counted: Sequence[Reducible] = []
         #: Whether there has been a backward since the last step, of a micro-batch or a window.
         self.has_uncounted = False
+        #: Whether `optimizer.step()` leaves the gradients until the script clears them.
+        self.keeps_gradients = False
         #: Those whose gradients it takes, by their ids.
         self.parameters = weakref.WeakValueDictionary[int, torch.Tensor]()
         #: The most that a plain backward may be scaled by, after other tensors have overflowed.
@@ -121,6 +123,13 @@ class Backward:
         if self.reduction is not None:
             self.reduction.finish()
         self.outbox.flush()
+
+    def squares(self) -> list[float]:
+        """Each gradient's sum of squares, over all ranks. They need not call anything."""
+        if self.reduction is not None:
+            self.reduction.end_abandoned_round()
+        self.outbox.flush()
+        return self.connection.ranks.sum_squares(self.connection.native.squares())
 
     def note_uncounted(self) -> None:
         """From here until the next step, `zero_grad()` clears the whole window."""

@@ -8,13 +8,17 @@ A gradient is absent, present, or present with counted micro-batches. Only four 
                                                        until another backward has come
     consume   the update, or a load                    any -> absent
 
+Without a config, `optimizer.step()` consumes nothing, as in PyTorch.
+
 While it is present, `.grad` is a *placeholder*, a lazy tensor with this as its source. PyTorch lets
 the user assign `.grad` unseen, so `reconcile` turns what it finds there into `arrive` or `clear`
 before anything depends on the state. A placeholder that the user keeps past `clear` or `consume`
 gets values of its own, and one that nobody keeps serves the next step.
 """
 
+import math
 import weakref
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -49,7 +53,9 @@ class _Values(ParameterSource):
     host: HostGradient
     _loss_scale = 1.0
     #: A factor that the values count as having, although the host's do not.
-    clip = 1.0
+    factor = 1.0
+    #: The part of it that is not the engine's own clipping.
+    script_factor = 1.0
     edits = 0
     #: From `begin_write` to `end_write`.
     _written: _Copy | None = None
@@ -57,7 +63,7 @@ class _Values(ParameterSource):
     _lent: _Copy | None = None
 
     def full_precision(self) -> Tensor:
-        return self._layout.shaped(self.host.read().float() / (self._loss_scale / self.clip))
+        return self._layout.shaped(self.host.read().float() / (self._loss_scale / self.factor))
 
     def read(self) -> Tensor:
         return self._visible(self.host.read()) if self._lent is None else self._lent.visible
@@ -80,30 +86,40 @@ class _Values(ParameterSource):
         if copy is not None and copy.visible is not copy.stored:
             # What the user left alone keeps the precision that `.grad` could not show.
             untouched = (flat == copy.before) & (flat != 0)
-            scaled = flat.float() * (self._loss_scale / self.clip)
+            scaled = flat.float() * (self._loss_scale / self.factor)
             flat = torch.where(untouched, copy.stored.float(), scaled)
         self.host.overwrite(flat)
         self.edits += 1
 
     def defer(self, method: str, factors: list[Any]) -> bool:
         self._take_back_lent()
+        if method == "zero_":  # Or the next backward would fetch the zeros, to scale them.
+            self.factor = self.script_factor = 1.0
         self.edits += (is_deferred := self.host.defer(method, factors))
         return is_deferred
 
     def note_edit(self) -> None:
         self.edits += 1
 
-    def clip_by(self, factor: float) -> None:
-        if factor != 1:
-            self.clip, self.edits = self.clip * factor, self.edits + 1
-        if not self.clip:  # No edit could be divided by it.
-            self.apply_clip()
+    def scale_by(self, factor: float, is_by_script: bool) -> None:
+        if factor == 1:
+            return
+        self._take_back_lent()
+        self.factor, self.edits = self.factor * factor, self.edits + 1
+        self.script_factor *= factor if is_by_script else 1
+        if not 0 < abs(self.factor) < math.inf:  # No edit could be divided by it.
+            self.apply_factor()
 
-    def apply_clip(self) -> None:
-        if self.clip != 1:
+    def apply_factor(self) -> None:
+        if self.factor != 1:
             self._take_back_lent()
-            self.host.scale(self.clip)
-            self.clip = 1.0
+            self.host.scale(self.factor)
+        self.factor = self.script_factor = 1.0
+
+    def is_summed(self) -> bool:
+        """Whether the engines' sums of squares are of these values, less their factor."""
+        self._take_back_lent()
+        return not self.host.has_edits
 
     def _take_back_lent(self) -> None:
         if (lent := self._lent) is not None and not same_bits(lent.visible, lent.before):
@@ -111,7 +127,7 @@ class _Values(ParameterSource):
         self._lent = None
 
     def _visible(self, stored: Tensor) -> Tensor:
-        divisor = self._loss_scale / self.clip
+        divisor = self._loss_scale / self.factor
         return (stored if divisor == 1 else stored.float() / divisor).to(self.dtype)
 
 
@@ -153,7 +169,7 @@ class Gradient(_Values):
         return (
             self.is_placeholder(parameter.__dict__[SHOWN_GRADIENT])
             and (self._lent or self.assigned or self._connection.reduction) is None
-            and self.clip == 1
+            and self.factor == 1
             and new.dtype is self.dtype
             and new.is_cuda is self._is_cuda
         )
@@ -290,7 +306,7 @@ class Gradient(_Values):
         if self._link is not None and kept is not None:
             freeze(self._link, lambda: kept)
         self._link = self._written = self._lent = self.assigned = None
-        self.edits, self.clip = 0, 1.0
+        self.edits, self.factor, self.script_factor = 0, 1.0, 1.0
 
     def is_placeholder(self, gradient: Tensor | None) -> bool:
         return (
@@ -319,3 +335,21 @@ class Gradient(_Values):
         tensor.offramp_link = self.parameter.grad.offramp_link
         self.assigned = Assigned(value, "gradient", self.name)
         return None
+
+
+def sum_of_squares(
+    gradients: Iterable[Gradient], factor_of: Callable[[Gradient], float] = lambda one: one.factor
+) -> float:
+    """Of gradients that are summed, as the script sees them. It reads none of their values."""
+    by_engine: dict[Backward, list[Gradient]] = {}
+    for gradient in gradients:
+        by_engine.setdefault(gradient.backward, []).append(gradient)
+    total = 0.0
+    for backward, own in by_engine.items():
+        for gradient in own:
+            gradient.host.send_back()
+        squares = backward.squares()
+        for gradient in own:
+            factor = factor_of(gradient) / gradient._loss_scale
+            total += squares[gradient._index] * factor * factor
+    return total

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from offramp._base.hook_internals import is_ours, saved_tensors_hooks
 from offramp._base.torch_internals import left_uncompiled, parameter_of
-from offramp._patches.checked import target
+from offramp._patches.checked import around, target
 
 _C: Any = torch._C
 _CHECKPOINT: Any = torch.utils.checkpoint
@@ -102,25 +102,33 @@ def around_backwards(wrapper: Callable[[Any, Any, Any, bool, Callable[[Any], Any
 
 
 @cache
-def before_clipping(hook: Callable[[list[Tensor], float], None]) -> None:
-    """From now on, `clip_grad_norm_` and its kin show `hook` their parameters and their limit."""
+def inside_clipping(
+    total_norm: Callable[..., Any], with_norm: Callable[..., Any], by_value: Callable[..., Any]
+) -> None:
+    """From now on these are `get_total_norm`, `clip_grads_with_norm_` and `clip_grad_value_`, and
+    get PyTorch's as their first argument. Each of those is a wrapper that turns gradients off. What
+    it wraps is replaced, which also reaches a script that has imported it already."""
 
-    def watch(module: object, name: str, limit: str) -> None:
-        original = target(module, name, takes=["parameters", limit])
+    def replace(name: str, ours: Callable[..., Any], takes: list[str]) -> None:
+        wrapper = target(torch.nn.utils.clip_grad, name, takes)
+        theirs = target(wrapper, "__wrapped__")
+        (cell,) = (one for one in target(wrapper, "__closure__") if one.cell_contents is theirs)
+        cell.cell_contents = partial(ours, theirs)
 
-        @wraps(original)
-        def clip(parameters: Any, *args: Any, **kwargs: Any) -> None:
-            parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-            original(parameters, *args, **kwargs)
-            hook(parameters, float(args[0] if args else kwargs[limit]))
+    parts = ["_get_total_norm", "_clip_grads_with_norm_"]
+    target(torch.nn.utils.clip_grad, "clip_grad_norm_", uses=parts)
+    replace(parts[0], total_norm, ["tensors", "norm_type"])
+    replace(parts[1], with_norm, ["parameters", "max_norm", "total_norm"])
+    replace("clip_grad_value_", by_value, ["parameters", "clip_value"])
 
-        setattr(module, name, clip)
 
-    utils = torch.nn.utils
-    target(utils.clip_grad, "clip_grad_norm_", uses=["_clip_grads_with_norm_"])
-    watch(utils.clip_grad, "_clip_grads_with_norm_", "max_norm")
-    watch(utils, "clip_grads_with_norm_", "max_norm")
-    watch(utils, "clip_grad_value_", "clip_value")
+@cache
+def around_unscaling(ours: Callable[[Any, list[Tensor], Tensor, Tensor], None]) -> None:
+    """From now on, `ours` unscales for `GradScaler`. It gets PyTorch's function and its arguments:
+    the gradients, the flag of an overflow, and the factor."""
+    name = "_amp_foreach_non_finite_check_and_unscale_"
+    target(torch.amp.GradScaler, "_unscale_grads_", uses=[name])
+    around(torch, name, ours)
 
 
 @cache

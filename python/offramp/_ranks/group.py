@@ -111,6 +111,17 @@ class Ranks:
             if rank != self.rank and (part := whole[self.shard(len(whole), rank)]).numel():
                 self._reader.read(rank, field, index, part)
 
+    def sum_squares(self, own: list[float]) -> list[float]:
+        """Adds the other ranks' sums of squares to this one's, in the order of the ranks."""
+        if self._reader is None or self.size == 1:
+            return own
+        self._reader.has_just_read = True
+        rows = torch.tensor([own] * self.size, dtype=torch.float64, device="cpu")
+        for rank in range(self.size):
+            if rank != self.rank:
+                self._reader.read(rank, "norm", 0, rows[rank])
+        return [sum(column) for column in rows.T.tolist()]
+
     def shard_elements(self, elements: int) -> int:
         """The length of a full shard. The last ones are shorter, or empty."""
         return _native.shard_range(elements, 0, self.size)[1]

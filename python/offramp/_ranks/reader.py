@@ -28,7 +28,7 @@ from offramp._base.interrupts import uninterrupted
 from offramp._base.tensors import span
 from offramp._patches.stdlib import before_bare_exits
 
-_FIELDS = ("gradient", "master", "exp_avg", "exp_avg_sq", "stash")
+_FIELDS = ("gradient", "master", "exp_avg", "exp_avg_sq", "stash", "norm")
 #: The field, the parameter, and the bytes of the shard.
 _REQUEST = struct.Struct("<BQQ")
 #: How long a process that is ending waits for a further request. It cannot wait for ever, since the
@@ -41,6 +41,9 @@ def read_shard(native: _native.Engine, field: str, index: int, out: Tensor) -> N
     """From one's own engine, into RAM."""
     if field == "gradient":
         native.read_gradient(index, span(out))
+    elif field == "norm":  # Past the model's own parameters, an engine may list copies of others'.
+        sums = out.view(torch.float64)
+        sums.copy_(sums.new_tensor([*native.squares(), *[0.0] * len(sums)][: len(sums)]))
     else:
         native.wait_weights(index)
         native.read(index, field, span(out))

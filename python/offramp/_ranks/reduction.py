@@ -47,7 +47,7 @@ class Reducible(Protocol):
 
     def note_edit(self) -> None: ...
 
-    def apply_clip(self) -> None: ...
+    def apply_factor(self) -> None: ...
 
     def end_round(self, used: bool) -> None: ...
 
@@ -173,7 +173,7 @@ class Reduction:
 
     def _open(self) -> None:
         for gradient in self._gradients:
-            gradient.apply_clip()
+            gradient.apply_factor()
             gradient.host.flush()
         self._had_sum = [gradient.is_present for gradient in self._gradients]
         self._waiting: dict[Reducible, Tensor] = {}

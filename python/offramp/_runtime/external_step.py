@@ -175,7 +175,8 @@ class _ExternalStep:
         """Fills `wholes` with the new master and the large tensors of the state."""
         member, layout = self._members[id(slot.parameter)], slot.layout
         stand_in = alone.stand_in_for(slot.parameter, layout.shaped(lease.master.to(device)))
-        stand_in.grad = layout.shaped(lease.gradient.to(device).float().mul_(self._factor))
+        factor = self._factor * slot.gradient.factor
+        stand_in.grad = layout.shaped(lease.gradient.to(device).float().mul_(factor))
         group = self._optimizer.param_groups[member.group]
         counts_on_device = group.get("fused") or group.get("capturable")
         shown = set(map(id, entries.tensors_in(self._shown(slot))))

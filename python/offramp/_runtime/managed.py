@@ -143,10 +143,10 @@ class ManagedModel(HasClient):
         if (client := self.client) is not None:
             optimizer_state.reconcile(client.state, slots, self.config.fresh_moment)
 
-    def flush_edits(self, keeps_clip: bool = False) -> None:
+    def flush_edits(self, keeps_factors: bool = False) -> None:
         """Gives the engine the edits that had to wait until the ranks had met."""
-        for slot in () if keeps_clip else self.trained:
-            slot.gradient.apply_clip()
+        for slot in () if keeps_factors else self.trained:
+            slot.gradient.apply_factor()
         for slot in self.trained if self.connection.ranks.size > 1 else ():
             slot.gradient.host.flush()
             for moment in slot.state_tensors:

@@ -12,6 +12,7 @@ from offramp._base.tensors import current_stream, outside_inference
 from offramp._gate.followers import Assigned
 from offramp._gate.lazy import Source
 from offramp._gate.lock import GATE_LOCK
+from offramp._params.gradient import Gradient
 from offramp._ranks.group import Request
 from offramp._runtime import agreement, clipping, optimizer_state
 from offramp._runtime.external_step import step_externally
@@ -39,13 +40,12 @@ class Step:
         managed.check_not_converted(present)
         managed.prepare_for_change(present)
         connection.meet(Request.STEP)
-        clip = clipping.flush_keeping_clip(managed)
+        managed.flush_edits(keeps_factors=True)
         agreement.publish_writes(connection, managed.slots)
-        self._measured = clipping.measure(managed, clip)
-        self._norm, self._clip = (
-            self._measured.stored,
-            clipping.factor_of_step(managed, self._measured),
-        )
+        self._measured = measured = clipping.measure(managed)
+        self._norm, self._clip = measured.stored, clipping.factor_of_step(managed, measured)
+        # A script that calls `engine.step()` expects it to clear them.
+        self._keeps_gradients = managed.backward.keeps_gradients and state.window_end is None
         # Only now: a rank that waited at the meeting may have been given others' gradients.
         self._updated = [slot for slot in managed.trained if slot.gradient.is_present]
         self._exposed = [slot for slot in managed.slots if slot.weights.is_exposed()]
@@ -68,12 +68,13 @@ class Step:
     @contextmanager
     def taking(self) -> Iterator[None]:
         """The block is the last thing that may refuse the step, which is taken as it ends."""
+        consumed = [] if self._keeps_gradients else self._updated
         try:
-            copies = [slot.gradient.copy_if_kept() for slot in self._updated]
+            copies = {slot.gradient: slot.gradient.copy_if_kept() for slot in consumed}
             yield
             self._step_externally()
         except BaseException:
-            for slot in self._updated:
+            for slot in consumed:
                 slot.gradient.show_placeholder()
             raise
         self._take(copies)
@@ -95,33 +96,33 @@ class Step:
                 step_externally, managed, slots, self._clip / managed.backward.loss_scale
             )
 
-    def _take(self, copies: list[Source | None]) -> None:
-        """Starts the update, consumes the gradients, and counts the step."""
-        managed, connection, updated = self._managed, self._managed.connection, self._updated
+    def _take(self, copies: dict[Gradient, Source | None]) -> None:
+        """Starts the update, consumes the gradients in `copies`, and counts the step."""
+        managed, connection = self._managed, self._managed.connection
         with GATE_LOCK:  # Or another thread might cache weights that are about to change.
             try:
                 outcome = self._start_update()
             finally:
                 connection.epoch += 1
-                for slot, kept in zip(updated, copies, strict=True):
-                    slot.gradient.consume(kept)
+                for gradient, kept in copies.items():
+                    gradient.consume(kept)
                 managed.backward.count([])
                 managed.is_clipped_by_script = False
             managed.backward.loss_scale = outcome.loss_scale
             try:
                 self._follow_update(outcome)
             finally:
-                is_skipped = outcome.culprit is not None
-                self._state.count_step(
-                    self._measured.norm if is_skipped else outcome.norm, is_skipped
-                )
+                self._state.count_step(self._measured.unclipped, outcome.culprit is not None)
 
     def _start_update(self) -> _native.Outcome:
         connection = self._managed.connection
         for slot in () if self.will_be_skipped else self._updated:
             slot.weights.invalidate()
-        clip = 1.0 if self.will_be_skipped else self._clip
-        return connection.native.step(self._norm, clip, self._groups, self._group_of, self._stream)
+        factors = [1.0] * len(self._managed.slots)
+        for slot in self._updated:
+            factors[slot.index] = slot.gradient.factor
+        terms = 1.0 if self.will_be_skipped else self._clip, factors, self._keeps_gradients
+        return connection.native.step(self._norm, terms, self._groups, self._group_of, self._stream)
 
     def _follow_update(self, outcome: _native.Outcome) -> None:
         managed, updated, shown = self._managed, self._updated, self._managed.shown_state

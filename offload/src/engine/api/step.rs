@@ -4,7 +4,7 @@ use offramp_gpu::Event;
 
 use super::Engine;
 use crate::base::Result;
-use crate::engine::ledger::{Norm, Outcome};
+use crate::engine::ledger::{Norm, Outcome, Terms};
 use crate::engine::tracker::Milestone;
 use crate::optim::Group;
 
@@ -14,6 +14,14 @@ impl Engine {
         let ledger = self.ledger.lock();
         self.tracker.wait(Milestone::GradientsLanded)?;
         Ok(ledger.norm(|parameter| self.gradients.sum_of_squares(parameter)))
+    }
+
+    /// Waits likewise, and gives each parameter's sum of squares. One without a gradient has that
+    /// of its last.
+    pub(crate) fn squares(&self) -> Result<Vec<f64>> {
+        self.tracker.wait(Milestone::GradientsLanded)?;
+        let parameters = 0..self.plan.parameters.len();
+        Ok((parameters.map(|parameter| self.gradients.sum_of_squares(parameter))).collect())
     }
 
     /// Clips the gradients by their global norm, starts the update, and consumes them.
@@ -31,14 +39,13 @@ impl Engine {
         groups: &[Group],
         weights_free: Event,
     ) -> Result<Outcome> {
-        self.step_with_clip(norm, None, groups, weights_free)
+        self.step_on_terms(norm, &Terms::default(), groups, weights_free)
     }
 
-    /// A `clip` factor for the gradients takes the place of the one that the settings give.
-    pub(crate) fn step_with_clip(
+    pub(crate) fn step_on_terms(
         &self,
         norm: Norm,
-        clip: Option<f64>,
+        terms: &Terms,
         groups: &[Group],
         weights_free: Event,
     ) -> Result<Outcome> {
@@ -49,14 +56,21 @@ impl Engine {
             if !norm.any_gradient {
                 return Ok(Outcome::NoGradients);
             }
-            if let Some(parameter) = norm.first_non_finite {
-                return ledger.skip(&self.plan, parameter);
+            let kept = terms.keeps_gradients.then(|| ledger.has_gradient.clone());
+            let outcome = if let Some(parameter) = norm.first_non_finite {
+                ledger.skip(&self.plan, parameter)
+            } else {
+                let norm = norm.sum_of_squares.sqrt() / ledger.policy.loss_scale();
+                let clip = terms.clip.unwrap_or_else(|| ledger.policy.clip(norm));
+                let pass = ledger.accept(&self.plan, clip, &terms.factors, groups, weights_free);
+                self.updater.run(pass);
+                Ok(Outcome::Applied { norm })
+            };
+            // An update only reads the gradients, so their bytes are still there.
+            if let Some(kept) = kept {
+                ledger.has_gradient = kept;
             }
-            let norm = norm.sum_of_squares.sqrt() / ledger.policy.loss_scale();
-            let clip = clip.unwrap_or_else(|| ledger.policy.clip(norm));
-            self.updater
-                .run(ledger.accept(&self.plan, clip, groups, weights_free));
-            Ok(Outcome::Applied { norm })
+            outcome
         })
     }
 }

@@ -300,15 +300,9 @@ def _clip_norm(
                 shared_settings.CLIPPING, link.limit, f"clips at {max_norm}"
             )
         if all(p.grad is None for p in given if id(p) not in trained):
-            norm = link.engine.clip_grad_norm_(float(max_norm))  # This copies no gradient.
+            norm = link.engine.clip_grad_norm_(float(max_norm))  # It then reports this norm.
             return torch.tensor(norm, dtype=torch.float32, device=link.engine.device)
-    # In fp32, as under mixed precision. PyTorch's function would round the norm to 16 bits.
-    gradients = (p.grad for p in given if p.grad is not None)
-    norms = [torch.linalg.vector_norm(one.float(), float(norm_type)) for one in gradients]
-    total = nn.utils.get_total_norm(norms, norm_type)
-    if max_norm != math.inf:
-        nn.utils.clip_grads_with_norm_(given, max_norm, total)
-    return total
+    return nn.utils.clip_grad_norm_(given, max_norm, norm_type)
 
 
 def _clip_value(theirs: Theirs, accelerator: Any, parameters: Any, clip_value: float) -> None:
