@@ -84,9 +84,8 @@ def build(shape: Any, config: dict[str, Any], checkpoints: bool) -> offramp.Engi
 def step(engine: offramp.Engine, length: int) -> None:
     """From one update's start to the next's."""
     batch = torch.randint(100, (engine.train_micro_batch_size_per_gpu() or 1, length)).cuda()
-    for _ in range(engine.gradient_accumulation_steps()):
-        engine.backward(engine(batch, labels=batch).loss)
-        engine.step()
+    window = [batch] * engine.gradient_accumulation_steps()
+    engine.run_window(lambda one: engine(one, labels=one).loss, window)
 
 
 def peak_bytes(engine: offramp.Engine, length: int) -> dict[str, float]:
@@ -143,10 +142,11 @@ def compare(name: str, length: int, is_timed: bool, folder: Path) -> dict[str, A
             step(engine, length)
         measured["seconds_per_step"] = (time.monotonic() - start) / TIMED_STEPS
     predicted = planned | planned["predicted"]
-    chosen = ("micro_batch_size", "activation_checkpointing", "cpu_checkpointing", "limit")
+    predicted["round_size"] = f"{predicted['round_size']} (ran {engine.stats()['round_size']})"
+    chosen = ("micro_batch_size", "round_size", "activation_checkpointing", "cpu_checkpointing")
     return {
         "job": f"{name} {length}",
-        "chosen": [predicted[key] for key in chosen],
+        "chosen": [predicted[key] for key in (*chosen, "limit")],
         "figures": {key: (predicted[key], value) for key, value in measured.items()},
     }
 
@@ -165,7 +165,7 @@ def main() -> None:
         ):
             job = name, int(length), not arguments.untimed, Path(folder).absolute()
             result = pool.submit(compare, *job).result()
-        print(f"{result['job']}: batch, checkpoints, offload, limit = {result['chosen']}")
+        print(f"{result['job']}: batch, round, checkpoints, offload, limit = {result['chosen']}")
         for key, (predicted, measured) in result["figures"].items():
             unit = 1 if key.startswith("seconds") else 1 << 20
             print(

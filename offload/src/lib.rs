@@ -65,13 +65,14 @@ pub mod binding {
     pub use crate::config::scheduler::scheduler_minimum;
     pub use crate::engine::{Part, Placed, Terms};
     pub use crate::optim::{InPlaceOptimizer, InPlaceTensor, check_hyperparameter};
+    pub use crate::plan::forecast::{ACTIVATION_WINDOW_SHARE, SUM_SHARE};
     pub use crate::plan::{
-        Account, Budget, DevicePlan, DeviceRequest, Gauge, ModelBytes, Move, Ram, Schedule, Share,
-        Visit,
+        Account, Budget, DevicePlan, DeviceRequest, Gauge, MOST_MICRO_BATCHES, ModelBytes, Move,
+        Ram, Rates, Schedule, Share, Visit, turns_save_time,
     };
     pub use crate::service::{Client, Control, Opening, Options, Saves, Server};
     pub use crate::session::{Call, Operand, Session, Step, StepReport, Transport};
     pub use crate::store::disk::model_drive;
     pub use crate::store::{Blob, Blobs, Origins, Scratch, free_bytes};
-    pub use crate::tools::{DriveSurvey, MachineSurvey, stress, update_rate};
+    pub use crate::tools::{DriveSurvey, MachineSurvey, Question, stress, update_rate};
 }

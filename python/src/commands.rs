@@ -5,49 +5,16 @@ use std::time::Duration;
 
 use offramp::binding::{self, Budget, Control, DriveSurvey, MachineSurvey, Options, Ram, Server};
 use offramp::gpu::{Cuda, Device};
-use offramp::{Error, Plan, Settings};
+use offramp::{Error, Settings};
 use pyo3::prelude::*;
 
 use crate::calls::{SIGNAL_POLL, detached, from_json, to_json, with_progress};
-use crate::config::Config;
 use crate::memory::Span;
-use crate::start::{Shape, parameters_of};
 
-/// One rank's RAM, and the RAM and disk of its weights, its gradients and its state, beside an
-/// earlier engine that holds `held_bytes`. With `saved` come the bytes of its saved activations, and
-/// the passes of a step.
+/// What is left for training of this machine's RAM.
 #[pyfunction]
-pub fn plan(
-    py: Python<'_>,
-    config: &Config,
-    shapes: Vec<Shape>,
-    around: (bool, u64, usize, u64),
-    saved: (u64, u32),
-) -> PyResult<String> {
-    let ((has_gpu, machine_bytes, ranks, held_bytes), (activation_bytes, passes)) = (around, saved);
-    detached(py, || {
-        let mut settings = Settings::from(&config.0).shared_by(ranks, ranks);
-        (settings.ram.held_bytes, settings.ram.held_under_cap_bytes) = (held_bytes, held_bytes);
-        settings.ram.machine_bytes = Some(machine_bytes);
-        // The service's engines see only their clients' memory.
-        let has_card = has_gpu && config.0.service.is_none();
-        let pinned_bytes = usize::from(has_card) * Budget::of(&settings).pinned_ring_bytes();
-        let plan = Plan::new(parameters_of(shapes)?, &settings, pinned_bytes)?;
-        let plan = plan.after_first_step(&settings, activation_bytes * u64::from(has_card), passes);
-        to_json(&serde_json::json!({
-            "host_bytes": plan.host_bytes(),
-            "tiers": plan.tiers(),
-            "journal_bytes": plan.journal_bytes(),
-            "state_traffic_bytes": plan.state_traffic_bytes(),
-        }))
-    })
-}
-
-/// What is left for training of `machine_bytes` of RAM; by default, of this machine's.
-#[pyfunction]
-#[pyo3(signature = (machine_bytes=None))]
-pub fn usable_ram_bytes(machine_bytes: Option<u64>) -> u64 {
-    Ram::usable_bytes(machine_bytes.unwrap_or_else(Ram::of_this_machine))
+pub fn usable_ram_bytes() -> u64 {
+    Ram::usable_bytes(Ram::of_this_machine())
 }
 
 #[pyfunction]

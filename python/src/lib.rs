@@ -14,6 +14,7 @@ mod engine;
 mod in_place;
 mod memory;
 mod notices;
+mod planning;
 mod start;
 
 use offramp::binding;
@@ -24,6 +25,9 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     notices::install();
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("PREFETCH_PARAMETERS", binding::PREFETCH_PARAMETERS)?;
+    module.add("ACTIVATION_WINDOW_SHARE", binding::ACTIVATION_WINDOW_SHARE)?;
+    module.add("MOST_MICRO_BATCHES", binding::MOST_MICRO_BATCHES)?;
+    module.add("SUM_SHARE", binding::SUM_SHARE)?;
     module.add_class::<account::Account>()?;
     module.add_class::<blobs::Blob>()?;
     module.add_class::<blobs::Blobs>()?;
@@ -48,7 +52,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(commands::model_drive, module)?)?;
     module.add_function(wrap_pyfunction!(commands::move_bytes, module)?)?;
     module.add_function(wrap_pyfunction!(commands::pin_ring, module)?)?;
-    module.add_function(wrap_pyfunction!(commands::plan, module)?)?;
     module.add_function(wrap_pyfunction!(commands::serve, module)?)?;
     module.add_function(wrap_pyfunction!(commands::survey, module)?)?;
     module.add_function(wrap_pyfunction!(commands::survey_drive, module)?)?;
@@ -62,5 +65,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(memory::digest, module)?)?;
     module.add_function(wrap_pyfunction!(memory::release_tensors, module)?)?;
     module.add_function(wrap_pyfunction!(memory::room_to_pin, module)?)?;
+    module.add_function(wrap_pyfunction!(planning::assumed_rates, module)?)?;
+    module.add_function(wrap_pyfunction!(planning::plan, module)?)?;
+    module.add_function(wrap_pyfunction!(planning::turns_save_time, module)?)?;
     module.add_function(wrap_pyfunction!(notices::take_notices, module)?)
 }

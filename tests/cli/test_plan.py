@@ -164,6 +164,26 @@ def test_state_gives_its_ram_to_activations(plan_7b, tmp_path):
     assert 0.7 * saved_bytes < given_bytes < 1.2 * saved_bytes
 
 
+def test_the_plan_takes_turns_where_the_engine_would(plan_7b, command, tmp_path):
+    settings = json.loads((CONFIGS / "nvme_7b.json").read_text())
+    settings["offramp"]["turns"] = False
+    (path := tmp_path / "usual.json").write_text(json.dumps(settings))
+    turns, usual = plan_7b("--config", CONFIGS / "nvme_7b.json"), plan_7b("--config", path)
+    assert (turns["round_size"], usual["round_size"]) == (turns["accumulation_steps"], 1)
+    assert turns["places"]["activations"]["ram_bytes"] > usual["places"]["activations"]["ram_bytes"]
+    assert "DPO" in plan_7b("--reference")["why_no_turns"]
+    job = ["plan", "--seq-len", 2048, *RTX_3060, "--params"]
+    assert f"{plan_7b()['round_size']} to a round" in command(*job, "6.74B")[1]
+    assert "usual order: the weights need not be fetched" in command(*job, "300M")[1]
+
+
+def test_lora_reads_frozen_weights_from_the_drive_before_it_writes_activations(plan_7b):
+    report = plan_7b("--params", "32B", "--lora", 16)
+    assert report["places"]["weights"]["disk_bytes"] > 32e9
+    assert report["places"]["activations"]["disk_bytes"] == 0
+    assert report["disk_written_bytes_per_step"] < 0.02 * 64e9
+
+
 def test_the_default_step_has_many_divisors(plan_7b):
     assert plan_7b("--seq-len", 3000)["tokens_per_step"] == 12 * 3000
 
@@ -206,7 +226,7 @@ def test_advice_gains_what_the_plan_with_that_change_does(plan_7b):
 def test_lora_a_reference_and_several_gpus_change_the_plan(plan_7b):
     whole, lora, with_reference = plan_7b(), plan_7b("--lora", 16), plan_7b("--reference")
     assert lora["trained_parameters"] < 5e7
-    assert lora["disk_written_bytes_per_step"] == 0
+    assert lora["disk_written_bytes_per_step"] <= 10 * lora["trained_parameters"]  # Their state.
     assert sum(with_reference["places"]["reference model"].values()) >= 2 * 6.74e9
     assert "reference model" not in plan_7b("--lora", 16, "--reference")["places"]
     assert with_reference["micro_batch_size"] * with_reference["accumulation_steps"] == 8  # Pairs.
@@ -309,8 +329,9 @@ def test_the_activations_of_experts_grow_with_the_batch(tmp_path):
     transformers.MixtralConfig(**sizes, num_attention_heads=8).save_pretrained(tmp_path)
     workload = tracing.trace_model(str(tmp_path), "bf16", 2048, None)
     assert workload.origin == "a trace of the model"
+    weight_bytes = 2 * sum(one.elements for one in workload.weights)
     for traced in workload.passes.values():
-        assert max(one.fixed_bytes for one in traced.moments) < workload.size_bytes()
+        assert max(one.fixed_bytes for one in traced.moments) < weight_bytes
 
 
 def test_the_formulas_are_near_the_trace_of_a_llama(plan_7b, command, tmp_path):

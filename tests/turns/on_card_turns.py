@@ -51,6 +51,7 @@ def in_the_usual_order(model, **shape):
     del usual
     collect_dropped_engines()
     torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()  # Rounds are sized by it, and that was another card.
     resize_card(96)
     return expected
 

@@ -13,13 +13,10 @@ use super::state::OptimizerState;
 use super::tracker::Tracker;
 use super::worker::Lanes;
 use crate::base::{Meters, Resource, Result};
+use crate::plan::has_idle_time;
 
 /// Few, so that spilled weights and gradients, which somebody waits for, get most of the drive.
 const LANES: usize = 4;
-/// Steps that are this quick lose nothing worth a further read.
-const MIN_IDLE_SECONDS: f64 = 0.5;
-/// The idle time that it takes, in updates: to begin, and to go on, when the work is already done.
-const IDLE_SHARES: [f64; 2] = [0.5, 0.125];
 
 struct UpdateEnd {
     at: Instant,
@@ -61,11 +58,11 @@ impl Compactor {
         self.round.fetch_add(1, Relaxed);
         let now = Instant::now();
         let (started, ended) = std::mem::replace(&mut *self.times.lock(), (now, None));
-        let share = IDLE_SHARES[usize::from(self.is_at_work.load(Relaxed))];
+        let is_at_work = self.is_at_work.load(Relaxed);
         let has_time = ended.is_some_and(|ended| {
             let busy_seconds = self.meters.busy_seconds(Resource::Disk) - ended.disk_seconds;
             let idle_seconds = (now - ended.at).as_secs_f64() - busy_seconds;
-            idle_seconds > MIN_IDLE_SECONDS.max(share * (ended.at - started).as_secs_f64())
+            has_idle_time(idle_seconds, (ended.at - started).as_secs_f64(), is_at_work)
         });
         self.is_at_work.store(has_time, Relaxed);
         has_time

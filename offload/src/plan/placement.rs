@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use offramp_simd::{Dtype, MomentFormat};
 
-use super::journal::state_traffic;
 use super::{BLOCK_ELEMENTS, Budget, JournalPlan, Layout, Parameter, Segment, Settings};
 use crate::base::{Error, Result};
 use crate::optim::{Field, Optimizer};
@@ -139,19 +138,6 @@ impl Plan {
     #[doc(hidden)]
     pub fn journal_bytes(&self) -> u64 {
         self.journal.as_ref().map_or(0, JournalPlan::disk_bytes)
-    }
-
-    /// What a step reads and writes of the state and its journal.
-    #[doc(hidden)]
-    pub fn state_traffic_bytes(&self) -> (u64, u64) {
-        state_traffic(self)
-    }
-
-    /// The bytes in RAM and on disk of the weights, the gradients and the optimizer state.
-    #[doc(hidden)]
-    pub fn tiers(&self) -> [(u64, u64); 3] {
-        [&self.weights, &self.gradients, &self.state]
-            .map(|layout| (layout.ram_bytes() as u64, layout.disk_bytes()))
     }
 
     /// Whether all weights are in RAM.

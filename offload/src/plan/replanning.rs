@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::journal::WRITE_COST;
 use super::tiers::{GRADIENTS, STATE, WEIGHTS};
-use super::{Budget, Plan, Settings};
+use super::{Plan, Settings};
 use crate::base::Error;
 
 /// Activations get such a part more than they ask for, so that a slightly longer batch moves nothing:
@@ -54,18 +54,7 @@ impl Replanner {
         if is_served && claims == self.claims && self.weights_stayed <= demand.weights_stay {
             return (self, None);
         }
-        let mut trial = plan.clone();
-        let mut spills = |kept_bytes| {
-            trial.spill_beside(kept_bytes, settings, demand);
-            trial.spills()
-        };
-        let tight = spills(wanted_bytes);
-        let ample = MARGIN_SHARES.map(|share| wanted_bytes.saturating_add(wanted_bytes / share));
-        let kept_bytes = ample
-            .into_iter()
-            .find(|&bytes| spills(bytes) == tight)
-            .unwrap_or(wanted_bytes);
-        let new = trial.beside(kept_bytes, settings, demand, plan.host_bytes());
+        let (kept_bytes, new) = plan.with_margin(settings, demand);
         let next = Self {
             kept_bytes,
             claims,
@@ -78,22 +67,26 @@ impl Replanner {
 }
 
 impl Plan {
-    /// What an engine with this plan moves to, once a step's activations have outgrown their RAM.
-    #[doc(hidden)]
-    pub fn after_first_step(self, settings: &Settings, activation_bytes: u64, passes: u32) -> Self {
-        let demand = Demand {
-            budget_bytes: Budget::of(settings).left_bytes().unwrap_or(u64::MAX),
-            activation_bytes,
-            passes,
-            weights_stay: false,
+    /// The tiers for `demand`, whatever they have been so far. None if nothing can move.
+    pub(super) fn answering(&self, settings: &Settings, demand: Demand) -> Option<Self> {
+        can_move(settings).then(|| self.with_margin(settings, demand).1)?
+    }
+
+    /// The same, after the bytes that it keeps for activations.
+    fn with_margin(&self, settings: &Settings, demand: Demand) -> (u64, Option<Self>) {
+        let (mut trial, wanted_bytes) = (self.clone(), demand.activation_bytes);
+        let mut spills = |kept_bytes| {
+            trial.spill_beside(kept_bytes, settings, demand);
+            trial.spills()
         };
-        if activation_bytes <= demand.budget_bytes.saturating_sub(self.host_bytes()) {
-            return self;
-        }
-        (Replanner::at_start_of(&self)
-            .answer(&self, settings, demand)
-            .1)
-            .unwrap_or(self)
+        let tight = spills(wanted_bytes);
+        let ample = MARGIN_SHARES.map(|share| wanted_bytes.saturating_add(wanted_bytes / share));
+        let kept_bytes = ample
+            .into_iter()
+            .find(|&bytes| spills(bytes) == tight)
+            .unwrap_or(wanted_bytes);
+        let new = trial.beside(kept_bytes, settings, demand, self.host_bytes());
+        (kept_bytes, new)
     }
 
     /// Notes how much of each layout a later plan may bring to RAM.

@@ -12,7 +12,7 @@ use crate::base::{Arena, Error, OnProgress, Result};
 use crate::checkpoint::{Place, Restore, Shard};
 use crate::engine::{Engine, Milestone, Norm, Placed, Terms, as_bits};
 use crate::optim::{Field, Group};
-use crate::plan::Demand;
+use crate::plan::{Demand, Window};
 
 /// Each is the method of [`Engine`] with the same name. A bare number is a parameter's index.
 ///
@@ -68,6 +68,10 @@ pub enum Call {
     },
     Fail(String),
     ActivationRoom(Demand),
+    NextRound {
+        window: Window,
+        demand: Demand,
+    },
     MustReplan(Demand),
     /// Gives None if nothing had to move.
     Replan(Demand),

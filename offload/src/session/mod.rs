@@ -171,6 +171,9 @@ impl Session {
             ) => reply(engine.join(&invitations, Duration::from_secs(timeout_seconds))),
             (Call::Fail(message), _) => reply(engine.fail(message)),
             (Call::ActivationRoom(demand), _) => reply(Ok(engine.activation_room(demand))),
+            (Call::NextRound { window, demand }, _) => {
+                reply(Ok(engine.next_round(&window, demand)))
+            }
             (Call::MustReplan(demand), _) => reply(Ok(engine.must_replan(demand))),
             (Call::Replan(_), _) => Ok(Value::Null),
             (Call::Stats, _) => Ok(self.stats()),

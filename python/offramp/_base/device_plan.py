@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from offramp import _native
 
 #: Saved activations of this part of a card stay on it, and as much may be on its way.
-ACTIVATION_WINDOW_SHARE = 64
+ACTIVATION_WINDOW_SHARE = _native.ACTIVATION_WINDOW_SHARE
 
 
 class ModelBytes(NamedTuple):

@@ -16,7 +16,7 @@ from offramp import _native
 from offramp._cli._options import add_json_flag, count, size
 from offramp._cli._planning import machine as this_machine
 from offramp._cli._planning import report as reports
-from offramp._cli._planning.choice import Request, advise, choose
+from offramp._cli._planning.choice import Request, choose
 from offramp._cli._planning.machine import ASSUMED_RATES, Machine
 from offramp._cli._planning.workload import ELEMENT_BYTES, Workload, by_count
 
@@ -80,15 +80,13 @@ def run(arguments: argparse.Namespace) -> int:
     is_this_one = not arguments.gpu_memory and not arguments.host_memory
     machine, rates = _machine(arguments, is_this_one, dtype, Path(folders[0]))
     moments = arguments.moments or "fp32"
-    request = Request(
-        workload, machine, arguments.tokens_per_step, folders, arguments.config, moments
-    )
-    plan = choose(request)
-    report = reports.describe(plan, arguments.tbw, is_this_one)
+    request = Request(machine, arguments.tokens_per_step, folders, arguments.config, moments)
+    answer = choose(workload, request)
+    report = reports.describe(workload, machine, answer, arguments.tbw, is_this_one)
     if arguments.seq_len:
-        report |= {"advice": reports.describe_advice(plan, advise(request, plan)), "rates": rates}
+        report |= {"advice": reports.describe_advice(answer), "rates": rates}
     if arguments.write and report["fits"]:
-        arguments.write.write_text(json.dumps(plan.chosen, indent=2) + "\n")
+        arguments.write.write_text(json.dumps(report["config"], indent=2) + "\n")
         if arguments.seq_len:
             words = " ".join(report["training_arguments"])
             arguments.write.with_suffix(".args").write_text(words + "\n")

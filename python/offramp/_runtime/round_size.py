@@ -1,25 +1,33 @@
-"""Measures what waiting micro-batches hold, and works out how many of them fit in a round."""
+"""Measures what waiting micro-batches hold, and asks the engine's `plan/rounds.rs` for a round."""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from offramp import _native
 from offramp._base import card
 from offramp._base import torch_internals as internals
+from offramp._base.calls import ask
 from offramp._passes.activations import Activations
 from offramp._passes.saved import Kept
 from offramp._runtime.managed import ManagedModel
-from offramp._runtime.tiers import activation_room, replan
+from offramp._runtime.tiers import next_round, replan
+from offramp._turns.round import Turn
 
-#: Beyond it a round saves next to nothing, and each has a thread.
-_MOST_MICRO_BATCHES = 64
-#: On the CPU they lie on the heap, where so little is not worth the budget's while.
-_HEAP_BYTES = 64 << 20
+_MOST_MICRO_BATCHES = _native.MOST_MICRO_BATCHES
+
+
+def turns_save_time(managed: ManagedModel) -> bool:
+    return _native.turns_save_time(
+        streams_weights=managed.weights.plan.cache_bytes is not None,
+        has_card=managed.connection.device.type == "cuda",
+        has_weights_on_disk=not ask(managed.connection.native, "stats")["keeps_weights_resident"],
+    )
 
 
 def size_of(batch: Any) -> int:
@@ -52,6 +60,8 @@ class Sizer:
         #: What a thread's libraries keep on the card.
         self.thread_bytes = 0
         self._watched, self._idle_bytes = Needs(1, 1), 0
+        #: The RAM for a round of each size, up to the one that `count_of` last gave.
+        self._wanted_bytes: list[int] = []
 
     def hooks(self, is_probe: bool) -> saved_tensors_hooks | None:
         """For the tensors that a micro-batch saves. On the CPU, they only count a probe's."""
@@ -70,6 +80,14 @@ class Sizer:
             needs.saved_bytes = max(needs.saved_bytes, saved_bytes)
             needs.waiting_bytes = max(needs.waiting_bytes, waiting_bytes)
 
+    def before_wait(self, turn: Turn) -> None:
+        """A head's gradient that is too large to add up on the card leaves it first. Or the next
+        micro-batch's would lie beside it, and it would be measured as waiting."""
+        plan = self._managed.weights.plan
+        is_large = plan.model.largest_gradient * _native.SUM_SHARE > (plan.room_bytes or math.inf)
+        if is_large and turn.stop.is_backward and not turn.round.stop.is_backward:
+            self._managed.backward.outbox.drain()
+
     def learn(self, sizes: Sequence[int]) -> None:
         """Hears that micro-batches of these sizes have all come to their backward."""
         needs, known = self._watched, self.known
@@ -84,35 +102,31 @@ class Sizer:
         if known is None or needs.largest_size > 1.5 * known.largest_size:
             self.known = needs
 
-    def count_of(self, sizes: Sequence[int], threads: int) -> int:
-        """How many of the window's remaining micro-batches go into the next round."""
-        ram_bytes = activation_room(self._managed)
-        ram_bytes = max(ram_bytes, _HEAP_BYTES) if self._activations is None else ram_bytes
-        counts = range(min(len(sizes), _MOST_MICRO_BATCHES), 1, -1)
-        most = next((n for n in counts if self._fits(sizes[:n], ram_bytes, threads)), 1)
-        return math.ceil(len(sizes) / math.ceil(len(sizes) / most))
-
-    def make_room(self, sizes: Sequence[int], passes: int) -> None:
-        replan(self._managed, self._saved_bytes(sizes) if len(sizes) > 1 else 0, passes)
-
-    def _saved_bytes(self, sizes: Sequence[int]) -> int:
+    def count_of(self, sizes: Sequence[int], done: int, threads: int) -> int:
+        """How many go into the next round, of a window whose first ones are `done`."""
         assert self.known is not None
-        return self.known.saved_bytes * sum(sizes) // self.known.size
+        self._wanted_bytes = next_round(
+            self._managed,
+            micro_batches=len(sizes),
+            sizes=sizes,
+            done=done,
+            most=_MOST_MICRO_BATCHES,
+            needs=asdict(self.known),
+            card=None if self._activations is None else self._card_room(threads),
+        )
+        return len(self._wanted_bytes)
 
-    def _fits(self, sizes: Sequence[int], ram_bytes: int, threads: int) -> bool:
-        known, plan = self.known, self._managed.weights.plan
-        assert known is not None
-        if self._saved_bytes(sizes) > ram_bytes:
-            return False
-        if self._activations is None:
-            return True
-        capacity_bytes = card.capacity_bytes(self._device)
-        alone_bytes = self._idle_bytes + known.peak_bytes * max(max(sizes) / known.largest_size, 1)
-        alone_bytes += plan.floor_bytes if plan.cache_bytes is not None else 0
-        added_bytes = 1.5 * known.waiting_bytes * sum(sizes) / known.size
-        added_bytes += self.thread_bytes * max(len(sizes) - threads, 0)
-        # The cache gives way by that little, however full the card is.
-        return added_bytes <= max(capacity_bytes * 15 / 16 - alone_bytes, capacity_bytes / 64)
+    def make_room(self, count: int, passes: int) -> None:
+        replan(self._managed, self._wanted_bytes[count - 1] if count > 1 else 0, passes)
+
+    def _card_room(self, threads: int) -> dict[str, int]:
+        plan = self._managed.weights.plan
+        return {
+            "capacity_bytes": card.capacity_bytes(self._device),
+            "idle_bytes": self._idle_bytes + plan.floor_bytes * (plan.cache_bytes is not None),
+            "thread_bytes": self.thread_bytes,
+            "threads": threads,
+        }
 
     def _held_bytes(self) -> int:
         return card.counts(self._device).held_bytes - self._cache.held_bytes()

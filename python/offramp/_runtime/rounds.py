@@ -159,10 +159,10 @@ class Rounds:
         """Admits as many as fit, and has the engine make room for them."""
         sizes, sizer = self._remaining_sizes(), self._sizer
         is_alone = self._agree_on_change()
-        count = 1 if is_alone else sizer.count_of(sizes, len(self._crew))
+        count = 1 if is_alone else sizer.count_of(self._sizes, len(self.results), len(self._crew))
         count = int(min(one for (one,) in self._ranks.exchange([count])))
         if not is_alone:
-            sizer.make_room(sizes[:count], self._count + math.ceil(len(sizes) / count))
+            sizer.make_room(count, self._count + math.ceil(len(sizes) / count))
         if count > len(self._crew):
             self._managed.weights.cache.forget_passes()
         self._sums.is_shared = count > 1
@@ -191,6 +191,7 @@ class Rounds:
 
     @contextmanager
     def _set_aside(self, turn: Turn) -> Iterator[None]:
+        self._sizer.before_wait(turn)
         activations = self._managed.passes.activations_of_rounds()
         if activations is not None and (self._sums.is_shared or turn.index):
             with internals.without_dispatch_modes():

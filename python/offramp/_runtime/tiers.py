@@ -41,6 +41,13 @@ def activation_room(managed: ManagedModel) -> int:
     return int(ask(managed.connection.native, "activation_room", **_demand(managed, 0, 1)))
 
 
+def next_round(managed: ManagedModel, **window: object) -> list[int]:
+    """For each of its micro-batches, the RAM that a round wants which ends with that one."""
+    window |= {"ram_bytes": activation_room(managed)}
+    native, demand = managed.connection.native, _demand(managed, 0, 1)
+    return list(ask(native, "next_round", window=window, demand=demand))
+
+
 def fit_activations(managed: ManagedModel) -> None:
     """Plans again if saved activations have outgrown their RAM since the last call."""
     account = managed.weights.memory.account

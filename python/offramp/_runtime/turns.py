@@ -5,12 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from offramp._base import torch_internals as internals
-from offramp._base.calls import ask
 from offramp._base.interrupts import handlers_deferred
 from offramp._base.log import logger
 from offramp._runtime.growth import train_newcomers_early
 from offramp._runtime.managed import ManagedModel
-from offramp._runtime.round_size import Sizer
+from offramp._runtime.round_size import Sizer, turns_save_time
 from offramp._runtime.rounds import Rounds, Spoilt
 from offramp._turns.crew import Crew
 from offramp._turns.randomness import Randomness
@@ -34,7 +33,7 @@ class Turns:
         self._changes = 0
         self._is_probed, self._told = False, set[bool]()
         #: The same for a resumed job, since it decides which random numbers are drawn.
-        self._saves_time = _moves_weights(managed)
+        self._saves_time = turns_save_time(managed)
 
     def are_on(self, objection: str | None = None) -> bool:
         """`objection` is the caller's reason against them. If they are off, it says why."""
@@ -171,11 +170,3 @@ class Turns:
             if self._managed.config.turns
             else "so that they share each fetch of the weights and each gradient's way down",
         )
-
-
-def _moves_weights(managed: ManagedModel) -> bool:
-    """A CPU gains only if they come from a drive."""
-    if managed.weights.plan.cache_bytes is None:
-        return False
-    is_on_disk = not ask(managed.connection.native, "stats")["keeps_weights_resident"]
-    return managed.connection.device.type == "cuda" or is_on_disk

@@ -10,7 +10,7 @@ use serde::Serialize;
 use super::Engine;
 use super::start::Lasting;
 use crate::base::{Error, Result};
-use crate::plan::{Demand, JournalPlan, Plan, Settings};
+use crate::plan::{Demand, JournalPlan, Plan, Settings, Window};
 use crate::store::{JournalFiles, Move, Swap};
 
 /// What a new plan has changed.
@@ -28,6 +28,11 @@ impl Engine {
     /// The most RAM that [`replan`](Self::replan) could leave to activations.
     pub(crate) fn activation_room(&self, demand: Demand) -> u64 {
         self.plan.activation_room(&self.settings, demand)
+    }
+
+    /// For each micro-batch of `window`'s next round, the RAM that a round wants which ends with it.
+    pub(crate) fn next_round(&self, window: &Window, demand: Demand) -> Vec<u64> {
+        window.next_round(&self.plan, &self.settings, demand)
     }
 
     /// Whether `demand` calls for a [`replan`](Self::replan).

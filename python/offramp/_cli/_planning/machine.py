@@ -12,18 +12,8 @@ from typing import Any
 from offramp import _native
 from offramp._cli._benchmarks.drive import Drive
 
-#: An RTX 3060 on PCIe 3, a PCIe 4 drive whose cache is spent, and six cores with DDR4.
-ASSUMED_RATES = {
-    "flops": 22e12,
-    "bus": 12e9,
-    "drive_read": 6.5e9,
-    "drive_write": 1.8e9,
-    "update": 1.3e9,
-}
+ASSUMED_RATES: dict[str, float] = json.loads(_native.assumed_rates())
 _TIMED_DRIVE_BYTES = 256 << 20
-#: The driver's context, and cuBLAS's workspaces. A size below any GPU's is a part of one, and so
-#: is all for tensors.
-_CONTEXT_BYTES, _SMALLEST_GPU_BYTES = 600 << 20, 2 << 30
 
 
 @dataclass(frozen=True)
@@ -36,16 +26,6 @@ class Machine:
     rates: dict[str, float] = field(default_factory=dict)
     #: What a process found free on the GPU, beside its own context and a desktop's memory.
     free_gpu_bytes: int | None = None
-
-    @property
-    def usable_ram_bytes(self) -> int:
-        return _native.usable_ram_bytes(self.ram_bytes)
-
-    @property
-    def usable_gpu_bytes(self) -> int | None:
-        if self.free_gpu_bytes or not self.gpu_bytes:
-            return self.free_gpu_bytes
-        return self.gpu_bytes - _CONTEXT_BYTES * (self.gpu_bytes >= _SMALLEST_GPU_BYTES)
 
 
 def first_gpu() -> tuple[str, int] | None:

@@ -4,14 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
-from offramp._cli._planning.choice import Plan
-from offramp._cli._planning.machine import survey_drive
-from offramp._cli._planning.places import Job, Place, Placement
-from offramp._cli._planning.speed import Traffic, drive_traffic
+from offramp._cli._planning.choice import Answer
+from offramp._cli._planning.machine import Machine, survey_drive
+from offramp._cli._planning.workload import Workload
 from offramp._native import format_bytes
 
 Report = dict[str, Any]
 
+_TIERS = ("gpu_bytes", "ram_bytes", "disk_bytes")
 _LIMITS = {
     "compute": "its own arithmetic",
     "bus": "the bus",
@@ -29,94 +29,96 @@ RATE_UNITS = {
 }
 
 
-def describe(plan: Plan, endurance_tb: int, is_this_machine: bool) -> Report:
-    job, placement, machine = plan.job, plan.placement, plan.job.machine
-    traffic = Traffic() if placement is None else drive_traffic(job, placement)
-    folder_bytes = {} if placement is None else _folder_bytes(job, placement)
-    problems = plan.problems + (_disk_problems(folder_bytes) if is_this_machine else [])
+def describe(
+    workload: Workload, machine: Machine, answer: Answer, endurance_tb: int, is_this_machine: bool
+) -> Report:
+    placement = answer["placement"] or {"places": [], "journal_bytes": 0}
+    places = {
+        name: {tier: round(one[tier]) for tier in _TIERS} for name, one in placement["places"]
+    }
+    folder_bytes = _folder_bytes(places, *answer["folders"])
+    problems = answer["problems"] + (_disk_problems(folder_bytes) if is_this_machine else [])
     drives = max(len(folder_bytes), 1)
-    written_bytes = round(traffic.written_bytes)
+    written_bytes = round(answer["traffic"]["written"])
     report = {
-        "parameters": sum(one.elements for one in job.workload.weights),
-        "trained_parameters": sum(one.elements for one in job.workload.weights if one.is_trained),
-        "dtype": job.workload.dtype,
+        "parameters": sum(one.elements for one in workload.weights),
+        "trained_parameters": sum(one.elements for one in workload.weights if one.is_trained),
+        "dtype": workload.dtype,
         "machine": {
             "gpu_bytes": machine.gpu_bytes,
             "ram_bytes": machine.ram_bytes,
             "gpus": machine.gpus,
         },
-        "swap_folders": sorted({*job.folders("optimizer"), *job.folders("parameter")}),
+        "swap_folders": sorted({folder for part in answer["folders"] for folder in part}),
         "folder_bytes": folder_bytes,
-        "places": {name: one._asdict() for name, one in placement.places.items()}
-        if placement
-        else {},
-        **(Place() if placement is None else placement.total)._asdict(),
-        "journal_bytes": 0 if placement is None else placement.engine.journal_bytes,
-        "disk_read_bytes_per_step": round(traffic.read_bytes),
+        "places": places,
+        **{tier: sum(one[tier] for one in places.values()) for tier in _TIERS},
+        "journal_bytes": round(placement["journal_bytes"]),
+        "disk_read_bytes_per_step": round(answer["traffic"]["read"]),
         "disk_written_bytes_per_step": written_bytes,
         "endurance_tb": endurance_tb,
         "steps_to_wear_out": (written_bytes and drives * endurance_tb * 10**12 // written_bytes)
         or None,
         "problems": problems,
         "fits": not problems,
-        "config": plan.chosen,
+        "config": answer["chosen"] and json.loads(answer["chosen"]),
     }
-    return report | ({} if job.batch is None else _describe_run(plan))
+    return report | ({} if answer["batch"] is None else _describe_run(workload, machine, answer))
 
 
-def _describe_run(plan: Plan) -> Report:
-    job, batch, speed = plan.job, plan.job.batch, plan.speed
-    assert batch is not None
-    samples = batch.sequences // job.workload.sequences_a_sample
-    arguments = ["--per_device_train_batch_size", str(samples)]
-    arguments += ["--per_device_eval_batch_size", str(samples)]
-    arguments += ["--gradient_accumulation_steps", str(batch.accumulation_steps)]
+def _describe_run(workload: Workload, machine: Machine, answer: Answer) -> Report:
+    batch, speed, placement = answer["batch"], answer["speed"], answer["placement"] or {}
+    arguments = ["--per_device_train_batch_size", str(batch["samples"])]
+    arguments += ["--per_device_eval_batch_size", str(batch["samples"])]
+    arguments += ["--gradient_accumulation_steps", str(batch["accumulation_steps"])]
     # TRL's default is bf16, and its flag needs a value.
-    arguments += ["--bf16", str(job.workload.dtype == "bf16").lower()]
-    arguments += ["--fp16", "true"] if job.workload.dtype == "fp16" else []
-    arguments += ["--gradient_checkpointing", str(batch.checkpoints).lower()]
-    arguments += [] if job.machine.gpu_bytes else ["--use_cpu"]
+    arguments += ["--bf16", str(workload.dtype == "bf16").lower()]
+    arguments += ["--fp16", "true"] if workload.dtype == "fp16" else []
+    arguments += ["--gradient_checkpointing", str(batch["checkpoints"]).lower()]
+    arguments += [] if machine.gpu_bytes else ["--use_cpu"]
     return {
-        "seq_len": job.workload.sequence_tokens,
-        "activations_from": job.workload.origin,
-        "micro_batch_size": samples,
-        "samples_are_pairs": job.workload.has_reference,
-        "accumulation_steps": batch.accumulation_steps,
-        "activation_checkpointing": batch.checkpoints,
-        "cpu_checkpointing": job.offloads_activations,
-        "tokens_per_step": plan.tokens_a_step,
+        "seq_len": workload.sequence_tokens,
+        "activations_from": workload.origin,
+        "micro_batch_size": batch["samples"],
+        "samples_are_pairs": workload.has_reference,
+        "accumulation_steps": batch["accumulation_steps"],
+        "round_size": placement.get("round_size", 1),
+        "why_no_turns": placement.get("objection"),
+        "activation_checkpointing": batch["checkpoints"],
+        "cpu_checkpointing": answer["offloads_activations"],
+        "tokens_per_step": round(answer["tokens_a_step"]),
         "training_arguments": arguments,
         "predicted": None
-        if speed is None or plan.problems
+        if answer["problems"]
         else {
-            "seconds_per_step": speed.seconds,
-            "tokens_per_second": plan.tokens_a_second,
-            "gpu_busy_share": speed.busy_share,
-            "limit": speed.limit,
+            "seconds_per_step": speed["seconds"],
+            "tokens_per_second": answer["tokens_a_second"],
+            "gpu_busy_share": speed["compute_seconds"] / speed["seconds"],
+            "limit": speed["limit"],
         },
     }
 
 
-def describe_advice(plan: Plan, advice: list[tuple[str, Plan]]) -> list[Report]:
+def describe_advice(answer: Answer) -> list[Report]:
     """A gain of None makes a job fit."""
+    before = answer["tokens_a_second"]
     return [
         {
             "change": change,
-            "tokens_per_second": other.tokens_a_second,
-            "gain": other.tokens_a_second / plan.tokens_a_second - 1 if not plan.problems else None,
+            "tokens_per_second": after,
+            "gain": after / before - 1 if before else None,
         }
-        for change, other in advice
+        for change, after in answer["advice"]
     ]
 
 
-def _folder_bytes(job: Job, placement: Placement) -> dict[str, int]:
-    for_state, for_weights = job.folders("optimizer"), job.folders("parameter")
+def _folder_bytes(places: Report, for_state: list[str], for_weights: list[str]) -> dict[str, int]:
     of_weights = ("weights", "reference model")
     sizes: dict[str, int] = {}
-    for name, place in placement.places.items():
+    for name, place in places.items():
         folders = for_weights or for_state if name in of_weights else for_state or for_weights
         for folder in folders:
-            sizes[folder] = sizes.get(folder, 0) + place.disk_bytes // len(folders)
+            sizes[folder] = sizes.get(folder, 0) + place["disk_bytes"] // len(folders)
     return sizes
 
 
@@ -163,7 +165,7 @@ def _heading(report: Report) -> list[str]:
 
 def _table(report: Report) -> list[str]:
     def row(label: str, sizes: Report) -> str:
-        cells = (format_bytes(sizes[tier]) if sizes.get(tier) else "-" for tier in Place._fields)
+        cells = (format_bytes(sizes[tier]) if sizes.get(tier) else "-" for tier in _TIERS)
         return f"{label:<17}" + "".join(f"{cell:>12}" for cell in cells)
 
     if not report["places"]:
@@ -185,7 +187,15 @@ def _verdict(report: Report) -> list[str]:
         f"It fits, with a micro-batch of {size} and an accumulation of "
         f"{report['accumulation_steps']}, {saving} activation checkpointing.",
         *offload,
+        *_order(report),
     ]
+
+
+def _order(report: Report) -> list[str]:
+    if report["round_size"] > 1:
+        return [f"The micro-batches take turns at each block, {report['round_size']} to a round."]
+    usual = f"The micro-batches run in the usual order: {report['why_no_turns']}."
+    return [usual] * (report["accumulation_steps"] > 1)
 
 
 def _speed(report: Report) -> list[str]:

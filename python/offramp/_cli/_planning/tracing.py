@@ -23,6 +23,7 @@ from offramp._base import torch_internals as internals
 from offramp._base.tensors import DTYPES
 from offramp._cli._planning.workload import Moment, Pass, Weight, Workload, passes_by_formula
 from offramp._passes.outline import outline_of
+from offramp._patches.transformers.trainer_turns import _tested_names
 
 #: Small ones first, since some models cut a large batch into chunks.
 _PRIMES = (5, 7, 11, 13, 17, 19, 23, 29, 31, 1009)
@@ -47,6 +48,9 @@ def trace_model(name: str, dtype: str, tokens: int | None, lora_rank: int | None
     workload = Workload(weights, dtype, block_bytes, sum(one.nbytes for one in model.buffers()))
     if tokens is None:
         return workload
+    if _tested_names().isdisjoint(type(one).__name__ for one in model.modules()):
+        untested = "turns are not tested with this model, so it needs offramp.turns set to true"
+        workload = replace(workload, objection=untested)
     try:
         passes, origin = (
             _trace(model, _uniform_stack(model, blocks), tokens),

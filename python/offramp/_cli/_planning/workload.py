@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 ELEMENT_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2}
@@ -64,28 +63,8 @@ class Workload:
     passes: dict[bool, Pass] = field(default_factory=dict)
     origin: str = "formulas"
     has_reference: bool = False
-
-    def size_bytes(self, only_trained: bool = False) -> int:
-        return sum(self.sizes_bytes(only_trained))
-
-    def sizes_bytes(self, only_trained: bool = False) -> list[int]:
-        return self._sizes_bytes[only_trained]
-
-    @cached_property
-    def _sizes_bytes(self) -> tuple[list[int], list[int]]:
-        """Of all weights, and of those that train. The search asks thousands of times."""
-        sizes = [(one.elements * ELEMENT_BYTES[self.dtype], one.is_trained) for one in self.weights]
-        return [size for size, _ in sizes], [size for size, is_trained in sizes if is_trained]
-
-    @property
-    def sequences_a_sample(self) -> int:
-        """A job with a reference model is taken to be DPO, whose samples are pairs."""
-        return 2 if self.has_reference else 1
-
-    @property
-    def has_reference_weights(self) -> bool:
-        """Under LoRA, the reference is the same model without its adapters."""
-        return self.has_reference and all(one.is_trained for one in self.weights)
+    #: What would keep Trainer from taking turns on its own account.
+    objection: str | None = None
 
 
 def by_count(parameters: int, dtype: str, tokens: int | None, lora_rank: int | None) -> Workload:
