@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
+from torch import nn
 
 import offramp
 from large_model import DEPTH, WIDTH, loss_of, tower
@@ -20,8 +21,24 @@ def test_a_plain_loop_matches_pytorch_and_its_clipping_moves_no_gradient():
     loops.train(2, tolerance=1e-3)
 
 
-def test_in_bf16_beside_pytorch_on_the_same_card():
-    Loops(tower(2).to("cuda", torch.bfloat16), loss_of).train(2)
+def test_a_model_that_is_on_the_card_already():
+    Loops(tower(2).to("cuda"), loss_of).train(2)
+
+
+class Borrowing(nn.Linear):
+    """Lets plain PyTorch compute on the card too, where bf16 products may round otherwise."""
+
+    def forward(self, hidden):
+        return nn.functional.linear(hidden, self.weight.cuda())
+
+
+def test_in_bf16():
+    model = tower(50).bfloat16()
+    model.gain, model.checkpoints = model.gain.cuda(), True
+    for layer in model.layers:
+        layer.__class__ = Borrowing
+    batches = torch.randn(4, 2, WIDTH, dtype=torch.bfloat16, device="cuda")
+    Loops(model, lambda model, seed: model(batches[seed]).float().square().mean()).train(2)
 
 
 def test_a_grad_scaler_needs_no_room_for_the_gradients():

@@ -40,9 +40,8 @@ def warm_up(optimizer):
 class Loops:
     """`model` on Offramp, and a copy that PyTorch trains through fp32 masters."""
 
-    def __init__(self, model, loss_of, fused=None, plain_device=None, **arguments):
+    def __init__(self, model, loss_of, fused=None, **arguments):
         self.model, self.plain, self.loss_of = model, copy.deepcopy(model), loss_of
-        self.plain.to(plain_device)
         self.masters = [p.detach().float().clone() for p in self.plain.parameters()]
         self.optimizer = torch.optim.AdamW(model.parameters(), **ADAMW, fused=fused)
         self.plain_optimizer = torch.optim.AdamW(self.masters, **ADAMW)
