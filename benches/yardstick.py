@@ -25,10 +25,9 @@ import offramp
 import simulated_card
 from busy import FLOPS, HOST_MEMORY_BYTES, READ_RATE, SHRINK, STEPS_TO_WARM_UP, WRITE_RATE
 from offramp import _native
+from offramp._base.unconfigured import ENDURANCE_TB
 
 NARROWING, BUS_GB_PER_SECOND, MICRO_BATCHES, TOKENS = 8, 12, 16, 2048
-#: What a consumer drive of 1 TB is rated to be written.
-ENDURANCE_BYTES = 600e12
 _LAUNCHER = [sys.executable, "-m", "offramp", "exec"]
 
 
@@ -112,7 +111,7 @@ class Meter(transformers.TrainerCallback):
             *(100 * busy_seconds / seconds, step_seconds, after["round_size"]),
             *(uploaded / model_bytes, read / 1e9, written / 1e9, written / model_bytes),
             (after["disk_bytes"] + after["journal_bytes"]) * SHRINK / 1e9,
-            ENDURANCE_BYTES / written * step_seconds / 86400 if written else float("inf"),
+            ENDURANCE_TB * 1e12 / written * step_seconds / 86400 if written else float("inf"),
         ]
 
 

@@ -1,6 +1,7 @@
 """`--auto` and `offramp.auto`: the scripts of `untouched.py` log what they log without Offramp."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -78,7 +79,7 @@ def test_a_notebook_calls_it_late_and_gets_a_drive_only_if_it_names_one(tmp_path
         untouched.save_base(folder / "base", 128, 4)
         _native.usable_ram_bytes = lambda: 12 << 20
         offramp.auto()
-        with pytest.raises(ValueError, match=r"needs \\d+.\\d MiB.*--nvme-path"):
+        with pytest.raises(ValueError, match=r"needs \\d+ bytes.*--nvme-path"):
             untouched.accelerate_loop(folder / "run/refused")
         assert not (folder / "swap").exists()
         offramp.auto(nvme_path=folder / "swap")
@@ -88,6 +89,9 @@ def test_a_notebook_calls_it_late_and_gets_a_drive_only_if_it_names_one(tmp_path
     status, output = run_python([sys.executable], source, tmp_path)
     assert status == 0, output
     assert f"on disk in {tmp_path / 'swap'}" in output
+    assert re.search(
+        r"first step took .* write about \d+.\d MiB .* 600 TBW in [\d,]+ steps", output
+    )
 
 
 def test_a_script_keeps_its_own_config_and_gets_no_local_rank(tmp_path):

@@ -82,6 +82,12 @@ impl UpdateTraffic {
     }
 }
 
+impl Plan {
+    pub(crate) fn step_writes_bytes(&self, passes: u32) -> f64 {
+        Footprint::of(self, 1).step(f64::from(passes)).written
+    }
+}
+
 /// One kind of data.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Kind {

@@ -73,6 +73,9 @@ pub enum Call {
         demand: Demand,
     },
     MustReplan(Demand),
+    StepWrites {
+        passes: u32,
+    },
     /// Gives None if nothing had to move.
     Replan(Demand),
     Stats,

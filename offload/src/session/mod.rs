@@ -174,6 +174,7 @@ impl Session {
             (Call::NextRound { window, demand }, _) => {
                 reply(Ok(engine.next_round(&window, demand)))
             }
+            (Call::StepWrites { passes }, _) => reply(Ok(engine.step_writes_bytes(passes))),
             (Call::MustReplan(demand), _) => reply(Ok(engine.must_replan(demand))),
             (Call::Replan(_), _) => Ok(Value::Null),
             (Call::Stats, _) => Ok(self.stats()),

@@ -5,6 +5,9 @@ from typing import Any
 
 from offramp import _native
 
+#: What a consumer drive of 1 TB is rated to be written.
+ENDURANCE_TB = 600
+
 
 class _Auto:
     """What `offramp.auto` has set for this process."""

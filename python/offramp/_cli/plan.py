@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from offramp import _native
+from offramp._base.unconfigured import ENDURANCE_TB
 from offramp._cli._options import add_json_flag, count, size
 from offramp._cli._planning import machine as this_machine
 from offramp._cli._planning import report as reports
@@ -59,7 +60,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     machine.add_argument(
         "--nvme-path", action="append", help="for a chosen config; repeat it for each drive"
     )
-    machine.add_argument("--tbw", type=count, default=600, help="a drive's endurance in TB")
+    machine.add_argument(
+        "--tbw", type=count, default=ENDURANCE_TB, help="a drive's endurance in TB"
+    )
     for name, (flag, meaning) in _RATE_FLAGS.items():
         machine.add_argument(flag, dest=name, type=_rate, metavar="RATE", help=meaning)
 

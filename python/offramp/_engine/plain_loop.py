@@ -11,7 +11,7 @@ _CAP = "offramp.host_memory allows"
 
 @contextmanager
 def advising_without_config(has_drive: bool) -> Iterator[None]:
-    """A refusal for want of RAM keeps its figures, and names `nvme_path=` as the way out."""
+    """A refusal for want of RAM keeps its figures, and names the drive as the way out."""
     try:
         yield
     except (MemoryError, ValueError) as refusal:
@@ -19,7 +19,7 @@ def advising_without_config(has_drive: bool) -> Iterator[None]:
             advice = (
                 ". That is with all that a drive can take, so it needs more free RAM"
                 if has_drive
-                else ". Give offramp.initialize a folder on a fast drive as nvme_path="
+                else ". Name a folder on a fast drive, with --nvme-path or nvme_path="
             )
             refusal.args = (_ADVICE.sub(advice, message.replace(_CAP, "the free RAM allows")),)
         raise

@@ -1,12 +1,15 @@
 """What an engine tells the user: where its bytes are, and how each step went."""
 
+import math
 import os
 import time
+from typing import Any
 
 from torch import Tensor
 
 from offramp._base.calls import ask
 from offramp._base.log import logger
+from offramp._base.unconfigured import ENDURANCE_TB
 from offramp._engine.monitors import Monitors
 from offramp._native import __version__, format_bytes
 from offramp._params.stash import announce_stashes
@@ -46,6 +49,23 @@ def announce(managed: ManagedModel) -> None:
             "earlier engines hold %s of offramp.host_memory, until you call their destroy()",
             format_bytes(held_bytes),
         )
+
+
+def announce_pace(managed: ManagedModel, stats: dict[str, Any]) -> None:
+    """After the first step, which has shown its time and its rounds. `stats` are the engine's."""
+    if (ranks := managed.connection.ranks).rank:
+        return
+    passes = math.ceil(managed.config.accumulation_steps / stats["round_size"])
+    written_bytes = ask(managed.connection.native, "step_writes", passes=passes) * len(ranks.mates)
+    wear = "Its weights, gradients and state wear no drive"
+    if written_bytes:
+        steps = ENDURANCE_TB * 1e12 / written_bytes
+        wear = (
+            f"Each will write about {format_bytes(written_bytes)} to {managed.config.swap_folder}, "
+            f"which wears out a drive of {ENDURANCE_TB} TBW in {steps:,.0f} steps, or "
+            f"{steps * stats['seconds'] / 86400:,.0f} days at this pace"
+        )
+    logger.info("the first step took %.1f s. %s", stats["seconds"], wear)
 
 
 class StepReports:

@@ -35,6 +35,11 @@ impl Engine {
         window.next_round(&self.plan, &self.settings, demand)
     }
 
+    /// What an average step writes of the pages, if it passes through the model so often.
+    pub(crate) fn step_writes_bytes(&self, passes: u32) -> f64 {
+        self.plan.step_writes_bytes(passes)
+    }
+
     /// Whether `demand` calls for a [`replan`](Self::replan).
     pub(crate) fn must_replan(&self, demand: Demand) -> bool {
         let replanner = &mut *self.replanner.lock();

@@ -42,6 +42,8 @@ class Link:
     has_own_scheduler: bool
     #: The windows that have ended; None once the script has stepped or cleared this optimizer.
     unstepped: int | None = 0
+    #: Only kept under `offramp.auto`.
+    has_stepped: bool = False
 
     def check_stepped(self, most_windows: int = 1) -> None:
         """Some scripts leave the step out under DeepSpeed, and would now train nothing."""

@@ -103,15 +103,17 @@ def _owners(accelerator: Any, optimizer: Any) -> list[nn.Module]:
 def _start_engine(accelerator: Any, optimizer: Any, models: list[nn.Module]) -> None:
     from offramp._base.devices import on_device
     from offramp._engine.initialize import initialize
+    from offramp._engine.plain_loop import advising_without_config
 
     window = vars(accelerator).get("offramp_window", accelerator.gradient_accumulation_steps)
     config = config_for(AUTO.nvme_path) | _precision_of(accelerator)
     config["gradient_accumulation_steps"] = window
     whole = models[0] if len(models) == 1 else nn.ModuleList(models)
     device = torch.empty(0, device=accelerator.device).device  # With its index.
-    with on_device(device):
+    with on_device(device), advising_without_config(AUTO.nvme_path is not None):
         engine = initialize(model=whole, optimizer=optimizer.optimizer, config=config)[0]
     engine._leave_plain_backwards_whole()
+    engine._managed.backward.keeps_gradients = True
     optimizer.offramp_link = Link(engine, None, has_own_scheduler=True, unstepped=None)
     if engine.fp16_enabled():  # The engine has the loss scale.
         accelerator.offramp_scaler = vars(accelerator).get("offramp_scaler", accelerator.scaler)
@@ -161,4 +163,9 @@ def _step(theirs: Theirs, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     if (link := link_of(optimizer)) and optimizer.gradient_state.sync_gradients:
         assert link.engine.optimizer is not None
         optimizer._is_overflow = link.engine.optimizer.overflow
+        if not link.has_stepped:
+            from offramp._engine.reports import announce_pace
+
+            link.has_stepped = True
+            announce_pace(link.engine._managed, link.engine.stats())
     return result
