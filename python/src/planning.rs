@@ -1,13 +1,17 @@
 //! The planner, and what the engine shares with it.
 
+use std::path::PathBuf;
+
 use offramp::binding::{self, Question, Rates};
 use pyo3::prelude::*;
 
 use crate::calls::{detached, exception, from_json, to_json};
 
 #[pyfunction]
-pub fn plan(py: Python<'_>, question: &str) -> PyResult<String> {
-    detached(py, || to_json(&from_json::<Question>(question)?.answer()?))
+pub fn plan(py: Python<'_>, question: &str, config_path: Option<PathBuf>) -> PyResult<String> {
+    detached(py, || {
+        to_json(&from_json::<Question>(question)?.answer(config_path)?)
+    })
 }
 
 #[pyfunction]

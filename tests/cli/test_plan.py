@@ -262,6 +262,7 @@ def test_bf16_on_auto_is_planned_as_bf16(section, dtype, command, tmp_path):
         (["--params", "1e6", "--seq-len", 8, "--write", "taken.json"], "taken.args"),
         (["--params", "1e6", "--write", "missing/job.json"], "the folder missing"),
         (["--params=1e6", "--seq-len=8", "--tokens=8", "--config", CONFIGS / "cpu.json"], "fixes"),
+        (["--params", "1e6", "--nvme-path", "\udcff"], "a config cannot hold"),
         ([".", "--seq-len", 4097], "more than the 2048 positions"),
     ],
 )

@@ -83,8 +83,8 @@ def run(arguments: argparse.Namespace) -> int:
     is_this_one = not arguments.gpu_memory and not arguments.host_memory
     machine, rates = _machine(arguments, is_this_one, dtype, Path(folders[0]))
     moments = arguments.moments or "fp32"
-    request = Request(machine, arguments.tokens_per_step, folders, arguments.config, moments)
-    answer = choose(workload, request)
+    request = Request(machine, arguments.tokens_per_step, folders, moments)
+    answer = choose(workload, request, arguments.config)
     report = reports.describe(workload, machine, answer, arguments.tbw, is_this_one)
     if arguments.seq_len:
         report |= {"advice": reports.describe_advice(answer), "rates": rates}
@@ -106,6 +106,8 @@ def _check(arguments: argparse.Namespace) -> None:
         raise ValueError(f"--write needs the folder {path.parent}, which does not exist")
     if path and arguments.seq_len and (beside := path.with_suffix(".args")).exists():
         raise ValueError(f"--write would overwrite {beside}")
+    if not all(one.isprintable() for one in arguments.nvme_path or ()):
+        raise ValueError("--nvme-path has characters that a config cannot hold")
     if arguments.config and arguments.moments:
         raise ValueError("with --config, offramp.moments there takes the place of --moments")
 

@@ -7,7 +7,7 @@ mod configs;
 #[cfg(test)]
 mod tests;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -38,6 +38,7 @@ struct Request {
     tokens_a_step: Option<f64>,
     folders: Vec<String>,
     /// The user's own; None has one chosen.
+    #[serde(skip)]
     config_path: Option<PathBuf>,
     moments: String,
 }
@@ -70,8 +71,9 @@ struct Candidate {
 }
 
 impl Question {
-    /// If nothing fits, its plan is the one that comes nearest.
-    pub fn answer(&self) -> Result<Answer> {
+    /// Without a `config_path` it chooses a config. If nothing fits, its plan comes nearest.
+    pub fn answer(mut self, config_path: Option<PathBuf>) -> Result<Answer> {
+        self.request.config_path = config_path;
         let mut search = Search {
             workload: &self.workload,
             engines: Engines::default(),
@@ -113,7 +115,7 @@ impl Search<'_> {
         Ok(advice)
     }
 
-    fn with_own(&mut self, request: &Request, path: &std::path::Path) -> Result<Vec<Candidate>> {
+    fn with_own(&mut self, request: &Request, path: &Path) -> Result<Vec<Candidate>> {
         let config = Config::from_path(path, request.machine.gpus as u64).map_err(invalid)?;
         let (samples, steps) = (
             config.batch.micro_batch_size,

@@ -17,13 +17,11 @@ class Request:
     machine: Machine
     tokens_a_step: int | None
     folders: list[str]
-    #: The path of the user's own config; None has one chosen.
-    config_path: str | None
     moments: str
 
 
-def choose(workload: Workload, request: Request) -> Answer:
-    """If no plan fits, the one that comes nearest."""
+def choose(workload: Workload, request: Request, config_path: str | None) -> Answer:
+    """Without a `config_path`, a config is chosen too. If no plan fits, it comes nearest."""
     machine = replace(request.machine, rates=ASSUMED_RATES | request.machine.rates)
     job = vars(workload) | {
         "weights": [one._asdict() for one in workload.weights],
@@ -31,7 +29,7 @@ def choose(workload: Workload, request: Request) -> Answer:
         "passes": [_fields_of(workload.passes.get(checkpoints)) for checkpoints in (False, True)],
     }
     question = {"workload": job, "request": asdict(replace(request, machine=machine))}
-    return dict(json.loads(_native.plan(json.dumps(question))))
+    return dict(json.loads(_native.plan(json.dumps(question), config_path)))
 
 
 def _fields_of(traced: Pass | None) -> dict[str, Any] | None:
