@@ -1,6 +1,7 @@
 """Turns on a card of 96 MiB, which holds neither the model nor a round's activations."""
 
 import copy
+import gc
 import logging
 from functools import partial
 
@@ -113,6 +114,20 @@ def test_a_tied_embedding_trains_on_a_card_that_cannot_hold_two_of_its_gradients
     for name, moment in expected.items():
         assert_near(found[name], moment, name)
     assert moved["round_size"] == (WINDOW if order is in_turns else 1)
+
+
+def test_windows_leave_nothing_on_the_card():
+    """Their batches are there, and a script may have switched the garbage collector off."""
+    engine, held = start(Stack(reentrant=False, width=64), section=SMALL_CACHE, **streaming()), []
+    gc.disable()
+    try:
+        for step in range(5):
+            in_turns(engine, plain_loss, [batch.cuda() for batch in windows(step, tokens=256)])
+            engine.synchronize()
+            held.append(torch.cuda.memory_allocated())
+    finally:
+        gc.enable()
+    assert held[-1] <= held[1]
 
 
 def test_running_out_of_memory_reaches_the_caller_and_training_goes_on():

@@ -8,6 +8,8 @@ from contextvars import ContextVar
 import pytest
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
 
 import offramp._runtime.round_size
 from both_orders import (
@@ -203,6 +205,60 @@ def test_micro_batches_inherit_the_caller_s_settings(device):
         in_turns(engine, loss_of, batches(0))
     assert seen == [(7, True, device)] * WINDOW
     assert len(set(packed)) == WINDOW
+
+
+def test_micro_batches_inherit_the_caller_s_modes():
+    class Doubling(TorchFunctionMode):
+        def __torch_function__(self, function, _, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            return result * 2 if function is nn.functional.cross_entropy else result
+
+    def run(turns, order):
+        engine = start(copy.deepcopy(model), turns)
+        with Doubling(), FlopCounterMode(display=False) as counter:
+            losses = order(engine, plain_loss, batches(0))
+        return engine.stats()["round_size"], losses, counter.get_total_flops()
+
+    model = Stack()
+    (size, *found), (_, *expected) = run(True, in_turns), run(False, usual_window)
+    assert size == WINDOW
+    assert_same_bits(found, expected)
+    assert found[0][0] == 2 * model(batches(0)[0])
+
+
+@pytest.mark.parametrize("is_after", [False, True])
+def test_hooks_on_parameters_edit_the_same_gradients(is_after, device, monkeypatch):
+    """That of a tied one gets the sum of its uses."""
+
+    def clamp_sum(parameter):
+        parameter.grad.clamp_(-0.01, 0.01)
+
+    def run(turns, order):
+        engine = start(copy.deepcopy(model), turns)
+        for parameter in engine.module.parameters():
+            if is_after:
+                parameter.register_post_accumulate_grad_hook(clamp_sum)
+            else:
+                parameter.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+        return outcome(engine, order), engine.stats()["round_size"]
+
+    monkeypatch.setattr("offramp._params.ties._CPU_ROUND_BYTES", 0)
+    monkeypatch.setattr("offramp._params.ties._ROUND_SHARE", 1 << 60)
+    model = Stack(tied=True, depth=2)
+    assert_same_bits(run(True, in_turns), (run(False, usual_window)[0], WINDOW))
+
+
+def test_a_micro_batch_may_run_a_backward_of_its_own(device):
+    def loss_of(engine, batch):
+        engine.backward(plain_loss(engine, batch.flip(1)))
+        return plain_loss(engine, batch)
+
+    model = Stack()
+    expected = outcome(start(copy.deepcopy(model), False), usual_window, loss_of, steps=1)
+    found = outcome(engine := start(model), in_turns, loss_of, steps=1)
+    assert engine.stats()["round_size"] == WINDOW
+    for name in filter(lambda name: "exp_avg" in name, expected):
+        assert_near(found[name], expected[name], name)
 
 
 def test_backward_is_under_autocast_only_where_the_usual_order_s_is(device):

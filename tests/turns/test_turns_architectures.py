@@ -11,7 +11,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from both_orders import WINDOW, assert_usual_bits, batches
 from marks import IS_LONG
-from tiny_architectures import built, tiny_shape
+from tiny_architectures import MOST_PARAMETERS, built, shrunk, tiny_shape
 
 #: With a router's loss, with layers that share keys and values, and with a recurrent state.
 ALWAYS = ["llama", "gpt2", "qwen3_moe", "gemma3n_text", "mamba"]
@@ -19,14 +19,36 @@ ALWAYS = ["llama", "gpt2", "qwen3_moe", "gemma3n_text", "mamba"]
 KEEP_STATE = set()
 RANDOM = ("drop", "jitter", "noise")
 STREAMED = {"device_memory": 1}
+DEPTH = 4
+ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"] * 2}
 OWN_SETTINGS = {
-    "gemma3n_text": {
+    "gemma3n_text": ALTERNATING
+    | {
         "num_kv_shared_layers": 2,
-        "layer_types": ["sliding_attention", "full_attention"] * 2,
-        "activation_sparsity_pattern": [0.0] * 4,
-        "intermediate_size": [32] * 4,
-    }
+        "activation_sparsity_pattern": [0.0] * DEPTH,
+        "intermediate_size": [32] * DEPTH,
+    },
+    "big_bird": {"attention_type": "original_full"},
+    "codegen": {"n_head": 4},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0, "kv_n_heads": 1}},
+    "dory": dict.fromkeys(["n_input_layers", "n_output_layers"], 1) | {"n_recurrent_layers": 2},
+    "kolibri1_1": {"index_layers": None},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mamba2": {"num_heads": 4},
+    "mimo_v2_flash": {"num_key_value_heads": 1},
 }
+#: For a second try, those of these keys that a config has.
+FITTING = (
+    dict.fromkeys(["n_group", "topk_group", "n_groups", "mamba_n_groups", "n_shared_experts"], 1)
+    | dict.fromkeys(["num_groups", "first_k_dense_replace", "index_kv_heads"], 1)
+    | dict.fromkeys(["num_key_value_heads", "num_experts_per_tok", "index_n_heads"], 2)
+    | dict.fromkeys(["mamba_n_heads", "mamba_num_heads"], 4)
+    | dict.fromkeys(["rotary_dim", "n_routed_experts", "chunk_size", "mamba_chunk_size"], 8)
+    | dict.fromkeys(["head_dim", "mamba_d_head", "mamba_head_dim", "qk_rope_head_dim"], 16)
+    | dict.fromkeys(["lru_width", "mamba_d_state", "state_size", "index_head_dim"], 32)
+    | {"mamba_d_ssm": 64, "is_decoder": True, "per_layer_config": None}
+)
 
 
 def without_randomness(model):
@@ -43,32 +65,52 @@ def without_randomness(model):
 
 def with_adapters(model):
     layers = (torch.nn.Linear, transformers.Conv1D)
-    names = [name for name, one in model.named_modules() if type(one) in layers and "." in name]
+    names = [name for name, one in model.named_modules() if isinstance(one, layers) and "." in name]
     names = [name for name in names if not name.endswith(("out_proj", "router", "gate"))]
     return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=names))
 
 
 def language_loss(model, batch):
+    torch.default_generator.manual_seed(int(batch.sum()))  # Some routers always draw.
     return model(input_ids=batch + 3, labels=batch + 3, use_cache=False).loss
 
 
+def fitted_shape(name, kind, settings):
+    """For a config whose sizes depend on each other, or that has the text's inside it."""
+    default = transformers.AutoConfig.for_model(name).get_text_config()
+    small, depth = shrunk(default.to_dict()), getattr(default, "num_hidden_layers", None)
+    for key, value in small.items():
+        is_by_layer = isinstance(value, list) and len(value) == depth
+        small[key] = FITTING.get(key, value[:DEPTH] if is_by_layer else value)
+    shape = type(default).from_dict(small | OWN_SETTINGS.get(default.model_type, settings))
+    with torch.device("meta"):
+        if sum(p.numel() for p in built(kind, shape).parameters()) > MOST_PARAMETERS:
+            raise ValueError("it is not tiny")
+    return shape
+
+
 def causal_model(name, has_adapters):
+    try:
+        return trainable_model(name, has_adapters, tiny_shape)
+    except Exception:
+        return trainable_model(name, has_adapters, fitted_shape)
+
+
+def trainable_model(name, has_adapters, shape_of):
     kind = getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[name])
-    shape = tiny_shape(name, kind, OWN_SETTINGS.get(name, {}))
+    shape = shape_of(name, kind, OWN_SETTINGS.get(name, {}))
     if hasattr(shape, "output_router_logits"):
         shape.output_router_logits = True
     model = without_randomness(built(kind, shape))
     if model.supports_gradient_checkpointing:
         model.gradient_checkpointing_enable()
     model = with_adapters(model) if has_adapters else model
-    trial, before = copy.deepcopy(model), torch.get_rng_state()
+    trial = copy.deepcopy(model)
     for batch in batches(0):
         (loss := language_loss(trial, batch)).backward()
     gradients = [p.grad for p in trial.parameters() if p.grad is not None]
     if not all(one.isfinite().all() for one in (loss, *gradients)):
         raise ValueError("it is not finite")
-    if not torch.equal(before, torch.get_rng_state()):
-        raise ValueError("it draws random numbers")
     return model
 
 
