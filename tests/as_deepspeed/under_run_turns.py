@@ -1,10 +1,12 @@
 """Trainer and TRL take turns with no edit, or say why not. test_trainers.py launches this file."""
 
+import itertools
 import json
 import logging
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 
 from parity import RANK, RANKS, assert_same_bits
@@ -27,7 +29,7 @@ WINDOW = {"gradient_accumulation_steps": 3, "num_train_epochs": 3}
 
 @pytest.fixture(autouse=True)
 def _as_if_on_a_gpu(monkeypatch, caplog):
-    monkeypatch.setattr("offramp._runtime.turns._moves_weights", lambda _: True)
+    monkeypatch.setattr("offramp._runtime.turns.turns_save_time", lambda _: True)
     caplog.set_level(logging.INFO, "offramp")
 
 
@@ -92,6 +94,23 @@ def test_sft_has_the_usual_order_s_metrics(folder):
     assert {"num_tokens", "entropy"} <= usual.state.log_history[0].keys()
     for found, expected in zip(ours.state.log_history[:3], usual.state.log_history, strict=False):
         assert found == (expected if RANKS == 1 else pytest.approx(expected, rel=2e-5))
+
+
+@pytest.mark.parametrize("kind", [ZeroDivisionError, torch.OutOfMemoryError, KeyboardInterrupt])
+def test_an_error_reaches_the_script_which_may_train_again(kind, folder):
+    def make():
+        return make_trainer(source, folder, deepspeed=config_with(folder, True), **WINDOW)
+
+    def fail(*_):
+        if next(calls) == 1:
+            raise kind
+
+    source, calls = pretrained(folder), itertools.count()
+    expected, trainer = logged(trained(make())), make()
+    with trainer.model.model.layers[1].register_forward_hook(fail), pytest.raises(kind):
+        trainer.train()
+    assert logged(trained(trainer)) == expected
+    assert round_size(trainer) == 2
 
 
 class Counting(transformers.TrainerCallback):
