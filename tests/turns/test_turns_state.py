@@ -259,6 +259,17 @@ def test_a_window_that_runs_again_adds_once_to_a_gradient_that_no_engine_has(ear
     assert_same_bits(run(True, in_turns), run(False, usual_window))
 
 
+def test_a_model_with_state_and_a_tied_embedding_resumes_bit_for_bit(device, folder, monkeypatch):
+    """A round adds that one's uses in another order, even a round of one that is only watched."""
+    monkeypatch.setattr("offramp._params.ties._CPU_ROUND_BYTES", 0)
+    monkeypatch.setattr("offramp._params.ties._ROUND_SHARE", 1 << 60)
+    engine, resumed = (start(Stack(Normalized, tied=True)) for _ in range(2))
+    in_turns(engine, plain_loss, batches(0))
+    engine.save_checkpoint(folder)
+    resumed.load_checkpoint(folder)
+    assert_same_bits(outcome(resumed, in_turns), outcome(engine, in_turns))
+
+
 class SettingUp(Layer):
     def forward(self, hidden):
         if not hasattr(self, "mask"):
@@ -419,6 +430,22 @@ def test_the_threads_last_as_long_as_the_engine(end):
     for thread in threads:
         thread.join(30)
         assert not thread.is_alive()
+
+
+def test_a_process_ends_after_an_error_that_nobody_catches():
+    """The other micro-batches are waiting in their backward."""
+    run_script(
+        """
+        import os, sys
+        from both_orders import Stack, batches, start
+        def fail(_, inputs, output):
+            if output.size(1) == 7:
+                output.register_hook(lambda _: sys.exit(0))
+        (engine := start(Stack())).layers[2].register_forward_hook(fail)
+        engine.run_window(engine, batches(0))
+        os._exit(1)
+        """
+    )
 
 
 def test_a_second_ctrl_c_ends_a_process_whose_micro_batch_sleeps():

@@ -26,6 +26,7 @@ def capture(
     return {
         "counters": counters(training),
         "added_samples": training.added_samples,
+        **({"end_of_turns": training.end_of_turns} if training.end_of_turns else {}),
         "window_position": training.window.position(training.micro_steps),
         "groups": _groups_by_name(training, items),
         "scheduler": (type(scheduler).__name__, scheduler.state_dict())
@@ -81,6 +82,8 @@ def restore(training: TrainingState, state: dict[str, Any], groups: bool, schedu
     for name in _COUNTERS:
         setattr(training, name, state["counters"][name])
     training.added_samples = state.get("added_samples", 0)
+    if groups:
+        training.end_of_turns = state.get("end_of_turns")
     # Without its gradients, a window starts afresh.
     position = state.get("window_position", training.micro_steps % training.window.length)
     training.window.resume(training.micro_steps, position if groups else 0)

@@ -60,7 +60,7 @@ class Engine(Accessors):
         ranks = managed.connection.ranks
         self.global_rank, self.world_size = ranks.rank, ranks.size
         self.local_rank = int(os.environ.get("LOCAL_RANK", ranks.mates.index(ranks.rank)))
-        self._timing, self._turns = managed.timing, Turns(managed)
+        self._timing, self._turns = managed.timing, Turns(managed, training)
         self._reports = StepReports(managed, training, self._timing)
         self.tput_timer = ThroughputTimer(config.train_batch_size or 1)
         if job is not None:

@@ -11,13 +11,14 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from offramp import _native
 from offramp._base.device_plan import DevicePlan
 from offramp._params.backward import Backward
 from offramp._params.gradient import Gradient
 from offramp._params.sharded import accumulated
 
 #: The parts of a GPU that one sum may take, and that all may.
-_ONE_SHARE, _ALL_SHARE = 6, 3
+_ONE_SHARE, _ALL_SHARE = _native.SUM_SHARE, 3
 #: Of the room for gradients on their way out, the part that sums may keep for a whole window.
 _STAYING_SHARE = 0.75
 

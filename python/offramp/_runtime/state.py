@@ -77,6 +77,9 @@ class TrainingState(HasClient):
         self.global_steps = self.micro_steps = self.skipped_steps = 0
         #: What the script has added to the config's batch size, and the samples of that so far.
         self.batch_growth = self.added_samples = 0
+        #: The change to the modules that has ended turns for good. A resumed job that looked again
+        #: would add a tied embedding's gradients in another order meanwhile.
+        self.end_of_turns: str | None = None
         #: Of the last step.
         self.norm: float | None = None
         self.overflow = False

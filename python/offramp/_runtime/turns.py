@@ -11,6 +11,7 @@ from offramp._runtime.growth import train_newcomers_early
 from offramp._runtime.managed import ManagedModel
 from offramp._runtime.round_size import Sizer, turns_save_time
 from offramp._runtime.rounds import Rounds, Spoilt
+from offramp._runtime.state import TrainingState
 from offramp._turns.crew import Crew
 from offramp._turns.randomness import Randomness
 
@@ -25,8 +26,8 @@ class _Running(threading.local):
 
 
 class Turns:
-    def __init__(self, managed: ManagedModel) -> None:
-        self._managed, self._crew = managed, Crew()
+    def __init__(self, managed: ManagedModel, training: TrainingState) -> None:
+        self._managed, self._training, self._crew = managed, training, Crew()
         self._sizer: Sizer | None = None
         self.round_size, self.running = 1, _Running()
         #: The changes to the modules since the last window without any.
@@ -109,8 +110,10 @@ class Turns:
         undo: Callable[[], None],
     ) -> list[_T]:
         """The results of the first micro-batches. The others are to run in the usual order."""
-        managed = self._managed
-        if self._changes >= _MOST_CHANGES or managed.has_gradients():
+        managed, training = self._managed, self._training
+        if training.end_of_turns:
+            self._tell(1, training.end_of_turns)
+        if training.end_of_turns or managed.has_gradients():
             return []
         managed.backward.conclude()
         train_newcomers_early(managed)
@@ -122,7 +125,7 @@ class Turns:
         )
         try:
             with rounds.in_force():
-                while len(rounds.results) < len(batches) and self._changes < _MOST_CHANGES:
+                while len(rounds.results) < len(batches) and not training.end_of_turns:
                     self.round_size = rounds.run_one(is_probe=not self._is_probed)
                     self._is_probed = rounds.change is None
                     if rounds.change is not None:
@@ -152,6 +155,7 @@ class Turns:
         self._changes += weight
         logger.debug("a micro-batch runs alone: %s", change)
         if self._changes >= _MOST_CHANGES:
+            self._changes, self._training.end_of_turns = 0, change
             self.dismiss()
             self._tell(1, change)
 
