@@ -106,6 +106,8 @@ class Step:
                 connection.epoch += 1
                 for gradient, kept in copies.items():
                     gradient.consume(kept)
+                for slot in self._updated:  # Or one that stays would refuse the next `zero_grad()`.
+                    slot.gradient.has_counted = False
                 managed.backward.count([])
                 managed.is_clipped_by_script = False
             managed.backward.loss_scale = outcome.loss_scale
