@@ -72,7 +72,7 @@ def run_python(launcher, source, folder):
 
 def test_a_notebook_calls_it_late_and_gets_a_drive_only_if_it_names_one(tmp_path):
     source = """
-        import sys, pathlib, pytest, untouched, offramp
+        import sys, pathlib, pytest, torch, untouched, offramp
         from offramp import _native
 
         folder = pathlib.Path(sys.argv[1])
@@ -85,13 +85,43 @@ def test_a_notebook_calls_it_late_and_gets_a_drive_only_if_it_names_one(tmp_path
         offramp.auto(nvme_path=folder / "swap")
         logs = untouched.accelerate_loop(folder / "run/loop")
         assert logs["resumed"] == logs["unbroken"]
+        model = untouched.load(folder / "run/own")
+        offramp.initialize(model=model, optimizer=torch.optim.AdamW(model.parameters()))
     """
     status, output = run_python([sys.executable], source, tmp_path)
     assert status == 0, output
-    assert f"on disk in {tmp_path / 'swap'}" in output
+    assert output.count(f"on disk in {tmp_path / 'swap'}") == 3
     assert re.search(
         r"first step took .* write about \d+.\d MiB .* 600 TBW in [\d,]+ steps", output
     )
+
+
+def test_the_state_goes_with_its_optimizer_and_a_stale_optimizer_raises(tmp_path):
+    source = """
+        import sys, pathlib, pytest, torch, transformers, untouched
+        from offramp import _native
+
+        folder = pathlib.Path(sys.argv[1])
+        untouched.save_base(folder / "base", 128, 4)
+        _native.usable_ram_bytes = lambda: 28 << 20  # Enough for one engine.
+        brief = {"max_steps": 2, "save_strategy": "no"}
+        kept = untouched.load(folder / "run/kept")
+        untouched.trainer_of(kept, folder, **brief).train()
+        logits = kept(untouched.ROWS).logits.detach()
+        trainer = transformers.Trainer(
+            model_init=lambda: untouched.load(folder / "run/anew"),
+            args=untouched.arguments(folder, **brief),
+            train_dataset=untouched.DATA,
+        )
+        trainer.train()
+        trainer.train()
+        assert torch.equal(kept(untouched.ROWS).logits, logits)
+        trainer.model.resize_token_embeddings(80, mean_resizing=False)
+        with pytest.raises(RuntimeError, match="lost its state"):
+            trainer.optimizer.step()
+    """
+    status, output = run_python([*OFFRAMP, "run", "--auto"], source, tmp_path)
+    assert status == 0, output
 
 
 def test_a_script_keeps_its_own_config_and_gets_no_local_rank(tmp_path):

@@ -2,6 +2,7 @@
 FOLDER/../base, and writes what each has logged to FOLDER/logs.json."""
 
 import json
+import multiprocessing
 import os
 import signal
 import sys
@@ -142,7 +143,26 @@ def habits(folder):
     one.train()
     other = trainer_of(built, folder / "other", max_steps=2, optim="sgd", save_strategy="no")
     other.train()
-    return logs | {"again": logged(one), "other": logged(other)}
+    logs |= {"again": logged(one), "other": logged(other)}
+    built.resize_token_embeddings(WORDS - 1, 8)  # It stays as it is, and so does the state.
+    other.train()
+    built.resize_token_embeddings(WORDS + 1, mean_resizing=False)
+    resized = trainer_of(built, folder / "resized", [child := Child()], max_steps=2)
+    resized.train()
+    return logs | {"same": logged(other), "resized": logged(resized), "child": [child.status]}
+
+
+class Child(transformers.TrainerCallback):
+    """Ends a process, as a pool does that computes rewards or metrics."""
+
+    def on_train_end(self, *_, **__):
+        context = multiprocessing.get_context("fork")
+        is_running = context.Event()
+        (child := context.Process(target=lambda: (is_running.set(), time.sleep(5)))).start()
+        is_running.wait()
+        child.terminate()
+        child.join()
+        self.status = child.exitcode
 
 
 @script

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from offramp._base.config import Config
 from offramp._base.devices import choose_device
 from offramp._base.log import logger
-from offramp._base.unconfigured import config_for
+from offramp._base.unconfigured import AUTO, config_for
 from offramp._checkpoint.job import JobClient
 from offramp._engine.clients import announce_client, check_client
 from offramp._engine.engine import Engine
@@ -66,6 +66,7 @@ def initialize(
     source = _config_source(args, config, config_params, nvme_path)
     if is_plain := source is None:
         _check_without_config(optimizer, model_parameters, training_data, nvme_path)
+        nvme_path = AUTO.nvme_path if nvme_path is None else nvme_path
         source = config_for(nvme_path)
     settings = Config(source, world_size())
     device = choose_device(model.parameters())

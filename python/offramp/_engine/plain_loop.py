@@ -17,9 +17,11 @@ def advising_without_config(has_drive: bool) -> Iterator[None]:
     except (MemoryError, ValueError) as refusal:
         if _ADVICE.search(message := str(refusal)):
             advice = (
-                ". That is with all that a drive can take, so it needs more free RAM"
+                ". That is with all that a drive can take, so it needs more RAM"
                 if has_drive
                 else ". Name a folder on a fast drive, with --nvme-path or nvme_path="
             )
-            refusal.args = (_ADVICE.sub(advice, message.replace(_CAP, "the free RAM allows")),)
+            refusal.args = (
+                _ADVICE.sub(advice, message.replace(_CAP, "this machine's RAM allows")),
+            )
         raise

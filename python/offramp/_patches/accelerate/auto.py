@@ -13,7 +13,7 @@ from torch import nn
 
 from offramp._base.unconfigured import AUTO, config_for
 from offramp._gate.waiting import keep_large_models_off_the_gpu
-from offramp._patches.accelerate import auto_states
+from offramp._patches.accelerate import auto_ends, auto_states
 from offramp._patches.accelerate.accelerator import Link, link_of, mix_precision
 from offramp._patches.checked import around, target
 
@@ -85,13 +85,17 @@ def _start_engines(accelerator: Any) -> None:
             "under --auto a model has one optimizer. Use parameter groups in place of several"
         )
     for optimizer, models in owners.items():
-        if (link := link_of(optimizer)) is None and models:
+        if link_of(optimizer) is None and models:
             _start_engine(accelerator, optimizer, models)
-        elif link is not None and link.engine._is_destroyed:
-            raise RuntimeError(
-                "this optimizer has lost its state, since another one has trained its model. Make "
-                "a new one; under Trainer, set trainer.optimizer = None"
-            )
+        _check_has_state(optimizer)
+
+
+def _check_has_state(optimizer: Any) -> None:
+    if (link := link_of(optimizer)) is not None and link.engine._is_destroyed:
+        raise RuntimeError(
+            "this optimizer has lost its state, since its model was resized or trained by another "
+            "one. Make a new one; under Trainer, set trainer.optimizer = None"
+        )
 
 
 def _owners(accelerator: Any, optimizer: Any) -> list[nn.Module]:
@@ -110,8 +114,10 @@ def _start_engine(accelerator: Any, optimizer: Any, models: list[nn.Module]) -> 
     config["gradient_accumulation_steps"] = window
     whole = models[0] if len(models) == 1 else nn.ModuleList(models)
     device = torch.empty(0, device=accelerator.device).device  # With its index.
+    auto_ends.end_abandoned()
     with on_device(device), advising_without_config(AUTO.nvme_path is not None):
         engine = initialize(model=whole, optimizer=optimizer.optimizer, config=config)[0]
+    auto_ends.note_start(engine._managed, models)
     engine._leave_plain_backwards_whole()
     engine._managed.backward.keeps_gradients = True
     optimizer.offramp_link = Link(engine, None, has_own_scheduler=True, unstepped=None)
@@ -159,6 +165,7 @@ def _backward(theirs: Theirs, accelerator: Any, *args: Any, **kwargs: Any) -> An
 
 
 def _step(theirs: Theirs, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    _check_has_state(optimizer)
     result = theirs(optimizer, *args, **kwargs)
     if (link := link_of(optimizer)) and optimizer.gradient_state.sync_gradients:
         assert link.engine.optimizer is not None

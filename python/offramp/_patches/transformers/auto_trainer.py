@@ -49,6 +49,9 @@ def _train(theirs: Theirs, trainer: Any, *args: Any, **kwargs: Any) -> Any:
             f"Trainer would copy the model to {trainer.args.n_gpu} GPUs in one process. Start the "
             "script with `offramp run --auto`, or leave one GPU in CUDA_VISIBLE_DEVICES"
         )
+    if trainer.optimizer is None:  # After `model_init`, the last run's would keep their engine.
+        callbacks = trainer.callback_handler
+        callbacks.model, callbacks.optimizer, callbacks.lr_scheduler = trainer.model, None, None
     trainer.accelerator.offramp_window = trainer.args.gradient_accumulation_steps
     with stopping_on_signals(trainer), taking_turns(trainer) if is_automatic else nullcontext():
         output = theirs(trainer, *args, **kwargs)

@@ -14,6 +14,7 @@ from offramp._base.devices import choose_device
 from offramp._base.unconfigured import AUTO
 from offramp._gate.placer import PLACER
 from offramp._patches import four_bits, loading
+from offramp._patches.accelerate.auto_ends import end_before_reshaping
 from offramp._patches.checked import around, target
 
 _IS_STAGE_3 = "is_deepspeed_zero3_enabled"
@@ -50,7 +51,7 @@ def build_as_anywhere_else(module: ModuleType) -> None:
     around(model, "from_pretrained", _from_pretrained, uses=["get_hf_quantizer"])
     around(module, "get_hf_quantizer", _get_quantizer, ["device_map"])
     around(model, "_from_config", _from_config)
-    around(model, "resize_token_embeddings", _resize)
+    around(model, "resize_token_embeddings", _resize, ["new_num_tokens", "pad_to_multiple_of"])
     loading.adjust(model)
     let_ranks_differ(module)
 
@@ -105,12 +106,27 @@ def _resize(theirs: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -
     """The new rows are random, and a model that gets no engine must be the same on all ranks."""
     from offramp import zero
 
+    if AUTO.is_on:
+        _release_if_resized(model, *args, **kwargs)
     embeddings = theirs(model, *args, **kwargs)
     head = model.get_output_embeddings()
     resized = [*embeddings.parameters(), *(() if head is None else head.parameters())]
     is_shared = _is_stage_3() and getattr(model, "hf_quantizer", None) is None
     with zero.GatheredParameters(resized, modifier_rank=0, enabled=is_shared):
         return embeddings
+
+
+def _release_if_resized(
+    model: Any,
+    new_num_tokens: int | None = None,
+    pad_to_multiple_of: int | None = None,
+    *_: Any,
+    **__: Any,
+) -> None:
+    weight = model.get_input_embeddings().weight
+    wanted = new_num_tokens or len(weight)
+    if wanted + -wanted % (pad_to_multiple_of or 1) != len(weight):
+        end_before_reshaping(model, weight)
 
 
 def _zero_init() -> Any:

@@ -27,7 +27,7 @@ class _Stop(PromptHandler, TrainerCallback):
         self._received = self._agreed = 0
 
     def __call__(self, number: int, _: object) -> None:
-        if os.getpid() != self._process:  # The step needs a DataLoader's workers.
+        if os.getpid() != self._process:  # Ctrl-C reaches a DataLoader's workers too.
             return
         if self._received:
             _stop(number)
@@ -74,6 +74,15 @@ def stopping_on_signals(trainer: Any) -> Iterator[None]:
                 block.callback(_restore, number, stop)
         yield
     stop.end()
+
+
+def _let_child_be_terminated() -> None:
+    """Or a pool that the script closes would wait for its workers for ever."""
+    if isinstance(stop := signal.getsignal(signal.SIGTERM), _Stop):
+        _restore(signal.SIGTERM, stop)
+
+
+os.register_at_fork(after_in_child=_let_child_be_terminated)
 
 
 def _restore(number: signal.Signals, stop: _Stop) -> None:
