@@ -67,8 +67,8 @@ pub mod binding {
     pub use crate::optim::{InPlaceOptimizer, InPlaceTensor, check_hyperparameter};
     pub use crate::plan::forecast::{ACTIVATION_WINDOW_SHARE, SUM_SHARE};
     pub use crate::plan::{
-        Account, Budget, DevicePlan, DeviceRequest, Gauge, MOST_MICRO_BATCHES, ModelBytes, Move,
-        Ram, Rates, Schedule, Share, Visit, turns_save_time,
+        Account, Batch, Budget, DevicePlan, DeviceRequest, Gauge, MOST_MICRO_BATCHES, ModelBytes,
+        Move, Needs, Ram, Rates, Schedule, Share, Visit, turns_save_time,
     };
     pub use crate::service::{Client, Control, Opening, Options, Saves, Server};
     pub use crate::session::{Call, Operand, Session, Step, StepReport, Transport};

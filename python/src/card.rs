@@ -3,7 +3,7 @@
 use std::sync::{Mutex, PoisonError};
 
 use offramp::Error;
-use offramp::binding::{self, DeviceRequest, Gauge, Move, Share, Visit};
+use offramp::binding::{self, Batch, DeviceRequest, Gauge, Move, Needs, Share, Visit};
 use pyo3::prelude::*;
 
 use crate::calls::{exception, from_json, to_json};
@@ -12,6 +12,12 @@ use crate::calls::{exception, from_json, to_json};
 pub fn plan_device(request: &str) -> PyResult<String> {
     let plan = |request: DeviceRequest| to_json(&request.plan(binding::LIVE_PARAMETERS as usize));
     from_json(request).and_then(plan).map_err(exception)
+}
+
+#[pyfunction]
+pub fn fit_activations(request: &str) -> PyResult<String> {
+    let choose = |(needs, batch): (Needs, Batch)| to_json(&needs.choose(&batch));
+    from_json(request).and_then(choose).map_err(exception)
 }
 
 /// The block that is fetched, the one that gives up its slot, and whether a new slot lies apart.

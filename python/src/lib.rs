@@ -44,6 +44,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<memory::Scratch>()?;
     module.add_function(wrap_pyfunction!(blobs::read_origin, module)?)?;
     module.add_function(wrap_pyfunction!(card::plan_device, module)?)?;
+    module.add_function(wrap_pyfunction!(card::fit_activations, module)?)?;
     module.add_function(wrap_pyfunction!(buckets::plan_buckets, module)?)?;
     module.add_function(wrap_pyfunction!(buckets::shard_range, module)?)?;
     module.add_function(wrap_pyfunction!(commands::ask_service, module)?)?;

@@ -153,6 +153,20 @@ def test_untouched_scripts_train_on_a_card_that_is_smaller_than_their_model(tmp_
         )
 
 
+def test_untouched_scripts_keep_their_results_when_everything_runs_in_chunks(tmp_path):
+    untouched.save_base(tmp_path / "base", 192, 4)
+    scripts = ["trainer", "sft_with_lora", "accelerate_loop"]
+    variables = {"PYTHON": sys.executable, "OMP_NUM_THREADS": "1"}
+    plain, _ = logs_of([ON_CARD, sys.executable], tmp_path / "plain", scripts, 0, variables)
+    launcher = [ON_CARD, "--mib", "28", *OFFRAMP, "run", "--auto", TESTS / "support/fitting.py"]
+    logs, output = logs_of(launcher, tmp_path / "auto", scripts, 0, variables)
+    assert_alike(logs, plain, scripts)
+    assert output.count("take turns") == 4
+    assert output.count("recomputes the blocks") == 4  # SFTTrainer checkpoints by itself.
+    assert output.count("MLPs and the norms in chunks") >= 6
+    assert "in chunks: Linear LlamaMLP LlamaRMSNorm" in output
+
+
 def test_the_script_s_own_collectives_over_nccl(tmp_path):
     assert_all_pass(
         2, ["--noconftest", "ranks/on_gpu_nccl.py", "-k", "cuda and collectives"], tmp_path

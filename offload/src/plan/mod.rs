@@ -25,7 +25,9 @@ mod traffic;
 
 pub use account::Account;
 pub use budget::{Budget, Ram};
-pub use card::{DevicePlan, DeviceRequest, Gauge, ModelBytes, Move, Schedule, Share, Visit};
+pub use card::{
+    Batch, DevicePlan, DeviceRequest, Gauge, ModelBytes, Move, Needs, Schedule, Share, Visit,
+};
 pub(crate) use journal::{JOURNAL_STEPS, JournalPlan, has_idle_time};
 pub(crate) use layout::{DiskPage, Layout};
 pub(crate) use pages::{BLOCK_ELEMENTS, Piece, Segment, in_bytes};

@@ -1,4 +1,4 @@
-"""The private parts of PyTorch's hooks on saved tensors, and of the checkpoints that use them."""
+"""The private parts of PyTorch's hooks, and of the checkpoints that use those on saved tensors."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 _C: Any = torch._C
+_MODULES: Any = torch.nn.modules.module
 
 
 def saved_tensors_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
@@ -17,6 +18,13 @@ def saved_tensors_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | Non
 def can_hook_saved_tensors() -> bool:
     """Not over other hooks, and not inside a transform of `torch.func`."""
     return saved_tensors_hooks() is None and _C._autograd._saved_tensors_hooks_is_enabled()
+
+
+def has_only_our_hooks() -> bool:
+    """Whether further hooks of Offramp's would hide nobody else's."""
+    if (hooks := saved_tensors_hooks()) is None:
+        return can_hook_saved_tensors()
+    return is_ours(getattr(hooks[0], "innermost", hooks[0]))
 
 
 def is_checkpointing() -> bool:
@@ -36,3 +44,20 @@ def pass_for(pack: Any, other: Callable[..., Any]) -> None:
 
 def is_ours(hook: Callable[..., Any]) -> bool:
     return getattr(hook, "__module__", "").startswith("offramp.")
+
+
+def has_hooks(module: Any, but_those_of: tuple[str, ...]) -> bool:
+    """On its calls or their backward. `but_those_of` are the starts of modules' names."""
+    tables = (
+        *(module._forward_pre_hooks, module._forward_hooks),
+        *(module._backward_pre_hooks, module._backward_hooks),
+        *(_MODULES._global_forward_pre_hooks, _MODULES._global_forward_hooks),
+        *(_MODULES._global_backward_pre_hooks, _MODULES._global_backward_hooks),
+    )
+    homes = (str(getattr(hook, "__module__", "")) for table in tables for hook in table.values())
+    return not all(home.startswith(but_those_of) for home in homes)
+
+
+def needs_its_cache(layer: Any) -> bool:
+    """Whether a layer of Transformers reads its cache under a checkpoint too."""
+    return bool(getattr(layer, "_can_checkpoint_with_cache", False))

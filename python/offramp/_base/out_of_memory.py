@@ -1,7 +1,6 @@
 """Adds to PyTorch's out-of-memory error what holds the GPU, and which setting would free it."""
 
 import torch
-from torch import nn
 
 from offramp._base import card
 from offramp._base.device_plan import DevicePlan
@@ -15,8 +14,7 @@ def explain(
     device: torch.device,
     plan: DevicePlan,
     cached_bytes: int,
-    model: nn.Module | None,
-    offloads_activations: bool,
+    for_activations: list[str],
 ) -> None:
     """The error keeps its class and its first words, by which libraries know it."""
     is_of_the_gpu = isinstance(error, torch.OutOfMemoryError) and device.type == "cuda"
@@ -40,11 +38,7 @@ def explain(
         )
     elif weight_bytes > 2 * plan.model.largest_weight:
         remedies.append("lower offramp.device_memory")
-    if not getattr(model, "is_gradient_checkpointing", False):
-        remedies.append("use activation checkpointing, if the model does not yet")
-    if not offloads_activations:
-        remedies.append("set activation_checkpointing.cpu_checkpointing to true")
-    remedies.append("use a smaller micro-batch with more accumulation steps, or a chunked loss")
+    remedies += for_activations
     largest_first = sorted(holders.items(), key=lambda one: -one[1])
     lines = [
         f"{error}{_HEADING}of the {format_bytes(card.capacity_bytes(device))} that this process "

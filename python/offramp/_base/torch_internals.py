@@ -38,6 +38,7 @@ _AS_IT_IS = nullcontext()
 #: Of a node that autograd runs as soon as it can.
 _FIRST_IN_TURN = 1 << 62
 NO_TORCH_FUNCTION: Any = _C._disabled_torch_function_impl
+without_torch_function: Callable[[], AbstractContextManager[Any]] = _C.DisableTorchFunctionSubclass
 
 
 def left_uncompiled(function: _F) -> _F:
@@ -396,6 +397,11 @@ def offset_in_checkpoint(tensor: Tensor) -> int:
 
 def version_of(tensor: Tensor) -> int:
     return tensor._version
+
+
+def writes_to(tensor: Tensor) -> int:
+    """Its version; 0 for a tensor of inference mode, which has none."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def storage_users(tensor: Tensor) -> int:

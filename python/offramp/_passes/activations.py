@@ -45,6 +45,7 @@ class _Moved:
         self.flat: Tensor | None = _bytes_of(tensor)
         self.size_bytes, self.home = len(self.flat), torch.cuda.current_stream(tensor.device)
         self.operation, self.is_spoilt = _operation(), False
+        self.must_leave = False
         self._original: Kept | None = Kept(tensor)
         self._copy: list[Tensor] | list[Blob] | None = None
         self._transfer: Transfer | None = None
@@ -136,11 +137,17 @@ class Activations:
         let_transforms_suspend()
         let_selective_checkpoints_use_ours()
 
-    def hooks(self) -> torch.autograd.graph.saved_tensors_hooks:
-        return torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack)
+    def hooks(self, is_urgent: bool = False) -> torch.autograd.graph.saved_tensors_hooks:
+        """If it `is_urgent`, the card has no room even for one micro-batch's."""
+        pack = self._pack_urgent if is_urgent else self.pack
+        return torch.autograd.graph.saved_tensors_hooks(pack, self.unpack)
 
     @internals.left_uncompiled
-    def pack(self, tensor: Tensor) -> Kept | tuple[_Moved, internals.Form]:
+    def _pack_urgent(self, tensor: Tensor) -> Kept | tuple[_Moved, internals.Form]:
+        return self.pack(tensor, is_urgent=True)
+
+    @internals.left_uncompiled
+    def pack(self, tensor: Tensor, is_urgent: bool = False) -> Kept | tuple[_Moved, internals.Form]:
         is_recomputed = HERE.turn is not None and internals.backward_id() != -1
         if is_recomputed or not self._should_move(tensor):
             return Kept(tensor)
@@ -152,7 +159,8 @@ class Activations:
                 number = self._number_of[storage] = next(self._numbers)
                 moved = self._living[number] = _Moved(tensor, number)
                 self._orders.clear()
-                if self._only_while_waiting:
+                moved.must_leave = is_urgent or not self._only_while_waiting
+                if not moved.must_leave:
                     self._unsent.append(weakref.ref(moved))
                 else:
                     self._add(moved)
@@ -194,7 +202,7 @@ class Activations:
     def _add(self, moved: _Moved) -> None:
         for older in self._staying.add(moved):
             # The device has room for one micro-batch's, as in the usual order.
-            may_stay = self._only_while_waiting and older.order[1] == 0
+            may_stay = not older.must_leave and older.order[1] == 0
             if not may_stay or self._memory.has_ram_for(2 * older.size_bytes):
                 for oldest in self._leaving.add(older):
                     oldest.free()

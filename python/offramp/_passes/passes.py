@@ -10,21 +10,24 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import partial
 from itertools import count
 from typing import Any
 
 import torch
 from torch import nn
 
+from offramp._base import card, hook_internals, out_of_memory
 from offramp._base import compiler_internals as dynamo
-from offramp._base import hook_internals, out_of_memory
 from offramp._base import torch_internals as internals
+from offramp._base.config import Config
 from offramp._gate.loans import end_loans
 from offramp._params.group import Blocks
 from offramp._params.weights import Weights, WeightSet
 from offramp._passes.activations import Activations
-from offramp._passes.calls import SiteCall
+from offramp._passes.calls import Runner, SiteCall, run_plainly
 from offramp._passes.compiled import BlockForward, Compilers
+from offramp._passes.fit import Fit
 from offramp._passes.outline import outline_of, own_modules
 from offramp._passes.saved import offloads, sparing_weights
 from offramp._passes.saved_weights import with_parameters
@@ -47,10 +50,10 @@ class _Thread(threading.local):
 class Passes:
     """It holds the sites weakly. They refer to the parameters, which keep this alive."""
 
-    def __init__(self, model: nn.Module, weights: WeightSet, offloads_activations: bool) -> None:
+    def __init__(self, model: nn.Module, weights: WeightSet, config: Config) -> None:
         self._model, self._weights, self.activations = weakref.ref(model), weights, None
         device = weights.connection.device
-        self._offloads = offloads_activations and device.type == "cuda"
+        self._offloads = config.offloads_activations and device.type == "cuda"
         if self._offloads:
             self.activations = Activations(device, weights.memory, weights.connection)
         self._most_bytes = weights.plan.most_module_bytes or sys.maxsize
@@ -71,10 +74,15 @@ class Passes:
         self.compiles = False
         #: The operations of the latest passes.
         self._operations = deque[range](maxlen=_REMEMBERED_PASSES)
+        self._fit: Fit | None = None
+        if config.fit_activations and card.has_caching_allocator(device):
+            beside, activations = _living(self._modules), self.activations_of_rounds
+            self._fit = Fit(model, outline.blocks, beside, weights, activations)
         self._entrances, hooks = list(map(weakref.ref, outline.entrances)), ExitStack()
         for entrance in outline.entrances:
             enter, leave = _Hook(self, Passes.enter), _Hook(self, Passes.leave)
-            hooks.enter_context(entrance.register_forward_pre_hook(enter, prepend=True))
+            register = partial(entrance.register_forward_pre_hook, with_kwargs=bool(self._fit))
+            hooks.enter_context(register(enter, prepend=True))
             hooks.enter_context(entrance.register_forward_hook(leave, always_call=True))
         self._remove_hooks = weakref.finalize(self, hooks.close)
         patches.around_saved_tensors(with_parameters)
@@ -92,6 +100,7 @@ class Passes:
         self._remove_calls()
         lists = ([dynamo.uncompiled(one) for one in own.children()] for own in self._parents)
         lasts = {last for own in lists for last in [one for one in own if one in self._places][-1:]}
+        runners: dict[nn.Module, Runner] = {}
         for module, parts in (called | owners).items():
             self._sites.add(
                 site := Site(parts, self._weights_by_id, type(module), self._gated_kinds)
@@ -103,7 +112,14 @@ class Passes:
             if self.compiles and module in self._compilable:
                 self._calls.add(BlockForward(module, site, self._compilers))
             elif site.has_weights:
-                self._calls.add(SiteCall(module, site))
+                runners[module] = site.run
+        if self._fit is not None and (model := self._model()) is not None:
+            for module in model.modules():
+                run = runners.get(module, run_plainly)
+                runners[module] = self._fit.runner_of(module, run, self.compiles)
+        for module, run in runners.items():
+            if run is not run_plainly:
+                self._calls.add(SiteCall(module, run))
 
     def activations_of_rounds(self) -> Activations | None:
         """None on the CPU, where they stay in RAM anyway."""
@@ -130,15 +146,21 @@ class Passes:
         """Whatever is running goes on behind the gate."""
         close_openings(among=self._sites)
 
+    def prepare_for_change(self, parameters: Iterable[torch.Tensor]) -> None:
+        self.close_sites()
+        if self._fit is not None:
+            self._fit.prepare_for_change(parameters)
+
     def close(self) -> None:
         self._remove_hooks()
         self._thread.hooks.close()
         self._remove_calls()
 
     def explain(self, error: BaseException) -> None:
-        weights, moves = self._weights, self._offloads
+        weights = self._weights
         device, cached_bytes = weights.connection.device, weights.cache.held_bytes()
-        out_of_memory.explain(error, device, weights.plan, cached_bytes, self._model(), moves)
+        remedies = self._fit.remedies() if self._fit else self._remedies()
+        out_of_memory.explain(error, device, weights.plan, cached_bytes, remedies)
 
     def is_running(self) -> bool:
         """On this thread. Ctrl-C ends a pass without its last hook, so its call must be there."""
@@ -153,7 +175,7 @@ class Passes:
         number = internals.operation_of(node)
         return any(number in operations for operations in list(self._operations))
 
-    def enter(self, callback: Any) -> None:
+    def enter(self, callback: Any, args: Any = (), kwargs: Any = None) -> None:
         thread, calls = self._thread, _calls()
         if thread.entrance not in calls[:-1]:
             thread.hooks.close()  # Ctrl-C ends a pass without its last hook.
@@ -164,11 +186,15 @@ class Passes:
             if internals.backward_id() == -1:
                 end_loans(self._weights.connection.device)
             self._offload_from_here()
+            if self._fit is not None and internals.backward_id() == -1:
+                thread.hooks.enter_context(self._fit.begin(args, kwargs))
+        if self._fit is not None:
+            self._fit.note_entrance(args, kwargs)
         self._compilers.enter(callback)
         if not self.compiles and (callback or self._has_compiled_blocks()):
             self._take_over_blocks()
 
-    def leave(self, _: object) -> None:
+    def leave(self, *_: object) -> None:
         thread = self._thread
         if thread.entrance == _calls()[-1]:
             thread.entrance = None
@@ -177,6 +203,17 @@ class Passes:
             thread.hooks.close()
             if (error := sys.exc_info()[1]) is not None:  # PyTorch calls this while it handles one.
                 self.explain(error)
+
+    def _remedies(self) -> list[str]:
+        remedies = ["set offramp.fit_activations to true"]
+        if not getattr(self._model(), "is_gradient_checkpointing", False):
+            remedies.append("use activation checkpointing, if the model does not yet")
+        if not self._offloads:
+            remedies.append("set activation_checkpointing.cpu_checkpointing to true")
+        return [
+            *remedies,
+            "use a smaller micro-batch with more accumulation steps, or a chunked loss",
+        ]
 
     def _remove_calls(self) -> None:
         self.close_sites()
@@ -213,20 +250,20 @@ def _calls() -> list[tuple[int, int]]:
 class _Hook:
     """A copy of the model is no part of the engine, and gets a hook that does nothing."""
 
-    def __init__(self, passes: Passes, method: Callable[[Passes, Any], None]) -> None:
+    def __init__(self, passes: Passes, method: Callable[..., None]) -> None:
         self._passes, self._method = weakref.ref(passes), method
 
     @dynamo.ends_graph
-    def __call__(self, *_: object) -> None:
-        self._run(dynamo.dynamo_callback())
+    def __call__(self, _: nn.Module, *call: Any) -> None:
+        self._run(dynamo.dynamo_callback(), *call)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _idle_hook, ()
 
     @internals.left_uncompiled
-    def _run(self, callback: Any) -> None:
+    def _run(self, callback: Any, *call: Any) -> None:
         if (passes := self._passes()) is not None:
-            self._method(passes, callback)
+            self._method(passes, callback, *call)
 
 
 def _idle_hook() -> Callable[..., None]:

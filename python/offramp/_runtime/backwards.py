@@ -127,7 +127,12 @@ def _run(outputs: Any, gradients: Any, inputs: Any, adds: bool, run: Callable[[A
         for leaf in strangers:
             unscale = partial(_unscale, leaf.variable, start.factor, are_finite)
             undo.enter_context(leaf.register_prehook(unscale))
-        result = run(gradients)
+        try:
+            result = run(gradients)
+        except torch.OutOfMemoryError as error:
+            if start.is_plain and internals.backward_id() == -1:
+                receivers[0].passes.explain(error)
+            raise
     if not all(are_finite):
         _back_off(start.factor, receivers)
     return result

@@ -81,7 +81,7 @@ class ManagedModel(HasClient):
         self.connection, self.slots = taken.weights.connection, taken.slots
         self.timing = Timing(self.connection, self.weights.memory, config.timeline)
         weakref.finalize(self, self.timing.summarize, is_dropped=True).atexit = False
-        self.passes = Passes(model, self.weights, config.offloads_activations)
+        self.passes = Passes(model, self.weights, config)
         self.index_slots()
         self.watch = Watch(self.backward)
         self.watch_untrained()
@@ -281,7 +281,7 @@ class ManagedModel(HasClient):
 
     def prepare_for_change(self, slots: Sequence[Slot]) -> None:
         """Collects what was written past the gate, and gives copies their own values."""
-        self.passes.close_sites()
+        self.passes.prepare_for_change(slot.parameter for slot in slots)
         end_loans(self.connection.device)
         torch.clear_autocast_cache()  # Its casts are of the old weights.
         for slot in slots:

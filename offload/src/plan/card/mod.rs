@@ -3,6 +3,7 @@
 //! The caller owns the device's allocator, so it allocates and frees. These types only decide.
 
 mod budget;
+mod fit;
 mod order;
 mod room;
 mod schedule;
@@ -10,5 +11,6 @@ mod schedule;
 mod tests;
 
 pub use budget::{DevicePlan, DeviceRequest, ModelBytes};
+pub use fit::{Batch, Needs};
 pub use room::Gauge;
 pub use schedule::{Move, Schedule, Share, Visit};
