@@ -94,6 +94,7 @@ bench: build
 	PYTHON=$(PYO3_PYTHON) gpu/double/on-card --mib 192 $(BIN)/python benches/yardstick.py --auto 8b
 	PYTHON=$(PYO3_PYTHON) gpu/double/on-card --mib 192 $(BIN)/python benches/busy.py
 	PYTHON=$(PYO3_PYTHON) gpu/double/on-card --mib 192 $(BIN)/python benches/activations.py
+	PYTHON=$(PYO3_PYTHON) gpu/double/on-card --mib 192 $(BIN)/python benches/longest.py
 	MALLOC_MMAP_THRESHOLD_=1048576 PYTHON=$(PYO3_PYTHON) \
 		gpu/double/on-card --mib 192 $(BIN)/python benches/planner.py
 	PYTHON=$(PYO3_PYTHON) gpu/double/on-card $(BIN)/python benches/loading.py

@@ -128,6 +128,11 @@ def config_of(folder: Path, takes_turns: bool) -> dict[str, Any]:
     return trainers | {"bf16": {"enabled": True}, "zero_optimization": zero, "offramp": own}
 
 
+def switch_on_auto(folder: Path) -> None:
+    vars(_native)["usable_ram_bytes"] = lambda: HOST_MEMORY_BYTES // SHRINK
+    offramp.auto(folder)
+
+
 def measure(job: Job, folder: Path, steps: int, config: dict[str, Any] | None) -> list[float]:
     loader: Any = transformers.AutoModelForCausalLM
     loader.from_config(job.shape(), dtype=torch.bfloat16).save_pretrained(folder / "model")
@@ -177,8 +182,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=arguments.path) as temporary:
         folder = Path(temporary).absolute()
         if arguments.auto:
-            vars(_native)["usable_ram_bytes"] = lambda: HOST_MEMORY_BYTES // SHRINK
-            offramp.auto(folder)
+            switch_on_auto(folder)
         config = None if arguments.auto else config_of(folder, not arguments.usual_order)
         figures = measure(JOBS[name], folder, arguments.steps, config)
     print(f"{name:<13}" + "".join(f"{figure:13.2f}" for figure in figures), flush=True)
