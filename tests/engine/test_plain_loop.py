@@ -127,6 +127,38 @@ def test_the_returned_engine_s_step_clears_the_gradients():
     assert all(p.grad is None for p in model.parameters())
 
 
+def test_a_second_optimizer_does_not_end_the_engine_of_one_that_is_in_use():
+    model = mlp()
+    first, second = (torch.optim.AdamW(part.parameters()) for part in _parts(model))
+    offramp.initialize(model=model, optimizer=first)
+    with pytest.raises(ValueError, match="another optimizer trains the rest"):
+        offramp.initialize(model=model, optimizer=second)
+    _parts(model)[0].requires_grad_(False)
+    offramp.initialize(model=model, optimizer=second)
+
+
+def test_each_part_of_a_model_may_have_an_engine():
+    plain = copy.deepcopy(model := mlp())
+    for one in (model, plain):
+        optimizers = [torch.optim.AdamW(part.parameters(), **ADAMW) for part in _parts(one)]
+        for part, optimizer in zip(_parts(one), optimizers, strict=True) if one is model else ():
+            offramp.initialize(model=part, optimizer=optimizer)
+        for seed in range(2):
+            loss_of(one, seed).backward()
+            if one is plain:
+                average_gradients(plain)
+            nn.utils.clip_grad_norm_(one.parameters(), LIMIT)
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        assert_near(ours, theirs, "a weight")
+
+
+def _parts(model):
+    return model[:1], model[1:]
+
+
 def test_without_an_optimizer_it_generates():
     shape = transformers.GPT2Config(vocab_size=50, n_embd=16, n_head=2, n_layer=2)
     plain = copy.deepcopy(model := transformers.GPT2LMHeadModel(shape).eval())

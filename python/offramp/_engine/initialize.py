@@ -18,7 +18,7 @@ from offramp._checkpoint.job import JobClient
 from offramp._engine.clients import announce_client, check_client
 from offramp._engine.engine import Engine
 from offramp._engine.optimizer import EngineOptimizer, copy_state, take_over_optimizer
-from offramp._engine.plain_loop import advising_without_config
+from offramp._engine.plain_loop import advising_without_config, refuse_second_optimizer
 from offramp._engine.reports import announce
 from offramp._engine.sections import build_optimizer, schedule_own
 from offramp._patches.peft import spare_the_base
@@ -78,6 +78,8 @@ def initialize(
     given_scheduler = lr_scheduler
     if client is not None:
         settings.rule = check_client(client, device, settings)
+        if is_plain:
+            refuse_second_optimizer(client)
         settings.fresh_moment = settings.rule.fresh_moment(client.defaults)
         lr_scheduler = _scheduler(lr_scheduler, client, settings, is_own)
     # Asked for now: an earlier engine may hold this optimizer's state, and is about to go.
