@@ -14,6 +14,7 @@ import multiprocessing
 import re
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -81,19 +82,25 @@ def build(shape: Any, config: dict[str, Any], checkpoints: bool) -> offramp.Engi
     return offramp.initialize(model=model.train(), config=config)[0]
 
 
-def step(engine: offramp.Engine, length: int) -> None:
+def step(
+    engine: offramp.Engine, length: int, after_forward: Callable[[], None] = lambda: None
+) -> None:
     """From one update's start to the next's."""
+
+    def loss_of(batch: torch.Tensor) -> Any:
+        loss = engine(batch, labels=batch).loss
+        after_forward()
+        return loss
+
     batch = torch.randint(100, (engine.train_micro_batch_size_per_gpu() or 1, length)).cuda()
-    window = [batch] * engine.gradient_accumulation_steps()
-    engine.run_window(lambda one: engine(one, labels=one).loss, window)
+    engine.run_window(loss_of, [batch] * engine.gradient_accumulation_steps())
 
 
 def peak_bytes(engine: offramp.Engine, length: int) -> dict[str, float]:
-    """Of one step."""
-    ram = []
+    """Of one step. A hook that filled the list would be state, and end the turns."""
+    ram: list[int] = []
     torch.cuda.reset_peak_memory_stats()
-    with engine.module.register_forward_hook(lambda *_: ram.append(resident_bytes())):
-        step(engine, length)
+    step(engine, length, lambda: ram.append(resident_bytes()))
     return {
         "gpu_bytes": torch.cuda.max_memory_allocated(),
         "ram_bytes": max(resident_bytes(), *ram),
