@@ -1,5 +1,5 @@
 """Transformers' models in both orders. OFFRAMP_LONG=1 takes every causal language model that can
-be built tiny."""
+be built tiny, and every such vision-language model, on text."""
 
 import copy
 
@@ -7,16 +7,21 @@ import peft
 import pytest
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto import modeling_auto
 
 from both_orders import WINDOW, assert_usual_bits, batches
 from marks import IS_LONG
 from tiny_architectures import MOST_PARAMETERS, built, shrunk, tiny_shape
 
+CLASSES = dict(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) | {
+    f"{name} with sight": kind
+    for name, kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.items()
+    if kind not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+}
 #: With a router's loss, with layers that share keys and values, and with a recurrent state.
 ALWAYS = ["llama", "gpt2", "qwen3_moe", "gemma3n_text", "mamba"]
 #: They change their modules in each forward, and so keep the usual order.
-KEEP_STATE = set()
+KEEP_STATE = {"recurrent_gemma"}
 RANDOM = ("drop", "jitter", "noise")
 STREAMED = {"device_memory": 1}
 DEPTH = 4
@@ -97,7 +102,7 @@ def causal_model(name, has_adapters):
 
 
 def trainable_model(name, has_adapters, shape_of):
-    kind = getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[name])
+    kind, name = getattr(transformers, CLASSES[name]), name.removesuffix(" with sight")
     shape = shape_of(name, kind, OWN_SETTINGS.get(name, {}))
     if hasattr(shape, "output_router_logits"):
         shape.output_router_logits = True
@@ -116,7 +121,7 @@ def trainable_model(name, has_adapters, shape_of):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("has_adapters", [False, True])
-@pytest.mark.parametrize("name", sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) if IS_LONG else ALWAYS)
+@pytest.mark.parametrize("name", sorted(CLASSES) if IS_LONG else ALWAYS)
 def test_a_causal_model_has_the_usual_order_s_bits(name, has_adapters, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     try:
