@@ -88,10 +88,10 @@ class Sums:
             waits = self._tied if self._reduction is not None else ()
             self._send([one for one in self._held if one not in waits])
 
-    def end_round(self) -> None:
+    def end_round(self, is_last: bool) -> None:
         if not self._stay:
             self._send_all()
-        while self._later_uses:
+        while self._later_uses and not is_last:
             gradient, total = self._later_uses.popitem()
             self._parked[gradient] = gradient.host.memory.copy(total)
             self.held_bytes -= _size_bytes(gradient)

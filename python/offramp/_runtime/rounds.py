@@ -150,7 +150,7 @@ class Rounds:
                 self._sums.end_stretch()
         if round.error is not None:  # Ctrl-C, after the last stretch.
             raise round.error
-        self._sums.end_round()
+        self._sums.end_round(is_last=len(round.turns) == len(self._remaining_sizes()))
         if self._agree_on_change() and not round.is_alone():
             self._sums.end_window()  # So that every rank has ended its reduction.
             raise Spoilt(self.change)
