@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from both_orders import Layer, Stack, in_turns, plain_loss, start, usual_window
-from conftest import resize_card
+from conftest import resize_card, simulated_card
+from offramp._base import card
 from offramp._base.heap import collect_dropped_engines
 from offramp.utils import safe_get_full_optimizer_state
 from parity import assert_near, assert_same_bits
@@ -83,6 +84,31 @@ def test_what_waiting_micro_batches_have_saved_leaves_the_card():
     assert_same_bits(found, expected)
     assert moved["round_size"] == WINDOW
     assert 96 * MIB < moved["activation_bytes"] <= WINDOW * 17 * MIB
+
+
+def test_a_block_does_not_wait_for_the_copies_that_began_in_it(monkeypatch):
+    """They fetch what is needed blocks later, and may stand behind a block's weights on the bus."""
+    wait, awaited = torch.cuda.Stream.wait_stream, []
+    monkeypatch.setattr(
+        torch.cuda.Stream, "wait_stream", lambda own, to: awaited.append(to) or wait(own, to)
+    )
+    engine = start(DEEP(depth=8), section=SMALL_CACHE, **streaming())
+    assert after_steps(engine, in_turns, steps=1, **LONG)[1]["activation_bytes"]
+    copying = {card.side_stream(engine.device, way).cuda_stream for way in ("up", "down")}
+    assert awaited
+    assert not copying & {one.cuda_stream for one in awaited}
+
+
+@pytest.mark.skipif(not simulated_card, reason="it reads the simulated card")
+def test_a_tied_embedding_s_later_uses_leave_the_card_once():
+    engine = start(model := Stack(width=256, words=4096, tied=True), **streaming())
+    after_steps(engine, in_turns, steps=1)
+    with simulated_card.trace() as rows:
+        in_turns(engine, plain_loss, windows(1))
+        torch.cuda.synchronize()
+    sent_bytes = sum(row.bytes for row in rows if row.kind == "d2h")
+    expected_bytes = sum(p.nbytes for p in model.parameters()) + model.embedding.weight.nbytes
+    assert sent_bytes < expected_bytes + MIB
 
 
 @pytest.mark.parametrize(("mebibytes", "size"), [(90, 4), (50, 2), (14, 1)])

@@ -72,10 +72,14 @@ def new_stream(device: torch.device) -> torch.cuda.Stream:
 _stream_apart = cache(new_stream)
 
 
+class SideStream(torch.cuda.Stream):
+    """For copies beside the compute. They read no weights, and whoever needs one waits for it."""
+
+
 @cache
 def side_stream(device: torch.device, purpose: str) -> torch.cuda.Stream:
     """Not `new_stream`, whose work takes turns with that of the default stream."""
-    return torch.cuda.Stream(device)
+    return SideStream(device)  # type: ignore[no-untyped-call]
 
 
 def allocate_bytes(size_bytes: int, device: torch.device, is_apart: bool) -> Tensor:

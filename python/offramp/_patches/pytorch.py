@@ -10,6 +10,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
+from offramp._base.card import SideStream
 from offramp._base.hook_internals import is_ours, saved_tensors_hooks
 from offramp._base.torch_internals import left_uncompiled, parameter_of
 from offramp._patches.checked import around, target
@@ -173,13 +174,15 @@ def let_selective_checkpoints_use_ours() -> None:  # pragma: no cover
 
 @cache
 def before_stream_changes(hook: Callable[[torch.cuda.Stream], None]) -> None:
-    """From now on, `hook` hears of each stream that `torch.cuda.stream` makes the current one."""
+    """From now on, `hook` hears of each stream that `torch.cuda.stream` makes the current one,
+    except our own."""
     target(torch.cuda.StreamContext, "__enter__", uses=["set_stream"])
     original = target(torch.cuda, "set_stream", takes=["stream"])
 
     @wraps(original)
     def set_stream(stream: Any) -> None:
-        hook(stream)
+        if not isinstance(stream, SideStream):
+            hook(stream)
         original(stream)
 
     torch.cuda.set_stream = set_stream
