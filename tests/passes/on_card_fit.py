@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import both_orders
 from conftest import SMALL_CARD_MIB, resize_card, simulated_card
@@ -27,10 +28,12 @@ from fitting import (
     start,
     with_adapters,
 )
+from marks import IS_LONG
 from offramp._passes.chunks import Chunks
 from offramp._passes.logits import Logits
 from offramp.utils import safe_get_full_grad
 from parity import Reference, assert_near, assert_same_bits, state_of
+from test_turns_architectures import causal_model
 
 
 @pytest.fixture(autouse=True)
@@ -109,6 +112,39 @@ def test_every_measure_keeps_pytorch_s_result(kind, chunked):
     assert any(name.endswith("Norm") for name in chunked) == (kind not in ("phi", "gpt2"))
     assert engine.module.config.to_dict() == model.config.to_dict()
     assert not any(vars(one).get("gradient_checkpointing") for one in engine.module.modules())
+
+
+#: With layers that share keys and values, and with a recurrent state.
+ALWAYS = ["gemma3n_text", "mamba"]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) if IS_LONG else ALWAYS)
+def test_any_causal_model_keeps_its_gradients(name, monkeypatch):
+    def loss_of(model):
+        torch.manual_seed(0)  # Some routers always draw.
+        ids = batch(length=12, words=60)["input_ids"] + 3
+        return model(input_ids=ids, labels=ids).loss
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    try:
+        model = causal_model(name, has_adapters=False)
+        if model.supports_gradient_checkpointing:
+            model.gradient_checkpointing_disable()
+        (expected := loss_of(plain := copy.deepcopy(model).cuda())).backward()
+    except Exception as cause:
+        if name in ALWAYS:
+            raise
+        pytest.skip(f"Transformers alone cannot train it tiny: {type(cause).__name__}")
+    with every_measure():
+        engine = start(model)
+        engine.backward(loss := loss_of(engine))
+    assert_near(loss, expected, "the loss")
+    pairs = list(zip(engine.module.parameters(), plain.parameters(), strict=True))
+    assert [p.grad is None for p, _ in pairs] == [q.grad is None for _, q in pairs]
+    pairs = [(p.grad.flatten(), q.grad.flatten()) for p, q in pairs if q.grad is not None]
+    assert_near(*map(torch.cat, zip(*pairs, strict=True)), "the gradients")
+    engine.destroy()
 
 
 @pytest.mark.parametrize("is_streamed", [False, True])

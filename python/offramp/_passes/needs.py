@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from torch import nn
 
 from offramp import _native
 from offramp._base.device_plan import DevicePlan
-from offramp._passes.tokenwise import is_mlp, is_norm, width_of
+from offramp._passes.tokenwise import is_mlp, is_norm, size_in, width_of
 
 
 class Needs(NamedTuple):
@@ -75,8 +76,10 @@ def choose(needs: Needs, batch: Batch) -> Choice:
 def heads_of(model: nn.Module, candidates: Iterable[nn.Module]) -> list[nn.Module]:
     """Those that give a value for each word."""
     words = {one.num_embeddings for one in model.modules() if isinstance(one, nn.Embedding)}
-    finders = (getattr(type(one), "get_output_embeddings", None) for one in model.modules())
-    named = [find(one) for find, one in zip(finders, model.modules(), strict=True) if find]
+    named = []
+    for one in model.modules():
+        with suppress(AttributeError, NotImplementedError):
+            named.append(type(one).get_output_embeddings(one))  # type: ignore[attr-defined]
     alike = [one for one in candidates if width_of(one) in words]
     return list(dict.fromkeys(one for one in named if isinstance(one, nn.Module))) or alike
 
@@ -88,8 +91,7 @@ def needs_of(
     floats = [p for p in model.parameters() if p.is_floating_point()]
     element_bytes = max(floats, key=lambda p: p.numel()).itemsize if floats else 4
     config = _text_config(model)
-    experts = getattr(config, "num_experts_per_tok", None)
-    experts = experts if isinstance(experts, int) else 1
+    experts = size_in(config, "num_experts_per_tok") or 1
 
     def saved_by(modules: Iterable[nn.Module]) -> int:
         return sum(_saved_bytes(one, element_bytes, experts) for one in modules)
@@ -98,10 +100,10 @@ def needs_of(
         chunked = (one for one in block.modules() if is_mlp(one) or is_norm(one))
         return saved_by(set(block.modules()) - {p for one in chunked for p in one.modules()})
 
-    widths = (vars(one).get("in_features") for block in blocks for one in block.modules())
-    hidden = getattr(config, "hidden_size", None) or next(filter(None, widths), 0)
+    widths = (size_in(one, "in_features") for block in blocks for one in block.modules())
+    hidden = size_in(config, "hidden_size") or next(filter(None, widths), 0)
     is_eager = getattr(config, "_attn_implementation", None) == "eager"
-    heads_of_attention = getattr(config, "num_attention_heads", 0) if is_eager else 0
+    heads_of_attention = size_in(config, "num_attention_heads") if is_eager else 0
     saved = [saved_by(block.modules()) for block in blocks]
     cached_bytes = min(max(plan.floor_bytes, plan.model.largest_weight), plan.weight_bytes)
     weight_bytes = plan.weight_bytes if plan.cache_bytes is None else cached_bytes
@@ -133,5 +135,7 @@ def _saved_bytes(module: nn.Module, element_bytes: int, experts: int) -> int:
 
 
 def _text_config(model: nn.Module) -> Any:
-    configs: Iterable[Any] = (vars(one).get("config") for one in model.modules())
-    return next((one.get_text_config() for one in configs if hasattr(one, "get_text_config")), None)
+    for one in model.modules():
+        with suppress(KeyError, AttributeError, ValueError):  # It has none, or several.
+            return vars(one)["config"].get_text_config()
+    return None

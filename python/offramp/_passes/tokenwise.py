@@ -42,7 +42,13 @@ def is_transposed(module: nn.Module) -> bool:
 
 def width_of(module: nn.Module) -> int:
     """Of its output, if it is a linear layer of any kind; else 0."""
-    return int(vars(module).get("nf" if is_transposed(module) else "out_features", 0))
+    return size_in(module, "nf" if is_transposed(module) else "out_features")
+
+
+def size_in(owner: object, name: str) -> int:
+    """0 unless that attribute is a number. Vision models have lists under the usual names."""
+    size = getattr(owner, name, None)
+    return size if isinstance(size, int) else 0
 
 
 def is_mlp(module: nn.Module) -> bool:
