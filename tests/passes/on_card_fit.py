@@ -491,7 +491,9 @@ def test_only_a_long_batch_gets_measures_and_a_driver_that_never_fails_spills_no
     assert "MLPs and the norms in chunks" in told[1]
 
 
-def test_the_error_gives_a_length_that_fits(large_model):
+@pytest.mark.parametrize(("attention", "least_length"), [("sdpa", 2000), ("eager", 500)])
+def test_the_error_gives_a_length_that_fits(large_model, attention, least_length):
+    large_model.set_attn_implementation(attention)
     engine = start_large(large_model)
     with pytest.raises(torch.OutOfMemoryError, match="1 sequence of 12,000 tokens") as caught:
         step(engine, 12_000)
@@ -499,7 +501,7 @@ def test_the_error_gives_a_length_that_fits(large_model):
     del caught
     engine.zero_grad()
     step(engine, length)
-    assert length > 2000
+    assert length > least_length
 
 
 def test_the_error_of_a_plain_backward_names_the_batch_too(large_model):

@@ -126,7 +126,9 @@ class Fit:
         remedies = [f"shorten this batch of {_in_words(batch)}: {length:,} tokens each would fit"]
         if batch.reads_logits:
             remedies.append("give the logits only to cross_entropy or argmax, which take chunks")
-        if batch.mask_bytes:
+        if self._needs.pair_bytes:
+            remedies.append('load the model with attn_implementation="sdpa", which keeps no scores')
+        elif batch.mask_bytes:
             remedies.append("use sequences without padding, whose attention needs no mask")
         return remedies
 

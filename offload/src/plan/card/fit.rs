@@ -16,6 +16,8 @@ const WINDOWS_SHARE: f64 = 32.0;
 const TENSORS_A_CHUNK: f64 = 4.0;
 /// A block's backward holds what was saved, and gradients beside it.
 const BACKWARD_FACTOR: f64 = 1.5;
+/// Eager attention makes several tensors of scores beside those that it saves.
+const SCORES_FACTOR: f64 = 3.0;
 /// Without gradients, a block frees most tensors as it goes.
 const INFERENCE_FACTOR: f64 = 0.6;
 /// Tensors that come and go leave gaps in the allocator's memory.
@@ -150,7 +152,7 @@ impl Needs {
 
     fn block_work_bytes(&self, batch: &Batch, in_chunks: bool) -> f64 {
         let tokens = batch.sequences * batch.length;
-        let scores_bytes = tokens * batch.length * self.pair_bytes;
+        let scores_bytes = tokens * batch.length * self.pair_bytes * SCORES_FACTOR;
         let factor = if batch.trains {
             BACKWARD_FACTOR
         } else {
@@ -158,10 +160,9 @@ impl Needs {
         };
         if in_chunks {
             let token_bytes = self.unchunked_bytes + RESIDUALS * self.input_bytes;
-            tokens * token_bytes * factor + scores_bytes * BACKWARD_FACTOR
+            tokens * token_bytes * factor + scores_bytes
         } else {
-            (tokens * self.block_bytes * factor + scores_bytes * BACKWARD_FACTOR)
-                .max(batch.measured_bytes * factor)
+            (tokens * self.block_bytes * factor + scores_bytes).max(batch.measured_bytes * factor)
         }
     }
 
