@@ -23,6 +23,13 @@ def counts(device: torch.device) -> Counts:
     return Counts(*(stats[key]["all"]["current"] for key in ("reserved_bytes", "allocated_bytes")))
 
 
+def freed_bytes(device: torch.device) -> int:
+    """Of all the tensors that have gone so far."""
+    if not has_caching_allocator(device):
+        return 0
+    return int(torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["freed"])
+
+
 def has_caching_allocator(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_allocator_backend() == "native"
 

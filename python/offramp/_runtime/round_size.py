@@ -60,6 +60,8 @@ class Sizer:
         #: What a thread's libraries keep on the card.
         self.thread_bytes = 0
         self._watched, self._idle_bytes = Needs(1, 1), 0
+        #: The most that the card can have held in a stretch, and its count of freed bytes.
+        self._bound_bytes = self._freed_bytes = 0
         #: The RAM for a round of each size, up to the one that `count_of` last gave.
         self._wanted_bytes: list[int] = []
 
@@ -71,6 +73,7 @@ class Sizer:
 
     def begin(self) -> None:
         self._watched, self._idle_bytes = Needs(1, 1), self._held_bytes()
+        self._bound_bytes, self._freed_bytes = 0, card.freed_bytes(self._device)
 
     def observe(self, sum_bytes: int) -> None:
         """Between two stretches."""
@@ -79,6 +82,9 @@ class Sizer:
             waiting_bytes = self._held_bytes() - self._idle_bytes - unsent_bytes - sum_bytes
             needs.saved_bytes = max(needs.saved_bytes, saved_bytes)
             needs.waiting_bytes = max(needs.waiting_bytes, waiting_bytes)
+            before, self._freed_bytes = self._freed_bytes, card.freed_bytes(self._device)
+            most_bytes = card.counts(self._device).held_bytes + self._freed_bytes - before
+            self._bound_bytes = max(self._bound_bytes, most_bytes)
 
     def before_wait(self, turn: Turn) -> None:
         """A head's gradient that is too large to add up on the card leaves it first. Or the next
@@ -93,8 +99,9 @@ class Sizer:
         needs, known = self._watched, self.known
         needs.size, needs.largest_size = sum(sizes), max(sizes)
         if self._activations is not None:
-            reserved_bytes = card.counts(self._device).reserved_bytes
-            peak_bytes = min(reserved_bytes, torch.cuda.max_memory_allocated(self._device))
+            # PyTorch's own peak may be that of an earlier job.
+            bound_bytes = min(self._bound_bytes, card.counts(self._device).reserved_bytes)
+            peak_bytes = min(bound_bytes, torch.cuda.max_memory_allocated(self._device))
             others_bytes = self._cache.held_bytes() + self._idle_bytes + needs.waiting_bytes
             needs.peak_bytes = max(peak_bytes - others_bytes, 0)
         elif known is not None and not needs.saved_bytes:
