@@ -16,6 +16,10 @@ VARIABLE = "OFFRAMP_AUTO"
 #: Each module, and the function in `_patches` that patches it.
 _ADJUSTMENTS = {
     "accelerate.accelerator": lazily("accelerate.auto.adjust"),
+    "accelerate.big_modeling": lazily("loading.adjust_empty_weights"),
+    "diffusers.models.modeling_utils": lazily("diffusers.adjust"),
+    "diffusers.training_utils": lazily("ema.adjust"),
+    "peft.utils.save_and_load": lazily("peft.spare_the_base_in"),
     "transformers.modeling_utils": lazily("transformers.models.build_as_anywhere_else"),
     "transformers.trainer_utils": lazily("transformers.resuming.skip_unfinished_checkpoints"),
     "transformers.trainer": lazily("transformers.auto_trainer.adjust"),

@@ -150,6 +150,7 @@ class GatheredParameters(AbstractContextManager[None]):
 def _placing_alone(nvme_path: str | None) -> AbstractContextManager[None]:
     """`Init` for a script that knows nothing of it. It casts nothing, and waits for no rank. Even
     without a folder, the weights stay unread until the plan has found room for them."""
+    load_through_placers()
     settings = Config(config_for(nvme_path), 1)
     shelf = _open_shelf(settings) or Shelf(None, None, HostMemory(settings.host_memory_bytes))
     return Placer(None, shelf).watching()

@@ -21,6 +21,7 @@ from offramp._engine.optimizer import EngineOptimizer, copy_state, take_over_opt
 from offramp._engine.plain_loop import advising_without_config, refuse_second_optimizer
 from offramp._engine.reports import announce
 from offramp._engine.sections import build_optimizer, schedule_own
+from offramp._patches.ema import keep_averages_on_the_host
 from offramp._patches.peft import spare_the_base
 from offramp._ranks.group import connect, world_size
 from offramp._runtime.backwards import follow_backwards
@@ -103,6 +104,7 @@ def initialize(
     follow_backwards()
     follow_scalings()
     spare_the_base()
+    keep_averages_on_the_host()
     job = None if settings.job is None else JobClient(managed, training, settings.job)
     wrapped = client and take_over_optimizer(
         managed, training, job, client, client_state if has_state else None

@@ -32,6 +32,17 @@ _SERIALS = itertools.count()
 PLACER: "ContextVar[Placer | None]" = ContextVar("placer", default=None)
 _IS_LOADING = ContextVar("is_loading", default=False)
 _IS_INITIALIZING = ContextVar("is_initializing", default=False)
+_IS_LEFT_ALONE = ContextVar("is_left_alone", default=False)
+
+
+@contextmanager
+def leaving_parameters_alone() -> Iterator[None]:
+    """For those that are only made to be replaced."""
+    token = _IS_LEFT_ALONE.set(True)
+    try:
+        yield
+    finally:
+        _IS_LEFT_ALONE.reset(token)
 
 
 class Placer:
@@ -90,6 +101,9 @@ class Placer:
                         self._cast(parameter)
                     self._place(owner, name, parameter)
                     advance(size_bytes)
+                for name, buffer in owner.named_buffers(recurse=False):
+                    if is_being_loaded(buffer):  # It was put there past the hooks.
+                        setattr(owner, name, _place_buffer(owner, name, buffer))
 
     def _note_part(self, whole: nn.Module, name: str, part: nn.Module | None) -> None:
         self._built.setdefault(whole, False)
@@ -109,6 +123,8 @@ class Placer:
             tensor.data = tensor.data.to(dtype)
 
     def _place(self, owner: nn.Module, name: str, parameter: Tensor) -> None:
+        if _IS_LEFT_ALONE.get():
+            return
         self._built.setdefault(owner, False)
         for key, weights in with_scales(name, parameter):
             self._place_weights(owner, key, weights)

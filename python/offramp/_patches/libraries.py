@@ -12,6 +12,8 @@ VERSION = "0.20.3+offramp"
 #: Each module, and the function in this package that patches it.
 _ADJUSTMENTS = {
     "accelerate.accelerator": "accelerate.accelerator.adjust",
+    "accelerate.big_modeling": "loading.adjust_empty_weights",
+    "diffusers.training_utils": "ema.adjust",
     "lightning.pytorch.strategies.deepspeed": "lightning.lead_to_our_strategy",
     "lightning.fabric.strategies.deepspeed": "lightning.refuse_their_strategy",
     "lightning_fabric.strategies.deepspeed": "lightning.refuse_their_strategy",

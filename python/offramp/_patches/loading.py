@@ -1,22 +1,25 @@
 """The one loader: inside `zero.Init`, `from_pretrained` goes its usual way over unread tensors.
 
-Transformers renames, stacks, ties and reports as it does anywhere else. Only the reading is left
-out, so each parameter ends up knowing where in the files it lies.
+Transformers and diffusers rename, stack, tie and report as they do anywhere else. Only the reading
+is left out, so each parameter ends up knowing where in the files it lies.
 """
 
 import importlib
+import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache
+from types import ModuleType
 from typing import Any
 
 import torch
 
+from offramp._base.devices import choose_device
 from offramp._base.origin import ModelFile
-from offramp._gate.placer import PLACER, Placer
+from offramp._gate.placer import PLACER, Placer, leaving_parameters_alone
 from offramp._gate.unread import CopiesStayUnread, unread
 from offramp._patches import four_bits
 from offramp._patches.checked import around
@@ -29,6 +32,10 @@ _IN_ORDER = "HF_DEACTIVATE_ASYNC_LOAD"
 def load_through_placers() -> None:
     if "transformers" in sys.modules:
         adjust(importlib.import_module("transformers.modeling_utils").PreTrainedModel)
+    if "diffusers" in sys.modules:
+        adjust_diffusers(importlib.import_module("diffusers.models.modeling_utils").ModelMixin)
+    if (module := sys.modules.get("accelerate.big_modeling")) is not None:
+        adjust_empty_weights(module)
 
 
 @cache
@@ -37,6 +44,69 @@ def adjust(model: type) -> None:
     around(model, "_load_pretrained_model", _load, [*takes, "state_dict", "checkpoint_files"])
     around(model, "_finalize_model_loading", _finalize, takes)
     around(sys.modules[model.__module__], "get_hf_quantizer", _get_quantizer, ["device_map"])
+
+
+@cache
+def adjust_diffusers(model: type) -> None:
+    takes = ["model", "state_dict", "resolved_model_file", "hf_quantizer", "device_map"]
+    around(model, "_load_pretrained_model", _load_for_diffusers, takes)
+    takes = ["model", "device_map", "hf_quantizer"]
+    around(sys.modules[model.__module__], "_determine_device_map", _one_device, takes)
+
+
+@cache
+def adjust_empty_weights(module: ModuleType) -> None:
+    around(module, "init_on_device", _build_empty)
+
+
+@contextmanager
+def _build_empty(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[None]:
+    """Accelerate makes each parameter again, with the first one's attributes as arguments."""
+    with leaving_parameters_alone(), theirs(*args, **kwargs):
+        yield
+
+
+def first_gpu(device_map: Any) -> torch.device | None:
+    """Where a model with this map is to say that it is."""
+    place = next((one for one in places_in(device_map) if str(one) not in ("cpu", "disk")), None)
+    if place is None:
+        return None
+    return choose_device([]) if place in four_bits.SPREADING else torch.device(place)
+
+
+def places_in(device_map: Any) -> Iterable[Any]:
+    return device_map.values() if isinstance(device_map, dict) else [device_map]
+
+
+def _one_device(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    given = inspect.signature(theirs).bind(*args, **kwargs).arguments
+    if PLACER.get() is None or given.get("hf_quantizer") or given["device_map"] is None:
+        return theirs(*args, **kwargs)
+    return {"": first_gpu(given["device_map"]) or "cpu"}
+
+
+def _load_for_diffusers(
+    theirs: Callable[..., Any],
+    kind: type,
+    model: Any,
+    state_dict: dict[str, Any] | None,
+    files: list[str],
+    *args: Any,
+    **options: Any,
+) -> Any:
+    if (placer := PLACER.get()) is None or options["hf_quantizer"] is not None:
+        with leaving_parameters_alone():
+            return theirs(kind, model, state_dict, files, *args, **options)
+    paths = list(map(os.fspath, files))
+    if all(path.endswith(".safetensors") for path in paths):
+        state_dict = {name: entry[...] for path in paths for name, entry in _entries(path).items()}
+        model._fix_state_dict_keys_on_load(state_dict)
+    # Its threads would miss the mode, and the model is moved afterwards anyway.
+    options |= {"is_parallel_loading_enabled": False, "device_map": None}
+    with placer.loading(model), CopiesStayUnread():  # type: ignore[no-untyped-call]
+        report = theirs(kind, model, state_dict, files, *args, **options)
+    placer.place_all(model)
+    return report
 
 
 def _get_quantizer(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

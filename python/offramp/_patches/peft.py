@@ -21,11 +21,11 @@ def read_tokens_directly(module: ModuleType) -> None:
 def spare_the_base() -> None:
     """PEFT saves an adapter by picking it from `state_dict()`, which would copy the whole base."""
     if (module := sys.modules.get("peft.peft_model")) is not None:
-        _adjust_saves(module)
+        spare_the_base_in(module)
 
 
 @cache
-def _adjust_saves(module: ModuleType) -> None:
+def spare_the_base_in(module: ModuleType) -> None:
     around(module, "get_peft_model_state_dict", _pick_adapter)
 
 

@@ -1,6 +1,6 @@
 """Takes Transformers' models off the detours that they make for stage 3."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from offramp._base.devices import choose_device
 from offramp._base.unconfigured import AUTO
 from offramp._gate.placer import PLACER
 from offramp._patches import four_bits, loading
@@ -81,20 +80,12 @@ def _get_quantizer(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
     if load.device_map is not None and not has_four_bits:
         check_and_set_device_map(load.device_map)  # It refuses any, as it would have.
     if quantizer is None and AUTO.is_on and wanted is not None:
-        places = wanted.values() if isinstance(wanted, dict) else [wanted]
-        if "meta" in map(str, places):
+        if "meta" in map(str, loading.places_in(wanted)):
             return quantizer, config, wanted
-        load.device, wanted = _first_gpu(places), None
+        load.device, wanted = loading.first_gpu(wanted), None
     if quantizer is None or has_four_bits:
         load.blocks.enter_context(_zero_init())
     return quantizer, config, wanted
-
-
-def _first_gpu(places: Iterable[Any]) -> torch.device | None:
-    place = next((one for one in places if str(one) not in ("cpu", "disk")), None)
-    if place is None:
-        return None
-    return choose_device([]) if place in four_bits.SPREADING else torch.device(place)
 
 
 def _from_config(theirs: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
