@@ -14,6 +14,7 @@ from offramp._base import card
 from offramp._base import torch_internals as internals
 from offramp._base.host_memory import HostMemory
 from offramp._base.tensors import Layout
+from offramp._base.unconfigured import AUTO
 from offramp._gate.lazy import LazyTensor, Snapshot
 from offramp._gate.model import can_stream, is_waiting, open_to_cudnn
 from offramp._gate.off_device import is_parked, park_parameter, unpark
@@ -66,9 +67,14 @@ def _move_if_small(module: nn.Module, *_: object) -> None:
     model_bytes = sum(vars(module).get(_MARK, {}).values())
     for parameter in weights_of(module, recurse=False):
         if isinstance(parameter, LazyTensor) and is_parked(parameter):
-            if model_bytes > card.capacity_bytes(parameter.device) // 2:
+            if model_bytes > _most_bytes_to_move(parameter.device):
                 return
             unpark(parameter)
+
+
+def _most_bytes_to_move(device: torch.device) -> int:
+    """A script that knows nothing of offloading may bring several, as a pipeline's encoders."""
+    return card.room_bytes(device) // 4 if AUTO.is_on else card.capacity_bytes(device) // 2
 
 
 def _park_what_would_move(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
