@@ -26,7 +26,9 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! [`config`] reads DeepSpeed's configs into [`Settings`]. Notices go to the `log` crate.
+//! [`Engine::save`] and [`Engine::load`] keep and resume the training, and [`export_weights`] writes
+//! the model for other tools. [`config`] reads DeepSpeed's configs into [`Settings`]. Notices go to the
+//! `log` crate.
 
 // Each folder imports only those before it in this list, which `tests/layers.rs` holds them to:
 // base, optim, plan, store, config, engine, checkpoint, session, service, tools.
@@ -45,6 +47,7 @@ pub use offramp_gpu as gpu;
 pub use offramp_simd::{Adagrad, Adam, Dtype, Floats, Lion, MomentFormat, Rule, bf16, f16};
 
 pub use base::{Error, Result};
+pub use checkpoint::export_weights;
 pub use engine::{Engine, Milestone, Norm, Outcome};
 pub use optim::{Field, Group, Optimizer};
 pub use plan::{Parameter, Plan, Settings, SwapFolder};

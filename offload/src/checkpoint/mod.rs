@@ -15,6 +15,7 @@ mod shards;
 mod tensor_file;
 #[cfg(test)]
 mod tests;
+mod whole;
 
 pub use export::{Base, export, merge};
 pub(crate) use folder::LATEST;
@@ -25,6 +26,7 @@ pub use reader::Checkpoint;
 pub use safetensors::Dtype as StoredType;
 pub use shards::{Restore, Shard, restore_shards, verify_shards, write_shards};
 pub use tensor_file::{Outline, TensorWriter};
+pub use whole::export_weights;
 
 /// How much of a tensor moves at a time. It is a whole number of the norm's blocks.
 const CHUNK_ELEMENTS: usize = 16 * crate::plan::BLOCK_ELEMENTS;

@@ -1,51 +1,27 @@
-//! Manifests that are wrong although their checksum is right, and saves that overlap.
+//! Manifests that are wrong although their checksum is right, saves that overlap, and the API.
 
 use std::path::Path;
 use std::sync::Arc;
 
-use offramp_gpu::Host;
-use offramp_simd::Dtype;
+use offramp_gpu::{Event, Host};
+use offramp_simd::{Dtype, Floats};
 use serde_json::{Value, json};
 
 use super::folder::MANIFEST;
-use super::manifest::Kind;
 use super::manifest::checksum_of;
 use super::*;
 use crate::base::{Error, Result};
 use crate::engine::Engine;
+use crate::optim::{Field, Group};
 use crate::plan::{Parameter, Settings};
 
-fn engine_and_shards() -> (Engine, Vec<Shard>) {
-    let parameters = vec![Parameter::new("weight", 6, Dtype::Bf16)];
-    let tensor = Tensor {
-        name: "weight".to_owned(),
-        keys: vec!["weight".to_owned()],
-        kind: Kind::Trained,
-        dtype: StoredType::BF16,
-        shape: vec![2, 3],
-        order: Vec::new(),
-    };
-    let shard = Shard {
-        parameter: 0,
-        tensor,
-        start: 0,
-        with_gradient: false,
-    };
-    let engine = Engine::new(parameters, &Settings::default(), Arc::new(Host));
-    (engine.unwrap(), vec![shard])
+fn engine() -> Engine {
+    let parameters = vec![Parameter::with_shape("weight", &[2, 3], Dtype::Bf16)];
+    Engine::new(parameters, &Settings::default(), Arc::new(Host)).unwrap()
 }
 
 fn save(root: &Path) -> Result<()> {
-    let ((engine, shards), save) = (engine_and_shards(), Save::begin(root, "tag", true)?);
-    let share = write_shards(&engine, &shards, &save.place(0), &mut |_| Ok(()))?;
-    let model = Model {
-        tensors: vec![shards[0].tensor.clone()],
-        without_frozen: false,
-        config: None,
-        adapter: None,
-        origin: None,
-    };
-    save.commit(model, vec![share])
+    engine().save(root, "tag", &())
 }
 
 /// The results of verifying and of exporting a checkpoint with one value of its manifest replaced.
@@ -57,17 +33,9 @@ fn with_forged(pointer: &str, value: Value) -> [Result<()>; 2] {
     *manifest["contents"].pointer_mut(pointer).expect(pointer) = value;
     manifest["checksum"] = checksum_of(manifest["contents"].to_string().as_bytes()).into();
     std::fs::write(&path, manifest.to_string()).unwrap();
-    let open = || Checkpoint::open(root.path(), None, 0, 1).map(Option::unwrap);
-    let (engine, shards) = engine_and_shards();
     [
-        open().and_then(|mut c| {
-            verify_shards(&mut c, &engine, &shards, Restore::Everything, &mut |_| {
-                Ok(())
-            })
-        }),
-        open().and_then(|mut c| {
-            export(&mut c, &root.path().join("out"), None, &mut |_| Ok(())).map(drop)
-        }),
+        engine().load::<()>(root.path(), None).map(drop),
+        export_weights(root.path(), None, &root.path().join("out"), None).map(drop),
     ]
 }
 
@@ -192,4 +160,52 @@ fn forged_layouts_and_updates_are_refused() {
         let error = with_recipe(json!("weight"), Some(update)).unwrap_err();
         assert!(error.to_string().contains(cause), "{error}");
     }
+}
+
+#[test]
+fn a_program_resumes_in_mid_window_and_a_refused_load_changes_nothing() -> Result<()> {
+    let (root, groups) = (tempfile::tempdir().unwrap(), [Group::adamw(0.1); 3]);
+    let start = |shape: &[usize]| {
+        let mut frozen = Parameter::new("frozen", 2, Dtype::F32);
+        frozen.trainable = false;
+        let [first, second] =
+            ["a", "b"].map(|name| Parameter::with_shape(name, shape, Dtype::Bf16));
+        Engine::new(
+            vec![first, second, frozen],
+            &Settings::default(),
+            Arc::new(Host),
+        )
+    };
+    let add = |engine: &Engine, at| engine.add_gradient(at, Floats::F32(&[1.0, -0.5]));
+    let after_a_step = |engine: &Engine| -> Result<_> {
+        engine.step(&groups, Event::done())?;
+        let (mut values, mut frozen) = ([[0.0; 2]; 6], [0; 8]);
+        for (at, out) in values.iter_mut().enumerate() {
+            let field = [Field::Master, Field::ExpAvg, Field::ExpAvgSq][at / 2];
+            engine.read(at % 2, field, 0, out)?;
+        }
+        engine.read_weights(2, 0, &mut frozen)?;
+        Ok((values, frozen, engine.step_count(0)?, engine.step_count(1)?))
+    };
+    let (first, second) = (start(&[1, 2])?, start(&[1, 2])?);
+    assert_eq!(second.load::<u8>(root.path(), None)?, None);
+    first.write_weights(2, &[7; 8])?;
+    (0..2).try_for_each(|at| add(&first, at))?;
+    first.step(&groups, Event::done())?;
+    add(&first, 0)?;
+    first.save(root.path(), "tag", &("epoch", 3))?;
+
+    add(&second, 1)?;
+    let other_state = second.load::<u8>(root.path(), None).unwrap_err();
+    assert!(other_state.to_string().contains("not this program's"));
+    assert!(second.has_gradient(1) && second.step_count(0)? == 0);
+    let other_shape = start(&[2, 1])?
+        .load::<Value>(root.path(), None)
+        .unwrap_err();
+    assert!(other_shape.to_string().contains("of shape [1, 2]"));
+    assert_eq!(second.load(root.path(), None)?, Some(json!(["epoch", 3])));
+    let resumed = after_a_step(&second)?;
+    assert_eq!(resumed, after_a_step(&first)?);
+    assert_eq!((resumed.1, resumed.2, resumed.3), ([7; 8], 2, 1));
+    Ok(())
 }

@@ -26,6 +26,9 @@ pub struct Parameter {
     pub is_external: bool,
     /// Whether a model's file holds its weights.
     pub(crate) is_in_files: bool,
+    /// For [`Engine::save`](crate::Engine::save). The package describes its tensors itself.
+    #[serde(skip)]
+    pub(crate) shape: Option<Vec<usize>>,
 }
 
 impl Parameter {
@@ -38,6 +41,16 @@ impl Parameter {
             trainable: true,
             is_external: false,
             is_in_files: false,
+            shape: None,
+        }
+    }
+
+    /// A trainable parameter that has this row-major shape in checkpoints and exports.
+    pub fn with_shape(name: impl Into<String>, shape: &[usize], dtype: Dtype) -> Self {
+        let elements = (shape.iter()).fold(1, |all: usize, &size| all.saturating_mul(size));
+        Self {
+            shape: Some(shape.to_vec()),
+            ..Self::new(name, elements, dtype)
         }
     }
 }

@@ -437,6 +437,10 @@ impl Engine {
         self.with_finished(parameter, |_| self.weights.restore(parameter, start, bytes))
     }
 
+    pub(crate) fn has_gradient(&self, parameter: usize) -> bool {
+        self.ledger.lock().has_gradient[parameter]
+    }
+
     pub(crate) fn read_gradient(
         &self,
         parameter: usize,

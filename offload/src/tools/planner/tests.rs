@@ -84,9 +84,10 @@ fn turns_keep_a_rounds_activations_in_ram_and_spare_the_drive() {
     let [turns, usual] =
         [json!("auto"), json!(false)].map(|turns| in_order(question(8e9, false, 5e8), turns));
     assert_eq!((round_size(&turns), round_size(&usual)), (16, 1));
+    let waiting_threads_bytes = f64::from(15 << 20);
     assert_eq!(
         (activations(&turns), activations(&usual)),
-        ((8e9, 0.0), (0.0, 0.0))
+        ((8e9 + waiting_threads_bytes, 0.0), (0.0, 0.0))
     );
     assert!(turns.traffic.read < usual.traffic.read);
     assert!(turns.tokens_a_second > usual.tokens_a_second);
