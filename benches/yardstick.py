@@ -1,4 +1,4 @@
-"""Four jobs under an unchanged Trainer, in miniature, on a SIMULATED RTX 3060 with one drive.
+"""Four jobs under an unchanged Trainer, and Flux, in miniature on a SIMULATED RTX 3060.
 
 Run it under `gpu/double/on-card --mib 192`. A model and its sequences are an eighth as wide and as
 long, so they have 1/64 of the bytes and 1/512 of the work. The card, the RAM, the bus and the drive
@@ -68,6 +68,8 @@ JOBS = {
         slowdown=2,
     ),
 }
+FLUX = "flux-lora"
+NAMES = [*JOBS, FLUX]
 COLUMNS = (
     *("GPU busy, %", "s a step", "round", "uploads", "GB read"),
     *("GB written", "of weights", "GB of disk", "days to wear"),
@@ -77,9 +79,9 @@ COLUMNS = (
 class Meter(transformers.TrainerCallback):
     """Times steps from one update's start to another's, after some at the simulator's pace."""
 
-    def __init__(self, job: Job, folder: Path, steps: int) -> None:
-        self._job, self._folder, self._steps, self._tracing = job, folder, steps, ExitStack()
-        self.engine: Any = None
+    def __init__(self, folder: Path, steps: int, slowdown: float = 1) -> None:
+        self._folder, self._steps, self._slowdown = folder, steps, slowdown
+        self._tracing = ExitStack()
         self.figures: list[float] = []
         self.set_rates(1)
 
@@ -88,25 +90,29 @@ class Meter(transformers.TrainerCallback):
         simulated_card.bus(BUS_GB_PER_SECOND / divisor)
         simulated_card.compute(flops=FLOPS / divisor / NARROWING, skip_matmuls=True)
 
-    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if state.global_step == STEPS_TO_WARM_UP:
-            self.set_rates(SHRINK * self._job.slowdown)
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **more: Any) -> None:
+        self.before_step(state.global_step, more["optimizer"])
+
+    def before_step(self, step: int, optimizer: Any) -> None:
+        engine = vars(optimizer)["offramp_link"].engine
+        if step == STEPS_TO_WARM_UP:
+            self.set_rates(SHRINK * self._slowdown)
             self._rows = self._tracing.enter_context(simulated_card.trace())
-            self._start, self._before = time.monotonic(), self.engine().stats()
-        elif state.global_step == STEPS_TO_WARM_UP + self._steps:
-            seconds, after = time.monotonic() - self._start, self.engine().stats()
+            self._start, self._before = time.monotonic(), engine.stats()
+        elif step == STEPS_TO_WARM_UP + self._steps:
+            seconds, after = time.monotonic() - self._start, engine.stats()
             self._tracing.close()
             self.set_rates(1)
-            self.figures = self._figures(seconds, after)
+            self.figures = self._figures(engine, seconds, after)
 
-    def _figures(self, seconds: float, after: dict[str, Any]) -> list[float]:
+    def _figures(self, engine: Any, seconds: float, after: dict[str, Any]) -> list[float]:
         busy_seconds = sum(row.end - row.start for row in self._rows if row.kind == "kernel")
-        model_bytes = sum(p.nbytes for p in self.engine().parameters()) * SHRINK
+        model_bytes = sum(p.nbytes for p in engine.parameters()) * SHRINK
         uploaded, read, written = (
             (after[f"{key}_bytes"] - self._before[f"{key}_bytes"]) * SHRINK / self._steps
             for key in ("upload", "disk_read", "disk_written")
         )
-        step_seconds = seconds / self._steps / self._job.slowdown
+        step_seconds = seconds / self._steps / self._slowdown
         return [
             *(100 * busy_seconds / seconds, step_seconds, after["round_size"]),
             *(uploaded / model_bytes, read / 1e9, written / 1e9, written / model_bytes),
@@ -136,7 +142,7 @@ def switch_on_auto(folder: Path) -> None:
 def measure(job: Job, folder: Path, steps: int, config: dict[str, Any] | None) -> list[float]:
     loader: Any = transformers.AutoModelForCausalLM
     loader.from_config(job.shape(), dtype=torch.bfloat16).save_pretrained(folder / "model")
-    meter = Meter(job, folder, steps)
+    meter = Meter(folder, steps, job.slowdown)
     settings = transformers.TrainingArguments(
         str(folder / "output"),
         deepspeed=config,
@@ -158,14 +164,24 @@ def measure(job: Job, folder: Path, steps: int, config: dict[str, Any] | None) -
         model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=attention))
     trainer = transformers.Trainer(model, settings, train_dataset=rows, callbacks=[meter])
     trainer.remove_callback(transformers.PrinterCallback)
-    meter.engine = lambda: vars(trainer.optimizer)["offramp_link"].engine
     trainer.train()
+    return meter.figures
+
+
+def measure_flux(folder: Path, steps: int) -> list[float]:
+    import yardstick_flux
+
+    yardstick_flux.save_model(folder / "model", NARROWING)
+    meter = Meter(folder, steps)
+    yardstick_flux.train(
+        folder / "model", NARROWING, STEPS_TO_WARM_UP + steps + 1, meter.before_step
+    )
     return meter.figures
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(JOBS)}; default: all")
+    parser.add_argument("jobs", nargs="*", help=f"any of {', '.join(NAMES)}; default: all")
     parser.add_argument("--path", type=Path, default=Path(), help="a folder on a drive")
     parser.add_argument("--steps", type=int, default=2, help="that are timed")
     order = parser.add_mutually_exclusive_group().add_argument
@@ -175,16 +191,19 @@ def main() -> None:
     torch.set_num_threads(1)  # Idle threads of the simulated kernels would spin.
     if (name := os.environ.get("YARDSTICK_JOB")) is None:
         print(f"{'simulated':<13}" + "".join(f"{one:>13}" for one in COLUMNS), flush=True)
-        for name in arguments.jobs or JOBS:  # Each has the card and the RAM to itself.
+        for name in arguments.jobs or NAMES:  # Each has the card and the RAM to itself.
             variables = os.environ | {"YARDSTICK_JOB": name}
             subprocess.run([*_LAUNCHER, sys.executable, *sys.argv], env=variables, check=True)
         return
     with tempfile.TemporaryDirectory(dir=arguments.path) as temporary:
         folder = Path(temporary).absolute()
-        if arguments.auto:
+        if arguments.auto or name == FLUX:
             switch_on_auto(folder)
         config = None if arguments.auto else config_of(folder, not arguments.usual_order)
-        figures = measure(JOBS[name], folder, arguments.steps, config)
+        if name == FLUX:
+            figures = measure_flux(folder, arguments.steps)
+        else:
+            figures = measure(JOBS[name], folder, arguments.steps, config)
     print(f"{name:<13}" + "".join(f"{figure:13.2f}" for figure in figures), flush=True)
 
 
