@@ -21,9 +21,9 @@ TERMINATED = 128 + signal.SIGTERM
 pytestmark = pytest.mark.timeout(900)
 
 
-def logs_of(launcher, folder, scripts, status=0, environment=ON_THE_CPU):
+def logs_of(launcher, folder, scripts, status=0, environment=ON_THE_CPU, file=SCRIPT):
     folder.mkdir()
-    with started([[*launcher, SCRIPT, folder, *scripts]], folder, [environment]) as (runs, output):
+    with started([[*launcher, file, folder, *scripts]], folder, [environment]) as (runs, output):
         assert runs[0].wait() == status, output(0)
     return json.loads((folder / "logs.json").read_text()), output(0)
 

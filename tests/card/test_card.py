@@ -167,6 +167,23 @@ def test_untouched_scripts_keep_their_results_when_everything_runs_in_chunks(tmp
     assert "in chunks: Linear LlamaMLP LlamaRMSNorm" in output
 
 
+def test_untouched_diffusion_scripts_train_on_such_a_card_too(tmp_path):
+    import untouched_flux
+
+    untouched_flux.save_base(base := tmp_path / "base", 192, 4)
+    assert sum(one.stat().st_size for one in base.glob("transformer/*")) > 28 << 20
+    roundings = {"lora_no": 1e-5, "whole_no": 1e-5}
+    # In bf16 the plain run has no masters for its adapter, and rounds the norm too.
+    roundings |= {"lora_bf16": 2**-6, "whole_bf16": 2**-7, "lora_fp16": 2**-10} if IS_LONG else {}
+    variables = {"PYTHON": sys.executable, "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+    job = roundings, 0, variables, untouched_flux.__file__
+    plain, _ = logs_of([ON_CARD, sys.executable], tmp_path / "plain", *job)
+    logs, _ = logs_of([ON_CARD, "--mib", "28", *OFFRAMP, "run", "--auto"], tmp_path / "auto", *job)
+    for name, rounding in roundings.items():
+        assert logs[name]["unbroken"] == pytest.approx(plain[name]["unbroken"], rounding), name
+        assert logs[name]["resumed"] == logs[name]["unbroken"], name
+
+
 def test_the_script_s_own_collectives_over_nccl(tmp_path):
     assert_all_pass(
         2, ["--noconftest", "ranks/on_gpu_nccl.py", "-k", "cuda and collectives"], tmp_path

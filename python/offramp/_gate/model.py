@@ -65,7 +65,7 @@ def keep_in_fp32(
     model: nn.Module, precision: torch.dtype | None, patterns: list[str] | None
 ) -> list[Tensor]:
     """Marks the tensors that `dtype_after_cast` then gives fp32, and returns them. Without
-    `patterns`, those are the ones that Transformers would keep."""
+    `patterns`, those are the ones that Transformers or diffusers would keep."""
     is_narrow = precision in (torch.bfloat16, torch.float16)
     listed = _listed_by(model, precision) if patterns is None else [("", one) for one in patterns]
     try:
@@ -87,9 +87,15 @@ def _listed_by(model: nn.Module, precision: torch.dtype | None) -> list[tuple[st
     return [
         (prefix and f"{prefix}.", pattern)
         for prefix, module in model.named_modules()
-        for name in lists
-        for pattern in getattr(module, name, None) or ()
+        for pattern in _patterns_of(module, lists)
     ]
+
+
+def _patterns_of(module: nn.Module, lists: list[str]) -> list[str]:
+    if any(kind.__name__ == "ModelMixin" for kind in type(module).__mro__):
+        # diffusers keeps them in any precision, and matches whole names.
+        return [rf"\b{one}\b" for one in getattr(module, "_keep_in_fp32_modules", None) or ()]
+    return [pattern for name in lists for pattern in getattr(module, name, None) or ()]
 
 
 def check_trainable(label: str, parameter: Tensor, dtype: torch.dtype) -> None:

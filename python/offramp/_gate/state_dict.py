@@ -1,7 +1,8 @@
 """`state_dict()` of a managed model: ordinary tensors, which any program can save and load."""
 
-from collections.abc import Set
+from collections.abc import Callable, Set
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 import torch
@@ -36,6 +37,22 @@ def expose_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, _: 
             state[prefix + name] = entry.exposed()
 
 
+def with_frozen_unread(state_dict: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """Its entries of frozen weights are on the CPU, and are only read if somebody uses them."""
+    token = LEAVES_FROZEN.set(True)
+    try:
+        state = state_dict()
+    finally:
+        LEAVES_FROZEN.reset(token)
+    links: dict[Link, Link] = {}
+    for key, entry in state.items():
+        if isinstance(entry, LazyTensor) and entry.is_cuda:
+            link = entry.offramp_link
+            on_cpu = Link(_ReadLater(link.source), link.dtype, torch.device("cpu"), link.elements)
+            state[key] = links.setdefault(link, on_cpu).view(internals.form_of(entry))
+    return state
+
+
 def buffers_follow_weights(model: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
     """If the entries of the weights are on the CPU, puts those of the buffers there too."""
     entries = ((p, state.get(prefix + name)) for name, p in model.named_parameters())
@@ -60,6 +77,11 @@ def copy_for_saving(tensor: Tensor, memory: HostMemory) -> Tensor:
         tensor.offramp_link.source.copy_into(flat)
         return tensor.over(flat)
     return Layout(tensor).shaped(flat).copy_(tensor.detach())
+
+
+class _ReadLater(Source):
+    def __init__(self, source: Source) -> None:
+        self.read = cache(lambda: source.expose().cpu())  # type: ignore[method-assign]
 
 
 class _BufferOnCpu(Source):

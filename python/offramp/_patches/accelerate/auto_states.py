@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from offramp._gate.state_dict import with_frozen_unread
 from offramp._patches.accelerate.accelerator import link_of
 from offramp._patches.checked import around
 
@@ -38,15 +40,22 @@ def _save(theirs: Theirs, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     if accelerator._save_model_state_pre_hook:  # It may write the model in a form of its own.
         # Accelerate numbers the files, and the load leaves ours out.
         accelerator._models = sorted(models, key=owned.__contains__)
+        # Such a hook mostly drops the weights that it is given, and saves an adapter.
+        accelerator.get_state_dict = partial(_state_for_hooks, accelerator.get_state_dict)
     else:
         accelerator._models = [one for one in models if one not in owned]
     try:
         folder = theirs(accelerator, *args, **kwargs)
     finally:
         accelerator._models, accelerator._optimizers = models, optimizers
+        vars(accelerator).pop("get_state_dict", None)
     for tag, engine in engines.items():
         engine.save_checkpoint(folder, tag)
     return folder
+
+
+def _state_for_hooks(theirs: Theirs, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    return with_frozen_unread(partial(theirs, *args, **kwargs))
 
 
 def _load(theirs: Theirs, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
