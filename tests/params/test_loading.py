@@ -246,3 +246,23 @@ def test_peft_saves_its_adapter_without_reading_the_base(with_embeddings, folder
     if not with_embeddings:  # Their pages hold much of so small a model.
         base_bytes = sum(path.stat().st_size for path in files_of(base))
         assert engine.stats()["disk_read_bytes"] - before < base_bytes / 20
+
+
+@on_one_rank
+def test_under_auto_the_next_engine_reads_the_base_in_place_too(folder, device, monkeypatch):
+    monkeypatch.setattr("offramp._base.unconfigured.AUTO.is_on", True)
+    settings = config(**stage3(folder / "swap"))
+    with torch.device("cpu"):
+        models = [with_lora(load(saved(folder), given)) for given in (settings, None)]
+    engines = [start(model, settings) for model in models]
+    for engine in engines:
+        losses_of(engine)
+        engine.module.get_input_embeddings().weight.data.mul_(2)
+    ours, theirs = (start(model, settings) for model in models)
+    frozen = [one for one in ours.module.parameters() if not one.requires_grad]
+    in_place = 0 if ours._managed.config.job else len(frozen) - 1  # The service keeps a copy.
+    assert len(ours._managed.taken.origins) == in_place
+    assert losses_of(ours) == losses_of(theirs)
+    ours.destroy()
+    assert sum(map(bool, map(origin_of, frozen))) == in_place
+    assert_same_bits(*({k: v.cpu() for k, v in trained_state(e).items()} for e in (ours, theirs)))

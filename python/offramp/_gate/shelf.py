@@ -2,6 +2,7 @@
 loaded from while they are unchanged, and otherwise in a swap file."""
 
 from collections import OrderedDict
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from offramp._base.host_memory import HostMemory
 from offramp._base.log import logger
 from offramp._base.origin import Origin
 from offramp._base.tensors import Layout, same_bits, span
+from offramp._base.torch_internals import has_other_views
 from offramp._gate.lazy import LazyTensor, Link, Source, put_behind_gate
 from offramp._gate.unread import origin_of, unread
 
@@ -156,6 +158,18 @@ class ShelvedWeights(Source):
             return values
         is_same = same_bits(self.read().to(values.dtype), values.detach().view(-1))
         return unread(cast, values.shape) if is_same else values
+
+
+def return_to_files(parameter: Tensor, origin: Origin, memory: HostMemory) -> None:
+    """Frees an ordinary parameter's memory, if nothing shares it and `origin` has its bits."""
+    is_plain = not isinstance(parameter, LazyTensor) and parameter.is_cpu
+    is_alike = parameter.is_contiguous() and parameter.dtype == origin.dtype
+    if not is_plain or not is_alike or origin.is_packed or has_other_views(parameter):
+        return
+    with suppress(OSError):  # The file has been overwritten.
+        if same_bits(origin.read(), parameter.detach().view(-1)):
+            Shelf(None, None, memory).put(parameter, unread(origin, parameter.shape), origin.dtype)
+            note_freed(parameter.nbytes)
 
 
 def is_shelved(parameter: Tensor) -> bool:

@@ -17,10 +17,13 @@ from offramp._base import torch_internals as internals
 from offramp._base.config import Config
 from offramp._base.interrupts import uninterrupted
 from offramp._base.log import logger
+from offramp._base.unconfigured import AUTO
 from offramp._gate.lazy import LazyTensor
 from offramp._gate.loans import end_loans
 from offramp._gate.lock import GATE_LOCK
 from offramp._gate.model import keep_in_fp32, remove_hooks
+from offramp._gate.shelf import is_shelved, return_to_files
+from offramp._gate.waiting import keep_off_the_gpu
 from offramp._params.backward import Backward
 from offramp._params.converted import refusal
 from offramp._params.slot import Slot, TrainedSlot
@@ -70,6 +73,9 @@ class ManagedModel(HasClient):
         for earlier in dict.fromkeys(filter(None, map(manager_of, trained.values()))):
             logger.info("these parameters belonged to an earlier engine, which is now destroyed")
             earlier.destroy()
+            origins = takeover.origins_of(
+                takeover.managed_of(model, trained, config), config, ranks
+            )
         if config.job and any(managed.config.job == config.job for managed in _LIVE):
             gc.collect()  # An engine that the script has dropped must not count as a live client.
         external = self.external_ids()
@@ -256,10 +262,17 @@ class ManagedModel(HasClient):
                 del vars(slot.parameter)["offramp_manager"]
                 if healthy or slot.weights.is_on_device:  # A failed engine cannot fetch them.
                     slot.weights.release()
+                # A script that never asked for an engine goes on to the next without a copy.
+                if healthy and AUTO.is_on and (origin := self.taken.origins.get(slot.index)):
+                    return_to_files(slot.parameter, origin, self.weights.memory)
             if healthy and self.weights.plan.cache_bytes is not None and self.weights.plan.offloads:
                 move_rest(self.model, torch.device("cpu"))
             _return_gradients(gradients, self.connection.device)
             remove_hooks(self.model)
+            if any(map(is_shelved, self.model.parameters())):
+                sizes: dict[object, int] = {None: sum(slot.parameter.nbytes for slot in slots)}
+                for module in self.model.modules():
+                    keep_off_the_gpu(module, sizes)
             self.passes.close()
             self.watch.close()
             self.close()
