@@ -11,6 +11,7 @@ from transformers.models.auto import modeling_auto
 
 from both_orders import WINDOW, assert_usual_bits, batches
 from marks import IS_LONG
+from offramp._patches.transformers.trainer_turns import _tested_names
 from tiny_architectures import MOST_PARAMETERS, built, shrunk, tiny_shape
 
 CLASSES = dict(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES) | {
@@ -42,6 +43,11 @@ OWN_SETTINGS = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 4},
     "mimo_v2_flash": {"num_key_value_heads": 1},
+} | {
+    f"{name}_text": {
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+    }
+    for name in ("glm4v", "glm_ocr", "qwen2_5_omni", "qwen2_5_vl", "qwen2_vl")
 }
 #: For a second try, those of these keys that a config has.
 FITTING = (
@@ -82,12 +88,15 @@ def language_loss(model, batch):
 
 def fitted_shape(name, kind, settings):
     """For a config whose sizes depend on each other, or that has the text's inside it."""
-    default = transformers.AutoConfig.for_model(name).get_text_config()
+    whole = transformers.AutoConfig.for_model(name)
+    default = whole.get_text_config()
     small, depth = shrunk(default.to_dict()), getattr(default, "num_hidden_layers", None)
     for key, value in small.items():
         is_by_layer = isinstance(value, list) and len(value) == depth
         small[key] = FITTING.get(key, value[:DEPTH] if is_by_layer else value)
     shape = type(default).from_dict(small | OWN_SETTINGS.get(default.model_type, settings))
+    if default is not whole and kind.config_class is type(whole):
+        shape = type(whole).from_dict(shrunk(whole.to_dict()) | {"text_config": shape.to_dict()})
     with torch.device("meta"):
         if sum(p.numel() for p in built(kind, shape).parameters()) > MOST_PARAMETERS:
             raise ValueError("it is not tiny")
@@ -127,7 +136,8 @@ def test_a_causal_model_has_the_usual_order_s_bits(name, has_adapters, monkeypat
     try:
         model = causal_model(name, has_adapters)
     except Exception as cause:
-        if name in ALWAYS:
+        is_usual = name.split()[0] == getattr(transformers, CLASSES[name]).config_class.model_type
+        if name in ALWAYS or (CLASSES[name] in _tested_names() and is_usual and not has_adapters):
             raise
         pytest.skip(f"Transformers alone cannot train it tiny: {type(cause).__name__}")
     engine = assert_usual_bits(model, language_loss, section=STREAMED)

@@ -8,6 +8,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from offramp._patches.accelerate.accelerator import link_of
@@ -97,10 +98,8 @@ def _hindrance(trainer: Any) -> str | None:
 
 
 def _tested_names() -> set[str]:
-    from transformers.models.auto import modeling_auto
-
-    causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-    return {*causal.values(), *modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values()}
+    """Those that tests/turns/test_turns_architectures.py trains in both orders."""
+    return set(Path(__file__).with_name("tested_with_turns.txt").read_text().split())
 
 
 def _undoer(trainer: Any) -> Callable[[], None]:
