@@ -10,16 +10,19 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import both_orders
+import offramp
 from conftest import SMALL_CARD_MIB, resize_card, simulated_card
 from fitting import (
     LENGTH,
     SHAPES,
+    STREAMED,
     WORDS,
     batch,
     chunked_classes,
@@ -32,8 +35,7 @@ from marks import IS_LONG
 from offramp._passes.chunks import Chunks
 from offramp._passes.logits import Logits
 from offramp.utils import safe_get_full_grad
-from parity import Reference, assert_near, assert_same_bits, state_of
-from test_turns_architectures import causal_model
+from parity import Reference, assert_near, assert_same_bits, config, state_of
 
 
 @pytest.fixture(autouse=True)
@@ -126,6 +128,9 @@ def test_any_causal_model_keeps_its_gradients(name, monkeypatch):
         ids = batch(length=12, words=60)["input_ids"] + 3
         return model(input_ids=ids, labels=ids).loss
 
+    pytest.importorskip("peft")
+    from test_turns_architectures import causal_model
+
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     try:
         model = causal_model(name, has_adapters=False)
@@ -151,6 +156,42 @@ def test_any_causal_model_keeps_its_gradients(name, monkeypatch):
 def test_adapters_train_on_a_frozen_base(is_streamed, chunked):
     assert_trains_alike(with_adapters(language_model()), is_streamed=is_streamed)
     assert "LlamaMLP" in chunked
+
+
+def test_adapters_train_on_four_bits(tmp_path, chunked, monkeypatch):
+    def load():
+        bits = transformers.BitsAndBytesConfig(load_in_4bit=True)
+        loader = transformers.AutoModelForCausalLM
+        model = loader.from_pretrained(tmp_path, quantization_config=bits, device_map="cuda")
+        torch.manual_seed(0)
+        return with_adapters(model).train()
+
+    pytest.importorskip("bitsandbytes")
+    import four_bit_kernels
+
+    four_bit_kernels.install()
+    # It wants more than a gigabyte.
+    monkeypatch.setattr("transformers.modeling_utils.caching_allocator_warmup", lambda *_: None)
+    language_model(hidden_size=64).save_pretrained(tmp_path)
+    section = {"fit_activations": True, "device_memory": 1}
+    settings = config(torch.float32, zero_optimization=STREAMED, offramp=section)
+    engine, plain = offramp.initialize(model=load(), config=settings)[0], load()
+    engine.backward(own_loss(engine, batch()))
+    own_loss(plain, batch()).backward()
+    for p, q in zip(engine.module.parameters(), plain.parameters(), strict=True):
+        if q.requires_grad:
+            assert_near(safe_get_full_grad(p), q.grad, "a gradient")
+    assert "LlamaMLP" in chunked
+
+
+def test_a_compiled_model_keeps_its_result(chunked):
+    def loss_of(model, inputs):
+        if isinstance(model, transformers.PreTrainedModel):
+            return own_loss(model, inputs)
+        return own_loss(torch.compile(model.module, backend="eager"), inputs)
+
+    assert_trains_alike(language_model(), loss_of)
+    assert "LlamaMLP" not in chunked
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -7,7 +7,7 @@ import sys
 from contextlib import contextmanager
 from unittest import mock
 
-import peft
+import pytest
 import torch
 import transformers
 
@@ -41,6 +41,7 @@ def language_model(kind="llama", **settings):
 
 
 def with_adapters(model, **settings):
+    peft = pytest.importorskip("peft")
     targets = ["q_proj", "up_proj", "down_proj", "lm_head"]
     own = peft.LoraConfig(r=4, target_modules=targets, init_lora_weights=False, **settings)
     return peft.get_peft_model(model, own)
