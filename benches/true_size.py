@@ -1,4 +1,4 @@
-"""Trains and saves a Llama of 8B parameters on a simulated card, and reports its peak memory.
+"""Trains a Llama of 8B parameters on a simulated card, and reports its peak memory.
 
 Run it under gpu/double/on-card. Matrix products are skipped, so the sizes are true and the times
 and losses mean nothing. A real GPU adds its context and cuBLAS's workspaces.
@@ -37,8 +37,8 @@ SHAPE: dict[str, Any] = {
 }
 STEPS = 2
 SAMPLE_SECONDS = 0.02
-#: A checkpoint's weight, remainder and two fp32 moments.
-CHECKPOINT_BYTES_A_PARAMETER = 12
+#: A model is there twice, in a scratch file and in the save. A checkpoint has three fp32 values.
+SAVED_BYTES_A_PARAMETER = {"model": 4, "checkpoint": 12}
 GIB = 1 << 30
 
 
@@ -50,7 +50,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--micro-batches", type=int, default=4, help="in a step")
     parser.add_argument("--host-memory", default="11GiB")
     parser.add_argument("--moments", default="int8")
-    parser.add_argument("--checkpoint", action="store_true", help="also save all training state")
+    parser.add_argument("--save", choices=SAVED_BYTES_A_PARAMETER, help="after the steps")
     arguments = parser.parse_args()
     if arguments.layers < 1 or arguments.tokens < 2 or not arguments.path.is_dir():
         parser.error("it needs a layer, two tokens, and a --path that is a folder")
@@ -105,7 +105,7 @@ class Table:
         print(f"{name:<16}" + "".join(f"{size / GIB:16.2f}" for size in sizes) + note, flush=True)
 
 
-def check_disk(folder: Path, config: Path, parameters: int, has_checkpoint: bool) -> None:
+def check_disk(folder: Path, config: Path, parameters: int, saved: str | None) -> None:
     command = [sys.executable, "-m", "offramp", "plan", "--json", "--config", str(config)]
     command += ["--params", str(parameters), "--gpu-memory", str(torch.cuda.mem_get_info()[1])]
     planned = subprocess.run(command, capture_output=True, text=True)
@@ -114,8 +114,7 @@ def check_disk(folder: Path, config: Path, parameters: int, has_checkpoint: bool
     plan = json.loads(planned.stdout)
     if plan["problems"]:
         raise SystemExit("\n".join(plan["problems"]))
-    # A save holds the weights twice: in a scratch file, and in what it writes.
-    saved_bytes = parameters * (CHECKPOINT_BYTES_A_PARAMETER if has_checkpoint else 2 * 2)
+    saved_bytes = parameters * SAVED_BYTES_A_PARAMETER[saved] if saved else 0
     needed, free = plan["disk_bytes"] + saved_bytes, shutil.disk_usage(folder).free
     if free < needed:
         raise SystemExit(
@@ -168,7 +167,7 @@ def measure(folder: Path, arguments: argparse.Namespace) -> None:
     shape = LlamaConfig(**SHAPE, num_hidden_layers=arguments.layers)
     with torch.device("meta"):
         parameters = AutoModelForCausalLM.from_config(shape).num_parameters()
-    check_disk(folder, config, parameters, arguments.checkpoint)
+    check_disk(folder, config, parameters, arguments.save)
     print(
         f"{parameters / 1e9:.2f}B bf16 parameters and {arguments.micro_batches} micro-batches of "
         f"{arguments.tokens} tokens on a SIMULATED card of "
@@ -184,9 +183,10 @@ def measure(folder: Path, arguments: argparse.Namespace) -> None:
     for number in range(1, STEPS + 1):
         with table.phase(f"step {number}"):
             step(engine, arguments.micro_batches, arguments.tokens)
-    with table.phase("save_model"):
-        save_model(engine, folder / "saved", parameters)
-    if arguments.checkpoint:
+    if arguments.save == "model":
+        with table.phase("save_model"):
+            save_model(engine, folder / "saved", parameters)
+    if arguments.save == "checkpoint":
         with table.phase("save_checkpoint"):
             engine.save_checkpoint(folder / "checkpoint")
     stats = engine.stats()
