@@ -14,6 +14,9 @@ use crate::base::Error;
 const MARGIN_SHARES: [u64; 3] = [8, 16, 32];
 /// They give RAM back once they ask for less than this part of what they have.
 const SLACK_SHARE: u64 = 2;
+/// After a move that was not needed, the next such one waits for this many rounds in a row that call
+/// for it, and each later one this many times as long. Or mixed lengths would move pages at every step.
+const PATIENCE: u32 = 8;
 
 /// What a job's steps want of the RAM.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
@@ -34,6 +37,9 @@ pub(crate) struct Replanner {
     kept_bytes: u64,
     claims: [usize; 3],
     weights_stayed: bool,
+    /// The demands in a row that other tiers would serve better, and how many it lets pass.
+    doubts: u32,
+    patience: u32,
 }
 
 impl Replanner {
@@ -42,6 +48,8 @@ impl Replanner {
             kept_bytes: 0,
             claims: plan.first_claims(),
             weights_stayed: false,
+            doubts: 0,
+            patience: 0,
         }
     }
 
@@ -49,16 +57,23 @@ impl Replanner {
     pub fn answer(self, plan: &Plan, settings: &Settings, demand: Demand) -> (Self, Option<Plan>) {
         let (claims, wanted_bytes) = (plan.claims_for(demand.passes), demand.activation_bytes);
         let free_bytes = demand.budget_bytes.saturating_sub(plan.host_bytes());
-        let is_served = (self.kept_bytes / SLACK_SHARE..=self.kept_bytes.max(free_bytes))
-            .contains(&wanted_bytes);
-        if is_served && claims == self.claims && self.weights_stayed <= demand.weights_stay {
-            return (self, None);
+        let is_served = wanted_bytes <= self.kept_bytes.max(free_bytes)
+            && self.weights_stayed <= demand.weights_stay;
+        let is_apt = wanted_bytes >= self.kept_bytes / SLACK_SHARE && claims == self.claims;
+        if is_served && (is_apt || self.doubts < self.patience) {
+            let doubts = if is_apt { 0 } else { self.doubts + 1 };
+            return (Self { doubts, ..self }, None);
         }
         let (kept_bytes, new) = plan.with_margin(settings, demand);
         let next = Self {
             kept_bytes,
             claims,
             weights_stayed: demand.weights_stay,
+            doubts: 0,
+            patience: match is_served && self.kept_bytes > 0 {
+                true => self.patience.max(1).saturating_mul(PATIENCE),
+                false => self.patience,
+            },
         };
         let differs =
             |new: &Plan| !(new.layouts().zip(plan.layouts())).all(|(a, b)| a.has_tiers_of(b));

@@ -259,7 +259,7 @@ fn activations_come_before_frozen_weights_and_can_have_all_but_the_rings() {
 fn batches_that_vary_a_little_move_nothing() {
     let (mut plan, settings) = on_card(seven_billion(true), 40 * GIB);
     let (mut replanner, first) = (Replanner::at_start_of(&plan), resident(&plan));
-    let moves = [80, 88, 50, 89, 80, 95, 30, 0].map(|tenths| {
+    let moves = [80, 88, 50, 89, 80, 95, 0].map(|tenths| {
         let wanted = demand(40 * GIB, tenths * GIB / 10, 16);
         let new;
         (replanner, new) = replanner.answer(&plan, &settings, wanted);
@@ -267,6 +267,26 @@ fn batches_that_vary_a_little_move_nothing() {
         assert!(plan.host_bytes() + wanted.activation_bytes <= 40 * GIB);
         has_moved
     });
-    assert_eq!(moves, [true, false, false, false, false, true, true, true]);
+    assert_eq!(moves, [true, false, false, false, false, true, true]);
     assert_eq!(resident(&plan), first);
+}
+
+#[test]
+fn lengths_that_swing_move_pages_ever_more_seldom() {
+    let (mut plan, settings) = on_card(seven_billion(true), 40 * GIB);
+    let mut replanner = Replanner::at_start_of(&plan);
+    let mut moves_for = |demands: &[(u64, u32)]| {
+        let moved = demands.iter().filter(|&&(gibibytes, passes)| {
+            let new;
+            let wanted = demand(40 * GIB, gibibytes * GIB, passes);
+            (replanner, new) = replanner.answer(&plan, &settings, wanted);
+            let has_moved = new.map(|new| plan = new).is_some();
+            assert!(plan.host_bytes() + wanted.activation_bytes <= 40 * GIB);
+            has_moved
+        });
+        moved.count()
+    };
+    assert_eq!(moves_for(&[(20, 1), (2, 16)].repeat(100)), 3);
+    assert_eq!(moves_for(&[(2, 16); 7]), 0);
+    assert_eq!(moves_for(&[(2, 16)]), 1);
 }
