@@ -4,6 +4,7 @@ import copy
 import gc
 import os
 import shutil
+import weakref
 from pathlib import Path
 
 import peft
@@ -266,3 +267,16 @@ def test_under_auto_the_next_engine_reads_the_base_in_place_too(folder, device, 
     ours.destroy()
     assert sum(map(bool, map(origin_of, frozen))) == in_place
     assert_same_bits(*({k: v.cpu() for k, v in trained_state(e).items()} for e in (ours, theirs)))
+
+
+def test_the_files_of_new_weights_go_once_the_engine_has_them(folder):
+    settings = config(**stage3(folder / "swap"))
+    gc.disable()
+    try:
+        with offramp.zero.Init(config_dict_or_path=settings):
+            model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(4)))
+        shelf = weakref.ref(model[0].weight.offramp_link.source._shelf)
+        start(model, settings)
+        assert shelf() is None
+    finally:
+        gc.enable()

@@ -1,7 +1,7 @@
 """Parameters that wait on disk, between `zero.Init` and `initialize`: in the files that they were
 loaded from while they are unchanged, and otherwise in a swap file."""
 
-from collections import OrderedDict
+import weakref
 from contextlib import suppress
 
 import torch
@@ -26,7 +26,8 @@ class Shelf:
     def __init__(self, blobs: _native.Blobs | None, folder: str | None, memory: HostMemory) -> None:
         """Without `blobs`, what is not in a model's files stays in RAM."""
         self._blobs, self._folder, self.memory = blobs, folder, memory
-        self._at_hand: OrderedDict[ShelvedWeights, Tensor] = OrderedDict()
+        #: The oldest come first. It is weak, so that the files go with the last of their weights.
+        self._at_hand = weakref.WeakKeyDictionary[ShelvedWeights, Tensor]()
         self._at_hand_bytes = 0
         self._has_announced = False
 
@@ -62,6 +63,8 @@ class Shelf:
         self.take_from_hand(weights)
         self._at_hand[weights] = flat
         self._at_hand_bytes += flat.nbytes
+        if self._at_hand_bytes > _AT_HAND_BYTES:  # Some may have gone by themselves.
+            self._at_hand_bytes = sum(one.nbytes for one in self._at_hand.values())
         while self._at_hand_bytes > _AT_HAND_BYTES and len(self._at_hand) > 1:
             oldest, values = next(iter(self._at_hand.items()))
             oldest.save(values)
