@@ -61,6 +61,7 @@ ON_TWO_CARDS = [
     "params/test_stage3.py::test_ranks_route_to_different_experts[cuda-streamed-engine-True]",
     "params/test_stage3.py::test_ranks_start_from_the_weights_and_buffers_of_rank_0[cuda]",
     "params/test_stage3.py::test_sizes_that_do_not_divide_by_the_ranks[cuda-True]",
+    "passes/on_card_fit.py::test_each_rank_takes_the_measures_of_its_own_batch[True-qwen3]",
     "turns/test_turns_ranks.py::test_ranks_reduce_once_a_round_and_match_pytorch[cuda-streamed-False]",
     "params/test_stage3.py::test_tied_weights_train_alike_at_every_stage[cuda-2]",
     "params/test_stage3.py::test_tied_weights_train_alike_at_every_stage[cuda-streamed-3]",

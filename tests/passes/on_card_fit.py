@@ -8,12 +8,14 @@ from contextlib import contextmanager
 from functools import wraps
 from unittest import mock
 
+import numpy
 import pytest
 import torch
 import transformers
 from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import both_orders
@@ -35,7 +37,7 @@ from marks import IS_LONG
 from offramp._passes.chunks import Chunks
 from offramp._passes.logits import Logits
 from offramp.utils import safe_get_full_grad
-from parity import Reference, assert_near, assert_same_bits, config, state_of
+from parity import RANK, Reference, assert_near, assert_same_bits, config, state_of
 
 
 @pytest.fixture(autouse=True)
@@ -277,6 +279,7 @@ WHOLE = {
     "weights": of_logits(lambda x, y: shifted(x, y, weight=torch.arange(WORDS).float().cuda())),
     "function": of_logits(lambda logits, labels: shifted(Doubled.apply(logits), labels)),
     "written": of_logits(written),
+    "checkpoint": of_logits(lambda x, y: checkpoint(shifted, x, y, use_reentrant=False) + x.mean()),
 }
 
 
@@ -287,12 +290,26 @@ def test_whatever_reads_the_logits_gets_them(name, chunked):
     assert read.called == (name in WHOLE)
 
 
+def test_a_weight_that_the_script_computes_passes_its_gradient_on(chunked):
+    def loss_of(model, inputs):
+        own = getattr(model, "module", model)
+        own.lm_head.weight = 2 * own.half_of_head
+        return own_loss(model, inputs)
+
+    model = language_model()
+    model.half_of_head = model.lm_head.weight
+    del model.lm_head.weight
+    assert_trains_alike(model, loss_of)
+
+
 def test_logits_keep_their_values_over_a_step_and_refuse_after_a_write(chunked):
     engine = start(model := language_model())
     output = engine(**batch())
     assert isinstance(output.logits, Logits)
     with pytest.raises(RuntimeError, match="no gradient of their own"):
         output.logits.retain_grad()
+    with pytest.raises(RuntimeError, match="no gradient of their own"):
+        torch.autograd.grad(output.loss, output.logits, allow_unused=True)
     engine.backward(output.loss)
     engine.step()
     assert_near(output.logits, model.cuda()(**batch()).logits, "the logits")
@@ -474,6 +491,35 @@ def test_a_block_of_the_script_s_own_runs_again_only_if_it_is_pure(layer, chunke
     assert chunked == {"Linear"}
 
 
+class Deeper(both_orders.Layer):
+    """As under stochastic depth, only the later ones draw."""
+
+    draw = generator = None
+
+    def forward(self, hidden):
+        if self.generator is not None:
+            return super().forward(hidden * torch.rand((), generator=self.generator))
+        return super().forward(hidden if self.draw is None else hidden * self.draw())
+
+
+DRAWS = {
+    "python": {"draw": lambda: random.random()},
+    "numpy": {"draw": lambda: numpy.random.rand()},
+    "own": {"generator": torch.Generator()},
+}
+
+
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_block_that_draws_where_the_first_did_not_keeps_its_numbers(name, chunked):
+    def loss_of(model, inputs):
+        random.seed(0)
+        numpy.random.seed(0)
+        return model(inputs["input_ids"])
+
+    vars((model := both_orders.Stack(Deeper, words=WORDS)).layers[-1]).update(DRAWS[name])
+    assert_trains_alike(model, loss_of)
+
+
 def test_turns_give_the_usual_bits_when_only_some_batches_are_long():
     def outcome(run, turns):
         engine = start(language_model(), section={"turns": turns}, gradient_accumulation_steps=4)
@@ -532,6 +578,33 @@ def test_only_a_long_batch_gets_measures_and_a_driver_that_never_fails_spills_no
     assert "MLPs and the norms in chunks" in told[1]
 
 
+@pytest.mark.usefixtures("large_model")
+@pytest.mark.parametrize("is_read", [False, True])
+def test_the_blocks_leave_room_for_logits_that_may_be_read(is_read):
+    """Without recomputation, this batch fits only if its loss runs in chunks."""
+    sizes = {"hidden_size": 64, "intermediate_size": 512, "vocab_size": 16384}
+    model = language_model(num_hidden_layers=16, **sizes)
+    engine, inputs, calls = start_large(model), batch(length=250, sequences=1), []
+    smoother = transformers.trainer_pt_utils.LabelSmoother()
+    loss_of = of_logits(lambda x, y: smoother((x,), y, shift_labels=True)) if is_read else own_loss
+    for _ in range(2):
+        with calls_of(type(model.model.layers[0].self_attn)) as attention:
+            engine.backward(loss_of(engine, inputs))
+        calls.append(len(attention))
+    assert calls == [32, 32 if is_read else 16]
+
+
+@pytest.mark.usefixtures("large_model")
+def test_pictures_that_fit_are_left_alone_and_more_of_them_get_measures(told):
+    sizes = {"embedding_size": 16, "hidden_sizes": [64, 128, 256, 512], "depths": [2] * 4}
+    engine = start_large(transformers.ResNetModel(transformers.ResNetConfig(**sizes)).train())
+    for count in (8, 96):
+        assert not told
+        engine.backward(engine(torch.ones(count, 3, 64, 64, device="cuda")).pooler_output.sum())
+    assert "Offramp moves what they save to RAM" in told[0]
+    assert "head" not in told[0]
+
+
 @pytest.mark.parametrize(("attention", "least_length"), [("sdpa", 2000), ("eager", 500)])
 def test_the_error_gives_a_length_that_fits(large_model, attention, least_length):
     large_model.set_attn_implementation(attention)
@@ -557,3 +630,19 @@ def test_without_the_key_the_error_names_it(large_model):
     engine = start_large(large_model, fit_activations=False)
     with pytest.raises(torch.OutOfMemoryError, match=r"set offramp\.fit_activations"):
         step(engine, 1024)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3"])
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_each_rank_takes_the_measures_of_its_own_batch(kind, is_streamed):
+    """The long batch goes from rank to rank."""
+    steps = {}
+
+    def loss_of(model, inputs):
+        step = steps[model] = steps.get(model, -1) + 1
+        length = LENGTH if (step + RANK) % 2 else 9
+        return own_loss(model, {name: one[:, :length] for name, one in inputs.items()})
+
+    with every_measure(least_length=30), chunked_classes() as kinds:
+        assert_trains_alike(language_model(kind), loss_of, is_streamed=is_streamed)
+    assert "Linear" in kinds

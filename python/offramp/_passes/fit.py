@@ -27,7 +27,7 @@ from offramp._passes.activations import Activations
 from offramp._passes.calls import Runner
 from offramp._passes.chunks import Chunks
 from offramp._passes.logits import Head
-from offramp._passes.needs import Batch, Choice, choose, heads_of, needs_of
+from offramp._passes.needs import Batch, Choice, Needs, choose, heads_of, needs_of, position_bytes
 from offramp._passes.sites import checkpoints_itself
 from offramp._passes.tokenwise import is_mlp, is_norm, is_tokenwise
 from offramp._turns.round import HERE
@@ -49,6 +49,9 @@ class _Pass:
     #: What the card held beside the engine's own as it reached the first block of each class.
     held_bytes: dict[type, int] = field(default_factory=dict)
     batch: Batch | None = None
+    needs: Needs | None = None
+    #: Whether its blocks leave room for whole logits. None until it has met a head in chunks.
+    expects_reader: bool | None = None
 
 
 class _Thread(threading.local):
@@ -76,10 +79,13 @@ class Fit:
         self._planned_bytes = plan.model.rest + plan.gradient_bytes
         self._planned_bytes += plan.weight_bytes if plan.cache_bytes is None else 0
         self._planned_bytes += card.capacity_bytes(self._device) - self._needs.room_bytes
+        self._position_bytes = weakref.WeakKeyDictionary({b: position_bytes(b) for b in blocks})
+        #: With and without gradients: whether logits that were to run in chunks were ever read.
+        self._has_reader: dict[bool, bool] = {}
         self._thread, self._recomputer = _Thread(), recompute.Recomputer()
         self._deferred = weakref.WeakSet[Head]()
-        #: For each class of block, the elements of the largest input measured, and what it saved.
-        self._measured: dict[type, tuple[int, int]] = {}
+        #: For each kind of block, the elements of the largest input measured, and what it saved.
+        self._measured: dict[object, tuple[int, int]] = {}
         self._is_checkpointed = self._has_recomputed = False
         #: With and without gradients: the last measures for each class of block.
         self._last: dict[tuple[bool, type], tuple[bool, ...]] = {}
@@ -120,7 +126,7 @@ class Fit:
         """For this thread's latest batch, which has run out of memory."""
         if (batch := self._thread.latest.batch) is None:
             return []
-        length = choose(self._needs, batch).most_length
+        length = choose(self._thread.latest.needs or self._needs, batch).most_length
         if length >= batch.length:  # The estimate has missed something.
             return [f"shorten this batch of {_in_words(batch)}, or free what else the GPU holds"]
         remedies = [f"shorten this batch of {_in_words(batch)}: {length:,} tokens each would fit"]
@@ -143,8 +149,15 @@ class Fit:
         trains = has_gradients or is_checkpointed
         if trains:
             self._is_checkpointed = is_checkpointed
-        batch = self._batch_at(block, hidden, args, kwargs, trains)
-        choice = choose(self._needs, batch)
+        needs, batch = self._needs, self._batch_at(block, hidden, args, kwargs, trains)
+        if hidden.dim() > 3 and (saved_bytes := self._position_bytes[block]):
+            needs = needs.of_pictures(hidden.shape[1] * hidden.itemsize, saved_bytes)
+            batch = batch._replace(sequences=len(hidden), length=math.prod(hidden.shape[2:]))
+        choice = choose(needs, batch)
+        if choice.chunks_head and self._expects_reader():
+            whole = choose(needs, with_reader := batch._replace(reads_logits=True))
+            if whole.most_length >= batch.length:
+                batch, choice = with_reader, whole
         if choice.recomputes or self._is_crowded_out(batch, choice):
             may_recompute = not (latest.keeps_cache and _has_cache(args, kwargs)) and (
                 self._recomputer.may_repeat(block, args, kwargs)
@@ -154,8 +167,8 @@ class Fit:
             if may_recompute is None:
                 call = partial(self._recomputer.watch, block, call)
             batch = batch._replace(may_recompute=bool(may_recompute))
-            choice = choose(self._needs, batch)._replace(recomputes=batch.may_recompute)
-        latest.batch = batch
+            choice = choose(needs, batch)._replace(recomputes=batch.may_recompute)
+        latest.batch, latest.needs = batch, needs
         self._note(type(block), batch, choice)
         if choice.recomputes:
             args, kwargs = recompute.without_cache(args, kwargs)
@@ -165,9 +178,17 @@ class Fit:
             if choice.recomputes:
                 self._has_recomputed = True
                 return recompute.checkpointed(block, partial(run, block, call), args, kwargs)
-            if not is_checkpointed and hidden.numel() > self._measured.get(type(block), (0,))[0]:
+            measured_elements, _ = self._measured.get(self._kind_of(block), (0, 0))
+            if not is_checkpointed and hidden.numel() > measured_elements:
                 call = partial(self._measure, block, hidden.numel(), call)
             return run(block, call, args, kwargs)
+
+    def _expects_reader(self) -> bool:
+        """The blocks run before anything reads the logits, so the first batch must allow for it."""
+        if (latest := self._thread.latest).expects_reader is None:
+            latest.expects_reader = self._has_reader.get(latest.trains, True)
+            self._has_reader.setdefault(latest.trains, False)
+        return latest.expects_reader
 
     def _measure(
         self, block: nn.Module, elements: int, call: Any, /, *args: Any, **kwargs: Any
@@ -176,8 +197,12 @@ class Fit:
         sent_bytes, held_bytes = activations.sent_bytes, self._held_bytes()
         result = call(*args, **kwargs)
         saved_bytes = max(self._held_bytes() - held_bytes, activations.sent_bytes - sent_bytes)
-        self._measured[type(block)] = elements, saved_bytes
+        self._measured[self._kind_of(block)] = elements, saved_bytes
         return result
+
+    def _kind_of(self, block: nn.Module) -> object:
+        """The stages of a convolutional net are of one class, and differ in all else."""
+        return type(block), self._position_bytes[block]
 
     def _run_layer(self, run: Runner, module: nn.Module, call: Any, args: Any, kwargs: Any) -> Any:
         # A reentrant checkpoint's two forwards must draw the same random numbers.
@@ -194,15 +219,15 @@ class Fit:
 
     def _run_head(self, run: Runner, module: nn.Module, call: Any, args: Any, kwargs: Any) -> Any:
         choice = self._choice_for(args, kwargs, torch.is_grad_enabled())
-        latest = self._thread.latest
+        on_read = partial(_note_whole_logits, self._thread.latest, self._has_reader)
         if choice is None or not choice.chunks_head or internals.backward_id() != -1:
             return run(module, call, args, kwargs)
         if hook_internals.is_checkpointing() or not is_tokenwise(module):
-            _note_whole_logits(latest)
+            on_read()
             return run(module, call, args, kwargs)
 
         def deferred(hidden: Tensor) -> Tensor:
-            head = Head(module, hidden, choice.chunk_bytes, partial(_note_whole_logits, latest))
+            head = Head(module, hidden, choice.chunk_bytes, on_read)
             self._deferred.add(head)
             return head.logits()
 
@@ -238,7 +263,7 @@ class Fit:
         kind, held = type(block), self._thread.latest.held_bytes
         if kind not in held:
             held[kind] = max(self._held_bytes() - self._planned_bytes, 0)
-        elements, saved_bytes = self._measured.get(kind, (1, 0))
+        elements, saved_bytes = self._measured.get(self._kind_of(block), (1, 0))
         masks = (one for one in (*args, *kwargs.values()) if _is_mask(one) and one is not hidden)
         return self._batch_of(self._tokens_in(hidden), trains)._replace(
             # Attention turns one of truth values into one that it adds.
@@ -255,6 +280,7 @@ class Fit:
         return batch.trains and count > 1 and count * choice.saved_bytes > ram_bytes
 
     def _note(self, kind: type, batch: Batch, choice: Choice) -> None:
+        choice = choice._replace(chunks_head=choice.chunks_head and bool(self._heads))
         key, measures = (batch.trains, kind), choice.measures
         if (last := self._last.get(key)) == measures:
             return
@@ -307,7 +333,8 @@ def _is_mask(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dim() == 4 and value.shape[-1] == value.shape[-2]
 
 
-def _note_whole_logits(own: _Pass) -> None:
+def _note_whole_logits(own: _Pass, has_reader: dict[bool, bool]) -> None:
+    has_reader[own.trains] = True
     own.batch = own.batch and own.batch._replace(reads_logits=True)
 
 

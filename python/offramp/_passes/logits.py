@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.nn import functional
 
+from offramp._base import hook_internals
 from offramp._base import torch_internals as internals
 from offramp._base.host_memory import HostMemory
 from offramp._base.tensors import Layout
@@ -71,6 +72,15 @@ class Head:
         with torch.set_grad_enabled(has_gradients):
             return self._chunks.run(self._tokens, sequel)
 
+    def watch(self) -> None:
+        """Hears that something wants the logits' gradient."""
+        if self.is_bypassed:
+            raise RuntimeError(
+                "the loss took these logits in chunks, so they get no gradient of their own. "
+                "Call retain_grad() on them before the loss is computed, as in a hook on the head"
+            )
+        self.is_watched = True
+
     def leads_to(self, node: Any) -> bool:
         """Whether only PyTorch's own nodes lie between the head's and this one."""
         while node is not None and not isinstance(node, BackwardCFunction):
@@ -125,12 +135,12 @@ class Logits(LazyTensor):
                 if loss is not None:
                     return loss
             elif function in _WATCHERS and isinstance(own := args[0].offramp_link.source, _Values):
-                if own.head.is_bypassed:
-                    raise RuntimeError(
-                        "the loss took these logits in chunks, so they get no gradient of their "
-                        "own. Ask for it before the loss is computed, in a hook on the head"
-                    )
-                own.head.is_watched = True
+                own.head.watch()
+            elif function in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
+                inputs = args[1] if function is torch.autograd.grad else kwargs.get("inputs")
+                for one in internals.leaves_of(inputs):
+                    if isinstance(one, Logits) and isinstance(one.offramp_link.source, _Values):
+                        one.offramp_link.source.head.watch()
             return function(*args, **kwargs)
 
     @classmethod
@@ -207,6 +217,8 @@ def _cross_entropy(
         and reduction in ("mean", "sum", "none")
         and (target.shape, target.dtype) == (logits.shape[:-1], torch.int64)
         and (target.dim(), target.device) == (1, logits.device)
+        # Its second run must save the same things, though the logits may have been read by then.
+        and not hook_internals.is_checkpointing()
     )
     if not is_usual or (has_gradients and (head.is_watched or not head.leads_to(logits.grad_fn))):
         return None

@@ -1,6 +1,7 @@
 """What a model's shapes say of its activations, for the engine's `plan/card/fit.rs`."""
 
 import json
+import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -31,6 +32,14 @@ class Needs(NamedTuple):
     unchunked_bytes: int
     #: What a block saves for each pair of a sequence's tokens.
     pair_bytes: int
+
+    def of_pictures(self, input_bytes: int, saved_bytes: int) -> "Needs":
+        """If all blocks took as much as a convolutional one, whose tokens are positions. Those
+        that are wider have fewer, so the sum of all widths would say nothing."""
+        sizes = dict.fromkeys(("block_bytes", "unchunked_bytes"), saved_bytes)
+        return self._replace(
+            input_bytes=input_bytes, saved_bytes=self.blocks * saved_bytes, words=0, **sizes
+        )
 
 
 class Batch(NamedTuple):
@@ -120,6 +129,19 @@ def needs_of(
         unchunked_bytes=max(map(unchunked_of, blocks), default=0),
         pair_bytes=heads_of_attention * (4 + element_bytes),
     )
+
+
+def position_bytes(block: nn.Module) -> int:
+    """What it saves for each position of a picture; 0 if it has no convolution for those."""
+    values, area, element_bytes = 0.0, 1, 0
+    for one in block.modules():
+        if isinstance(one, nn.Conv2d | nn.Conv3d):
+            area = max(area, math.prod(one.stride))
+            element_bytes = next((p.itemsize for p in one.parameters()), 4)
+            values += 3 * one.out_channels / area  # Before and after a norm, and an activation.
+        else:
+            values += 2 * width_of(one) / area
+    return math.ceil(values * element_bytes)
 
 
 def _saved_bytes(module: nn.Module, element_bytes: int, experts: int) -> int:

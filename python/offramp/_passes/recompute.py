@@ -1,9 +1,11 @@
 """Checkpoints a block that the script did not, where running it twice does no harm."""
 
+import pickle
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -105,14 +107,44 @@ def _versions(nested: Any) -> list[tuple[int, int]]:
 
 
 def _marks(args: Any, kwargs: Any) -> list[Any]:
+    return [_versions((args, kwargs)), _Draws()]
+
+
+def _numpy_state() -> bytes | None:
+    """As bytes, since its arrays cannot be compared with `==`."""
     numpy = sys.modules.get("numpy.random")
-    _, key, *position = numpy.get_state() if numpy else (None, b"")
-    return [_versions((args, kwargs)), random.getstate(), bytes(key), position]
+    return None if numpy is None else pickle.dumps(numpy.get_state(legacy=False))
+
+
+@dataclass
+class _Draws:
+    """The state of Python's and NumPy's default generators. A checkpoint keeps only PyTorch's."""
+
+    python: Any = field(default_factory=random.getstate)
+    numpy: Any = field(default_factory=_numpy_state)
+
+    @contextmanager
+    def repeated(self) -> Iterator[None]:
+        present = _Draws()
+        self._restore()
+        try:
+            yield
+        finally:
+            present._restore()
+
+    def _restore(self) -> None:
+        random.setstate(self.python)
+        if self.numpy is not None:
+            sys.modules["numpy.random"].set_state(pickle.loads(self.numpy))
 
 
 def checkpointed(block: nn.Module, run: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
     """Only the first tensor, and those in the graph, are saved and so may leave the card. The
     others, such as a mask, are the same for all blocks."""
+    # The one that was watched may not have drawn, as the first under stochastic depth does not.
+    if (state := _StateWithGenerators([block], switches())).has_generators:
+        return run(args, kwargs)
+    draws, has_drawn = _Draws(), False
     values = [*args, *kwargs.values()]
     tensors = [at for at, one in enumerate(values) if isinstance(one, Tensor)]
     places = [at for at in tensors if at == tensors[0] or values[at].requires_grad]
@@ -120,16 +152,18 @@ def checkpointed(block: nn.Module, run: Callable[[Any, Any], Any], args: Any, kw
     others.update(dict.fromkeys(places))
     count, names = len(args), list(kwargs)
     unsaved = [one for one in internals.leaves_of(list(others.values())) if isinstance(one, Tensor)]
-    state, versions = ModuleState([block], switches()), _versions(unsaved)
+    versions = _versions(unsaved)
 
     def again(*given: Tensor) -> Any:
         if _versions(unsaved) != versions:
             raise _written_since_forward(block, "one of its arguments")
         every = list((others | dict(zip(places, given, strict=True))).values())
-        with _as_it_was(block, state):
+        with _as_it_was(block, state), draws.repeated() if has_drawn else nullcontext():
             return run(tuple(every[:count]), dict(zip(names, every[count:], strict=True)))
 
-    return checkpoint(again, *saved, use_reentrant=False)
+    result = checkpoint(again, *saved, use_reentrant=False)
+    has_drawn = _Draws() != draws
+    return result
 
 
 @contextmanager

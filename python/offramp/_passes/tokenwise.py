@@ -1,6 +1,6 @@
 """Tells which modules are known to treat each token alone, and so may run in chunks."""
 
-from torch import nn
+from torch import Tensor, nn
 
 from offramp._base import hook_internals
 
@@ -70,9 +70,16 @@ def is_tokenwise(module: nn.Module) -> bool:
         # A norm's backward runs in fp32, which the parts after it could not take.
         (_is_known(one) or (one is module and is_norm(one)))
         and "forward" not in vars(one)
+        and not _has_loose_gradients(one)
         and not hook_internals.has_hooks(one, ("offramp.",))
         for one in module.modules()
     )
+
+
+def _has_loose_gradients(module: nn.Module) -> bool:
+    """Chunks give gradients only to parameters, and a script may have computed a weight."""
+    values = *vars(module).values(), *module.buffers(recurse=False)
+    return any(isinstance(one, Tensor) and one.requires_grad for one in values)
 
 
 def _is_known(module: nn.Module) -> bool:
