@@ -132,9 +132,10 @@ def test_only_one_micro_batch_has_logits_at_a_time():
 
 
 @pytest.mark.parametrize("order", [in_turns, usual_window])
-def test_a_tied_embedding_trains_on_a_card_that_cannot_hold_two_of_its_gradients(order):
-    """With the weight, two would take 102 MiB."""
-    shape = {"words": 34 * MIB // 4 // 256}
+@pytest.mark.parametrize("mebibytes", [34, 50])
+def test_a_tied_embedding_trains_on_a_card_that_cannot_hold_two_of_its_gradients(mebibytes, order):
+    """Two of the smaller do not fit beside the weight, and not even one of the larger."""
+    shape = {"words": mebibytes * MIB // 4 // 256}
     expected = in_the_usual_order(model := Stack(width=256, tied=True, **shape), **shape)
     found, moved = after_steps(start(model, **streaming()), order, **shape)
     for name, moment in expected.items():

@@ -8,6 +8,8 @@ from offramp import _native
 
 #: Saved activations of this part of a card stay on it, and as much may be on its way.
 ACTIVATION_WINDOW_SHARE = _native.ACTIVATION_WINDOW_SHARE
+#: Less than half, since activations need room too.
+_CROWDING_SHARE = 0.45
 
 
 class ModelBytes(NamedTuple):
@@ -46,6 +48,10 @@ class DevicePlan:
     fits: bool
     #: What to say if it does not.
     refusal: str
+
+    def is_crowded_by(self, size_bytes: int) -> bool:
+        """Whether two tensors of this size, such as a weight and its gradient, do not fit."""
+        return self.room_bytes is not None and size_bytes > _CROWDING_SHARE * self.room_bytes
 
 
 def streams_weights(resolved: dict[str, Any], ranks: int) -> bool:

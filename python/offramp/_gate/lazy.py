@@ -79,6 +79,10 @@ class Source:
         """Like `read`, into the caller's own memory on the CPU."""
         flat.copy_(self.read())
 
+    def multiply(self, left: Tensor, right: "LazyTensor") -> Tensor | None:
+        """`left @ right`, if `right` cannot come to its device whole just now."""
+        return None
+
     def cast(self, dtype: torch.dtype) -> "Source | None":
         """What stands for autocast's copy in `dtype`; None if an ordinary tensor will do."""
         return None
@@ -188,6 +192,9 @@ class LazyTensor(Tensor):
                 return _write(operator, args, kwargs, traits.written)
         if operator is aten._to_copy.default and (cast := _cast(args[0], **kwargs)) is not None:
             return cast
+        is_product = operator is aten.mm.default and not isinstance(args[0], LazyTensor)
+        if is_product and (product := args[1].offramp_link.source.multiply(*args)) is not None:
+            return product
         # Or another thread's step could come between the read and a GPU's kernel. The CPU's would
         # hold the lock for too long.
         with GATE_LOCK if torch.cuda.is_initialized() else _UNLOCKED:

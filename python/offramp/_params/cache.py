@@ -51,6 +51,8 @@ class Cache:
         self._shapes: dict[Shape, int] = {}
         self._has_gauge = card.has_caching_allocator(device)
         self._visits = self._capacity_bytes = 0
+        #: Of a gradient that takes about half of the card, if there is one.
+        self._crowding_bytes = 0
 
     def share_of(self, bound: object | None) -> int:
         """`bound` is the config's setting; an engine that has none shares nothing."""
@@ -108,6 +110,10 @@ class Cache:
         if tenant.epoch != tenant.connection.epoch:
             self._begin_step(tenant)
         is_backward, has_gradients = internals.backward_id() != -1, torch.is_grad_enabled()
+        if is_backward and self._crowding_bytes:
+            # Or others would settle in the memory that it leaves, and the next would find none.
+            tenant.connection.native.wait_gradients()
+            torch.cuda.empty_cache()
         gauge = self._gauge() if self._has_gauge else None
         moves = self._schedule.enter(numbers, is_backward, has_gradients, input_elements, gauge)
         try:
@@ -125,6 +131,11 @@ class Cache:
     def leave(self, numbers: list[int]) -> None:
         for number in self._schedule.leave(numbers):
             self._evict(number)
+        if self._crowding_bytes and (
+            internals.backward_id() != -1
+            or any(self._blocks[one].size_bytes >= self._crowding_bytes for one in numbers)
+        ):
+            self.empty()  # That gradient may come next, and nothing tells of it beforehand.
 
     def allocate(self, allocate: Callable[[], _T]) -> _T:
         """Empties the cache, if the device has no other room."""
@@ -200,11 +211,15 @@ class Cache:
                 note_freed(block.size_bytes)
 
     def _divide(self) -> None:
+        largest = ((t.plan, t.plan.model.largest_gradient) for t in self._tenants)
+        crowding = (size for plan, size in largest if plan.is_crowded_by(size))
+        self._crowding_bytes = min(crowding, default=0)
         for share in self._shares.values():
             tenants = [t for t in self._tenants if t.share == share]
             tenants = [t for t in tenants if t.plan.cache_bytes is not None]
             shared_bytes = max((t.plan.shared_bytes for t in tenants), default=0)
             bound_bytes = max(shared_bytes - self.resident_bytes(share), 0)
+            bound_bytes *= not self._crowding_bytes
             floor_bytes = max((t.plan.floor_bytes for t in tenants), default=0)
             ahead_bytes = max((t.ahead_bytes for t in tenants), default=0)
             self._schedule.set_share(share, bound_bytes, floor_bytes, ahead_bytes)

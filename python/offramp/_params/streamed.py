@@ -10,14 +10,16 @@ from torch import Tensor
 
 from offramp._base.fingerprint import Watch
 from offramp._base.tensors import Layout, outside_inference
+from offramp._base.torch_internals import backward_id
 from offramp._gate.aliases import Alias
-from offramp._gate.lazy import Snapshot, Source
+from offramp._gate.lazy import SHOWN_GRADIENT, LazyTensor, Snapshot, Source
 from offramp._gate.loans import Loan, Place, admit, asker_of
 from offramp._gate.lock import GATE_LOCK
 from offramp._gate.off_device import OffDevice, park, park_copy
 from offramp._gate.packed import is_packed
 from offramp._params.entry import CopiedEntry, LiveEntry
 from offramp._params.seat import Seat
+from offramp._params.sharded import Sharded
 from offramp._params.stored import StoredWeights
 from offramp._params.weights import Weights, WeightSet
 from offramp._params.written import Newest, Written
@@ -25,6 +27,9 @@ from offramp._ranks.holders import Holders
 
 #: The asker of a loan that ends as its block closes.
 BY_BLOCK = -1
+
+#: Of a weight that cannot come to the card whole.
+_SLICES = 16
 
 
 class StreamedWeights(Weights, OffDevice):
@@ -107,6 +112,19 @@ class StreamedWeights(Weights, OffDevice):
         with GATE_LOCK:
             self.commit()
             self.seat.cache.allocate(lambda: self.written.copy_newest(flat))
+
+    def multiply(self, left: Tensor, right: LazyTensor) -> Tensor | None:
+        """A layer's backward makes the weight's gradient first, and both may not fit the card."""
+        if not self._set.plan.is_crowded_by(right.nbytes) or self.is_apart or backward_id() == -1:
+            return None
+        if SHOWN_GRADIENT not in vars(self.parameter):  # It is frozen, and has no master.
+            return None
+        place = self._connection, self.memory, self._index, self._layout.elements
+        masters = Sharded(*place, "master").read_on_cpu()
+        if self.dtype == torch.bfloat16:
+            masters.view(torch.int32).bitwise_or_(1)  # The update rounds ties away from zero.
+        columns = right.over(masters.to(self.dtype)).chunk(_SLICES, dim=1)
+        return torch.cat([left @ part.to(self.device) for part in columns], dim=1)
 
     def begin_write(self, only_scales: bool) -> Tensor:
         self.detach_casts()

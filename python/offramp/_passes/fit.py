@@ -127,7 +127,7 @@ class Fit:
         if (batch := self._thread.latest.batch) is None:
             return []
         length = choose(self._thread.latest.needs or self._needs, batch).most_length
-        if length >= batch.length:  # The estimate has missed something.
+        if not 0 < length < batch.length:  # The estimate has missed something, or cannot tell.
             return [f"shorten this batch of {_in_words(batch)}, or free what else the GPU holds"]
         remedies = [f"shorten this batch of {_in_words(batch)}: {length:,} tokens each would fit"]
         if batch.reads_logits:
@@ -296,9 +296,10 @@ class Fit:
         if not self._told.issuperset(taken):
             self._told.update(taken)
             doubt = f". Even so, only about {choice.most_length:,} each may fit"
+            is_doubtful = 0 < choice.most_length < batch.length
             logger.info(
                 "to fit %s on the GPU, Offramp %s%s",
-                *(_in_words(batch), ", ".join(taken), doubt * (choice.most_length < batch.length)),
+                *(_in_words(batch), ", ".join(taken), doubt * is_doubtful),
             )
 
     def _offloading(self) -> AbstractContextManager[Any]:

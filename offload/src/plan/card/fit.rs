@@ -88,8 +88,10 @@ impl Needs {
             ..*batch
         };
         let chunks = self.cheapest(&by_shape, ladder(&by_shape));
+        // A short batch's logits take less than the sum that chunks keep beside the head.
+        let [chunked, whole] = [true, false].map(|how| self.head_work_bytes(&by_shape, how));
         let rungs = ladder(batch).map(|rung| Measures {
-            chunks_head: chunks.chunks_head,
+            chunks_head: chunks.chunks_head && chunked < whole,
             chunks_layers: chunks.chunks_layers,
             ..rung
         });
@@ -251,6 +253,15 @@ mod tests {
         assert_eq!(chosen(batch(8192.0)), [true, true, false, false]);
         assert_eq!(chosen(batch(16384.0)), [true, true, true, false]);
         assert_eq!(chosen(batch(45056.0)), [true; 4]);
+    }
+
+    #[test]
+    fn a_head_that_fills_the_card_is_not_chunked_for_a_short_batch() {
+        let small_card = Needs {
+            room_bytes: 3e9,
+            ..LLAMA
+        };
+        assert!(!small_card.choose(&batch(64.0)).measures.chunks_head);
     }
 
     #[test]
