@@ -1,7 +1,9 @@
 """TRL, QLoRA and compact optimizers, with offload and without. test_run.py launches this file."""
 
+import json
 import logging
 
+import accelerate
 import bitsandbytes
 import datasets
 import peft
@@ -209,3 +211,43 @@ def test_one_config_serves_trainer_trl_and_a_plain_loop(source, tmp_path, monkey
         engine.backward(engine(batch, labels=batch).loss)
         engine.step()
     check(engine, 1e-5)
+
+
+@on_one_rank
+def test_a_planned_config_serves_an_accelerate_script_with_its_own_optimizer(tmp_path):
+    job = ["--params=1e6", "--seq-len=16", "--samples-per-step=1", "--dtype=fp32"]
+    path = tmp_path / "job.json"
+    assert main(["plan", *job, "--gpu-memory=1GiB", "--write", str(path)]) == 0
+    loader = torch.utils.data.DataLoader(torch.linspace(-1, 1, 48).view(6, 8), batch_size=2)
+
+    def train(kind, config=None, **options):
+        forget_the_last_run()
+        torch.manual_seed(0)
+        model = torch.nn.Linear(8, 4)
+        optimizer, batches, backward = (
+            kind(model.parameters(), **options),
+            loader,
+            torch.Tensor.backward,
+        )
+        if config:
+            plugin = accelerate.DeepSpeedPlugin(hf_ds_config=config)
+            accelerator = accelerate.Accelerator(deepspeed_plugin=plugin)
+            model, optimizer, batches = accelerator.prepare(model, optimizer, loader)
+            backward = accelerator.backward
+        for batch in batches:
+            backward(model(batch).square().sum())
+            optimizer.step()
+            optimizer.zero_grad()
+        return [p.detach().clone() for p in model.parameters()]
+
+    own = {"lr": 0.1, "betas": (0.5, 0.9), "weight_decay": 0.25}
+    for kind, options in (torch.optim.AdamW, own), (torch.optim.Adam, {"lr": 0.05}):
+        torch.testing.assert_close(train(kind, str(path), **options), train(kind, **options))
+    with pytest.raises(
+        ValueError, match="the config's optimizer is AdamW, but the script's is SGD"
+    ):
+        train(torch.optim.SGD, str(path))
+    fixed = json.loads(path.read_text())
+    fixed["optimizer"]["params"]["lr"] = 0.5
+    with pytest.raises(ValueError, match=r"optimizer\.params\.lr is 0\.5"):
+        train(torch.optim.AdamW, fixed, **own)

@@ -135,14 +135,29 @@ def _agree_on_batches(accelerator: Any, config: dict[str, Any], loaders: list[An
 
 
 def _agree_on_optimizer(config: dict[str, Any], optimizer: Any) -> None:
-    if not config.get("optimizer") or hasattr(optimizer, "param_groups"):
-        return  # Accelerate refuses a section beside a real optimizer.
+    if not config.get("optimizer"):
+        return
+    if hasattr(optimizer, "param_groups"):  # Accelerate refuses a section beside a real one.
+        _apply_section(config.pop("optimizer"), optimizer)
+        return
     own = _chosen(optimizer, "lr", "weight_decay") | optimizer.kwargs
     params = params_of(config["optimizer"])
     _merge("optimizer", params, own)
     for key in ("betas", "eps"):  # Accelerate has no value for these.
         if params.get(key) == "auto":
             del params[key]
+
+
+def _apply_section(section: dict[str, Any], optimizer: Any) -> None:
+    from offramp._base.config import Config
+    from offramp._engine import sections
+
+    given, params = sections.given_keys({"optimizer": section}, "optimizer"), params_of(section)
+    # The decay tells Adam from AdamW, so one that is left open is the script's.
+    section["params"] = {"weight_decay": 0.0} | {key: params[key] for key in given}
+    wanted = Config({"optimizer": section}, 1).optimizer
+    assert wanted is not None
+    sections.apply_to_optimizer(wanted, given, optimizer)
 
 
 def _agree_on_scheduler(accelerator: Any, config: dict[str, Any], scheduler: Any) -> None:
