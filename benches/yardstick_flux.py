@@ -18,7 +18,7 @@ TARGETS = ["to_q", "to_k", "to_v", "to_out.0", "add_q_proj", "add_k_proj", "add_
 TARGETS += ["to_add_out", "net.0.proj", "net.2"]
 
 
-def save_model(folder: Path, narrowing: int) -> None:
+def save_model(folder: Path, narrowing: int, **depths: int) -> None:
     kind: Any = diffusers.FluxTransformer2DModel
     torch.set_default_dtype(torch.bfloat16)
     model = kind(
@@ -27,6 +27,7 @@ def save_model(folder: Path, narrowing: int) -> None:
         axes_dims_rope=[size // narrowing for size in (16, 48, 64)],
         joint_attention_dim=PROMPT_WIDTH // narrowing,
         pooled_projection_dim=POOLED_WIDTH // narrowing,
+        **depths,
     )
     torch.set_default_dtype(torch.float32)
     model.save_pretrained(folder)

@@ -67,6 +67,7 @@ ON_TWO_CARDS = [
     "params/test_stage3.py::test_tied_weights_train_alike_at_every_stage[cuda-streamed-3]",
 ]
 PLANNED_JOBS = ["llama:128", "gpt2:512", "llama:512", "gpt2:128", "qwen3:128", "qwen3:512"]
+PLANNED_JOBS += ["qlora:512", "experts:512", "flux"]
 
 
 def files(pattern):

@@ -11,13 +11,18 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import offramp
 from offramp._cli import main
-from offramp._cli._planning import tracing
+from offramp._cli._planning import source, tracing
+from offramp._cli._planning.workload import Recipe
 from parity import config, run_script
 from test_commands import CONFIGS
 from test_transformers import build
 
 RTX_3060 = ["--gpu-memory", "12GiB", "--host-memory", "32GiB"]
 LLAMA_7B = transformers.LlamaConfig(architectures=["LlamaForCausalLM"])
+
+
+def trace(folder, *recipe, **more):
+    return tracing.trace_model(source.find(str(folder)), Recipe(*recipe, **more))
 
 
 @pytest.fixture
@@ -206,21 +211,24 @@ def test_a_slow_part_is_named_as_the_limit(flag, limit, plan_7b):
     assert plan_7b(flag, 0.05)["predicted"]["limit"] == limit
 
 
-def test_advice_gains_what_the_plan_with_that_change_does(plan_7b):
+def test_advice_names_settings_first_and_gains_what_the_plan_with_that_change_does(plan_7b):
     report = plan_7b()
     changes = {
+        "int8 moments (--moments int8)": ["--moments", "int8"],
+        "65,536 tokens a step (--tokens-per-step 65536)": ["--tokens-per-step", 65536],
         "64.0 GiB of RAM": ["--host-memory", "64GiB"],
         "one more drive": ["--nvme-path", "first", "--nvme-path", "second"],
-        "int8 moments (--moments int8)": ["--moments", "int8"],
-        "65,536 tokens a step": ["--tokens-per-step", 65536],
     }
     before = report["predicted"]["tokens_per_second"]
     gains = {
         change: plan_7b(*words)["predicted"]["tokens_per_second"] / before - 1
         for change, words in changes.items()
     }
-    best = sorted(gains, key=gains.get, reverse=True)[:2]
-    assert {one["change"]: one["gain"] for one in report["advice"]} == {k: gains[k] for k in best}
+    worthwhile = {change: gain for change, gain in gains.items() if gain > 0.02}
+    assert {one["change"]: one["gain"] for one in report["advice"]} == worthwhile
+    kinds = ["--" in one["change"] for one in report["advice"]]
+    assert kinds == sorted(kinds, reverse=True)
+    assert set(kinds) == {True, False}
 
 
 def test_lora_a_reference_and_several_gpus_change_the_plan(plan_7b):
@@ -240,7 +248,8 @@ def test_lora_a_reference_and_several_gpus_change_the_plan(plan_7b):
 def test_a_sequence_that_cannot_fit_says_what_would_help_and_writes_nothing(plan_7b, tmp_path):
     report = plan_7b("--seq-len", 32768, "--write", tmp_path / "job.json", status=1)
     assert "of activations" in report["problems"][0]
-    assert [one["change"] for one in report["advice"]] == ["a GPU of 24.0 GiB"]
+    changes = [one["change"] for one in report["advice"]]
+    assert changes[-2:] == ["shorter sequences (--seq-len 16384)", "a GPU of 24.0 GiB"]
     assert report["predicted"] is None
     assert not list(tmp_path.iterdir())
 
@@ -290,7 +299,7 @@ def deep_llama(tmp_path):
 
 
 def test_a_trace_counts_what_the_real_model_saves_and_multiplies(deep_llama, tmp_path):
-    traced = tracing.trace_model(str(tmp_path), "fp32", 16, None).passes[False]
+    traced = trace(tmp_path, "fp32", 16).passes[False]
     deep_llama.use_cache = False
     model = transformers.LlamaForCausalLM(deep_llama)
     # Only some releases of PyTorch count it, and then with the half that a GPU skips.
@@ -316,11 +325,11 @@ def test_a_trace_counts_what_the_real_model_saves_and_multiplies(deep_llama, tmp
 
 def test_tracing_three_layers_gives_what_tracing_all_does(deep_llama, tmp_path, monkeypatch):
     def passes():
-        found = tracing.trace_model(str(tmp_path), "bf16", 16, None).passes.values()
+        found = trace(tmp_path, "bf16", 16).passes.values()
         return [asdict(one) | {"moments": max(one.moments).kept_bytes} for one in found]
 
     short = passes()
-    monkeypatch.setattr(tracing, "_uniform_stack", lambda *_: None)
+    monkeypatch.setattr(tracing, "_uniform_stacks", lambda _: [])
     for ours, whole in zip(short, passes(), strict=True):
         assert ours == pytest.approx(whole, rel=0.01)
 
@@ -328,7 +337,7 @@ def test_tracing_three_layers_gives_what_tracing_all_does(deep_llama, tmp_path, 
 def test_the_activations_of_experts_grow_with_the_batch(tmp_path):
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 64}
     transformers.MixtralConfig(**sizes, num_attention_heads=8).save_pretrained(tmp_path)
-    workload = tracing.trace_model(str(tmp_path), "bf16", 2048, None)
+    workload = trace(tmp_path, "bf16", 2048)
     assert workload.origin == "a trace of the model"
     weight_bytes = 2 * sum(one.elements for one in workload.weights)
     for traced in workload.passes.values():

@@ -105,6 +105,8 @@ pub(super) struct Footprint {
     pub gradients: Kind,
     pub state: Kind,
     pub journal_bytes: f64,
+    /// Of the weights on disk, those that the model's own files hold.
+    pub in_files_bytes: f64,
     /// On a busy drive, and on one with idle time.
     updates: [UpdateTraffic; 2],
 }
@@ -129,6 +131,7 @@ impl Footprint {
             gradients,
             state,
             journal_bytes: all(plan.journal_bytes()),
+            in_files_bytes: all(plan.weights.unreserved_bytes()),
             updates: state_traffic(plan).map(|own| UpdateTraffic {
                 at_once: own.at_once * ranks as f64 + beside,
                 logged: own.logged * ranks as f64,

@@ -1,26 +1,36 @@
 """Say whether a job fits, with which batch, how long it takes, and what it costs the drive.
 
-Memory comes from the engine's own plan, and with --seq-len from a trace of the model without its
-weights. Without --config it chooses the fastest config, which --write saves. It exits with 1 if the
-job does not fit.
+Memory comes from the engine's own plan, and with --seq-len or --resolution from a trace of the
+model without its weights. Without --config it chooses the fastest config, which --write saves. It
+exits with 1 if the job does not fit.
 """
 
 import argparse
 import json
 import math
+import re
+import shlex
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from offramp import _native
-from offramp._base.unconfigured import ENDURANCE_TB
+from offramp._base.unconfigured import ENDURANCE_TB, config_for
 from offramp._cli._options import add_json_flag, count, size
 from offramp._cli._planning import machine as this_machine
 from offramp._cli._planning import report as reports
-from offramp._cli._planning.choice import Request, choose
+from offramp._cli._planning import source as sources
+from offramp._cli._planning.choice import Request
+from offramp._cli._planning.drives import DOWNLOAD, Drives, Need
+from offramp._cli._planning.job import USUAL_RANK, Job
 from offramp._cli._planning.machine import ASSUMED_RATES, Machine
-from offramp._cli._planning.workload import ELEMENT_BYTES, Workload, by_count
+from offramp._cli._planning.source import Source
+from offramp._cli._planning.workload import ELEMENT_BYTES, Recipe, Workload, by_count
 
+_MOST_PIXELS_A_SIDE = 8192
+#: The packages that are not imported under their own name.
+_PACKAGES = {"PIL": "pillow"}
 _RATE_FLAGS = {
     "flops": ("--tflops", "what the GPU reaches on matrix products"),
     "bus": ("--bus", "GB/s between the GPU and RAM, each way"),
@@ -38,16 +48,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     job.add_argument(
         "--seq-len", type=count, help="tokens in a sequence; plans activations and time"
     )
-    job.add_argument("--tokens-per-step", type=_tokens, help="default: about 32768")
+    step = job.add_mutually_exclusive_group().add_argument
+    step("--tokens-per-step", type=_tokens, help="default: about 32768")
+    step("--samples-per-step", type=count, help="default for diffusers: 1 a GPU")
     job.add_argument("--dtype", choices=ELEMENT_BYTES, help="default: the config's, or bf16")
+    for flag, meaning in ("--lora", "train only adapters"), ("--qlora", "the same, on 4 bits"):
+        job.add_argument(
+            flag, type=count, nargs="?", const=USUAL_RANK, metavar="RANK", help=meaning
+        )
     job.add_argument(
-        "--lora", type=count, nargs="?", const=16, metavar="RANK", help="on all linear layers"
+        "--lora-targets", nargs="+", metavar="NAME", help="default: all linear layers but the head"
     )
+    job.add_argument("--chunked-loss", action="store_true", help="as TRL's SFT has")
+    job.add_argument(
+        "--images", type=count, metavar="N", help="in each sequence of a vision-language model"
+    )
+    job.add_argument(
+        "--resolution", type=_resolution, metavar="PIXELS", help="of a picture: 1024, or 832x480"
+    )
+    job.add_argument("--frames", type=count, help="in a clip of a video model; default: 1")
     job.add_argument(
         "--reference", action="store_true", help="with a frozen copy and pairs, as DPO"
     )
     job.add_argument("--moments", choices=("fp32", "bf16", "int8"), help="for a chosen config")
     job.add_argument("--config", help="plan this config instead of choosing one")
+    job.add_argument(
+        "--checkpoints", type=_count_or_zero, default=1, metavar="N", help="kept; default: 1"
+    )
+    job.add_argument(
+        "--output-dir", type=Path, default=Path(), metavar="DIR", help="where checkpoints go"
+    )
 
     machine = parser.add_argument_group(
         "the machine",
@@ -56,6 +86,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     machine.add_argument("--gpu-memory", "--gpu", type=size, help="of each GPU")
     machine.add_argument("--host-memory", type=size, help="all of the RAM")
+    machine.add_argument("--disk-space", type=size, help="what is free on its drives")
     machine.add_argument("--gpus", type=count, default=1, help="default: 1")
     machine.add_argument(
         "--nvme-path", action="append", help="for a chosen config; repeat it for each drive"
@@ -79,15 +110,20 @@ def run(arguments: argparse.Namespace) -> int:
     _check(arguments)
     folders = arguments.nvme_path or ["offramp_swap"]
     dtype, folders = _read_config(arguments, folders)
-    workload = _workload(arguments, dtype)
-    is_this_one = not arguments.gpu_memory and not arguments.host_memory
-    machine, rates = _machine(arguments, is_this_one, dtype, Path(folders[0]))
-    moments = arguments.moments or "fp32"
-    request = Request(machine, arguments.tokens_per_step, folders, moments)
-    answer = choose(workload, request, arguments.config)
-    report = reports.describe(workload, machine, answer, arguments.tbw, is_this_one)
-    if arguments.seq_len:
-        report |= {"advice": reports.describe_advice(answer), "rates": rates}
+    try:
+        source = sources.find(arguments.model) if arguments.model is not None else None
+        _check_for_model(arguments, source)
+        job, rates = _job(arguments, source, dtype, folders)
+    except ImportError as missing:
+        name = (missing.name or "").partition(".")[0]
+        what = f"needs {_PACKAGES.get(name, name)}" if name else f"failed: {missing}"
+        raise RuntimeError(f"reading this model {what}; or give --params") from None
+    report = job.plan()
+    if "seq_len" in report:
+        report |= {"advice": job.advice(report), "rates": rates}
+    if job.is_diffusion and not arguments.config:
+        launch = ["offramp", "exec", "--auto", "--nvme-path", folders[0], "accelerate", "launch"]
+        report["command"] = f"{shlex.join(launch)} SCRIPT ARGUMENTS"
     if arguments.write and report["fits"]:
         arguments.write.write_text(json.dumps(report["config"], indent=2) + "\n")
         if arguments.seq_len:
@@ -110,6 +146,34 @@ def _check(arguments: argparse.Namespace) -> None:
         raise ValueError("--nvme-path has characters that a config cannot hold")
     if arguments.config and arguments.moments:
         raise ValueError("with --config, offramp.moments there takes the place of --moments")
+    if arguments.lora and arguments.qlora not in (None, arguments.lora, USUAL_RANK):
+        raise ValueError("--lora and --qlora give different ranks")
+    if arguments.lora_targets and not (arguments.lora or arguments.qlora):
+        raise ValueError("--lora-targets needs --lora or --qlora")
+
+
+def _check_for_model(arguments: argparse.Namespace, source: Source | None) -> None:
+    def refuse(reason: str, *names: str) -> None:
+        for name in (name for name in names if getattr(arguments, name)):
+            raise ValueError(f"--{name.replace('_', '-')} {reason}")
+
+    if source is None:
+        refuse("needs a MODEL in place of --params", "lora_targets", "images", "resolution")
+    if source and source.is_diffusion:
+        refuse("is not for a model of diffusers", "chunked_loss", "images", "reference")
+        refuse("is not for a model of diffusers; give --samples-per-step", "tokens_per_step")
+        refuse("is not for a model of diffusers, whose 4-bit weights are not streamed", "qlora")
+        refuse("is not for a model of diffusers, which runs with --auto", "write", "moments")
+        if not arguments.resolution:
+            refuse("needs --resolution", "seq_len", "frames", "samples_per_step")
+        if len(arguments.nvme_path or ()) > 1:
+            raise ValueError("a model of diffusers runs with --auto, which takes one --nvme-path")
+        return
+    refuse("needs a video model of diffusers", "frames")
+    if not arguments.seq_len:
+        refuse("needs --seq-len", "images", "chunked_loss", "samples_per_step")
+    if bool(arguments.images) != bool(arguments.resolution):
+        raise ValueError("--images and --resolution need each other, but for a model of diffusers")
 
 
 def _read_config(arguments: argparse.Namespace, folders: list[str]) -> tuple[str, list[str]]:
@@ -126,17 +190,53 @@ def _read_config(arguments: argparse.Namespace, folders: list[str]) -> tuple[str
     return precision or arguments.dtype or default, drives
 
 
-def _workload(arguments: argparse.Namespace, dtype: str) -> Workload:
-    job = dtype, arguments.seq_len, arguments.lora
-    try:
-        if arguments.params:
-            workload = by_count(arguments.params, *job)
-        else:
-            from offramp._cli._planning.tracing import trace_model
+def _job(
+    arguments: argparse.Namespace, source: Source | None, dtype: str, folders: list[str]
+) -> tuple[Job, dict[str, Any]]:
+    """Also the machine's rates."""
+    recipe, workload_of = _recipe(arguments, dtype), cache(partial(_workload, arguments, source))
+    workload, is_diffusion = workload_of(recipe), bool(source and source.is_diffusion)
+    is_this_one = not arguments.gpu_memory and not arguments.host_memory
+    machine, rates = _machine(arguments, is_this_one, dtype, Path(folders[0]))
 
-            workload = trace_model(arguments.model, *job)
-    except ModuleNotFoundError as missing:
-        raise RuntimeError(f"reading this model needs {missing.name}; or give --params") from None
+    tokens = arguments.tokens_per_step
+    by_default = arguments.gpus if is_diffusion and not arguments.config else None
+    if (samples := arguments.samples_per_step or by_default) and workload.sequence_tokens:
+        tokens = samples * workload.sequence_tokens * (1 + arguments.reference)
+    auto_config = config_for(folders[0]) if is_diffusion else None
+    request = Request(machine, tokens, folders, arguments.moments or "fp32", auto_config)
+
+    base_bytes = workload.stored_bytes
+    download_bytes = sources.download_bytes(source, base_bytes) if source else base_bytes
+    download = Need(DOWNLOAD, sources.hub_cache(), download_bytes)
+    saving = arguments.output_dir, arguments.checkpoints, is_diffusion
+    drives = Drives(*saving, download, is_this_one, arguments.disk_space)
+    job = Job(workload_of, recipe, request, drives, arguments.config, arguments.tbw, is_diffusion)
+    return job, rates
+
+
+def _recipe(arguments: argparse.Namespace, dtype: str) -> Recipe:
+    targets = " ".join(arguments.lora_targets or ()).replace(",", " ").split()
+    return Recipe(
+        dtype,
+        arguments.seq_len,
+        lora_rank=arguments.lora or arguments.qlora,
+        lora_targets=() if targets == ["all-linear"] else tuple(targets),
+        is_4bit=bool(arguments.qlora),
+        chunks_loss=arguments.chunked_loss,
+        images=arguments.images or 0,
+        resolution=arguments.resolution,
+        frames=arguments.frames,
+    )
+
+
+def _workload(arguments: argparse.Namespace, source: Source | None, recipe: Recipe) -> Workload:
+    if source is None:
+        workload = by_count(arguments.params, recipe)
+    else:
+        from offramp._cli._planning.tracing import trace_model
+
+        workload = trace_model(source, recipe)
     return replace(workload, has_reference=arguments.reference)
 
 
@@ -147,7 +247,7 @@ def _machine(
     gpu = None if arguments.gpu_memory else this_machine.first_gpu()
     gpu_bytes = arguments.gpu_memory or (gpu and gpu[1])
     ram_bytes = arguments.host_memory or json.loads(_native.survey("."))["memory_bytes"]
-    if not arguments.seq_len:
+    if not (arguments.seq_len or arguments.resolution):
         return Machine(gpu_bytes, ram_bytes, arguments.gpus), {}
     flags = {name: getattr(arguments, name) for name in _RATE_FLAGS}
     given = {name: rate * reports.RATE_UNITS[name][2] for name, rate in flags.items() if rate}
@@ -188,6 +288,19 @@ def _parameter_count(text: str) -> int:
 
 def _tokens(text: str) -> int:
     return round(_number(text, 1, 1e8, "a count from 1 to 1e8"))
+
+
+def _count_or_zero(text: str) -> int:
+    return 0 if text == "0" else count(text)
+
+
+def _resolution(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"([1-9]\d{0,4})(?:[xX]([1-9]\d{0,4}))?", text)
+    width, height = (int(found[1]), int(found[2] or found[1])) if found else (0, 0)
+    if not 0 < max(width, height) <= _MOST_PIXELS_A_SIDE:
+        sizes = f"such as 1024 or 832x480, of at most {_MOST_PIXELS_A_SIDE} a side"
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size in pixels {sizes}")
+    return width, height
 
 
 def _rate(text: str) -> float:

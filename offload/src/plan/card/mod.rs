@@ -13,4 +13,5 @@ mod tests;
 pub use budget::{DevicePlan, DeviceRequest, ModelBytes};
 pub use fit::{Batch, Needs};
 pub use room::Gauge;
+pub(crate) use room::left_for_cache;
 pub use schedule::{Move, Schedule, Share, Visit};

@@ -12,6 +12,16 @@ const DRIVER_SHARE: usize = 16;
 /// Passes of one size still differ a little.
 const JITTER_SHARE: usize = 8;
 
+fn usable_bytes(capacity_bytes: usize) -> usize {
+    capacity_bytes - capacity_bytes / DRIVER_SHARE
+}
+
+/// What the cache may take, if the allocator has reserved `need_bytes` beside it.
+pub(crate) fn left_for_cache(capacity_bytes: usize, need_bytes: usize) -> usize {
+    usable_bytes(capacity_bytes)
+        .saturating_sub(need_bytes.saturating_add(need_bytes / JITTER_SHARE))
+}
+
 /// The state of the GPU's allocator, with the cache in it.
 #[derive(Clone, Copy, Debug)]
 pub struct Gauge {
@@ -67,7 +77,7 @@ impl Room {
     /// Sets the limit, and returns whether the allocator should give its unused memory back.
     pub fn observe(&mut self, seen: &Sighting) -> bool {
         let gauge = seen.gauge;
-        let usable_bytes = gauge.capacity_bytes - gauge.capacity_bytes / DRIVER_SHARE;
+        let usable_bytes = usable_bytes(gauge.capacity_bytes);
         self.held_peak_bytes = (self.held_peak_bytes).max(seen.held_bytes.min(self.limit_bytes));
         let others_bytes = gauge.reserved_bytes.saturating_sub(self.held_peak_bytes);
         let has_switched = self.follow_kind(seen);
@@ -81,9 +91,8 @@ impl Room {
         } else if !has_switched {
             need.watch(others_bytes, seen);
         }
-        let left_bytes = need.bytes().map_or(0, |bytes| {
-            usable_bytes.saturating_sub(bytes.saturating_add(bytes / JITTER_SHARE))
-        });
+        let left_bytes =
+            (need.bytes()).map_or(0, |bytes| left_for_cache(gauge.capacity_bytes, bytes));
         let in_use_bytes = gauge.allocated_bytes.saturating_sub(seen.held_bytes);
         self.floor_bytes =
             (seen.floor_bytes).min(gauge.capacity_bytes.saturating_sub(in_use_bytes) / 4);

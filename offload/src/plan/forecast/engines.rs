@@ -141,7 +141,7 @@ impl Start {
             let elements = one.elements.div_ceil(job.machine.gpus);
             Parameter {
                 trainable,
-                is_in_files: !trainable,
+                is_in_files: !trainable && !one.is_converted,
                 ..Parameter::new(one.name.clone(), elements, job.workload.dtype)
             }
         });

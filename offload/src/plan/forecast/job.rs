@@ -16,6 +16,7 @@ pub(crate) struct Weight {
     pub name: String,
     pub elements: usize,
     pub is_trained: bool,
+    pub is_converted: bool,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -24,6 +25,8 @@ pub(crate) struct Moment {
     pub offloaded_bytes: f64,
     pub fixed_bytes: f64,
     pub follows_gradients: bool,
+    pub tile_bytes: f64,
+    pub unpacked_bytes: f64,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -44,6 +47,7 @@ pub(crate) struct Workload {
     pub dtype: Dtype,
     pub block_bytes: f64,
     pub buffer_bytes: f64,
+    pub most_tile_bytes: f64,
     pub sequence_tokens: Option<f64>,
     /// Without activation checkpointing, and with it.
     pub passes: [Option<Pass>; 2],

@@ -6,6 +6,7 @@ use serde_json::{from_value, json, to_value};
 use super::Job;
 use crate::base::{Error, Result, format_bytes};
 use crate::plan::DeviceRequest;
+use crate::plan::card::left_for_cache;
 use crate::plan::rounds::{CardRoom, Needs};
 
 /// Saved activations of this part of a card stay on it, and as much may be on its way.
@@ -17,8 +18,6 @@ const THREAD_SHARE: f64 = 1024.0;
 /// PyTorch's allocator loses about this much between tensors, and a few of its 20 MiB segments.
 const WASTE_FACTOR: f64 = 1.2;
 const WASTE_BYTES: f64 = (30 << 20) as f64;
-/// What the cache leaves it for each byte of a pass's peak, while the GPU has room.
-const RESERVED_FACTOR: f64 = 1.8;
 
 /// A job's [`DevicePlan`](crate::plan::DevicePlan), and what that was made from.
 #[derive(Clone, Debug, Deserialize)]
@@ -125,18 +124,25 @@ impl Device {
                 false => bound_bytes,
             };
             let passing_bytes = self.rest_bytes + peak.activation_bytes + peak.gradient_bytes;
-            let unused_bytes =
-                room_bytes * 15.0 / 16.0 - passing_bytes * RESERVED_FACTOR - peak.floor_bytes;
-            let grown_bytes =
-                ((cache_bytes - self.floor_bytes).min(unused_bytes)).clamp(0.0, self.managed_bytes);
+            // The cache grows by whole blocks into what the allocator has not reserved beside it.
+            let growth = |held_bytes: f64| {
+                let need_bytes = reserved_bytes(passing_bytes + held_bytes) - held_bytes;
+                let left_bytes = left_for_cache(room_bytes as usize, need_bytes as usize) as f64;
+                let unused_bytes =
+                    left_bytes - left_bytes % job.workload.block_bytes.max(1.0) - peak.floor_bytes;
+                ((cache_bytes - self.floor_bytes).min(unused_bytes)).clamp(0.0, self.managed_bytes)
+            };
+            // Its new slots leave gaps too, for which it then gives some of them back.
+            let grown_bytes = growth(peak.floor_bytes);
+            let settled_bytes = growth(peak.floor_bytes + grown_bytes);
             let held_bytes;
             (peak.retained_bytes, held_bytes) = match peak.floor_bytes >= self.managed_bytes {
                 true => (self.managed_bytes, peak.floor_bytes),
-                false => (grown_bytes, peak.floor_bytes + grown_bytes),
+                false => (settled_bytes, peak.floor_bytes + grown_bytes),
             };
             peak.weight_bytes = held_bytes + unmanaged_bytes;
         }
-        let least_bytes = (needed_bytes + peak.floor_bytes) * WASTE_FACTOR + WASTE_BYTES;
+        let least_bytes = reserved_bytes(needed_bytes + peak.floor_bytes);
         peak.problem = (least_bytes > room_bytes).then(|| {
             let [room, activations, least] =
                 [room_bytes, activation_bytes, least_bytes].map(format_bytes);
@@ -188,6 +194,8 @@ impl Device {
                 let least_bytes = moment.offloaded_bytes * sequences + window_bytes(job);
                 activation_bytes = activation_bytes.min(least_bytes);
             }
+            activation_bytes += (moment.tile_bytes * sequences).min(workload.most_tile_bytes);
+            activation_bytes += moment.unpacked_bytes;
             let mut gradient_bytes =
                 moment.fixed_bytes + f64::from(moment.follows_gradients) * in_flight_bytes;
             if takes_turns {
@@ -203,6 +211,11 @@ impl Device {
         let most = moments.max_by(|a, b| (a.0 + a.1).total_cmp(&(b.0 + b.1)));
         most.unwrap_or_default()
     }
+}
+
+/// What the allocator takes from the driver for tensors of so many bytes.
+fn reserved_bytes(tensor_bytes: f64) -> f64 {
+    tensor_bytes * WASTE_FACTOR + WASTE_BYTES
 }
 
 /// The saved activations that move at a time.

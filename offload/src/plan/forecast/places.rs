@@ -15,6 +15,8 @@ const SAVE_BYTES: f64 = (16 << 20) as f64;
 const PASSING_WINDOWS: f64 = 4.0;
 /// A waiting micro-batch's thread, and its graph.
 const THREAD_BYTES: f64 = (1 << 20) as f64;
+/// Python's objects for a weight: its module, its part of the graph, and the engine's own.
+const OBJECT_BYTES: f64 = (24 << 10) as f64;
 
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub(crate) struct Place {
@@ -44,6 +46,8 @@ pub(crate) struct Placement {
     pub round_size: usize,
     pub objection: Option<String>,
     pub journal_bytes: f64,
+    /// What is on disk and takes no swap.
+    pub in_files_bytes: f64,
     #[serde(skip)]
     pub problems: Vec<String>,
     #[serde(skip)]
@@ -85,6 +89,7 @@ impl Placement {
             round_size,
             objection: order.err(),
             journal_bytes: pages.journal_bytes,
+            in_files_bytes: pages.in_files_bytes + reference.map_or(0.0, |one| one.in_files_bytes),
             problems: problem.into_iter().collect(),
             peak: device.peak(job, round_size),
             pages,
@@ -92,6 +97,7 @@ impl Placement {
         };
         placement.place_model(job, reference);
         placement.place_activations(job, saved_bytes * job.ranks());
+        placement.place_objects(job);
         Ok(placement)
     }
 
@@ -139,6 +145,14 @@ impl Placement {
             ),
             ("saving", Place::new(0.0, saving_bytes, 0.0)),
         ]);
+    }
+
+    /// They come out of what is left to the system.
+    fn place_objects(&mut self, job: Job<'_>) {
+        let size_bytes = job.workload.weights.len() as f64 * OBJECT_BYTES * job.ranks();
+        if let Some((_, place)) = self.places.iter_mut().find(|(name, _)| *name == "buffers") {
+            place.ram_bytes += size_bytes;
+        }
     }
 
     /// `saved_bytes` are those of a round on all ranks.

@@ -40,6 +40,9 @@ pub(crate) struct Speed {
 struct Phase {
     flops: f64,
     up_bytes: f64,
+    /// Of those, the weights; and the part of the model that is on the device already.
+    weight_bytes: f64,
+    cached_share: f64,
     down_bytes: f64,
     drive: DriveBytes,
     cpu_seconds: f64,
@@ -93,6 +96,7 @@ impl<'a> Step<'a> {
         );
 
         let missed_share = (1.0 - peak.retained_bytes / device.managed_bytes.max(1.0)).max(0.0);
+        let forward_bytes = missed_share * pass.forward_weight_bytes * forwards;
         // Backward begins with what the forward has left in the cache.
         let mut backward_bytes =
             missed_share * (pass.backward_weight_bytes - peak.floor_bytes / 2.0).max(0.0);
@@ -124,7 +128,9 @@ impl<'a> Step<'a> {
             pass.forward_flops / (pass.forward_flops + pass.backward_flops).max(1.0);
         let forward = Phase {
             flops: count * pass.forward_flops * sequences * forwards,
-            up_bytes: missed_share * pass.forward_weight_bytes * forwards,
+            up_bytes: forward_bytes,
+            weight_bytes: forward_bytes,
+            cached_share: 1.0 - missed_share,
             down_bytes: saved_bytes,
             drive: DriveBytes::new(fetched_bytes + reference_bytes, spilled_bytes),
             cpu_seconds: 0.0,
@@ -136,6 +142,8 @@ impl<'a> Step<'a> {
                 + saved_bytes
                 + reduced_bytes
                 + f64::from(!is_first) * summed_bytes,
+            weight_bytes: backward_bytes,
+            cached_share: (1.0 - backward_bytes / pass.backward_weight_bytes.max(1.0)).max(0.0),
             down_bytes: sent_bytes,
             drive: DriveBytes::new(fetched_bytes + spilled_bytes, 0.0)
                 + pages.landings(landings, is_first),
@@ -215,7 +223,11 @@ impl<'a> Step<'a> {
     fn busy(&self, phase: Phase) -> Busy {
         let rates = self.job.machine.rates;
         let (compute, drive) = (phase.flops / rates.flops, self.on_drive(phase.drive));
-        let bus = phase.up_bytes.max(phase.down_bytes) / rates.bus;
+        // While the cached blocks run, there is no slot to fetch the others into.
+        let beside_bytes = (1.0 - phase.cached_share) * (phase.up_bytes - phase.weight_bytes);
+        let fetching = (phase.weight_bytes + beside_bytes) / rates.bus;
+        let bus = (phase.up_bytes.max(phase.down_bytes) / rates.bus)
+            .max(fetching + phase.cached_share * compute);
         match self.job.machine.has_card() {
             true => [compute, drive, bus, phase.cpu_seconds, phase.python_seconds],
             // The same cores do everything.

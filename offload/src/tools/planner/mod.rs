@@ -10,9 +10,10 @@ mod tests;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use self::configs::{Tiers, setup_of};
-use crate::base::{Error, Result, format_bytes};
+use crate::base::{Error, Result};
 use crate::config::Config;
 use crate::plan::DriveBytes;
 use crate::plan::forecast::{Batch, Engines, Job, Machine, Placement, Speed, Workload};
@@ -20,8 +21,6 @@ use crate::plan::forecast::{Batch, Engines, Job, Machine, Placement, Speed, Work
 /// Plans this close to the fastest are as fast, and this close to the least wear as gentle.
 const AS_FAST: f64 = 0.99;
 const AS_GENTLE: f64 = 1.02;
-/// Less is no advice.
-const WORTH_ADVISING: f64 = 1.02;
 const TOKENS_A_STEP: f64 = 32768.0;
 const MOST_SAMPLES: u64 = 1024;
 
@@ -32,7 +31,7 @@ pub struct Question {
     request: Request,
 }
 
-#[derive(Clone, Deserialize)]
+#[derive(Deserialize)]
 struct Request {
     machine: Machine,
     tokens_a_step: Option<f64>,
@@ -41,20 +40,18 @@ struct Request {
     #[serde(skip)]
     config_path: Option<PathBuf>,
     moments: String,
+    /// That of a job without a config, which leaves only its batch to choose.
+    auto_config: Option<Value>,
 }
 
-/// The best plan for it, and what would make that better.
+/// The best plan for it.
 #[derive(Serialize)]
-pub struct Answer {
-    #[serde(flatten)]
-    plan: Candidate,
-    /// Each change, with the tokens a second that it allows.
-    advice: Vec<(String, f64)>,
-}
+#[serde(transparent)]
+pub struct Answer(Candidate);
 
 #[derive(Serialize)]
 struct Candidate {
-    /// The config's text; None if it is the user's own.
+    /// The config's text; None if it is the user's own, or if the job has none.
     chosen: Option<String>,
     /// For optimizer state, and for weights.
     folders: [Vec<PathBuf>; 2],
@@ -78,9 +75,7 @@ impl Question {
             workload: &self.workload,
             engines: Engines::default(),
         };
-        let plan = search.choose(&self.request)?;
-        let advice = search.advise(&self.request, &plan)?;
-        Ok(Answer { plan, advice })
+        search.choose(&self.request).map(Answer)
     }
 }
 
@@ -91,28 +86,29 @@ struct Search<'a> {
 
 impl Search<'_> {
     fn choose(&mut self, request: &Request) -> Result<Candidate> {
-        let plans = match &request.config_path {
-            Some(path) => self.with_own(request, path)?,
-            None => self.with_any(request)?,
+        let plans = match (&request.config_path, &request.auto_config) {
+            (Some(path), _) => self.with_own(request, path)?,
+            (None, Some(config)) => self.without_config(request, config.clone())?,
+            (None, None) => self.with_any(request)?,
         };
         best_of(plans).ok_or_else(|| Error::Invalid("the job has no batch to plan".to_owned()))
     }
 
-    /// The one or two changes that would help most.
-    fn advise(&mut self, request: &Request, plan: &Candidate) -> Result<Vec<(String, f64)>> {
-        let Some(tokens) = plan.tokens_a_step else {
-            return Ok(Vec::new());
-        };
-        let mut advice = Vec::new();
-        for (change, changed) in request.changes(tokens, plan.problems.is_empty()) {
-            let tokens_a_second = self.choose(&changed)?.tokens_a_second;
-            if tokens_a_second > WORTH_ADVISING * plan.tokens_a_second {
-                advice.push((change, tokens_a_second));
-            }
+    /// Such a job offloads activations by itself, but only if recomputing them is not enough.
+    fn without_config(&mut self, request: &Request, mut text: Value) -> Result<Vec<Candidate>> {
+        text["offramp"]["host_memory"] = request.machine.usable_ram_bytes().into();
+        let ranks = request.machine.gpus as u64;
+        let mut config = Config::from_json(&text.to_string(), ranks).map_err(invalid)?;
+        let mut batches = self.batches(request, None, 1);
+        let mut plans: Vec<_> = (batches.iter())
+            .map(|&batch| self.judge(request, &config, batch))
+            .collect();
+        if plans.iter().all(|plan| !plan.problems.is_empty()) {
+            config.offloads_activations = true;
+            batches.retain(|batch| batch.is_some_and(|one| one.checkpoints));
+            plans.extend((batches.iter()).map(|&batch| self.judge(request, &config, batch)));
         }
-        advice.sort_by(|a, b| b.1.total_cmp(&a.1));
-        advice.truncate(2);
-        Ok(advice)
+        Ok(plans)
     }
 
     fn with_own(&mut self, request: &Request, path: &Path) -> Result<Vec<Candidate>> {
@@ -305,50 +301,6 @@ impl Request {
             .flat_map(|factor| (0..16).map(move |shift| factor << shift));
         let distance = |count: &u64| (*count as f64 * tokens - TOKENS_A_STEP).abs() as u64;
         counts.min_by_key(distance).unwrap_or(1)
-    }
-
-    /// What might help a plan with so many `tokens` a step.
-    fn changes(&self, tokens: f64, fits: bool) -> Vec<(String, Self)> {
-        let mut changes = Vec::new();
-        let mut add = |words: &str, change: &dyn Fn(&mut Self)| {
-            let mut changed = self.clone();
-            change(&mut changed);
-            changes.push((words.to_owned(), changed));
-        };
-        if self.config_path.is_some() {
-            add("the config that is chosen without --config", &|own| {
-                (own.config_path, own.tokens_a_step) = (None, Some(tokens));
-            });
-            return changes;
-        }
-        let ram_bytes = self.machine.ram_bytes.saturating_mul(2);
-        let more_ram = format!("{} of RAM", format_bytes(ram_bytes as f64));
-        add(&more_ram, &|own| own.machine.ram_bytes = ram_bytes);
-        add("one more drive", &|own| {
-            own.folders.push("another".to_owned())
-        });
-        add("int8 moments (--moments int8)", &|own| {
-            own.moments = "int8".to_owned()
-        });
-        let more_tokens = format!("{} tokens a step", with_commas((2.0 * tokens) as u64));
-        add(&more_tokens, &|own| own.tokens_a_step = Some(2.0 * tokens));
-        if let Some(gpu_bytes) = self.machine.gpu_bytes.filter(|_| !fits) {
-            let gpu_bytes = gpu_bytes.saturating_mul(2);
-            add(
-                &format!("a GPU of {}", format_bytes(gpu_bytes as f64)),
-                &|own| {
-                    (own.machine.gpu_bytes, own.machine.free_gpu_bytes) = (Some(gpu_bytes), None);
-                },
-            );
-        }
-        changes
-    }
-}
-
-fn with_commas(count: u64) -> String {
-    match count {
-        ..1000 => count.to_string(),
-        _ => format!("{},{:03}", with_commas(count / 1000), count % 1000),
     }
 }
 

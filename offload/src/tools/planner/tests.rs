@@ -8,7 +8,7 @@ const LAYERS: usize = 32;
 
 /// Of 16 checkpointed sequences a step, on an RTX 3060 with 32 GiB of RAM.
 fn question(parameters: f64, is_lora: bool, saved_bytes: f64) -> Question {
-    let weight = |elements: f64, is_trained: bool| json!({"name": "", "elements": elements as u64, "is_trained": is_trained});
+    let weight = |elements: f64, is_trained: bool| json!({"name": "", "elements": elements as u64, "is_trained": is_trained, "is_converted": false});
     let mut weights = vec![weight(parameters / 256.0, !is_lora); 256];
     weights.extend(is_lora.then(|| weight(3e7, true)));
     let flops = 2.0 * parameters * 2048.0;
@@ -18,6 +18,8 @@ fn question(parameters: f64, is_lora: bool, saved_bytes: f64) -> Question {
             "offloaded_bytes": 2e9,
             "fixed_bytes": 0,
             "follows_gradients": true,
+            "tile_bytes": 0,
+            "unpacked_bytes": 0,
         }],
         "saved_bytes": saved_bytes,
         "saved_piece_bytes": saved_bytes / LAYERS as f64,
@@ -32,6 +34,7 @@ fn question(parameters: f64, is_lora: bool, saved_bytes: f64) -> Question {
         "dtype": "bf16",
         "block_bytes": 2.0 * parameters / LAYERS as f64,
         "buffer_bytes": 0,
+        "most_tile_bytes": 0,
         "sequence_tokens": 2048,
         "passes": [null, pass],
         "has_reference": false,

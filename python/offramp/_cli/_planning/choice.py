@@ -18,6 +18,8 @@ class Request:
     tokens_a_step: int | None
     folders: list[str]
     moments: str
+    #: The config of `--auto`, if the job is to run with that.
+    auto_config: dict[str, Any] | None = None
 
 
 def choose(workload: Workload, request: Request, config_path: str | None) -> Answer:
@@ -25,6 +27,7 @@ def choose(workload: Workload, request: Request, config_path: str | None) -> Ans
     machine = replace(request.machine, rates=ASSUMED_RATES | request.machine.rates)
     job = vars(workload) | {
         "weights": [one._asdict() for one in workload.weights],
+        "most_tile_bytes": workload.most_tile_bytes,
         "dtype": workload.dtype.replace("fp", "f"),
         "passes": [_fields_of(workload.passes.get(checkpoints)) for checkpoints in (False, True)],
     }

@@ -4,8 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
+from offramp._cli._planning import flags
 from offramp._cli._planning.choice import Answer
-from offramp._cli._planning.machine import Machine, survey_drive
+from offramp._cli._planning.drives import Drives, by_purpose, in_words
+from offramp._cli._planning.machine import Machine
 from offramp._cli._planning.workload import Workload
 from offramp._native import format_bytes
 
@@ -30,19 +32,22 @@ RATE_UNITS = {
 
 
 def describe(
-    workload: Workload, machine: Machine, answer: Answer, endurance_tb: int, is_this_machine: bool
+    workload: Workload, machine: Machine, answer: Answer, drives: Drives, endurance_tb: int
 ) -> Report:
-    placement = answer["placement"] or {"places": [], "journal_bytes": 0}
+    placement = answer["placement"] or {"places": [], "journal_bytes": 0, "in_files_bytes": 0}
     places = {
         name: {tier: round(one[tier]) for tier in _TIERS} for name, one in placement["places"]
     }
-    folder_bytes = _folder_bytes(places, *answer["folders"])
-    problems = answer["problems"] + (_disk_problems(folder_bytes) if is_this_machine else [])
-    drives = max(len(folder_bytes), 1)
+    folder_bytes = _folder_bytes(places, round(placement["in_files_bytes"]), *answer["folders"])
+    needs = drives.needs(folder_bytes, workload)
+    problems = answer["problems"] + drives.problems(needs)
     written_bytes = round(answer["traffic"]["written"])
-    report = {
-        "parameters": sum(one.elements for one in workload.weights),
-        "trained_parameters": sum(one.elements for one in workload.weights if one.is_trained),
+    endurance_bytes = max(len(folder_bytes), 1) * endurance_tb * 10**12
+    return {
+        "parameters": workload.parameters,
+        "trained_parameters": workload.trained_parameters,
+        "is_4bit": workload.is_4bit,
+        "remarks": workload.remarks,
         "dtype": workload.dtype,
         "machine": {
             "gpu_bytes": machine.gpu_bytes,
@@ -51,33 +56,30 @@ def describe(
         },
         "swap_folders": sorted({folder for part in answer["folders"] for folder in part}),
         "folder_bytes": folder_bytes,
+        "drive_bytes": by_purpose(needs),
+        "knows_free_space": drives.are_here or drives.free_bytes is not None,
         "places": places,
         **{tier: sum(one[tier] for one in places.values()) for tier in _TIERS},
         "journal_bytes": round(placement["journal_bytes"]),
         "disk_read_bytes_per_step": round(answer["traffic"]["read"]),
         "disk_written_bytes_per_step": written_bytes,
         "endurance_tb": endurance_tb,
-        "steps_to_wear_out": (written_bytes and drives * endurance_tb * 10**12 // written_bytes)
-        or None,
+        "steps_to_wear_out": endurance_bytes // written_bytes if written_bytes else None,
         "problems": problems,
         "fits": not problems,
         "config": answer["chosen"] and json.loads(answer["chosen"]),
     }
-    return report | ({} if answer["batch"] is None else _describe_run(workload, machine, answer))
 
 
-def _describe_run(workload: Workload, machine: Machine, answer: Answer) -> Report:
+def describe_run(workload: Workload, machine: Machine, answer: Answer, fits: bool) -> Report:
     batch, speed, placement = answer["batch"], answer["speed"], answer["placement"] or {}
-    arguments = ["--per_device_train_batch_size", str(batch["samples"])]
-    arguments += ["--per_device_eval_batch_size", str(batch["samples"])]
-    arguments += ["--gradient_accumulation_steps", str(batch["accumulation_steps"])]
-    # TRL's default is bf16, and its flag needs a value.
-    arguments += ["--bf16", str(workload.dtype == "bf16").lower()]
-    arguments += ["--fp16", "true"] if workload.dtype == "fp16" else []
-    arguments += ["--gradient_checkpointing", str(batch["checkpoints"]).lower()]
-    arguments += [] if machine.gpu_bytes else ["--use_cpu"]
+    if workload.picture:
+        arguments = flags.for_diffusers(batch, workload.dtype)
+    else:
+        arguments = flags.for_trainer(batch, workload.dtype, bool(machine.gpu_bytes))
     return {
         "seq_len": workload.sequence_tokens,
+        "picture": workload.picture,
         "activations_from": workload.origin,
         "micro_batch_size": batch["samples"],
         "samples_are_pairs": workload.has_reference,
@@ -87,9 +89,10 @@ def _describe_run(workload: Workload, machine: Machine, answer: Answer) -> Repor
         "activation_checkpointing": batch["checkpoints"],
         "cpu_checkpointing": answer["offloads_activations"],
         "tokens_per_step": round(answer["tokens_a_step"]),
+        "samples_per_step": batch["samples"] * batch["accumulation_steps"] * machine.gpus,
         "training_arguments": arguments,
         "predicted": None
-        if answer["problems"]
+        if not fits
         else {
             "seconds_per_step": speed["seconds"],
             "tokens_per_second": answer["tokens_a_second"],
@@ -99,44 +102,20 @@ def _describe_run(workload: Workload, machine: Machine, answer: Answer) -> Repor
     }
 
 
-def describe_advice(answer: Answer) -> list[Report]:
-    """A gain of None makes a job fit."""
-    before = answer["tokens_a_second"]
-    return [
-        {
-            "change": change,
-            "tokens_per_second": after,
-            "gain": after / before - 1 if before else None,
-        }
-        for change, after in answer["advice"]
-    ]
-
-
-def _folder_bytes(places: Report, for_state: list[str], for_weights: list[str]) -> dict[str, int]:
-    of_weights = ("weights", "reference model")
+def _folder_bytes(
+    places: Report, in_files_bytes: int, for_state: list[str], for_weights: list[str]
+) -> dict[str, int]:
+    """Frozen weights that stay in the model's files take no swap."""
+    on_disk = {name: place["disk_bytes"] for name, place in places.items()}
+    weight_bytes = on_disk.pop("weights", 0) + on_disk.pop("reference model", 0) - in_files_bytes
     sizes: dict[str, int] = {}
-    for name, place in places.items():
-        folders = for_weights or for_state if name in of_weights else for_state or for_weights
-        for folder in folders:
-            sizes[folder] = sizes.get(folder, 0) + place["disk_bytes"] // len(folders)
+    for folders, size_bytes in (
+        (for_weights or for_state, max(weight_bytes, 0)),
+        (for_state or for_weights, sum(on_disk.values())),
+    ):
+        for folder in folders if places else ():
+            sizes[folder] = sizes.get(folder, 0) + size_bytes // len(folders)
     return sizes
-
-
-def _disk_problems(folder_bytes: dict[str, int]) -> list[str]:
-    """Folders on one file system share its room."""
-    by_pool: dict[str, tuple[Path, dict[str, Any], int]] = {}
-    for name, size_bytes in folder_bytes.items():
-        drive = survey_drive(folder := Path(name).absolute())
-        first, _, earlier_bytes = by_pool.get(drive["pool"], (folder, drive, 0))
-        by_pool[drive["pool"]] = first, drive, earlier_bytes + size_bytes
-    problems = []
-    for folder, drive, needed_bytes in by_pool.values():
-        if drive["refusal"]:
-            problems.append(f"{folder} cannot keep swap: {drive['refusal']}")
-        elif drive["free_bytes"] is not None and needed_bytes > drive["free_bytes"]:
-            free = f"{format_bytes(drive['free_bytes'])} free{drive['remark']}"
-            problems.append(f"{folder} has {free}, and needs {format_bytes(needed_bytes)}")
-    return problems
 
 
 def as_text(report: Report, written_to: Path | None) -> str:
@@ -144,6 +123,8 @@ def as_text(report: Report, written_to: Path | None) -> str:
     parts += [_advice(report), _rates(report)]
     if report["fits"] and "training_arguments" in report:
         parts.append(["Training arguments:", "  " + " ".join(report["training_arguments"])])
+    if report["fits"] and report.get("command"):
+        parts.append(["It needs no config:", f"  {report['command']}"])
     if report["fits"] and report["config"]:
         shown = json.dumps(report["config"], indent=2)
         parts.append([shown if written_to is None else f"The config is in {written_to}."])
@@ -151,13 +132,18 @@ def as_text(report: Report, written_to: Path | None) -> str:
 
 
 def _heading(report: Report) -> list[str]:
-    heading = f"{report['parameters']:,} parameters in {report['dtype']}"
+    types = f"4 bits and {report['dtype']}" if report["is_4bit"] else report["dtype"]
+    heading = f"{report['parameters']:,} parameters in {types}"
     if report["trained_parameters"] < report["parameters"]:
         heading += f", of which {report['trained_parameters']:,} train"
     if "seq_len" not in report:
-        return [heading]
+        return [heading, *report["remarks"]]
+    samples = report["picture"] or f"sequences of {report['seq_len']:,} tokens"
     return [
-        f"{heading}, on sequences of {report['seq_len']:,} tokens",
+        f"{heading}, on {samples}",
+        *report["remarks"],
+        *["The latents and the prompts' embeddings are taken to be cached."]
+        * bool(report["picture"]),
         f"Activations are predicted from {report['activations_from']}."
         + " The GPU is shown at its peak." * bool(report["machine"]["gpu_bytes"]),
     ]
@@ -178,16 +164,26 @@ def _table(report: Report) -> list[str]:
 def _verdict(report: Report) -> list[str]:
     if not report["fits"]:
         return [f"It does not fit: {problem}." for problem in report["problems"]]
+    fits, room = "It fits", []
+    if any(sizes := report["drive_bytes"].values()):
+        room = [f"On the drive it takes {in_words(report['drive_bytes'])}."]
+        if not report["knows_free_space"]:
+            fits = f"If the drive has {format_bytes(sum(sizes))} free, it fits"
     if "seq_len" not in report:
-        return ["It fits, without its activations. Give --seq-len to plan those, and its speed."]
+        flag = "--resolution" if report.get("command") else "--seq-len"
+        return [
+            f"{fits}, without its activations. Give {flag} to plan those, and its speed.",
+            *room,
+        ]
     saving = "with" if report["activation_checkpointing"] else "without"
     offload = ["What it saves for backward leaves the GPU."] * report["cpu_checkpointing"]
     size = f"{report['micro_batch_size']}" + " (in pairs, as for DPO)" * report["samples_are_pairs"]
     return [
-        f"It fits, with a micro-batch of {size} and an accumulation of "
+        f"{fits}, with a micro-batch of {size} and an accumulation of "
         f"{report['accumulation_steps']}, {saving} activation checkpointing.",
         *offload,
         *_order(report),
+        *room,
     ]
 
 
@@ -201,14 +197,22 @@ def _order(report: Report) -> list[str]:
 def _speed(report: Report) -> list[str]:
     if not (predicted := report.get("predicted")):
         return []
+    seconds, samples = predicted["seconds_per_step"], report["samples_per_step"]
+    step = f"{samples:,} samples, or {seconds / samples:,.1f} s each" if samples > 1 else "1 sample"
+    if not report["picture"]:
+        step = f"{report['tokens_per_step']:,} tokens, or {_pace(report, predicted)}"
     return [
-        f"Predicted: {predicted['seconds_per_step']:,.1f} s for a step of "
-        f"{report['tokens_per_step']:,} tokens, or {predicted['tokens_per_second']:,.0f} tokens a "
-        "second.",
+        f"Predicted: {seconds:,.1f} s for a step of {step}.",
         f"The {'GPU' if report['machine']['gpu_bytes'] else 'CPU'} computes "
         f"{predicted['gpu_busy_share']:.0%} of the time, and the limit is "
         f"{_LIMITS[predicted['limit']]}.",
     ]
+
+
+def _pace(report: Report, speeds: Report) -> str:
+    if report["picture"]:
+        return f"{speeds['seconds_per_sample']:,.1f} s a sample"
+    return f"{speeds['tokens_per_second']:,.0f} tokens a second"
 
 
 def _wear(report: Report) -> list[str]:
@@ -230,12 +234,16 @@ def _wear(report: Report) -> list[str]:
 
 
 def _advice(report: Report) -> list[str]:
-    lines = [
-        f"  {one['change']}: {one['tokens_per_second']:,.0f} tokens a second"
-        + ("" if one["gain"] is None else f", {one['gain']:.0%} more")
-        for one in report.get("advice", ())
-    ]
-    return lines and ["What would help most, as predicted:", *lines]
+    aim, lines = "help most" if report["fits"] else "make it fit", []
+    for kind in ("setting", "purchase"):
+        own = [
+            f"  {one['change']}: {_pace(report, one)}"
+            + ("" if one["gain"] is None else f", {one['gain']:.0%} faster")
+            for one in report.get("advice", ())
+            if one["kind"] == kind
+        ]
+        lines += own and [f"{kind.capitalize()}s that would {aim}, as predicted:", *own]
+    return lines
 
 
 def _rates(report: Report) -> list[str]:
