@@ -103,7 +103,10 @@ def host_time(has_adapters: bool, rounds: int) -> None:
     seconds = {name: [turn[name] for turn in turns] for name in contenders}
     print(f"{'LoRA' if has_adapters else 'all weights'}: {summary(seconds['plain'])} s in PyTorch")
     for name in list(contenders)[1:]:
-        print(f"    {name}: {summary(ratios(seconds[name], seconds['plain']))} times that")
+        # A neighbour on the core slows some runs by half, and none of the fastest.
+        fastest = min(seconds[name]) / min(seconds["plain"])
+        times = summary(ratios(seconds[name], seconds["plain"]))
+        print(f"    {name}: {times} times that, and {fastest:.3f} between the fastest runs")
 
 
 def uploads() -> None:
