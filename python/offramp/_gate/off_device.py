@@ -169,11 +169,16 @@ class Parked(OffDevice):
 
 def read_on_host(source: Source) -> Tensor:
     """The values of a source that no engine has, without a detour over the GPU."""
+    return host_of(source).read()
+
+
+def host_of(source: Source) -> Source:
+    """Where parked values lie, ready to be read or written there."""
     if not isinstance(source, Parked):
-        return source.read()
+        return source
     source.end_loan()
     source.detach_casts()
-    return source.host.read()
+    return source.host
 
 
 def _on_host(tensor: Tensor) -> Tensor:

@@ -219,7 +219,8 @@ class Cache:
             tenants = [t for t in tenants if t.plan.cache_bytes is not None]
             shared_bytes = max((t.plan.shared_bytes for t in tenants), default=0)
             bound_bytes = max(shared_bytes - self.resident_bytes(share), 0)
-            bound_bytes *= not self._crowding_bytes
+            if self._crowding_bytes:
+                bound_bytes = 0  # The running block fits whatever the bound.
             floor_bytes = max((t.plan.floor_bytes for t in tenants), default=0)
             ahead_bytes = max((t.ahead_bytes for t in tenants), default=0)
             self._schedule.set_share(share, bound_bytes, floor_bytes, ahead_bytes)

@@ -14,7 +14,7 @@ from offramp._base.host_memory import HostMemory, in_ram
 from offramp._base.tensors import Layout, span
 from offramp._gate.lazy import LazyTensor, Link, Snapshot, Source
 from offramp._gate.model import is_waiting, values_of
-from offramp._gate.off_device import Parked, shown_on
+from offramp._gate.off_device import host_of, shown_on
 from offramp._gate.unread import origin_of, unread
 from offramp._runtime.managed import manager_of
 
@@ -74,7 +74,9 @@ def kept_copy(values: Tensor, dtype: torch.dtype | None = None) -> LazyTensor:
     master = _master_of(values)
     master = master.to(dtype or master.dtype)
     if isinstance(values, LazyTensor) and is_waiting(values):
-        return _shown(_host_of(values).stash(master, memory), values, master.dtype)
+        return _shown(
+            host_of(values.offramp_link.source).stash(master, memory), values, master.dtype
+        )
     return _shown(Snapshot(memory.copy(master)), values, master.dtype)
 
 
@@ -82,7 +84,7 @@ def shown_at(average: Tensor, device: torch.device) -> Tensor:
     """The same values, on another device."""
     if not isinstance(average, LazyTensor):
         average = kept_copy(average)
-    return _shown(_host_of(average), average, average.dtype, device)
+    return _shown(host_of(average.offramp_link.source), average, average.dtype, device)
 
 
 @torch.no_grad()
@@ -92,7 +94,7 @@ def advance(averages: list[Tensor], weights: Sequence[Tensor], share: float) -> 
     for at, (average, own) in enumerate(zip(averages, weights, strict=False)):
         if not isinstance(average, LazyTensor):
             average = averages[at] = kept_copy(average)
-        if not isinstance(host := _host_of(average), _Settled):
+        if not isinstance(host := host_of(average.offramp_link.source), _Settled):
             host = _Settled(memory, host.read())
             average.offramp_link.source = shown_on(host, average.device, memory)
         values = Layout(average).shaped(flat := host.read())
@@ -102,15 +104,6 @@ def advance(averages: list[Tensor], weights: Sequence[Tensor], share: float) -> 
             values.copy_(_master_of(own))
         host.end_write(flat)
     memory.announce_blobs(f"{_WHAT}, which each of its steps rewrites")
-
-
-def _host_of(lazy: LazyTensor) -> Source:
-    source = lazy.offramp_link.source
-    if isinstance(source, Parked):
-        source.end_loan()
-        source.detach_casts()
-        return source.host
-    return source
 
 
 def _shown(

@@ -8,6 +8,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -97,9 +98,10 @@ def _hindrance(trainer: Any) -> str | None:
     return None
 
 
-def _tested_names() -> set[str]:
+@cache
+def _tested_names() -> frozenset[str]:
     """Those that tests/turns/test_turns_architectures.py trains in both orders."""
-    return set(Path(__file__).with_name("tested_with_turns.txt").read_text().split())
+    return frozenset(Path(__file__).with_name("tested_with_turns.txt").read_text().split())
 
 
 def _undoer(trainer: Any) -> Callable[[], None]:
