@@ -93,7 +93,7 @@ test-neon:
 bench: build
 	$(BIN)/offramp bench --json | tee target/bench.json
 	$(BIN)/python benches/chart.py docs/performance.svg <target/bench.json
-	$(BIN)/python benches/blocks.py --rounds 15
+	$(BIN)/python benches/blocks.py --rounds 45
 	$(BIN)/python benches/overlap.py
 	$(BIN)/python benches/journal.py
 	$(BIN)/python benches/landing.py

@@ -100,7 +100,7 @@ ADAPTERS = {
 }
 FLUX, RANK = "flux", 8
 #: Of the whole machine, as in the yardstick, where the simulator's own time would be in the way.
-SLOWDOWNS = {"experts": 2}
+SLOWDOWNS = {"qlora": 2, "experts": 2}
 LENGTHS, TOKENS_A_STEP = (128, 512), 2048
 FLOPS_A_PARAMETER, BUS, READ, WRITE = 1500, 0.05e9, 0.1e9, 0.03e9
 STEPS_TO_WARM_UP, TIMED_STEPS = 5, 2
@@ -113,6 +113,16 @@ def resident_bytes() -> int:
     found = re.search(r"VmRSS:\s+(\d+)", Path("/proc/self/status").read_text())
     assert found is not None
     return (int(found[1]) << 10) - simulated_card.resident_bytes()
+
+
+def start_measuring() -> int:
+    """Returns the RAM that is no part of the plan. The model that warmed up must be gone."""
+    gc.collect()
+    if left_bytes := torch.cuda.memory_allocated():
+        raise SystemExit(f"the warm-up has left {left_bytes} bytes on the card")
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    return resident_bytes()
 
 
 def four_bit_kernels() -> Any:
@@ -213,9 +223,7 @@ def compare(name: str, length: int, is_timed: bool, folder: Path) -> dict[str, A
     step(engine := build(name, tiny, planned, folder / "tiny"), 8)
     engine.destroy()
     del engine
-    torch.cuda.empty_cache()
-    before = resident_bytes()
-    torch.cuda.reset_peak_memory_stats()
+    before = start_measuring()
 
     engine = build(name, shape, planned, folder / "model")
     for _ in range(STEPS_TO_WARM_UP if is_timed else 2):
@@ -266,10 +274,7 @@ def compare_flux(is_timed: bool, folder: Path) -> dict[str, Any]:
 
     flux.train(folder / "tiny", narrowing, 2, before_step)
     engines.pop().destroy()
-    gc.collect()
-    torch.cuda.empty_cache()
-    before = resident_bytes()
-    torch.cuda.reset_peak_memory_stats()
+    before = start_measuring()
     steps = meter.all_steps if is_timed else 3
     flux.train(folder / "model", narrowing, steps, before_step)
     measured: dict[str, float] = {"gpu_bytes": torch.cuda.max_memory_allocated()}

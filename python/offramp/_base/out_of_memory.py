@@ -17,7 +17,7 @@ def explain(
     plan: DevicePlan,
     cached_bytes: int,
     for_activations: list[str],
-    has_config: bool,
+    lacks_config: bool,
 ) -> None:
     """The error keeps its class and its first words, by which libraries know it."""
     is_of_the_gpu = isinstance(error, torch.OutOfMemoryError) and device.type == "cuda"
@@ -40,7 +40,7 @@ def explain(
             'set zero_optimization.stage to 3 and offload_param to {"device": "cpu"}, so that '
             "the GPU holds only a part of the weights"
         )
-    elif has_config and weight_bytes > max(2 * plan.model.largest_weight, least_bytes):
+    elif not lacks_config and weight_bytes > max(2 * plan.model.largest_weight, least_bytes):
         for_weights.append("lower offramp.device_memory")
     are_weights_most = weight_bytes > others_bytes
     remedies = for_weights + for_activations if are_weights_most else for_activations + for_weights

@@ -1,12 +1,15 @@
 """Finds a model's repeated *blocks*, and its *entrances*: the modules that lead to them."""
 
+import sys
 from collections import Counter
+from collections.abc import Callable
 from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 from offramp._base import compiler_internals as dynamo
+from offramp._gate.packed import weights_of
 
 
 class Outline(NamedTuple):
@@ -43,6 +46,11 @@ def outline_of(model: nn.Module, most_bytes: int) -> Outline:
     if _search(model, outline := Outline([], [], False), most_bytes, None):
         return outline
     return Outline([], [model], False)
+
+
+def largest_block_bytes(model: nn.Module, size_bytes: Callable[[Tensor], int]) -> int:
+    blocks = outline_of(model, sys.maxsize).blocks
+    return max((sum(map(size_bytes, weights_of(one))) for one in blocks), default=0)
 
 
 def own_modules(entrance: nn.Module, most_bytes: int) -> list[nn.Module]:

@@ -52,7 +52,7 @@ class Passes:
 
     def __init__(self, model: nn.Module, weights: WeightSet, config: Config) -> None:
         self._model, self._weights, self.activations = weakref.ref(model), weights, None
-        device, self._has_config = weights.connection.device, not config.is_implied
+        device, self._lacks_config = weights.connection.device, config.is_implied
         self._offloads = config.offloads_activations and device.type == "cuda"
         if self._offloads:
             self.activations = Activations(device, weights.memory, weights.connection)
@@ -160,7 +160,9 @@ class Passes:
         weights = self._weights
         device, cached_bytes = weights.connection.device, weights.cache.held_bytes()
         remedies = self._fit.remedies() if self._fit else self._remedies()
-        out_of_memory.explain(error, device, weights.plan, cached_bytes, remedies, self._has_config)
+        out_of_memory.explain(
+            error, device, weights.plan, cached_bytes, remedies, self._lacks_config
+        )
 
     def is_running(self) -> bool:
         """On this thread. Ctrl-C ends a pass without its last hook, so its call must be there."""

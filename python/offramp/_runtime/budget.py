@@ -1,6 +1,5 @@
 """Fits a new engine into the job's budget, which all engines of the process share."""
 
-import sys
 from dataclasses import replace
 from itertools import chain
 
@@ -16,11 +15,10 @@ from offramp._base.heap import collect_dropped_engines
 from offramp._base.host_memory import HostMemory
 from offramp._gate.lazy import LazyTensor
 from offramp._gate.model import dtype_after_cast, is_waiting
-from offramp._gate.packed import weights_of
 from offramp._params.cache import Tenant, cache_of
 from offramp._params.connection import Connection
 from offramp._params.weights import WeightSet
-from offramp._passes.outline import outline_of
+from offramp._passes.outline import largest_block_bytes
 from offramp._ranks.group import Ranks
 
 
@@ -44,15 +42,12 @@ class Budget:
             if id(tensor) not in ids and (is_waiting(tensor) or not isinstance(tensor, LazyTensor))
         ]
         sizes = [self._size_bytes(parameter) for parameter in managed.values()]
-        layers = outline_of(model, sys.maxsize).blocks
         self._model = ModelBytes(
             weights=sum(sizes),
             element=min((self._dtype(p).itemsize for p in managed.values()), default=4),
             largest_weight=max(sizes, default=0),
             largest_gradient=max(map(self._size_bytes, trained.values()), default=0),
-            largest_layer=max(
-                (sum(map(self._size_bytes, weights_of(one))) for one in layers), default=0
-            ),
+            largest_layer=largest_block_bytes(model, self._size_bytes),
             rest=sum(map(self._size_bytes, rest)),
         )
         self.memory = HostMemory(

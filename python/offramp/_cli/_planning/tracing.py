@@ -14,7 +14,7 @@ from offramp._cli._planning.recorder import Recorder, Trial
 from offramp._cli._planning.source import Source
 from offramp._cli._planning.stand_ins import Linear4bit
 from offramp._cli._planning.workload import Pass, Recipe, Weight, Workload, passes_by_formula
-from offramp._passes.outline import outline_of
+from offramp._passes.outline import largest_block_bytes, outline_of
 
 _TRACED_LAYERS = 3
 #: Each takes a trace of its own, so more of them are quicker to trace whole.
@@ -103,8 +103,7 @@ def _weigh(model: nn.Module, source: Source, recipe: Recipe) -> Workload:
         Weight(name, p.numel(), p.requires_grad, id(p) in converted)
         for name, p in model.named_parameters()
     ]
-    blocks = outline_of(model, 1 << 62).blocks
-    block_bytes = max((sum(p.nbytes for p in one.parameters()) for one in blocks), default=0)
+    block_bytes = largest_block_bytes(model, lambda weight: weight.nbytes)
     buffer_bytes = sum(one.nbytes for one in model.buffers())
     saved_as = source.config.get("dtype") or source.config.get("torch_dtype")
     is_narrow = source.is_diffusion or saved_as in ("bfloat16", "float16")
