@@ -91,24 +91,24 @@ test-neon:
 
 # Every figure in docs/performance.md but the real card's. The peers need `pip install '.[bench]'`.
 bench: build
+	$(IN_MINIATURE) benches/yardstick.py --steps 1
+	$(IN_MINIATURE) benches/yardstick.py --steps 1 --auto 8b
+	$(IN_MINIATURE) benches/busy.py ram-12 ram-24
+	$(BIN)/python benches/blocks.py --rounds 45
+	$(TRUE_SIZE)
+	$(IN_MINIATURE) benches/longest.py
+	$(IN_MINIATURE) benches/activations.py
+	$(FREEING) $(IN_MINIATURE) benches/planner.py llama:512 qwen3:512 gpt2:512 qlora:512 experts:512 flux
 	$(BIN)/offramp bench --json | tee target/bench.json
 	$(BIN)/python benches/chart.py docs/performance.svg <target/bench.json
-	$(BIN)/python benches/blocks.py --rounds 45
-	$(BIN)/python benches/overlap.py
 	$(BIN)/python benches/journal.py
+	$(BIN)/python benches/moments.py --steps 100
+	$(BIN)/python benches/overlap.py
 	$(BIN)/python benches/landing.py
 	$(BIN)/python benches/drives.py
 	$(BIN)/python benches/compiled.py
 	$(BIN)/python benches/service.py
 	$(ON_CARD) $(BIN)/python benches/loading.py
-	$(IN_MINIATURE) benches/yardstick.py --steps 1
-	$(IN_MINIATURE) benches/yardstick.py --steps 1 --auto 8b
-	$(IN_MINIATURE) benches/busy.py ram-12 ram-24
-	$(IN_MINIATURE) benches/activations.py
-	$(FREEING) $(IN_MINIATURE) benches/planner.py llama:512 qwen3:512 gpt2:512 qlora:512 experts:512 flux
-	$(TRUE_SIZE)
-	$(BIN)/python benches/moments.py --steps 100
-	$(IN_MINIATURE) benches/longest.py
 
 bench-card: build
 	$(TRUE_SIZE)

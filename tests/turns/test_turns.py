@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import os
 import threading
 from contextvars import ContextVar
 
@@ -366,3 +367,26 @@ def test_one_line_says_which_order_runs(turns, section, size, line, caplog):
 def test_another_value_of_turns_is_refused():
     with pytest.raises(ValueError, match='turns: expected "auto", true or false'):
         start(Stack(), "sometimes")
+
+
+@pytest.mark.parametrize("is_forbidden", [False, True])
+def test_a_micro_batch_is_bound_to_a_core_only_while_it_wakes(is_forbidden, monkeypatch):
+    cores, bind, asked, seen = os.sched_getaffinity(0), os.sched_setaffinity, [], []
+
+    def spy(thread, mask):
+        asked.append(len(mask))
+        if is_forbidden:
+            raise PermissionError
+        bind(thread, mask)
+
+    def loss_of(engine, batch):
+        loss = plain_loss(engine, batch)
+        seen.append(os.sched_getaffinity(0))
+        return loss
+
+    monkeypatch.setattr(os, "sched_setaffinity", spy)
+    in_turns(engine := start(Stack()), loss_of, batches(0))
+    assert engine.stats()["round_size"] == WINDOW
+    assert set(asked) == {1, len(cores)}
+    assert seen == [cores] * WINDOW
+    assert os.sched_getaffinity(0) == cores

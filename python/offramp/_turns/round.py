@@ -16,6 +16,7 @@ from contextlib import ExitStack
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from offramp._turns.baton import Baton, current_core
 from offramp._turns.crew import Crew
 
 #: After Ctrl-C, the time that a micro-batch gets to reach a stop, before it is raised in.
@@ -59,8 +60,7 @@ class Turn:
         self.given: set[Hashable] = set()
         #: The last that it has called in a forward.
         self.last_site: Any = None
-        self.baton = threading.Lock()
-        self.baton.acquire()
+        self.baton = Baton()
 
     def reach(self, place: int, has_backward: bool) -> int:
         """In forward. Returns what `return_to` takes for this visit."""
@@ -106,8 +106,7 @@ class Turn:
 
     def hand_over(self) -> None:
         """Returns when it is this one's turn again."""
-        self.round.pass_on()
-        self.baton.acquire()
+        self.baton.wait(self.round.pass_on)
 
     def _wait(self) -> None:
         if self.round.error is None and not self.round.is_void:
@@ -136,6 +135,8 @@ class Round:
         self._running: Turn | None = None
         self._latest: Turn | None = None
         self._rests = threading.Event()
+        #: Where a micro-batch last ran.
+        self._core = current_core()
 
     def admit(self, work: Callable[[], Any]) -> None:
         self.turns.append(Turn(self, len(self.turns), work))
@@ -203,6 +204,7 @@ class Round:
 
     def pass_on(self) -> None:
         """On the thread that has just come to a stop or to its end."""
+        self._core = current_core()
         turn = None if self.error is not None or self.is_disturbed else self._choose()
         if turn is not None and turn.stop == self.stop:
             self._wake(turn)
@@ -222,7 +224,7 @@ class Round:
     def _wake(self, turn: Turn) -> None:
         self._running = self._latest = turn
         if turn.has_begun:
-            turn.baton.release()
+            turn.baton.hand_over(self._core)
         else:
             turn.has_begun = True
             self._crew.start(turn.index, turn.run)
