@@ -374,7 +374,7 @@ def test_a_micro_batch_is_bound_to_a_core_only_while_it_wakes(is_forbidden, monk
     cores, bind, asked, seen = os.sched_getaffinity(0), os.sched_setaffinity, [], []
 
     def spy(thread, mask):
-        asked.append(len(mask))
+        asked.append(frozenset(mask))
         if is_forbidden:
             raise PermissionError
         bind(thread, mask)
@@ -385,8 +385,9 @@ def test_a_micro_batch_is_bound_to_a_core_only_while_it_wakes(is_forbidden, monk
         return loss
 
     monkeypatch.setattr(os, "sched_setaffinity", spy)
+    monkeypatch.setattr("offramp._turns.round.current_core", lambda: max(cores))
     in_turns(engine := start(Stack()), loss_of, batches(0))
     assert engine.stats()["round_size"] == WINDOW
-    assert set(asked) == {1, len(cores)}
+    assert set(asked) == {frozenset({max(cores)}), frozenset(cores)}
     assert seen == [cores] * WINDOW
     assert os.sched_getaffinity(0) == cores
